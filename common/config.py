@@ -1,0 +1,100 @@
+"""A training run's options: the defaults, then the recipe, then the flags."""
+
+import argparse
+import dataclasses
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .errors import UserError, require
+from .flags import given_flags, parse_flags
+from .options import CommonConfig, flag
+from .recipes import read_recipe, typed_values
+from .script import run_script
+
+AnyConfig = TypeVar("AnyConfig", bound=CommonConfig)
+
+# Two ways to say one thing. Setting either takes back what a lower layer said with the other.
+_TAKES_BACK = {"epochs": "steps", "val_data": "val_fraction", "val_fraction": "val_data"}
+
+
+def load_config(
+    config: type[AnyConfig],
+    demo_data: Callable[[], Mapping[str, Any]] | None = None,
+    args: Sequence[str] | None = None,
+) -> AnyConfig:
+    """Resolve the command line. `demo_data` writes the demo's data and returns its options."""
+    args = sys.argv[1:] if args is None else args
+    given = given_flags(config, args)
+    recipe = _named_recipe(args) or task_folder(config) / "cfg.py"
+    values = _recipe_values(config, recipe) | {"cfg": recipe}
+    parsed = parse_flags(config, args, default=config(**values))
+    values = _overlay(values, {name: getattr(parsed, name) for name in given}, "the flags")
+
+    if parsed.data is None:
+        if not (parsed.demo and demo_data):
+            raise UserError(f"{recipe} names no training data. Pass --data PATH.")
+        stated = {name: value for name, value in values.items() if name != "data"}
+        values = _overlay(dict(demo_data()), stated, str(recipe))
+    if parsed.out is None:
+        values["out"] = Path("runs", task_folder(config).name, recipe.stem + _slurm_suffix())
+    cfg = config(**values)
+    cfg.check_best_metric_set()
+    return cfg
+
+
+def answer_help(config: type[CommonConfig]) -> None:
+    """Print the help and exit, if it was asked for. Scripts call it before importing torch."""
+    if {"-h", "--help"} & set(sys.argv[1:]):
+        run_script(lambda: load_config(config))
+
+
+def config_from_recipe(config: type[AnyConfig], recipe: Path | str) -> AnyConfig:
+    return config(**_recipe_values(config, Path(recipe)))
+
+
+def config_from_checkpoint(
+    config: type[AnyConfig], checkpoint: Mapping[str, Any], path: Path
+) -> AnyConfig:
+    """The options stored in a checkpoint. One that is missing there takes its default."""
+    # A copied task folder may have options that this one lacks.
+    known = {field.name for field in dataclasses.fields(config)}
+    stored = {name: value for name, value in checkpoint["config"].items() if name in known}
+    return config(**typed_values(stored, config, path))
+
+
+def task_folder(config: type) -> Path:
+    return Path(inspect.getfile(config)).resolve().parent
+
+
+def _named_recipe(args: Sequence[str]) -> Path | None:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--cfg", type=Path, nargs="?")
+    return parser.parse_known_args(args)[0].cfg
+
+
+def _recipe_values(config: type[CommonConfig], recipe: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for layer in read_recipe(recipe, config):
+        values = _overlay(values, layer, str(recipe))
+    return values
+
+
+def _overlay(below: dict[str, Any], above: dict[str, Any], source: str) -> dict[str, Any]:
+    merged = below | above
+    for chosen, other in _TAKES_BACK.items():
+        if above.get(chosen):
+            both = f"Both {flag(chosen)} and {flag(other)} are set in {source}. Keep one."
+            require(not above.get(other), both)
+            merged[other] = getattr(CommonConfig, other)
+    return merged
+
+
+def _slurm_suffix() -> str:
+    """The job's id and array index, which a requeue keeps."""
+    if job := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"-{job}_{os.environ.get('SLURM_ARRAY_TASK_ID', '0')}"
+    return f"-{job}" if (job := os.environ.get("SLURM_JOB_ID")) else ""

@@ -1,0 +1,103 @@
+"""The training loader: it can start at any step, and replaces unreadable samples."""
+
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from .distributed import gather_objects
+from .errors import UnreadableSample, UserError
+from .logs import log
+from .sampler import Slot, StepSampler
+from .seeds import Stream, generator
+from .workers import load_in_workers, to_device
+
+UNREADABLE_LIMIT = 0.01
+_REPLACEMENT_TRIES = 20
+
+
+class Draw(NamedTuple):
+    """A request for one training sample."""
+
+    sample: int
+    epoch: int
+    rng: np.random.Generator
+    """The only randomness that the sample's augmentation may use."""
+
+
+class TrainingSet(Protocol):
+    @property
+    def fingerprint(self) -> str:
+        """Changes with the samples or their labels, but not when the data is moved."""
+
+    def __len__(self) -> int: ...
+
+    def load(self, draw: Draw) -> Any:
+        """One augmented sample. Raises `UnreadableSample` for a damaged or missing file."""
+
+
+class StepLoader:
+    """Loads this rank's micro-batches for consecutive steps."""
+
+    def __init__(
+        self,
+        dataset: TrainingSet,
+        sampler: StepSampler,
+        device: torch.device,
+        workers: int | None = None,
+        collate: Callable[[list[Any]], Any] = default_collate,
+    ) -> None:
+        self.dataset, self.sampler, self.collate = dataset, sampler, collate
+        self.device, self.workers = device, workers
+        self.steps_per_epoch = sampler.steps_per_epoch
+        self.unreadable: set[int] = set()
+        self.unreported: dict[int, str] = {}
+
+    def steps(self, start: int, stop: int) -> Generator[list[Any], None, None]:
+        """For each step, the list of its micro-batches, on the device."""
+        keys = self.sampler.micro_batches(start, stop)
+        with closing(load_in_workers(self._load, keys, self.device, self.workers)) as loaded:
+            for _ in range(start, stop):
+                yield [self._accept(*next(loaded)) for _ in range(self.sampler.accumulate)]
+
+    def report_unreadable(self) -> None:
+        """Name the samples that any rank newly failed to read. Every rank must call it."""
+        found = {i: why for theirs in gather_objects(self.unreported) for i, why in theirs.items()}
+        self.unreported = {}
+        for index, why in sorted(found.items()):
+            self.unreadable.add(index)
+            log.warning(f"{why} Another sample takes its place ({len(self.unreadable)} so far).")
+        if found and len(self.unreadable) > UNREADABLE_LIMIT * len(self.dataset):
+            raise UserError(
+                f"{len(self.unreadable):,} of {len(self.dataset):,} training samples are "
+                f"unreadable, which is more than {UNREADABLE_LIMIT:.0%}. "
+                f"The log names them all; one is {found[min(found)]}"
+            )
+
+    def _accept(self, batch: Any, failures: dict[int, str], fatal: str) -> Any:
+        if fatal:
+            raise UserError(fatal)
+        self.unreported |= {i: why for i, why in failures.items() if i not in self.unreadable}
+        return to_device(batch, self.device)
+
+    def _load(self, slots: list[Slot]) -> tuple[Any, dict[int, str], str]:
+        # Errors travel as values: raised in a worker, they would arrive wrapped in a traceback.
+        failures: dict[int, str] = {}
+        try:
+            return self.collate([self._sample(slot, failures) for slot in slots]), failures, ""
+        except UserError as error:
+            return None, failures, str(error)
+
+    def _sample(self, slot: Slot, failures: dict[int, str]) -> Any:
+        epoch, position, index = slot
+        rng = generator(self.sampler.seed, Stream.SAMPLE, epoch, position)
+        for _ in range(_REPLACEMENT_TRIES):
+            try:
+                return self.dataset.load(Draw(index, epoch, rng))
+            except UnreadableSample as error:
+                failures[index] = why = str(error)
+                index = int(rng.integers(len(self.dataset)))
+        raise UserError(f"{_REPLACEMENT_TRIES} training samples in a row are unreadable. {why}")

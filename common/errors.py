@@ -1,0 +1,29 @@
+"""The error that a user's mistake raises."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class UserError(Exception):
+    """A mistake in the input. The message names the file or option, and the fix."""
+
+
+class UnreadableSample(UserError):
+    """One sample cannot be read. Training replaces it; evaluation may be told to skip it."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the nearest known name, or "" if none is near."""
+    nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=0.5)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def name_some(names: Sequence[object], most: int = 5) -> str:
+    """Join names for a message: "a, b, c and 12 more"."""
+    shown = ", ".join(str(name) for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -1,0 +1,92 @@
+"""Running a network over an evaluation set: every sample exactly once, on any number of ranks."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch.utils.data import default_collate
+
+from .distributed import gather_objects, share_of
+from .errors import UnreadableSample, UserError
+from .logs import log
+from .progress import progress_bar
+from .workers import load_in_workers, to_device
+
+Output = TypeVar("Output")
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+class Outputs(NamedTuple, Generic[Output]):
+    batches: list[Output]
+    """What the function returned for each batch, in the samples' order."""
+    skipped: list[int]
+    """The unreadable samples, which the batches lack."""
+
+
+@dataclass(frozen=True)
+class Inference:
+    device: torch.device
+    batch_size: int = 64
+    workers: int | None = None
+    skip_unreadable: bool = False
+
+    @torch.no_grad()
+    def map(
+        self,
+        function: Callable[[Any], Output],
+        samples: Samples,
+        collate: Callable[[list[Any]], Any] = default_collate,
+    ) -> Outputs[Output]:
+        """Apply `function` to every batch, and give all its results to every rank.
+
+        Ranks share whole batches, so no sample is padded or changes its neighbours.
+        """
+        starts = range(0, len(samples), self.batch_size)
+        mine = [
+            range(starts[batch], min(starts[batch] + self.batch_size, len(samples)))
+            for batch in share_of(len(starts))
+        ]
+        outputs, failures = [], {}
+        loader = load_in_workers(_BatchReader(samples, collate), mine, self.device, self.workers)
+        with closing(loader):
+            for batch, unreadable in progress_bar(loader, total=len(mine), unit="batch"):
+                failures.update(unreadable)
+                if failures and not self.skip_unreadable:
+                    raise UserError(
+                        f"{failures[min(failures)]} To go on without it, pass --skip-unreadable."
+                    )
+                if batch is not None:
+                    output = function(to_device(batch, self.device))
+                    outputs.append(to_device(output, torch.device("cpu")))
+
+        result: Outputs[Output] = Outputs([], [])
+        for their_outputs, their_failures in gather_objects((outputs, failures)):
+            result.batches.extend(their_outputs)
+            result.skipped.extend(their_failures)
+            for why in their_failures.values():
+                log.warning(f"{why} It is skipped.")
+        if not result.batches:
+            raise UserError("No sample could be read. Check the files that the log names.")
+        return result
+
+
+@dataclass(frozen=True)
+class _BatchReader:
+    samples: Samples
+    collate: Callable[[list[Any]], Any]
+
+    def __call__(self, indices: range) -> tuple[Any, dict[int, str]]:
+        loaded, failures = [], {}
+        for index in indices:
+            try:
+                loaded.append(self.samples[index])
+            except UnreadableSample as error:
+                failures[index] = str(error)
+        return self.collate(loaded) if loaded else None, failures

@@ -1,0 +1,126 @@
+"""Labelled files, from a folder for each class or from a list of `path label` lines."""
+
+import re
+import zlib
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from .errors import UserError, require
+from .folders import require_folder, subfolders, walk_files
+from .strings import PackedStrings
+from .text import is_comment, is_header, read_lines, split_fields, whole_number
+
+
+@dataclass(frozen=True)
+class LabelledFiles:
+    root: Path
+    paths: PackedStrings
+    """Relative to `root`, unless a list gave them as absolute."""
+    labels: np.ndarray
+    """int32 positions in `classes`, so without gaps."""
+    classes: list[str]
+    """The sorted folder names, or the list's own labels."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def path(self, index: int) -> Path:
+        return self.root / self.paths[index]
+
+
+def fingerprint(labels: np.ndarray) -> str:
+    """Describes a data set by its labels, which moving it leaves alone."""
+    checksum = zlib.crc32(np.ascontiguousarray(labels, np.int32).data)
+    return f"{len(labels):,} samples with label checksum {checksum:08x}"
+
+
+def scan_class_folders(root: Path, suffixes: tuple[str, ...]) -> LabelledFiles:
+    """A class for each subfolder of `root` that holds such files, at any depth."""
+    require_folder(root)
+    paths, counts, classes = PackedStrings(), [], []
+    for name in subfolders(root):
+        before = len(paths)
+        for file in walk_files(root / name, suffixes):
+            paths.append(f"{name}/{file}")
+        if len(paths) > before:
+            classes.append(name)
+            counts.append(len(paths) - before)
+    require(
+        classes,
+        f"{root} has no subfolders with {', '.join(suffixes[:4])} or similar files. "
+        "Give the folder that holds one folder for each class, or a list of `path label` lines.",
+    )
+    labels = np.repeat(np.arange(len(classes), dtype=np.int32), counts)
+    return LabelledFiles(root, paths, labels, classes)
+
+
+def read_labelled_list(
+    path: Path, suffixes: tuple[str, ...], root: Path | None = None
+) -> LabelledFiles:
+    """Read `path label` lines. Paths are relative to `root`, by default the list's folder."""
+    paths, seen_order, first_seen = PackedStrings(), array("i"), dict[str, int]()
+    first_line_of_kind: dict[bool, int] = {}
+    for number, file, label in labelled_rows(path, suffixes):
+        if label not in first_seen:
+            first_seen[label] = len(first_seen)
+            first_line_of_kind.setdefault(whole_number(label) is None, number)
+        paths.append(file)
+        seen_order.append(first_seen[label])
+    require(first_seen, f"{path} lists no files. Write one `path label` on each line.")
+    if len(first_line_of_kind) > 1:
+        raise UserError(
+            f"{path}: the label in line {first_line_of_kind[False]} is a whole number, and that "
+            f"in line {first_line_of_kind[True]} is not. Use numbers throughout, or names."
+        )
+
+    # "7", "07" and "7.0" are one class, and 10 comes after 9.
+    keys: list = [
+        label if True in first_line_of_kind else whole_number(label) for label in first_seen
+    ]
+    position = {key: index for index, key in enumerate(sorted(set(keys)))}
+    labels = np.array([position[key] for key in keys], np.int32)[np.frombuffer(seen_order, np.intc)]
+    files = LabelledFiles(root or path.parent, paths, labels, [str(key) for key in position])
+    # Checking millions of files would take minutes; a few tell whether the root is right.
+    require(
+        any(files.path(i).exists() for i in range(0, len(files), max(1, len(files) // 20))),
+        f"{path} lists files that do not exist, such as {files.path(0)}. "
+        "Pass the folder that its paths start from as --image-root.",
+    )
+    return files
+
+
+def labelled_rows(path: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[int, str, str]]:
+    """The line number, path and label of each row of a list.
+
+    A path may hold spaces and separators, so it is found by its ending, one of `suffixes`.
+    """
+    endings = "|".join(map(re.escape, suffixes))
+    row = re.compile(rf'"?(.+(?:{endings}))(?:\s*")?([\s,;|].*)', re.IGNORECASE)
+    names_file = re.compile(rf"(?:{endings})\b", re.IGNORECASE)
+    in_header = True
+    for count, (number, line) in enumerate(read_lines(path)):
+        if is_comment(line):
+            continue
+        match = row.fullmatch(line)
+        if in_header and not names_file.search(line) and is_header(split_fields(line), count):
+            continue
+        in_header = False
+        rest = match[2].lstrip(" \t,;|") if match else ""
+        fields = [rest] if rest.isdigit() else _label_fields(rest, match[2] if match else "")
+        if not match or len(fields) != 1:
+            raise UserError(
+                f"{path}, line {number}: cannot read `{line[:120]}`. Write a file's path and then "
+                f"one label, as in `folder/0001{suffixes[0]} 0`."
+            )
+        yield number, match[1].strip().replace("\\", "/"), fields[0]
+
+
+def _label_fields(rest: str, with_separator: str) -> list[str]:
+    """The fields after a path. Spaces part them only in a row that has no other separator."""
+    if with_separator.lstrip(" ")[:1] in tuple("\t,;|"):
+        return split_fields(rest + with_separator.lstrip(" ")[0])
+    return split_fields(rest)

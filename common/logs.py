@@ -1,0 +1,48 @@
+"""The log. Only rank 0 writes it, to standard error and to a run's `log.txt`."""
+
+import logging
+import sys
+from pathlib import Path
+
+from tqdm import tqdm
+
+from .ranks import launched_rank
+
+log = logging.getLogger("vision_recipes")
+log.setLevel(logging.INFO)
+log.addFilter(lambda record: launched_rank() == 0)
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        if record.levelno >= logging.WARNING:
+            record.message = f"warning: {record.message}"
+        return super().formatMessage(record)
+
+
+class _AboveProgressBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            tqdm.write(self.format(record), file=sys.stderr)
+        except OSError:  # the terminal has gone, which must not stop a run from saving
+            self.handleError(record)
+
+
+def log_to_console() -> None:
+    if not any(isinstance(handler, _AboveProgressBar) for handler in log.handlers):
+        handler = _AboveProgressBar()
+        handler.setFormatter(_Formatter())
+        log.addHandler(handler)
+
+
+def log_to_file(path: Path) -> logging.Handler:
+    """Append the log to a file, until the handler is given to `stop_logging_to`."""
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(_Formatter("%(asctime)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log.addHandler(handler)
+    return handler
+
+
+def stop_logging_to(handler: logging.Handler) -> None:
+    log.removeHandler(handler)
+    handler.close()

@@ -1,0 +1,158 @@
+"""The options that every task's scripts start from."""
+
+import math
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from .errors import require, suggest
+from .results import name_sets
+
+DeviceName = Literal["auto", "cpu", "cuda"]
+PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def require_at_least(options: object, least: float, *names: str) -> None:
+    for name in names:
+        value = getattr(options, name)
+        require(
+            value is None or value >= least, f"{flag(name)} must be at least {least}, not {value}."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonConfig:
+    """Train. Flags override the recipe, and the recipe overrides the paper's defaults."""
+
+    TASK: ClassVar[str]
+    """Names the task in its checkpoints. A copied folder keeps it."""
+    METRICS: ClassVar[dict[str, Literal["max", "min"]]] = {"loss": "min"}
+    """The validation metrics that can pick `best.pt`, and which way is better."""
+    FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
+        {"cfg", "demo", "data", "val_data", "out", "resume", "force"}  # where things lie
+        | {"log_every", "validate_every", "checkpoint_every", "checkpoint_minutes", "keep_every"}
+        | {"max_steps", "accumulate", "workers", "device", "compile", "deterministic"}
+    )
+    """The options that a resume may change."""
+    STARTING_FILES: ClassVar[tuple[str, ...]] = ("init",)
+    """Options naming a file that only step 0 reads. A resume may move it, but not swap it."""
+
+    cfg: Path | None = None
+    """The recipe: a Python file of assignments. By default the task's cfg.py."""
+    demo: bool = False
+    """Marks the demo's settings. Without --data they train on generated data."""
+    data: Path | None = None
+    """Training data. The format is recognised from the path."""
+    val_data: tuple[Path, ...] = ()
+    """One or more validation sets."""
+    val_fraction: float = 0.0
+    """Validate on this share of the training data, instead of --val-data."""
+    out: Path | None = None
+    """The run folder. By default runs/TASK/RECIPE, plus the job's id under SLURM."""
+
+    seed: int = 0
+    """Decides the first weights, the order of samples and every augmentation."""
+    lr: float = 0.1
+    """The peak learning rate."""
+    epochs: int = 1
+    """The run's length in epochs."""
+    steps: int | None = None
+    """The run's length in steps, instead of --epochs."""
+    batch_size: int = 24
+    """The global batch: samples in one step, over all ranks and micro-batches."""
+    accumulate: int = 1
+    """Micro-batches in a step. More of them need less memory."""
+    max_steps: int | None = None
+    """Stop, with a checkpoint, once this step is done. The schedule does not change."""
+
+    log_every: int = 50
+    """Steps between log lines."""
+    validate_every: int | None = None
+    """Steps between validations. By default one epoch."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints. By default one epoch."""
+    checkpoint_minutes: float = 30.0
+    """Also write a checkpoint when the last one is this old."""
+    keep_every: int | None = None
+    """Keep a lasting snapshot every so many epochs."""
+    best_metric: str = "loss"
+    """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
+
+    device: DeviceName = "auto"
+    """Where to compute. auto takes a GPU if there is one."""
+    precision: PrecisionName = "auto"
+    """auto is bf16 where the GPU has it, fp16 on older GPUs, and fp32 on a CPU."""
+    compile: bool = False
+    """Compile the network with torch.compile."""
+    deterministic: bool = False
+    """Trade GPU speed for exact repeats. CPU runs always repeat."""
+    workers: int | None = None
+    """Loader processes for each rank. By default its spare cores, up to 8."""
+
+    init: Path | None = None
+    """Start from these weights, ours or the authors'."""
+    resume: str = "auto"
+    """auto continues the run in --out; never refuses a folder that holds one; or a checkpoint."""
+    force: bool = False
+    """Resume although options or data have changed."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            finite = not isinstance(value, float) or math.isfinite(value)
+            require(finite, f"{flag(field.name)} must be a finite number, not {value}.")
+        require_at_least(self, 0, "seed", "lr", "max_steps", "workers", "checkpoint_minutes")
+        require_at_least(self, 1, "epochs", "steps", "batch_size", "accumulate", "keep_every")
+        require_at_least(self, 1, "log_every", "validate_every", "checkpoint_every")
+        require(
+            0 <= self.val_fraction < 1,
+            f"--val-fraction is a share from 0 to below 1, such as 0.1, not {self.val_fraction}.",
+        )
+        metric = self.best_metric.rpartition("/")[2]
+        require(
+            metric in self.METRICS,
+            f"--best-metric: there is no metric {metric}.{suggest(metric, self.METRICS)} "
+            f"Choose from {', '.join(self.METRICS)}.",
+        )
+
+    @property
+    def validates(self) -> bool:
+        return bool(self.val_data or self.val_fraction)
+
+    def check_best_metric_set(self) -> None:
+        """Refuse a SET/METRIC whose set is not validated, before an epoch is spent on it."""
+        wanted, _, metric = self.best_metric.rpartition("/")
+        names = list(name_sets(self.val_data))
+        require(
+            not wanted or wanted in names,
+            f"--best-metric {self.best_metric}: no validation set is called {wanted}. "
+            f"Use {' or '.join([metric, *(f'{name}/{metric}' for name in names)])}.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceOptions:
+    """What every task's evaluate.py and predict.py take."""
+
+    checkpoint: Path
+    """One of our checkpoints, or the authors' weights."""
+    cfg: Path | None = None
+    """A recipe that describes the authors' weights. Our checkpoints describe themselves."""
+    json: Path | None = None
+    """Write the results to this file."""
+    skip_unreadable: bool = False
+    """Leave out the files that cannot be used, and name them, instead of stopping."""
+    batch_size: int = 64
+    """Samples in one pass, on each rank."""
+    workers: int | None = None
+    """Loader processes for each rank. By default its spare cores, up to 8."""
+    device: DeviceName = "auto"
+    """Where to compute. auto takes a GPU if there is one."""
+
+    def __post_init__(self) -> None:
+        require_at_least(self, 1, "batch_size")
+        require_at_least(self, 0, "workers")

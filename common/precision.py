@@ -1,0 +1,47 @@
+"""The device's arithmetic: mixed precision, memory layout and exact repeats."""
+
+import os
+
+import torch
+from torch import nn
+
+from .errors import require
+from .options import PrecisionName
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Precision:
+    def __init__(self, name: PrecisionName, device: torch.device) -> None:
+        on_gpu = device.type == "cuda"
+        has_bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
+        require(name != "bf16" or has_bf16, "--precision bf16: this GPU lacks it. Use fp16.")
+        if name == "auto":
+            name = "fp32" if not on_gpu else "bf16" if has_bf16 else "fp16"
+        self.name, self.device = name, device
+        if on_gpu:
+            # What mixed precision keeps in float32 still gets the tensor cores, through TF32.
+            torch.set_float32_matmul_precision("highest" if name == "fp32" else "high")
+
+    def autocast(self) -> torch.autocast:
+        if self.name == "fp32":
+            return torch.autocast(self.device.type, enabled=False)
+        return torch.autocast(self.device.type, _DTYPES[self.name])
+
+
+def choose_algorithms(device: torch.device, deterministic: bool) -> None:
+    """Let cuDNN search for its fastest kernels, or hold everything to repeatable ones."""
+    if device.type == "cuda":
+        torch.backends.cudnn.benchmark = not deterministic
+        if deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            # Some kernels have no repeatable version; torch then names them.
+            torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def use_channels_last(model: nn.Module) -> None:
+    """Lay out 2D and 3D convolutions' weights as their fastest kernels want them."""
+    layouts = {4: torch.channels_last, 5: torch.channels_last_3d}
+    for parameter in model.parameters():
+        if parameter.ndim in layouts:
+            parameter.data = parameter.data.to(memory_format=layouts[parameter.ndim])

@@ -1,0 +1,251 @@
+"""`Run` does a training script's chores, so that the script can show just its step."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import default_collate
+
+from . import distributed
+from .checkpointer import Checkpointer
+from .data import StepLoader, TrainingSet
+from .errors import require
+from .logs import log
+from .meters import Averager
+from .options import CommonConfig
+from .precision import Precision, choose_algorithms, use_channels_last
+from .progress import TrainingProgress
+from .reporter import Reporter
+from .run_folder import RunFolder, Status
+from .sampler import Order, StepSampler, check_batch_size
+from .scores import Scores
+from .seeds import Stream, seed_globals
+from .shards import Stateful, is_sharded
+from .stopping import catch_stop_signals
+from .updates import Updater
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Step:
+    index: int
+    """The number of steps done before this one."""
+    epoch: int
+    """The number of epochs done before this step."""
+    validates: bool
+    batches: list[Any]
+
+    def micro_batches(self) -> Iterator[Any]:
+        return iter(self.batches)
+
+
+class Run:
+    """The ranks, the run folder, the log and the signals of one training run.
+
+    Every rank makes the same calls, in the same order.
+    """
+
+    def __init__(self, cfg: CommonConfig) -> None:
+        require(cfg.out, "A run needs a folder. Pass --out DIR.")
+        assert cfg.out is not None
+        self.cfg, self.folder = cfg, RunFolder(cfg.out)
+        self.scores = Scores(cfg.best_metric, cfg.METRICS[cfg.best_metric.rpartition("/")[2]])
+        self._averager = Averager()
+
+    def __enter__(self) -> Self:
+        cfg = self.cfg
+        with contextlib.ExitStack() as stack:
+            self._stop_request = stack.enter_context(catch_stop_signals())
+            self.device = stack.enter_context(distributed.process_group(cfg.device))
+            check_batch_size(cfg.batch_size, distributed.world_size(), cfg.accumulate)
+            self.micro_batch_size = cfg.batch_size // cfg.accumulate // distributed.world_size()
+            choose_algorithms(self.device, cfg.deterministic)
+            self._precision = Precision(cfg.precision, self.device)
+            self._updater = Updater(self._precision, cfg.accumulate)
+
+            self._reporter = stack.enter_context(Reporter(cfg, self.folder, self.scores))
+            self._checkpointer = Checkpointer(cfg, self.folder)
+            self._checkpointer.restore({"validation": self.scores, "loss_scale": self._updater})
+            self.step = self._reporter.step = self._checkpointer.saved_step or 0
+            self._reporter.introduce(self._precision, self._checkpointer.resumed_from)
+            seed_globals(cfg.seed, Stream.WEIGHTS)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    # Setting up
+
+    @property
+    def resumed(self) -> bool:
+        return self._checkpointer.resumed_from is not None
+
+    def loader(
+        self,
+        dataset: TrainingSet,
+        collate: Callable[[list[Any]], Any] = default_collate,
+        order: Order | None = None,
+    ) -> StepLoader:
+        cfg = self.cfg
+        self._checkpointer.check_data(dataset.fingerprint)
+        sampler = StepSampler(
+            len(dataset),
+            cfg.batch_size,
+            seed=cfg.seed,
+            accumulate=cfg.accumulate,
+            rank=distributed.rank(),
+            ranks=distributed.world_size(),
+            order=order,
+        )
+        return StepLoader(dataset, sampler, self.device, cfg.workers, collate)
+
+    def total_steps(self, loader: StepLoader) -> int:
+        return self.cfg.steps or self.cfg.epochs * loader.steps_per_epoch
+
+    def prepare(
+        self, model: Network, *, sync_bn: bool = False, channels_last: bool = True
+    ) -> Network:
+        """Put a network on the device, equal on all ranks, and compile it if that was asked."""
+        if sync_bn and distributed.world_size() > 1:
+            if self.device.type == "cuda":
+                model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+            else:
+                log.info("Synchronised BN needs GPUs, so each rank keeps its own statistics.")
+        model.to(self.device)
+        if channels_last:
+            use_channels_last(model)
+        replicated = [p for p in model.parameters() if not is_sharded(p)]
+        distributed.copy_from_main([*replicated, *model.buffers()])
+        if self.cfg.compile:
+            model.compile()  # in place, so the state dict keeps its names
+        return model
+
+    def restore(self, *, model: nn.Module, **parts: Stateful) -> None:
+        """Put these parts into every checkpoint, and load them if the run is resumed."""
+        self._checkpointer.restore({"model": model, **parts})
+
+    def attach(self, **constants: Any) -> None:
+        """Put plain values that predicting needs, such as class names, into every checkpoint."""
+        self._checkpointer.constants.update(constants)
+
+    # Inside a step
+
+    def autocast(self) -> torch.autocast:
+        return self._precision.autocast()
+
+    def backward(self, loss: Tensor) -> None:
+        self._updater.backward(loss)
+
+    def update(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
+        self._updater.update(optimizer, clip_norm)
+
+    def log(self, **metrics: Tensor | float) -> None:
+        """Add to the means of the next log line. Tensors stay on the device until then."""
+        self._averager.add(**metrics)
+
+    @contextlib.contextmanager
+    def evaluating(self, model: nn.Module) -> Iterator[None]:
+        """Eval mode and no gradients, with rank 0's BN statistics: those that are saved."""
+        self._require_finite_losses()
+        distributed.copy_from_main(model.buffers())
+        modes = {module: module.training for module in model.modules()}
+        model.eval()
+        # Uneven evaluation batches would each be compiled anew.
+        eager = torch.compiler.set_stance if self.cfg.compile else contextlib.nullcontext
+        with torch.no_grad(), self.autocast(), eager("force_eager"):
+            yield
+        for module, training in modes.items():
+            module.training = training
+
+    def report(self, metrics: Mapping[str, float]) -> None:
+        """Record this step's validation. The metrics must be the same on every rank."""
+        self._validation = dict(distributed.object_from_main(metrics))
+
+    # The loop
+
+    def steps(self, loader: StepLoader) -> Iterator[Step]:
+        """Yield the steps that remain, and log, save and stop between them."""
+        cfg, per_epoch, total = self.cfg, loader.steps_per_epoch, self.total_steps(loader)
+        stop = total if cfg.max_steps is None else min(total, cfg.max_steps)
+        self._loader, self._saved_at = loader, time.monotonic()
+        loader.unreadable = self._reporter.unreadable = set(self._checkpointer.facts["unreadable"])
+        self._reporter.begin(per_epoch, total)
+        self._checkpointer.adopt(self._lasting_copies())
+
+        progress = TrainingProgress(self.step, stop, cfg.batch_size)
+        batches = loader.steps(self.step, stop)
+        self._stack.callback(progress.close)
+        self._stack.callback(batches.close)
+        interrupted = False
+        for index, micro_batches in enumerate(progress.timed(batches), self.step):
+            done = index + 1
+            validates = done % (cfg.validate_every or per_epoch) == 0 or done == total
+            self._validation = {}
+            seed_globals(cfg.seed, Stream.STEP, index, distributed.rank())
+            yield Step(index, index // per_epoch, cfg.validates and validates, micro_batches)
+
+            self.step = self._reporter.step = done
+            progress.advance()
+            interrupted, overdue = self._agree()
+            ends = interrupted or done == stop
+            if ends or self._validation or done % cfg.log_every == 0:
+                self._require_finite_losses()
+                self._reporter.training(self._averager.result(), progress)
+            improved = bool(self._validation) and self._reporter.validation(self._validation)
+            due = done % (cfg.checkpoint_every or per_epoch) == 0 or self._is_snapshot()
+            if ends or due or overdue or improved:
+                self._save()
+            if interrupted:
+                break
+
+        batches.close()
+        progress.close()
+        if self._checkpointer.saved_step is None:  # --max-steps 0
+            self._save()
+        cut_short: Status = "interrupted" if self.step < stop else "stopped"
+        self._reporter.end("finished" if self.step >= total else cut_short)
+
+    def _agree(self) -> tuple[bool, bool]:
+        """Whether to stop, and whether the clock asks for a checkpoint: on any rank, so on all."""
+        overdue = time.monotonic() - self._saved_at >= 60 * self.cfg.checkpoint_minutes
+        votes = [self._stop_request.received, overdue, bool(self._loader.unreported)]
+        stops, saves, failed = distributed.sum_in_place(torch.tensor(votes).int()).tolist()
+        if failed:
+            self._loader.report_unreadable()
+        return bool(stops), bool(saves)
+
+    def _require_finite_losses(self) -> None:
+        saved = self._checkpointer.saved_step
+        kept = "" if saved is None else f" {self.folder.last} still holds step {saved}."
+        require(
+            self._updater.losses_were_finite(),
+            f"The loss became NaN or infinite by step {self.step}, so the run stops without "
+            f"saving.{kept} Try a lower --lr, or --precision fp32.",
+        )
+
+    def _save(self) -> None:
+        self._require_finite_losses()
+        self._checkpointer.facts["unreadable"] = sorted(self._loader.unreadable)
+        self._checkpointer.save(self.step, self._lasting_copies())
+        self._reporter.checkpoint()
+        self._saved_at = time.monotonic()
+
+    def _is_snapshot(self) -> bool:
+        every = (self.cfg.keep_every or 0) * self._loader.steps_per_epoch
+        return every > 0 and self.step > 0 and self.step % every == 0
+
+    def _lasting_copies(self) -> list[Path]:
+        """The other names that this step's checkpoint is kept under."""
+        best = self.scores.best
+        # Until the first validation, the newest weights are the best that are known.
+        is_best = self.cfg.validates and (best is None or best["step"] == self.step)
+        snapshot = self.folder.snapshot(self.step // self._loader.steps_per_epoch)
+        return [self.folder.best] * is_best + [snapshot] * self._is_snapshot()

@@ -1,0 +1,38 @@
+"""Randomness as a function of position in the run, so that no generator state needs saving."""
+
+import enum
+import random
+
+import numpy as np
+import torch
+
+
+class Stream(enum.IntEnum):
+    """Keeps the uses of one seed apart. The numbers decide every run: never change them."""
+
+    WEIGHTS = 0
+    ORDER = 1
+    SAMPLE = 2
+    STEP = 3
+    SPLIT = 4
+
+
+def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), *position)))
+
+
+def seed_globals(seed: int, stream: Stream, *position: int) -> None:
+    """Seed the global generators of torch, NumPy and Python."""
+    value = int(generator(seed, stream, *position).integers(2**63))
+    # torch.manual_seed would do, but spends half a millisecond on devices that are not there.
+    torch.default_generator.manual_seed(value)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed(value)
+    np.random.seed(value % 2**32)
+    random.seed(value)
+
+
+def held_out(groups: int, fraction: float, least: int = 1) -> np.ndarray:
+    """A mask over groups (people, pages, videos) for validation, the same for every seed."""
+    count = max(least, round(groups * fraction))
+    return generator(0, Stream.SPLIT).permutation(groups) < count

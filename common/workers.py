@@ -1,0 +1,76 @@
+"""Loader processes, and moving what they load to the device."""
+
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from .ranks import cores_per_rank
+from .stopping import STOP_SIGNALS
+
+
+def default_workers(device: torch.device) -> int:
+    """On a CPU the network needs the cores; beside a GPU all but one are spare."""
+    return min(8, cores_per_rank() - 1 if device.type == "cuda" else cores_per_rank() // 4)
+
+
+def load_in_workers(
+    load: Callable[[Any], Any], keys: Iterable[Any], device: torch.device, workers: int | None
+) -> Generator[Any, None, None]:
+    """Yield `load(key)` for each key, in order, computed ahead of time by worker processes."""
+    workers = default_workers(device) if workers is None else workers
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "This DataLoader will create")
+        loaded = iter(
+            DataLoader(
+                _Lookup(load),
+                sampler=keys,
+                batch_size=None,
+                collate_fn=_unchanged,
+                num_workers=workers,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=_start_worker,
+                # Forked workers share the sample index with their rank instead of copying it.
+                multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+                # Without its own generator, a loader advances the global one.
+                generator=torch.Generator(),
+            )
+        )
+    yield from loaded
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move the tensors in nested lists, tuples and dictionaries."""
+    if isinstance(batch, Tensor):
+        return batch.to(device, non_blocking=device.type != "cpu")
+    if isinstance(batch, dict):
+        return {key: to_device(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [to_device(item, device) for item in batch]
+        return getattr(batch, "_make", type(batch))(items)
+    return batch
+
+
+class _Lookup(Dataset):
+    def __init__(self, load: Callable[[Any], Any]) -> None:
+        self.load = load
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.load(key)
+
+
+def _unchanged(value: Any) -> Any:
+    return value
+
+
+def _start_worker(_: int) -> None:
+    # A scheduler signals workers too. They must outlive it, or their rank dies before it saves.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    if "cv2" in sys.modules:
+        sys.modules["cv2"].setNumThreads(0)

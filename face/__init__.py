@@ -1,0 +1,1 @@
+"""CurricularFace and ArcFace: face recognition."""

@@ -1,0 +1,155 @@
+"""The networks that map a 112 × 112 face to an embedding."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+IR_UNITS = {50: (3, 4, 14, 3), 101: (3, 13, 30, 3), 152: (3, 8, 36, 3)}
+RESNET_UNITS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
+
+# Each stage: the first bottleneck's expansion, the stage's width, then the expansion and the
+# number of the residual bottlenecks that follow.
+MOBILE_STAGES = ((128, 64, 128, 4), (256, 128, 256, 6), (512, 128, 256, 2))
+
+
+def build_backbone(name: str, embedding_size: int = 512) -> nn.Module:
+    family, _, depth = name.rpartition("_")
+    if name == "tiny":
+        network = improved_resnet((1, 1, 1, 1), embedding_size, (16, 32, 64, 128), stem_stride=2)
+    elif name == "mobilefacenet":
+        network = mobilefacenet(embedding_size)
+    elif family == "resnet":
+        network = resnet(RESNET_UNITS[int(depth)], embedding_size)
+    else:
+        network = improved_resnet(IR_UNITS[int(depth)], embedding_size, excite=family == "ir_se")
+    for module in network.modules():
+        if isinstance(module, nn.Conv2d):
+            nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+    return network
+
+
+def improved_resnet(
+    units: Sequence[int],
+    embedding_size: int,
+    widths: Sequence[int] = (64, 128, 256, 512),
+    *,
+    excite: bool = False,
+    stem_stride: int = 1,
+) -> nn.Module:
+    """ArcFace's IR network, or IR-SE with `excite`."""
+    body, width, side = [], widths[0], 112 // stem_stride
+    for stage_width, count in zip(widths, units, strict=True):
+        for unit in range(count):
+            body.append(ImprovedUnit(width, stage_width, 1 if unit else 2, excite))
+            width = stage_width
+        side = (side + 1) // 2
+    return _named(
+        stem=_conv_norm(3, widths[0], 3, stem_stride),
+        body=nn.Sequential(*body),
+        output=_flat_output(width, side, embedding_size, dropout=0.4, affine=False),
+    )
+
+
+class ImprovedUnit(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, excite: bool) -> None:
+        super().__init__()
+        self.stride = stride
+        self.shortcut = None
+        if inputs != outputs:
+            self.shortcut = _conv_norm(inputs, outputs, 1, stride, activate=False)
+        self.branch = _named(
+            norm1=nn.BatchNorm2d(inputs),
+            conv1=nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+            prelu=nn.PReLU(outputs),
+            conv2=nn.Conv2d(outputs, outputs, 3, stride, padding=1, bias=False),
+            norm2=nn.BatchNorm2d(outputs),
+            excite=SqueezeExcitation(outputs) if excite else nn.Identity(),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.shortcut is not None:
+            return self.branch(x) + self.shortcut(x)
+        return self.branch(x) + (x if self.stride == 1 else x[..., :: self.stride, :: self.stride])
+
+
+class SqueezeExcitation(nn.Module):
+    def __init__(self, width: int, reduction: int = 16) -> None:
+        super().__init__()
+        self.reduce = nn.Conv2d(width, width // reduction, 1, bias=False)
+        self.expand = nn.Conv2d(width // reduction, width, 1, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.expand(self.reduce(x.mean((2, 3), keepdim=True)).relu()).sigmoid()
+
+
+def resnet(units: Sequence[int], embedding_size: int) -> nn.Module:
+    from torchvision.models.resnet import Bottleneck, ResNet
+
+    layers = ResNet(Bottleneck, list(units), num_classes=1, zero_init_residual=True)
+    body = {name: layer for name, layer in layers.named_children() if name not in ("avgpool", "fc")}
+    return _named(
+        body=_named(**body),
+        output=_flat_output(2048, 4, embedding_size, dropout=0.5, affine=True),
+    )
+
+
+def mobilefacenet(embedding_size: int) -> nn.Module:
+    body, width = [], 64
+    for first_expansion, stage_width, expansion, count in MOBILE_STAGES:
+        body.append(MobileBottleneck(width, first_expansion, stage_width, stride=2))
+        width = stage_width
+        body += [MobileBottleneck(width, expansion, width, stride=1) for _ in range(count)]
+    return _named(
+        stem=_conv_norm(3, 64, 3, stride=2),
+        depthwise=_conv_norm(64, 64, 3, groups=64),
+        body=nn.Sequential(*body),
+        widen=_conv_norm(width, 512, 1),
+        output=_named(
+            pool=_named(
+                conv=nn.Conv2d(512, 512, 7, groups=512, bias=False), norm=nn.BatchNorm2d(512)
+            ),
+            flatten=nn.Flatten(),
+            linear=nn.Linear(512, embedding_size, bias=False),
+            embedding_norm=nn.BatchNorm1d(embedding_size),
+        ),
+    )
+
+
+class MobileBottleneck(nn.Module):
+    def __init__(self, inputs: int, expansion: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.residual = stride == 1
+        self.expand = _conv_norm(inputs, expansion, 1)
+        self.depthwise = _conv_norm(expansion, expansion, 3, stride, groups=expansion)
+        self.project = _conv_norm(expansion, outputs, 1, activate=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch = self.project(self.depthwise(self.expand(x)))
+        return x + branch if self.residual else branch
+
+
+def _conv_norm(
+    inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1, activate: bool = True
+) -> nn.Module:
+    return _named(
+        conv=nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False),
+        norm=nn.BatchNorm2d(outputs),
+        prelu=nn.PReLU(outputs) if activate else nn.Identity(),
+    )
+
+
+def _flat_output(
+    width: int, side: int, embedding_size: int, dropout: float, affine: bool
+) -> nn.Module:
+    return _named(
+        norm=nn.BatchNorm2d(width),
+        dropout=nn.Dropout(dropout),
+        flatten=nn.Flatten(),
+        linear=nn.Linear(width * side * side, embedding_size),
+        embedding_norm=nn.BatchNorm1d(embedding_size, affine=affine),
+    )
+
+
+def _named(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))

@@ -1,0 +1,147 @@
+"""Comparing embeddings with the classes that are not theirs, one block of classes at a time.
+
+Any margin goes through autograd, and each block is computed again in the backward pass. The
+margins that we ship take a faster road with the derivative written out.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from .heads import CurricularFace, Margin
+
+# A CPU wants a block to stay in its cache; a GPU wants few, large kernels.
+_BLOCK_SIZES = {"cpu": 1024, "cuda": 16_384}
+
+Reshape = Callable[[Tensor], Tensor | None]
+"""Overwrites cosines with logits / s. Returns the slope of that map, or None where it is 1."""
+
+
+def compare_with_others(
+    margin: Margin,
+    directions: Tensor,
+    centres: Tensor,
+    true_rows: Tensor,
+    true_cosine: Tensor,
+    norms: Tensor,
+    block_size: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """For each sample, over all `centres` (K, D) but its own, which is `true_rows` (B,) or absent:
+    the log-sum-exp of the logits, and the number of centres that are closer than the true one.
+    """
+    block_size = block_size or _BLOCK_SIZES[directions.device.type]
+    # Chosen by the method, not the class, so that a subclass that overrides it is obeyed.
+    if by_hand := _BY_HAND.get(type(margin).other_logits):
+        fixed = true_cosine.detach()
+        reshape = by_hand(margin, fixed)
+        return _ByHand.apply(
+            directions, centres, true_rows, fixed, reshape, margin.scale, block_size
+        )
+
+    def compare(block: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+        cosines = (directions @ F.normalize(block).T).clamp(-1, 1)
+        is_true = rows[:, None] == torch.arange(len(block), device=rows.device)
+        logits = margin.other_logits(cosines, true_cosine, norms)
+        # Not -inf, whose log-sum-exp has no gradient in a block of the true class alone.
+        logits = logits.masked_fill(is_true, torch.finfo(logits.dtype).min)
+        return logits.logsumexp(1), ((cosines > true_cosine) & ~is_true).sum(1, dtype=logits.dtype)
+
+    results = [
+        checkpoint(compare, block, true_rows - number * block_size, use_reentrant=False)
+        for number, block in enumerate(centres.split(block_size))
+    ]
+    totals, closer = (torch.stack(each) for each in zip(*results, strict=True))
+    return totals.logsumexp(0), closer.sum(0)
+
+
+def _unchanged(margin: Margin, true_cosine: Tensor) -> Reshape:
+    return lambda cosines: None
+
+
+def _curricular(margin: CurricularFace, true_cosine: Tensor) -> Reshape:
+    limit, t_less_one = margin.add_angle(true_cosine), margin.t - 1
+
+    def reshape(cosines: Tensor) -> Tensor:
+        # A hard class has the value cos·(t + cos) and the slope t + 2·cos. Masks are floats, since
+        # arithmetic is several times as fast as `where` on a CPU.
+        hard = torch.gt(cosines, limit, out=torch.empty_like(cosines))
+        hard_cosines = hard * cosines
+        excess = torch.addcmul(hard_cosines, hard, t_less_one, out=hard)
+        cosines.addcmul_(cosines, excess)
+        return hard_cosines.add_(excess).add_(1)
+
+    return reshape
+
+
+_BY_HAND: dict[Callable[..., Tensor], Callable[[Any, Tensor], Reshape]] = {
+    Margin.other_logits: _unchanged,
+    CurricularFace.other_logits: _curricular,
+}
+
+
+class _ByHand(torch.autograd.Function):
+    """Three matrix products in all. The forward pass keeps each block's derivative, up to a factor
+    for each row that is only known once all blocks and ranks have been seen.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        directions: Tensor,
+        centres: Tensor,
+        true_rows: Tensor,
+        true_cosine: Tensor,
+        reshape: Reshape,
+        scale: float,
+        block_size: int,
+    ) -> tuple[Tensor, Tensor]:
+        inverse_norms = centres.norm(dim=1).clamp_min(1e-12).reciprocal()
+        closer = torch.zeros_like(true_cosine[:, 0])
+        derivatives, peaks, totals = [], [], []
+        for start in range(0, len(centres), block_size):
+            block = slice(start, start + block_size)
+            cosines = (directions @ centres[block].T).mul_(inverse_norms[block])
+            _sink_true_class(cosines, true_rows - start)
+            closer += torch.gt(cosines, true_cosine, out=torch.empty_like(cosines)).sum(1)
+
+            slope = reshape(cosines)
+            peak = scale * cosines.amax(1, keepdim=True)
+            # The floor changes no float32 sum, and keeps slow denormal numbers out.
+            weights = torch.add(-peak, cosines, alpha=scale, out=cosines).clamp_min_(-40).exp_()
+            peaks.append(peak)
+            totals.append(peak[:, 0] + weights.sum(1).log())
+            if slope is not None:
+                weights.mul_(slope)
+            derivatives.append(weights.mul_(inverse_norms[block]))
+
+        total = torch.stack(totals).logsumexp(0)
+        row_factors = scale * (torch.stack(peaks) - total[:, None]).exp()
+        ctx.save_for_backward(directions, centres, inverse_norms, row_factors, *derivatives)
+        ctx.block_size = block_size
+        ctx.mark_non_differentiable(closer)
+        return total, closer
+
+    @staticmethod
+    def backward(ctx: Any, of_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        directions, centres, inverse_norms, row_factors, *derivatives = ctx.saved_tensors
+        of_directions, of_centres = torch.zeros_like(directions), torch.empty_like(centres)
+        for number, derivative in enumerate(derivatives):
+            block = slice(number * ctx.block_size, (number + 1) * ctx.block_size)
+            factor = row_factors[number] * of_total[:, None]
+            of_directions.addcmul_(derivative @ centres[block], factor)
+            of_block = torch.mm(derivative.T, directions * factor, out=of_centres[block])
+            # Normalising a centre removes the part of its gradient that lies along it.
+            along = torch.linalg.vecdot(of_block, centres[block]) * inverse_norms[block].square()
+            of_block.addcmul_(centres[block], along[:, None], value=-1)
+        return of_directions, of_centres, None, None, None, None, None
+
+
+def _sink_true_class(cosines: Tensor, columns: Tensor) -> None:
+    """Push each row's true class, if it is in this block, far below every real cosine."""
+    inside = (columns >= 0) & (columns < cosines.shape[1])
+    drop = (-1000 * inside).to(cosines.dtype)
+    cosines.scatter_add_(1, columns.where(inside, 0)[:, None], drop[:, None])

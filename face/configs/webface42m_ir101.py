@@ -1,0 +1,4 @@
+# The paper's schedule for two million people, with Partial FC. It is a starting point of ours,
+# not a paper's recipe, and we have not run it at full scale.
+base = "ms1mv2_ir101.py"
+sample_rate = 0.1

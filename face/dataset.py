@@ -1,0 +1,97 @@
+"""Training data: people's faces from folders, a list or RecordIO, and their augmentation."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.data import Draw
+from common.errors import require
+from common.folders import find_entry
+from common.images import IMAGE_SUFFIXES
+from common.lists import fingerprint, read_labelled_list, scan_class_folders
+from common.seeds import held_out
+
+from .faces import SIZE, FaceFiles, Faces, SomeFaces
+from .recordio import RecordFaces
+
+
+@dataclass(frozen=True)
+class People:
+    faces: Faces
+    labels: np.ndarray
+    """Each face's position in `names`."""
+    names: list[str]
+
+    def only(self, wanted: np.ndarray) -> "People":
+        """The people for whom a mask is true, numbered anew."""
+        indices = np.flatnonzero(wanted[self.labels])
+        labels = (np.cumsum(wanted, dtype=np.int32) - 1)[self.labels[indices]]
+        names = [name for name, kept in zip(self.names, wanted, strict=True) if kept]
+        return People(SomeFaces(self.faces, indices), labels, names)
+
+    def split(self, fraction: float) -> tuple["People", "People"]:
+        """Those to train on, and that share of them (two at least) to validate on."""
+        held = held_out(len(self.names), fraction, least=2)
+        require(
+            (~held).sum() >= 2,
+            f"--val-fraction {fraction} leaves fewer than two of the {len(held)} people to train "
+            "on. Lower it, or use --val-data.",
+        )
+        return self.only(~held), self.only(held)
+
+
+def open_people(path: Path, image_root: Path | None = None) -> People:
+    """Index a folder for each person, a list of `path label` lines, or a RecordIO set."""
+    require(path.exists(), f"No file or folder {path}. Check the path.")
+    if path.is_dir() and (packed := find_entry(path, "train.rec") or find_entry(path, "train.idx")):
+        path = packed
+    require(
+        path.suffix.lower() not in (".bin", *IMAGE_SUFFIXES) or path.is_dir(),
+        f"{path} is not a set of people. Give a folder that holds a folder for each person, "
+        "a list of `path label` lines, or train.rec.",
+    )
+    if path.is_file() and path.suffix.lower() in (".rec", ".idx"):
+        records = RecordFaces(path if path.suffix.lower() == ".rec" else path.with_suffix(".rec"))
+        stored = np.unique(records.stored_labels)
+        labels = np.searchsorted(stored, records.stored_labels).astype(np.int32)
+        return People(records, labels, [str(label) for label in stored])
+    if path.is_dir():
+        files = scan_class_folders(path, IMAGE_SUFFIXES)
+    else:
+        files = read_labelled_list(path, IMAGE_SUFFIXES, image_root)
+    return People(FaceFiles(files.root, files.paths), files.labels, files.classes)
+
+
+class TrainingFaces:
+    """Samples of uint8 pixels (112, 112, 3) and a label. The paper only flips them."""
+
+    def __init__(self, people: People, shift: float = 0.0, lighting: float = 0.0) -> None:
+        self.people, self.shift, self.lighting = people, shift, lighting
+        self.fingerprint = fingerprint(people.labels)
+
+    def __len__(self) -> int:
+        return len(self.people.labels)
+
+    def load(self, draw: Draw) -> tuple[np.ndarray, int]:
+        pixels = self.people.faces[draw.sample]
+        if draw.rng.random() < 0.5:
+            pixels = pixels[:, ::-1].copy()
+        if self.shift:
+            pixels = _move(pixels, *draw.rng.uniform(-self.shift, self.shift, 4))
+        if self.lighting:
+            pixels = _relight(pixels, *draw.rng.uniform(-self.lighting, self.lighting, 2))
+        return pixels, int(self.people.labels[draw.sample])
+
+
+def _move(pixels: np.ndarray, right: float, down: float, zoom: float, angle: float) -> np.ndarray:
+    import cv2
+
+    matrix = cv2.getRotationMatrix2D((SIZE / 2, SIZE / 2), np.degrees(angle), 1 + zoom)
+    matrix[:, 2] += (right * SIZE, down * SIZE)
+    return cv2.warpAffine(pixels, matrix, (SIZE, SIZE), borderMode=cv2.BORDER_REPLICATE)
+
+
+def _relight(pixels: np.ndarray, contrast: float, brightness: float) -> np.ndarray:
+    levels = (np.arange(256) - 128) * (1 + contrast) + 128 * (1 + brightness)
+    return levels.round().clip(0, 255).astype(np.uint8).take(pixels)

@@ -1,0 +1,80 @@
+"""Finding faces and their five landmarks, with OpenCV's YuNet."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from common.errors import UserError, require
+
+HUB_REPOSITORY = "opencv/face_detection_yunet"
+HUB_FILE = "face_detection_yunet_2023mar.onnx"
+
+# YuNet knows faces of about 10 to 300 pixels. A photo is tried at these lengths of its long side
+# until a face is found: a portrait's at the first, a close-up's or a distant one's at the others.
+_LONG_SIDES = (480, 192, 1280)
+
+
+class Detection(NamedTuple):
+    box: np.ndarray
+    """Left, top, width and height."""
+    landmarks: np.ndarray
+    """(5, 2): the eyes, the nose's tip and the mouth's corners, left to right in the picture."""
+    score: float
+
+
+class Detector:
+    def __init__(self, weights: Path | None = None, min_score: float = 0.7) -> None:
+        weights = weights or _download()
+        require(weights.is_file(), f"--detector: no file {weights}. Give YuNet's {HUB_FILE}.")
+        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+        try:
+            self._network = cv2.FaceDetectorYN.create(str(weights), "", (64, 64), min_score)
+            self._network.detect(np.zeros((64, 64, 3), np.uint8))
+        except cv2.error:
+            raise UserError(f"--detector: {weights} is damaged or not {HUB_FILE}.") from None
+
+    def __call__(self, pixels: np.ndarray) -> list[Detection]:
+        """The faces in an RGB photo, the main one first: large, and near the middle."""
+        height, width = pixels.shape[:2]
+        for scale in dict.fromkeys(min(1.0, side / max(height, width)) for side in _LONG_SIDES):
+            if faces := self._detect(pixels, scale):
+                break
+
+        def prominence(face: Detection) -> float:
+            offset = face.box[:2] + face.box[2:] / 2 - (width / 2, height / 2)
+            return float(face.box[2] * face.box[3] - offset @ offset / 2)
+
+        return sorted(faces, key=prominence, reverse=True)
+
+    def _detect(self, pixels: np.ndarray, scale: float) -> list[Detection]:
+        full = np.array(pixels.shape[1::-1])
+        size = (full * scale).round().astype(int).clip(1)
+        small = cv2.resize(pixels, size.tolist(), interpolation=cv2.INTER_AREA)
+        # A border lets it find a face that fills the picture.
+        border = max(16, int(size.max()) // 8)
+        padded = np.pad(small[..., ::-1], ((border, border), (border, border), (0, 0)))
+        self._network.setInputSize(padded.shape[1::-1])
+        _, rows = self._network.detect(padded)
+        back = full / size
+        return [
+            Detection(
+                np.concatenate([(row[:2] - border) * back, row[2:4] * back]),
+                (row[4:14].reshape(5, 2) - border) * back,
+                float(row[14]),
+            )
+            for row in ([] if rows is None else rows)
+        ]
+
+
+def _download() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(HUB_REPOSITORY, HUB_FILE))
+    except Exception as error:  # the hub's client raises many kinds
+        raise UserError(
+            f"Cannot download the face detector ({type(error).__name__}). Fetch {HUB_FILE} from "
+            f"https://huggingface.co/{HUB_REPOSITORY}, and pass it as --detector."
+        ) from None

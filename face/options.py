@@ -1,0 +1,104 @@
+"""The training options. Their defaults are CurricularFace's recipe for MS1MV2."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from common.errors import require
+from common.options import CommonConfig, require_at_least
+
+BackboneName = Literal[
+    "ir_50", "ir_101", "ir_152", "ir_se_50", "ir_se_101", "ir_se_152",
+    "resnet_50", "resnet_101", "resnet_152", "mobilefacenet", "tiny",
+]  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(CommonConfig):
+    """Train a face recognition model. Flags override the recipe, whose values are shown here."""
+
+    TASK = "face"
+    METRICS: ClassVar = {
+        "accuracy": "max",
+        "auc": "max",
+        "loss": "min",
+        **{f"tar_at_far_1e-{digits}": "max" for digits in range(1, 7)},
+    }
+    FREE_ON_RESUME = CommonConfig.FREE_ON_RESUME | {"image_root", "sharded", "skip_unreadable"}
+    STARTING_FILES = ("init", "init_head")
+
+    lr: float = 0.1
+    """The peak learning rate."""
+    epochs: int = 24
+    """The run's length in epochs."""
+    batch_size: int = 512
+    """The global batch: samples in one step, over all ranks and micro-batches."""
+    best_metric: str = "accuracy"
+    """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
+
+    image_root: Path | None = None
+    """The folder that the paths in a --data list start from. By default the list's own."""
+    skip_unreadable: bool = False
+    """Validate without the images that cannot be read, instead of stopping."""
+    shift: float = 0.0
+    """Augmentation: move and zoom by up to this share of the crop, and turn as many radians."""
+    lighting: float = 0.0
+    """Augmentation: change contrast and brightness by up to this share."""
+
+    backbone: BackboneName = "ir_101"
+    """The network that embeds a face."""
+    embedding_size: int = 512
+    """The length of an embedding."""
+    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    """Subtracted from RGB values in [0, 1]."""
+    std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    """Then divides them."""
+    sync_bn: bool = False
+    """Pool BN's statistics over the GPUs."""
+
+    head: str = "curricularface"
+    """curricularface, arcface, cosface, or your own entry in MARGINS of heads.py."""
+    margin: float | None = None
+    """The margin m. By default the head's own: 0.5, or 0.35 for cosface."""
+    scale: float = 64.0
+    """The scale s, from cosines to logits."""
+    easy_margin: bool = False
+    """For arcface: apply the margin only where the true class's cosine is positive."""
+    focal_gamma: float = 0.0
+    """Focal loss's exponent, usually 2. With 0 the loss is cross-entropy."""
+    sharded: bool = True
+    """Split the classes over the ranks and walk them in blocks, instead of the plain formula."""
+    sample_rate: float = 1.0
+    """Partial FC: the share of the classes that a step uses."""
+    init_head: Path | None = None
+    """Start the class centres and t from this file, ours or the authors'."""
+
+    momentum: float = 0.9
+    """SGD's momentum."""
+    weight_decay: float = 5e-4
+    """Weight decay, on everything but BN."""
+    schedule: Literal["step", "cosine", "linear"] = "step"
+    """How the learning rate falls."""
+    milestones: tuple[float, ...] = (10, 18, 22)
+    """The step schedule divides the rate by 10 after each of these numbers of epochs."""
+    warmup_epochs: float = 0.0
+    """The rate first rises from zero for this long."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 0, "shift", "lighting", "margin", "focal_gamma")
+        require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs")
+        require_at_least(self, 1, "embedding_size", "scale")
+        require(min(self.std) > 0, f"--std must be positive, not {self.std}.")
+        require(
+            0 < self.sample_rate <= 1,
+            f"--sample-rate is a share above 0 and up to 1, such as 0.1, not {self.sample_rate}.",
+        )
+        require(
+            self.sharded or self.sample_rate == 1,
+            "--sample-rate needs the sharded head. Drop --no-sharded, or the sampling.",
+        )
+        require(
+            self.head == "arcface" or not self.easy_margin,
+            "--easy-margin belongs to ArcFace. Add --head arcface, or drop it.",
+        )

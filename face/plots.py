@@ -1,0 +1,46 @@
+"""Pictures of an evaluation: the ROC curves, and the pairs that the model got most wrong."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from common.figures import literal, new_figure, save_figure
+from common.logs import log
+from common.roc import draw_roc
+
+from .verification import Comparisons
+
+_PAIRS_IN_A_ROW = 6
+
+
+def draw_evaluation(results: Mapping[str, Comparisons], folder: Path) -> None:
+    """Write `roc.png`, and `worst_pairs.png` (with several sets, `NAME_worst_pairs.png`)."""
+    if curves := {name: result.roc for name, result in results.items() if result.roc}:
+        draw_roc(curves, folder / "roc.png", ("false accept rate", "true accept rate"))
+    for name, result in results.items():
+        prefix = f"{name}_" if len(results) > 1 else ""
+        draw_worst_pairs(result, folder / f"{prefix}worst_pairs.png")
+    log.info(f"The pictures are in {folder}.")
+
+
+def draw_worst_pairs(result: Comparisons, path: Path) -> None:
+    by_cosine = np.argsort(result.cosines, kind="stable")
+    rows = {
+        "The same person, least alike": by_cosine[result.same[by_cosine]],
+        "Different people, most alike": by_cosine[~result.same[by_cosine]][::-1],
+    }
+    rows = {title: pairs[:_PAIRS_IN_A_ROW] for title, pairs in rows.items() if len(pairs)}
+    figure = new_figure(2.1 * _PAIRS_IN_A_ROW, 2.0 * len(rows))
+    strips = np.ravel(np.array(figure.subfigures(len(rows), 1), object))
+    for strip, (title, pairs) in zip(strips, rows.items(), strict=True):
+        strip.suptitle(title, fontweight="bold")
+        for column, pair in enumerate(pairs):
+            both = result.pairs[pair].tolist()
+            axes = strip.add_subplot(1, _PAIRS_IN_A_ROW, column + 1)
+            axes.imshow(np.hstack([result.faces[index] for index in both]))
+            axes.set(xticks=[], yticks=[])
+            axes.set_title(f"cosine {result.cosines[pair]:.2f}", fontsize="medium")
+            captions = [literal(Path(result.faces.name(index)).name[-34:]) for index in both]
+            axes.set_xlabel("\n".join(captions), fontsize="x-small")
+    save_figure(figure, path)

@@ -1,0 +1,116 @@
+"""Train a face recognition model with CurricularFace, ArcFace or CosFace."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+from common.config import answer_help, load_config
+
+from .options import Config
+
+if __name__ == "__main__":
+    answer_help(Config)  # before the slow imports
+
+from common import schedules
+from common.errors import require
+from common.inference import Inference
+from common.logs import log
+from common.normalize import Normalize
+from common.results import join_sets
+from common.run import Run
+from common.script import run_script
+
+from .backbones import build_backbone
+from .dataset import People, TrainingFaces, open_people
+from .demo import demo_data
+from .evaluation_sets import open_evaluation_sets
+from .heads import CurricularFace
+from .model import Embedder, build_head, build_margin, init_backbone, init_head
+from .optimizer import build_optimizer
+from .pairs import pairs_from_people
+from .verification import EvaluationSet
+
+
+def train(cfg: Config) -> None:
+    with Run(cfg) as run:
+        require(
+            run.micro_batch_size >= 2,
+            f"--batch-size {cfg.batch_size} leaves one face in each rank's micro-batch, and BN "
+            f"needs two. Use {2 * cfg.batch_size} or more.",
+        )
+        people, validation_sets = open_data(cfg)
+        loader = run.loader(TrainingFaces(people, cfg.shift, cfg.lighting))
+
+        model = run.prepare(build_backbone(cfg.backbone, cfg.embedding_size), sync_bn=cfg.sync_bn)
+        margin = build_margin(cfg.head, cfg.scale, cfg.margin, cfg.easy_margin)
+        classes = len(people.names)
+        head = build_head(
+            classes, cfg.embedding_size, margin, cfg.focal_gamma, cfg.sharded, cfg.sample_rate
+        ).to(run.device)
+        used = head.classes_in_step(cfg.batch_size // cfg.accumulate)
+        log.info(f"{cfg.backbone} with {cfg.head}. A step uses {used:,} of {classes:,} classes.")
+        if cfg.init and not run.resumed:
+            init_backbone(model, cfg.init)
+        if cfg.init_head and not run.resumed:
+            init_head(head, cfg.init_head)
+
+        optimizer = build_optimizer(
+            model, head, momentum=cfg.momentum, weight_decay=cfg.weight_decay
+        )
+        schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
+        run.restore(model=model, head=head, optimizer=optimizer)
+        run.attach(people="\n".join(people.names))  # one string: millions would load slowly
+
+        normalize = Normalize(cfg.mean, cfg.std).to(run.device)
+        inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)
+        embed = Embedder(model, normalize, inference)
+
+        for step in run.steps(loader):
+            schedules.set_lr(optimizer, schedule(step.index))
+            for pixels, labels in step.micro_batches():
+                with run.autocast():
+                    loss, top1, top5 = head(model(normalize(pixels)), labels)
+                run.backward(loss)
+                run.log(loss=loss, top1=top1, top5=top5)
+            run.update(optimizer)
+            run.log(lr=schedule(step.index))
+            if isinstance(margin, CurricularFace):
+                run.log(t=margin.t)
+
+            if step.validates:
+                with run.evaluating(model):
+                    results = {name: s.evaluate(embed)[0] for name, s in validation_sets.items()}
+                run.report(join_sets(results))
+
+
+def open_data(cfg: Config) -> tuple[People, dict[str, EvaluationSet]]:
+    assert cfg.data is not None
+    people = open_people(cfg.data, cfg.image_root)
+    people.faces.warn_if_unaligned()
+    require(len(people.names) >= 2, f"{cfg.data} holds one person. Training needs two or more.")
+    validation_sets = open_evaluation_sets(cfg.val_data, allow_missing=cfg.skip_unreadable)
+    if cfg.val_fraction:
+        people, unseen = people.split(cfg.val_fraction)
+        validation_sets["unseen"] = pairs_from_people(unseen, f"--val-fraction {cfg.val_fraction}")
+        log.info(f"{len(unseen.names):,} people are kept back for validation.")
+    log.info(f"Training on {len(people.labels):,} images of {len(people.names):,} people.")
+    return people, validation_sets
+
+
+def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
+    warmup = min(round(cfg.warmup_epochs * steps_per_epoch), total // 2)
+    falling = {
+        "step": schedules.stepwise(cfg.lr, [epoch * steps_per_epoch for epoch in cfg.milestones]),
+        "cosine": schedules.cosine(cfg.lr, total, start=warmup),
+        "linear": schedules.linear(cfg.lr, total, start=warmup),
+    }
+    return schedules.with_warmup(falling[cfg.schedule], warmup)
+
+
+if __name__ == "__main__":
+    run_script(lambda: train(load_config(Config, demo_data)))
