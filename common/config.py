@@ -30,7 +30,7 @@ def load_config(
     args = sys.argv[1:] if args is None else args
     given = given_flags(config, args)
     recipe = _named_recipe(args) or task_folder(config) / "cfg.py"
-    values = _recipe_values(config, recipe) | {"cfg": recipe}
+    values: dict[str, Any] = _recipe_values(config, recipe) | {"cfg": recipe}
     parsed = parse_flags(config, args, default=config(**values))
     values = _overlay(values, {name: getattr(parsed, name) for name in given}, "the flags")
 

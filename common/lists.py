@@ -14,6 +14,8 @@ from .folders import require_folder, subfolders, walk_files
 from .strings import PackedStrings
 from .text import is_comment, is_header, read_lines, split_fields, whole_number
 
+_LONGEST_ROW = 10_000
+
 
 @dataclass(frozen=True)
 class LabelledFiles:
@@ -99,28 +101,25 @@ def labelled_rows(path: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[int, 
     A path may hold spaces and separators, so it is found by its ending, one of `suffixes`.
     """
     endings = "|".join(map(re.escape, suffixes))
-    row = re.compile(rf'"?(.+(?:{endings}))(?:\s*")?([\s,;|].*)', re.IGNORECASE)
+    row = re.compile(rf'"?(.+(?:{endings}))(?:\s*")? *([\s,;|])(.*)', re.IGNORECASE)
     names_file = re.compile(rf"(?:{endings})\b", re.IGNORECASE)
     in_header = True
     for count, (number, line) in enumerate(read_lines(path)):
-        if is_comment(line):
-            continue
-        match = row.fullmatch(line)
-        if in_header and not names_file.search(line) and is_header(split_fields(line), count):
-            continue
+        file, _, label = line.rpartition(" ")
+        is_usual = label.isdecimal() and file.endswith(suffixes) and file[0] not in '#"'
+        if not is_usual:  # which takes several times as long
+            if is_comment(line):
+                continue
+            if in_header and not names_file.search(line) and is_header(split_fields(line), count):
+                continue
+            match = row.fullmatch(line) if len(line) <= _LONGEST_ROW else None
+            # The separator after the path parts the rest too: with commas, a label may hold spaces.
+            fields = split_fields(match[3].lstrip(" \t,;|") + match[2]) if match else []
+            if not match or len(fields) != 1:
+                raise UserError(
+                    f"{path}, line {number}: cannot read `{line[:120]}`. Write a file's path and "
+                    f"then one label, as in `folder/0001{suffixes[0]} 0`."
+                )
+            file, label = match[1].strip(), fields[0]
         in_header = False
-        rest = match[2].lstrip(" \t,;|") if match else ""
-        fields = [rest] if rest.isdigit() else _label_fields(rest, match[2] if match else "")
-        if not match or len(fields) != 1:
-            raise UserError(
-                f"{path}, line {number}: cannot read `{line[:120]}`. Write a file's path and then "
-                f"one label, as in `folder/0001{suffixes[0]} 0`."
-            )
-        yield number, match[1].strip().replace("\\", "/"), fields[0]
-
-
-def _label_fields(rest: str, with_separator: str) -> list[str]:
-    """The fields after a path. Spaces part them only in a row that has no other separator."""
-    if with_separator.lstrip(" ")[:1] in tuple("\t,;|"):
-        return split_fields(rest + with_separator.lstrip(" ")[0])
-    return split_fields(rest)
+        yield number, file.replace("\\", "/"), label

@@ -16,7 +16,8 @@ tqdm.monitor_interval = 0  # no background thread in a process that forks its wo
 def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A bar on rank 0, if it writes to a terminal. Log files get no control characters."""
     hidden = None if launched_rank() == 0 else True
-    return tqdm(items, **{"disable": hidden, "leave": False, "dynamic_ncols": True} | options)
+    settings: dict[str, Any] = {"disable": hidden, "leave": False, "dynamic_ncols": True}
+    return tqdm(iterable=items, **settings | options)  # type: ignore[arg-type]
 
 
 class TrainingProgress:

@@ -17,8 +17,8 @@ from .heads import CurricularFace, Margin
 # A CPU wants a block to stay in its cache; a GPU wants few, large kernels.
 _BLOCK_SIZES = {"cpu": 1024, "cuda": 16_384}
 
-Reshape = Callable[[Tensor], Tensor | None]
-"""Overwrites cosines with logits / s. Returns the slope of that map, or None where it is 1."""
+Reshape = Callable[[Tensor, Tensor], Tensor | None]
+"""Overwrites cosines with logits / s, using two spare blocks. Returns the slope, unless it is 1."""
 
 
 def compare_with_others(
@@ -59,17 +59,17 @@ def compare_with_others(
 
 
 def _unchanged(margin: Margin, true_cosine: Tensor) -> Reshape:
-    return lambda cosines: None
+    return lambda cosines, spare: None
 
 
 def _curricular(margin: CurricularFace, true_cosine: Tensor) -> Reshape:
     limit, t_less_one = margin.add_angle(true_cosine), margin.t - 1
 
-    def reshape(cosines: Tensor) -> Tensor:
+    def reshape(cosines: Tensor, spare: Tensor) -> Tensor:
         # A hard class has the value cos·(t + cos) and the slope t + 2·cos. Masks are floats, since
         # arithmetic is several times as fast as `where` on a CPU.
-        hard = torch.gt(cosines, limit, out=torch.empty_like(cosines))
-        hard_cosines = hard * cosines
+        hard = torch.gt(cosines, limit, out=spare[0])
+        hard_cosines = torch.mul(hard, cosines, out=spare[1])
         excess = torch.addcmul(hard_cosines, hard, t_less_one, out=hard)
         cosines.addcmul_(cosines, excess)
         return hard_cosines.add_(excess).add_(1)
@@ -101,29 +101,35 @@ class _ByHand(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         inverse_norms = centres.norm(dim=1).clamp_min(1e-12).reciprocal()
         closer = torch.zeros_like(true_cosine[:, 0])
-        derivatives, peaks, totals = [], [], []
-        for start in range(0, len(centres), block_size):
+        # Everything is allocated up front. Doing so block by block fragments the heap.
+        rows, starts = len(directions), range(0, len(centres), block_size)
+        storage = directions.new_empty(len(centres) * rows)
+        derivatives = [part.view(rows, -1) for part in storage.split(block_size * rows)]
+        scratch = directions.new_empty(2, derivatives[0].numel())
+        peaks, sums = directions.new_empty(2, len(starts), rows, 1)
+        for start, derivative, peak, total in zip(starts, derivatives, peaks, sums, strict=True):
             block = slice(start, start + block_size)
-            cosines = (directions @ centres[block].T).mul_(inverse_norms[block])
+            spare = scratch[:, : derivative.numel()].view(2, rows, -1)
+            cosines = torch.mm(directions, centres[block].T, out=derivative)
+            cosines.mul_(inverse_norms[block])
             _sink_true_class(cosines, true_rows - start)
-            closer += torch.gt(cosines, true_cosine, out=torch.empty_like(cosines)).sum(1)
+            closer += torch.gt(cosines, true_cosine, out=spare[0]).sum(1)
 
-            slope = reshape(cosines)
-            peak = scale * cosines.amax(1, keepdim=True)
+            slope = reshape(cosines, spare)
+            torch.mul(cosines.amax(1, keepdim=True), scale, out=peak)
             # The floor changes no float32 sum, and keeps slow denormal numbers out.
             weights = torch.add(-peak, cosines, alpha=scale, out=cosines).clamp_min_(-40).exp_()
-            peaks.append(peak)
-            totals.append(peak[:, 0] + weights.sum(1).log())
+            torch.sum(weights, 1, keepdim=True, out=total)
             if slope is not None:
                 weights.mul_(slope)
-            derivatives.append(weights.mul_(inverse_norms[block]))
+            weights.mul_(inverse_norms[block])
 
-        total = torch.stack(totals).logsumexp(0)
-        row_factors = scale * (torch.stack(peaks) - total[:, None]).exp()
+        total = (peaks + sums.log()).logsumexp(0)
+        row_factors = scale * (peaks - total).exp()
         ctx.save_for_backward(directions, centres, inverse_norms, row_factors, *derivatives)
         ctx.block_size = block_size
         ctx.mark_non_differentiable(closer)
-        return total, closer
+        return total[:, 0], closer
 
     @staticmethod
     def backward(ctx: Any, of_total: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

@@ -88,7 +88,7 @@ def _move(pixels: np.ndarray, right: float, down: float, zoom: float, angle: flo
     import cv2
 
     matrix = cv2.getRotationMatrix2D((SIZE / 2, SIZE / 2), np.degrees(angle), 1 + zoom)
-    matrix[:, 2] += (right * SIZE, down * SIZE)
+    matrix[:, 2] += np.array([right, down]) * SIZE
     return cv2.warpAffine(pixels, matrix, (SIZE, SIZE), borderMode=cv2.BORDER_REPLICATE)
 
 

@@ -63,7 +63,7 @@ class TemplateSet:
         vectors, readable = embed(self.faces)
         weights = self.detector_scores * readable
         pooled = pool_templates(vectors, weights, readable, self.templates, self.media)
-        kept = pooled.any(1)[self.pairs].all(1)
+        kept = np.asarray(pooled.any(1))[self.pairs].all(1)
         pairs = self.pairs[kept]
         cosines = pair_cosines(unit_length(pooled), pairs)
         shown = self.first_faces.astype(np.int32)[pairs]

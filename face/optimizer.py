@@ -38,5 +38,8 @@ def build_optimizer(*networks: nn.Module, momentum: float, weight_decay: float) 
     for module in nn.ModuleList(networks).modules():
         group = batch_norm if isinstance(module, nn.modules.batchnorm._BatchNorm) else decayed
         group += module.parameters(recurse=False)
-    groups = [{"params": decayed}, {"params": batch_norm, "weight_decay": 0.0}]
+    groups: list[dict[str, Any]] = [
+        {"params": decayed},
+        {"params": batch_norm, "weight_decay": 0.0},
+    ]
     return RowwiseSGD(groups, lr=0.0, momentum=momentum, weight_decay=weight_decay)

@@ -64,7 +64,8 @@ def pairs_from_text(path: Path, root: Path, allow_missing: bool = False) -> Pair
         return {Path(file).stem.lower(): f"{(folder or root).name}/{file}" for file in files}
 
     files: dict[str, int] = {}
-    pairs, same, announced = [], [], None
+    pairs: list[list[int]] = []
+    same, announced = [], None
     for line, fields in read_rows(path):
         numbers = [whole_number(field) for field in fields]
         if not pairs and announced is None and len(fields) <= 2 and None not in numbers:

@@ -189,7 +189,7 @@ def _write(file: BinaryIO, payload: bytes) -> int:
 
 def _split_at_magic(payload: bytes) -> Iterator[bytes]:
     words, start = np.frombuffer(payload, "S4", count=len(payload) // 4), 0
-    for word in np.flatnonzero(words == MAGIC):
+    for word in np.flatnonzero(words == MAGIC).tolist():
         yield payload[start : 4 * word]
         start = 4 * word + 4
     yield payload[start:]

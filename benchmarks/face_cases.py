@@ -1,0 +1,119 @@
+"""The face task's benchmarks, at MS1MV2's sizes."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from common.images import IMAGE_SUFFIXES
+from common.lists import read_labelled_list
+from common.workers import load_in_workers
+from face.heads import CurricularFace, PlainHead
+from face.model import build_head
+
+from .measure import Case, process_mb
+
+BATCH, CLASSES, EMBEDDING_SIZE = 512, 85_742, 512
+LIST_ENTRIES = 5_000_000
+
+
+def face_head(device: torch.device, scratch: Path) -> Case:
+    """CurricularFace's forward and backward pass, against the plain formula."""
+    plain, ours = _head_steps(device)
+    return Case(plain, ours, _check_gradients)
+
+
+def face_head_products(device: torch.device, scratch: Path) -> Case:
+    """The same pass against its three matrix products alone, which no head can beat."""
+    plain, ours = _head_steps(device)
+    embeddings = torch.randn(BATCH, EMBEDDING_SIZE, device=device)
+    centres = torch.randn(CLASSES, EMBEDDING_SIZE, device=device)
+    cosines, of_centres = torch.zeros(BATCH, CLASSES, device=device), torch.zeros_like(centres)
+
+    def products() -> tuple[Tensor, Tensor]:  # into existing memory, so only arithmetic counts
+        torch.mm(embeddings, centres.T, out=cosines)
+        return cosines @ centres, torch.mm(cosines.T, embeddings, out=of_centres)
+
+    def check(bare: tuple[Tensor, ...], result: tuple[Tensor, ...]) -> None:
+        assert [each.shape for each in bare] == [each.shape for each in result[1:]]
+        _check_gradients(plain(), result)
+
+    return Case(products, ours, check, repeats=9)
+
+
+def _head_steps(device: torch.device) -> list[Callable[[], tuple[Tensor, ...]]]:
+    embeddings = torch.randn(BATCH, EMBEDDING_SIZE, device=device, requires_grad=True)
+    labels = torch.randint(CLASSES, (BATCH,), device=device)
+    plain = PlainHead(CLASSES, EMBEDDING_SIZE, CurricularFace()).to(device)
+    ours = build_head(CLASSES, EMBEDDING_SIZE, CurricularFace()).to(device)
+    ours.load_state_dict(plain.state_dict())
+
+    def step(head: nn.Module) -> Callable[[], tuple[Tensor, ...]]:
+        def run() -> tuple[Tensor, ...]:
+            head.get_buffer("margin.t").fill_(0.3)
+            loss = head(embeddings, labels).loss
+            gradients = torch.autograd.grad(loss, [embeddings, head.get_parameter("centres")])
+            return loss.detach(), *gradients
+
+        return run
+
+    return [step(plain), step(ours)]
+
+
+def _check_gradients(expected: tuple[Tensor, ...], actual: tuple[Tensor, ...]) -> None:
+    for want, got in zip(expected, actual, strict=True):
+        assert (got - want).abs().max() <= 1e-4 * want.abs().max()
+
+
+def face_index(device: torch.device, scratch: Path) -> Case:
+    """Indexing a list of five million images and reading from it, against a list of tuples."""
+    return _index_case(scratch, workers=0)
+
+
+def face_index_8_workers(device: torch.device, scratch: Path) -> Case:
+    """The same, read by eight loader workers. The memory includes what reading adds to them."""
+    return _index_case(scratch, workers=8)
+
+
+def _index_case(scratch: Path, workers: int) -> Case:
+    listed = scratch / "train.txt"
+    with listed.open("w") as file:
+        for number in range(LIST_ENTRIES):
+            person = number * CLASSES // LIST_ENTRIES
+            file.write(f"images/m.{person:07x}/{number:08d}-FaceId-0.jpg {person}\n")
+    first = scratch / "images/m.0000000/00000000-FaceId-0.jpg"
+    first.parent.mkdir(parents=True)
+    first.touch()
+
+    def read_through(entry: Callable[[int], tuple[str, int]]) -> tuple[list, float]:
+        """Every worker reads entries from all over the index, as in a shuffled epoch."""
+
+        def read(start: int) -> tuple[Any, int, float]:
+            before = process_mb("Private_Dirty", "smaps_rollup")
+            for index in range(start, LIST_ENTRIES, 101):
+                last = entry(index)
+            return last, os.getpid(), process_mb("Private_Dirty", "smaps_rollup") - before
+
+        results = list(load_in_workers(read, range(8), torch.device("cpu"), workers))
+        copied = sum(growth for _, process, growth in results if process != os.getpid())
+        return [last for last, _, _ in results], copied
+
+    def tuples() -> tuple[list, float]:
+        with listed.open() as file:
+            rows = [(path, int(label)) for path, label in (line.rsplit(" ", 1) for line in file)]
+        return read_through(rows.__getitem__)
+
+    def packed() -> tuple[list, float]:
+        files = read_labelled_list(listed, IMAGE_SUFFIXES)
+        return read_through(lambda index: (files.paths[index], int(files.labels[index])))
+
+    def check(expected: tuple[list, float], actual: tuple[list, float]) -> None:
+        assert actual[0] == expected[0]
+
+    return Case(tuples, packed, check, repeats=1, other_processes_mb=lambda result: result[1])
+
+
+CASES = [face_head, face_head_products, face_index, face_index_8_workers]

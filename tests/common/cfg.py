@@ -1,0 +1,2 @@
+# The recipe of toy.py.
+data = "points"

@@ -1,0 +1,75 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.transforms import functional as torchvision
+
+from common import images
+from common.errors import UnreadableSample
+from common.images import read_image
+from common.normalize import Normalize
+
+GREY = np.add.outer(np.arange(0, 96, 4), np.arange(0, 160, 4)).astype(np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind"),
+    [
+        *((mode, "PNG") for mode in ("L", "P", "LA", "RGB", "RGBA")),
+        *(("CMYK", "JPEG"), ("L", "JPEG"), ("L", "PPM"), ("RGB", "WEBP"), ("RGB", "BMP")),
+    ],
+)
+def test_every_kind_reads_alike_whatever_its_name(tmp_path, mode, kind):
+    Image.fromarray(GREY).convert(mode).save(tmp_path / "a.JPEG", kind, quality=100)
+    for wanted, expected in [("L", GREY), ("RGB", np.dstack([GREY] * 3))]:
+        pixels = read_image(tmp_path / "a.JPEG", wanted)
+        assert pixels.dtype == np.uint8
+        np.testing.assert_allclose(
+            pixels.astype(int), expected, atol=3 * (kind in ("JPEG", "WEBP"))
+        )
+
+
+@pytest.mark.parametrize("kind", ["PNG", "TIFF", "PPM"])
+def test_16_bits_are_scaled_and_not_clipped(tmp_path, kind):
+    Image.fromarray(GREY.astype(np.uint16) * 257).save(tmp_path / "a", kind)
+    np.testing.assert_array_equal(read_image(tmp_path / "a", "L"), GREY)
+
+
+def test_what_is_transparent_is_white(tmp_path):
+    Image.new("RGBA", (2, 2), (0, 0, 0, 0)).save(tmp_path / "a.png")
+    assert (read_image(tmp_path / "a.png") == 255).all()
+
+
+def test_a_phones_rotation_is_applied(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(GREY)).save(tmp_path / "a.png", exif=exif)
+    np.testing.assert_array_equal(read_image((tmp_path / "a.png").read_bytes(), "L"), GREY)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png"])
+@pytest.mark.parametrize("share", [0, 0.1, 0.9])
+def test_a_truncated_image_is_named(tmp_path, suffix, share):
+    path = tmp_path / f"cut{suffix}"
+    images.write_image(path, np.random.default_rng(0).integers(256, size=(64, 64), dtype=np.uint8))
+    path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    with pytest.raises(UnreadableSample, match=path.name):
+        read_image(path)
+
+
+def test_an_image_past_the_limit_is_refused_from_its_header(tmp_path):
+    (tmp_path / "huge.pgm").write_bytes(b"P5 13000 13000 255 ")
+    with pytest.raises(UnreadableSample, match="more than 150,000,000 pixels"):
+        read_image(tmp_path / "huge.pgm")
+
+
+def test_normalising_equals_torchvisions():
+    pixels, mean, std = (
+        torch.randint(256, (2, 5, 7, 3), dtype=torch.uint8),
+        [0.1, 0.5, 0.7],
+        [1, 2, 0.3],
+    )
+    result = Normalize(mean, std)(pixels)
+    expected = torchvision.normalize(pixels.permute(0, 3, 1, 2) / 255, mean, std)
+    torch.testing.assert_close(result, expected)
+    assert result.is_contiguous(memory_format=torch.channels_last)

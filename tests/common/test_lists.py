@@ -1,0 +1,105 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common.errors import UserError
+from common.images import IMAGE_SUFFIXES
+from common.lists import read_labelled_list, scan_class_folders
+from common.strings import PackedStrings
+from common.text import read_integer_table
+from tests.saved_as import every_way
+
+PATHS = ["Ann Lee/a 1.jpg", "Lee, Bo/2;x.JPG", "José/v1.jpg.png", "#1/4.jpeg"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for path in PATHS:
+        (tmp_path / path).parent.mkdir()
+        (tmp_path / path).touch()
+    return tmp_path
+
+
+def read(folder, content):
+    (folder / "list.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_labelled_list(folder / "list.txt", IMAGE_SUFFIXES)
+
+
+@every_way
+def test_a_list_reads_the_same_however_it_was_saved(folder, save):
+    rows = list(zip(PATHS, [10, 9, 500, 9], strict=True))
+    files = read_labelled_list(save(folder / "list.txt", rows, ["path", "label"]), IMAGE_SUFFIXES)
+    assert [files.path(index) for index in range(len(files))] == [folder / path for path in PATHS]
+    assert files.labels.tolist() == [1, 0, 2, 0]
+    assert files.classes == ["9", "10", "500"]
+
+
+def test_windows_paths_and_spreadsheet_numbers_are_understood(folder):
+    files = read(folder, "Ann Lee\\a 1.jpg,7.0\n# x.jpg 1\nJosé\\v1.jpg.png,07\n")
+    assert list(files.paths) == [PATHS[0], PATHS[2]]
+    assert files.classes == ["7"]
+
+
+def test_labels_may_be_names(folder):
+    files = read(folder, f"file,who\n{PATHS[0]},Person 2\n{PATHS[2]}\tPerson 1\n")
+    assert (files.classes, files.labels.tolist()) == (["Person 1", "Person 2"], [1, 0])
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "lists no files"),
+        ("path label\n", "lists no files"),
+        ("#1/4.jpeg\n", "line 1"),
+        ("#1/4.jgp 1\n#1/4.jpeg 1\n", "line 1"),
+        ("#1/4.jpeg 1\n\n#1/4.jpeg 3 0.9\n", "line 3"),
+        ("#1/4.jpeg 1\n#1/4.jp", "line 2"),
+        ("#1/4.jpeg 1\n#1/4.jpeg 1O\n", "line 2 is not"),
+        ("1,#1/4.jpeg\n", "line 1"),
+        ("elsewhere/4.jpeg 1\n", "--image-root"),
+        ("José/v1.jpg.png 1".encode("cp1252"), "Save it as UTF-8"),
+        ("#1/4.jpeg 1".encode("utf-16"), "Save it as UTF-8"),
+        ("#1/4.jpeg 1".encode("utf-16-le"), "Save it as UTF-8"),
+    ],
+)
+def test_a_faulty_list_is_named_with_its_line(folder, content, message):
+    with pytest.raises(UserError, match=rf"list\.txt.*{message}"):
+        read(folder, content)
+
+
+def test_a_lists_paths_may_start_elsewhere(folder, tmp_path_factory):
+    listed = tmp_path_factory.mktemp("lists") / "list.txt"
+    listed.write_text("#1/4.jpeg 0")
+    assert read_labelled_list(listed, IMAGE_SUFFIXES, folder).path(0) == folder / PATHS[3]
+
+
+def test_class_folders_ignore_litter(folder):
+    for litter in ["__MACOSX/a.jpg", ".ipynb_checkpoints/a.jpg", "José/._a.jpg", "notes/a.txt"]:
+        (folder / litter).parent.mkdir(exist_ok=True)
+        (folder / litter).touch()
+    (folder / "José" / "loop").symlink_to(folder / "José")
+    files = scan_class_folders(folder, IMAGE_SUFFIXES)
+    assert list(files.paths) == sorted(PATHS)
+    assert files.classes == ["#1", "Ann Lee", "José", "Lee, Bo"]
+    with pytest.raises(UserError, match="notes has no subfolders"):
+        scan_class_folders(folder / "notes", IMAGE_SUFFIXES)
+
+
+@every_way
+def test_a_table_of_integers_reads_the_same_however_it_was_saved(tmp_path, save):
+    rows = [[1, 0], [2, 5_000_000_000]]
+    table = read_integer_table(save(tmp_path / "a", rows, ["key", "offset"]), ("key", "offset"))
+    np.testing.assert_array_equal(table, rows)
+
+
+def test_a_faulty_row_of_integers_is_named(tmp_path):
+    (tmp_path / "a").write_text("1 2\n3\n")
+    with pytest.raises(UserError, match="line 2"):
+        read_integer_table(tmp_path / "a", ("key", "offset"))
+
+
+@given(st.lists(st.text(st.characters(exclude_characters="\0", codec="utf-8"))), st.integers(1, 70))
+def test_packed_strings_behave_like_a_list(strings, repeats):
+    packed = PackedStrings(strings * repeats)
+    assert list(packed) == [packed[index] for index in range(len(packed))] == strings * repeats

@@ -1,0 +1,140 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from face.backbones import build_backbone
+from face.heads import ArcFace, CosFace, CurricularFace, PlainHead, initial_centres
+from face.optimizer import RowwiseSGD, build_optimizer
+from face.sharded_head import ShardedHead
+from tests.processes import run
+from tests.reference import assert_matches, numbers
+
+from .head_checks import MARGINS, check_against_plain, check_sampling
+
+REFERENCE = {name: torch.from_numpy(value) for name, value in numbers("face").items()}
+either_head = pytest.mark.parametrize("kind", [PlainHead, ShardedHead])
+
+
+def reference_head(kind, name):
+    head = kind(50, 32, MARGINS[name]())
+    state = {"centres": REFERENCE["head/kernel"].T, "margin.t": torch.tensor([0.3])}
+    head.load_state_dict(state, strict=False)
+    return head
+
+
+@either_head
+@pytest.mark.parametrize("name", ["arcface", "curricularface"])
+def test_a_step_matches_the_authors(kind, name):
+    head, embeddings = (
+        reference_head(kind, name),
+        REFERENCE["head/embeddings"].clone().requires_grad_(),
+    )
+    loss = head(embeddings, REFERENCE["head/labels"]).loss
+    loss.backward()
+    assert_matches(loss, REFERENCE[f"{name}/loss"])
+    assert_matches(embeddings.grad, REFERENCE[f"{name}/grad_embeddings"])
+    assert_matches(head.centres.grad.T, REFERENCE[f"{name}/grad_kernel"])
+    if name == "curricularface":
+        assert_matches(head.margin.t, REFERENCE["curricularface/t"])
+
+
+@pytest.mark.parametrize("name", ["arcface", "curricularface"])
+def test_the_logits_match_the_authors(name):
+    head = reference_head(PlainHead, name)
+    logits, _ = head.logits(REFERENCE["head/embeddings"], REFERENCE["head/labels"])
+    assert_matches(logits, REFERENCE[f"{name}/logits"])
+
+
+@given(st.floats(-0.99, 0.99))
+def test_the_true_logits_follow_their_formulas(c):
+    def logit(margin):
+        return float(margin.true_logit(torch.tensor([[c]], dtype=torch.float64), None)) / 64
+
+    with_angle = math.cos(math.acos(c) + 0.5)
+    beyond = c - 0.5 * math.sin(0.5)
+    assert logit(CosFace()) == pytest.approx(c - 0.35)
+    assert logit(ArcFace(easy_margin=True)) == pytest.approx(with_angle if c > 0 else c)
+    assert logit(ArcFace()) == pytest.approx(with_angle if c > math.cos(math.pi - 0.5) else beyond)
+
+
+def test_focal_loss_weighs_each_sample_and_accuracies_ignore_the_margin():
+    head = PlainHead(20, 4, CosFace(scale=4), focal_gamma=2.0)
+    embeddings, labels = torch.randn(200, 4), torch.randint(20, (200,))
+    cosines = F.normalize(embeddings) @ F.normalize(head.centres).T
+    p = (4 * (cosines - 0.35 * F.one_hot(labels))).softmax(1)[range(200), labels]
+    hits = cosines.topk(5).indices == labels[:, None]
+    expected = (-((1 - p) ** 2) * p.log()).mean(), hits[:, 0].float().mean(), hits.sum() / 200
+    torch.testing.assert_close(tuple(head(embeddings, labels)), expected)
+
+
+@pytest.mark.parametrize("build", MARGINS.values(), ids=MARGINS)
+@given(st.integers(2, 40), st.integers(1, 50), st.sampled_from([0.0, 2.0]), st.integers(0, 99))
+def test_any_blocking_gives_the_plain_heads_step(build, classes, block_size, focal_gamma, seed):
+    check_against_plain(build(), classes, block_size, focal_gamma, seed)
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_any_sharding_gives_the_plain_heads_step(ranks):
+    assert run("-m", "tests.face.head_checks", ranks=ranks).count("all checks hold") == ranks
+
+
+def test_a_sampled_step_is_the_plain_step_on_the_drawn_classes():
+    check_sampling()
+
+
+@either_head
+@pytest.mark.parametrize("sign", [1, -1])
+def test_gradients_are_finite_at_a_cosine_of_one(kind, sign):
+    head = kind(4, 4, CurricularFace())
+    head.centres.data = torch.eye(4)
+    embeddings = (sign * torch.eye(4)).requires_grad_()
+    head(embeddings, torch.arange(4)).loss.backward()
+    assert embeddings.grad.isfinite().all()
+    assert head.centres.grad.isfinite().all()
+
+
+@either_head
+def test_autocast_leaves_the_head_in_float32_and_eval_mode_leaves_t(kind):
+    head, labels = kind(30, 16, CurricularFace()).eval(), torch.arange(8)
+    embeddings = torch.randn(8, 16).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = head(embeddings, labels).loss
+    assert loss == head(embeddings.float(), labels).loss
+    assert head.margin.t == 0
+
+
+def test_a_class_starts_at_the_same_centre_in_any_shard():
+    whole = initial_centres(range(10_000), 8)
+    torch.manual_seed(0)
+    assert torch.equal(initial_centres(range(4000, 9000), 8), whole[4000:9000])
+    assert float(whole.std()) == pytest.approx(0.01, rel=0.02)
+    assert len(whole.unique(dim=0)) == 10_000
+
+
+def test_a_sparse_step_moves_each_row_as_sgd_would_and_no_other():
+    options = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01}
+    matrix = torch.randn(5, 3, requires_grad=True)
+    rows = [row.detach().clone().requires_grad_() for row in matrix]
+    ours, oracle = RowwiseSGD([matrix], **options), torch.optim.SGD(rows, **options)
+    for micro_batches in ([[0, 1]], [[1, 2], [2, 3]], [[0]]):
+        for drawn in micro_batches:
+            F.embedding(torch.tensor(drawn), matrix, sparse=True).sin().sum().backward()
+            sum(rows[row].sin().sum() for row in drawn).backward()
+        for optimizer in (ours, oracle):
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.testing.assert_close(matrix, torch.stack(rows))
+    assert not ours.state[matrix]["momentum_buffer"][4].any()
+
+
+def test_weight_decay_spares_batch_norm_alone():
+    model, head = build_backbone("tiny"), PlainHead(3, 512, ArcFace())
+    decayed, spared = build_optimizer(model, head, momentum=0.9, weight_decay=0.5).param_groups
+    assert (decayed["weight_decay"], spared["weight_decay"]) == (0.5, 0)
+    norms = {parameter for name, parameter in model.named_parameters() if "norm" in name}
+    assert set(spared["params"]) == norms
+    assert set(decayed["params"]) == {*model.parameters(), head.centres} - norms

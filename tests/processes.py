@@ -1,0 +1,95 @@
+"""Starting real scripts, alone or under torchrun, and reading what a run leaves."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def command(*arguments, ranks=None):
+    """Plain python, or torchrun on loopback if `ranks` is given."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    launcher = [*torchrun, f"--nproc_per_node={ranks}"] if ranks else []
+    return [sys.executable, *launcher, *map(str, arguments)]
+
+
+@contextlib.contextmanager
+def started(arguments, cwd=ROOT, env=None):
+    """A running process whose standard error joins its output. It does not outlive the block."""
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    # Several ranks need as many GPUs, so only a test that asks for them gets any.
+    variables = os.environ | loopback | {"CUDA_VISIBLE_DEVICES": ""} | (env or {})
+    with subprocess.Popen(
+        list(map(str, arguments)),
+        cwd=cwd,
+        env=variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                process.terminate()  # torchrun passes it on, and kills its ranks in the end
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.communicate(timeout=40)
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+
+def run(*arguments, ranks=None, succeeds=True, timeout=600, **options):
+    """Run a Python script to its end, check its exit status, and return its output."""
+    return run_command(command(*arguments, ranks=ranks), succeeds, timeout, **options)
+
+
+def run_command(arguments, succeeds=True, timeout=600, **options):
+    with started(arguments, **options) as process:
+        output, _ = process.communicate(timeout=timeout)
+    assert (process.returncode == 0) == succeeds, output
+    return output
+
+
+def wait_for_step(process, folder, step, timeout=300):
+    """Return once the run in `folder` has logged that step."""
+    deadline = time.monotonic() + timeout
+    while not any(row["step"] >= step for row in history(folder)):
+        assert process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def history(folder, split=None):
+    path = Path(folder, "metrics.jsonl")
+    lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [row for row in map(json.loads, lines) if split in (None, row["split"])]
+
+
+def summary(folder):
+    return json.loads(Path(folder, "summary.json").read_text())
+
+
+def checkpoint(folder, name="last.pt"):
+    return torch.load(Path(folder, "checkpoints", name), weights_only=True)
+
+
+def assert_same_bits(first, second, *parts):
+    """The named parts of two checkpoints hold exactly the same tensors."""
+    assert first["step"] == second["step"]
+    for part in parts:
+        one, other = (each[part].get("state", each[part]) for each in (first, second))
+        assert one
+        torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
+def our_errors(output):
+    return [line for line in output.splitlines() if line.startswith("error: ")]
