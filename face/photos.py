@@ -6,10 +6,10 @@ from typing import Literal
 
 import numpy as np
 
+from common.detection import Detection, Detector
 from common.errors import UnreadableSample
 
 from .alignment import align
-from .detection import Detection, Detector
 from .faces import SIZE, Faces
 
 Align = Literal["auto", "always", "never"]

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from skimage.transform import SimilarityTransform
 
+from common.detection import Detector
 from common.errors import UserError
 from common.images import read_image, write_image
 from face.alignment import TEMPLATE, align, similarity_transform
 from face.dataset import open_people
-from face.detection import Detector
 from face.prepare import Options, prepare
 from tests.processes import run
 
@@ -34,7 +34,7 @@ def test_a_large_face_is_shrunk_in_place_without_aliasing():
 
 @pytest.fixture(scope="module")
 def yunet(real_data):
-    return real_data / "face/face_detection_yunet_2023mar.onnx"
+    return real_data / "face/common.detection_yunet_2023mar.onnx"
 
 
 @pytest.fixture(scope="module")
