@@ -25,17 +25,25 @@ def similarity_transform(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     return np.array([[a.real, -a.imag, b.real], [a.imag, a.real, b.imag]])
 
 
-def align(pixels: np.ndarray, landmarks: np.ndarray, antialias: bool = False) -> np.ndarray:
-    """The 112 × 112 crop, black where it leaves the photo.
+def align(
+    pixels: np.ndarray, landmarks: np.ndarray, antialias: bool = False, border: int = 0
+) -> np.ndarray:
+    """The 112 × 112 crop, with `border` more on each side. It is black outside the photo.
 
     `antialias` first shrinks a photo whose face is far larger than the crop. The IJB protocol does
     not, so its figures are made without.
     """
     import cv2
 
-    matrix = similarity_transform(landmarks, TEMPLATE)
+    matrix = similarity_transform(landmarks, TEMPLATE + border)
     shrink = 1.5 * np.hypot(*matrix[0, :2])
     if antialias and shrink < 0.75 and shrink * min(pixels.shape[:2]) >= 1:
         pixels = cv2.resize(pixels, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
-        matrix = similarity_transform((landmarks + 0.5) * shrink - 0.5, TEMPLATE)
-    return cv2.warpAffine(pixels, matrix, (SIZE, SIZE))
+        matrix = similarity_transform((landmarks + 0.5) * shrink - 0.5, TEMPLATE + border)
+    return cv2.warpAffine(pixels, matrix, (SIZE + 2 * border,) * 2)
+
+
+def back_to_photo(points: np.ndarray, landmarks: np.ndarray, border: int = 0) -> np.ndarray:
+    """Where points (N, 2) of the crop that `align` made from these landmarks lie in the photo."""
+    matrix = similarity_transform(landmarks, TEMPLATE + border)
+    return np.linalg.solve(matrix[:, :2], (points - matrix[:, 2]).T).T

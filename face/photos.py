@@ -9,10 +9,12 @@ import numpy as np
 from common.detection import Detection, Detector
 from common.errors import UnreadableSample
 
-from .alignment import align
+from .alignment import TEMPLATE, align, back_to_photo
 from .faces import SIZE, Faces
 
 Align = Literal["auto", "always", "never"]
+
+_REFINEMENTS, _BORDER = 2, 40
 
 
 class Photos(Faces):
@@ -46,7 +48,16 @@ class Photos(Faces):
             raise UnreadableSample(
                 f"{self.name(index)} shows no face. If it is already a crop, use --align never."
             )
-        return align(pixels, found[0].landmarks, antialias=True)
+        return align(pixels, self._refine(pixels, found[0].landmarks), antialias=True)
+
+    def _refine(self, pixels: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
+        """YuNet underrates a face's tilt, so it looks again at the face turned upright."""
+        for _ in range(_REFINEMENTS):
+            for face in self._detector(align(pixels, landmarks, antialias=True, border=_BORDER)):
+                if np.abs(face.landmarks - _BORDER - TEMPLATE).mean() < SIZE / 6:  # no neighbour
+                    landmarks = back_to_photo(face.landmarks, landmarks, _BORDER)
+                    break
+        return landmarks
 
     @cached_property
     def _detector(self) -> Detector:

@@ -72,7 +72,7 @@ class RecordFaces(Faces):
 
     def _find_images(self, keys: np.ndarray, offsets: np.ndarray) -> None:
         people = np.empty(0, np.int64)
-        if keys[0] == 0 and (header := self._read(offsets[0])).has_label_array and not header.image:
+        if keys[0] == 0 and (header := self._read(offsets[0])).has_label_array:
             is_image = (keys >= 1) & (keys < header.labels[0])
             require(
                 is_image.sum() >= header.labels[0] - 1 or header.labels[0] > _EXACT_IN_FLOAT32,
@@ -80,6 +80,8 @@ class RecordFaces(Faces):
                 "announces. Copy or download it again.",
             )
             offsets, people = offsets[is_image], offsets[keys >= header.labels[0]]
+            if len(people) and not self._read(people[0]).has_label_array:
+                raise UnreadableSample(f"{self.path} holds more images than its record 0 says.")
         require(len(offsets), f"{self.path} holds no images. Give another data set.")
         self._offsets = np.ascontiguousarray(offsets)
         labels = self._labels_by_person(people)

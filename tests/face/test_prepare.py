@@ -34,7 +34,7 @@ def test_a_large_face_is_shrunk_in_place_without_aliasing():
 
 @pytest.fixture(scope="module")
 def yunet(real_data):
-    return real_data / "face/common.detection_yunet_2023mar.onnx"
+    return real_data / "face/face_detection_yunet_2023mar.onnx"
 
 
 @pytest.fixture(scope="module")
