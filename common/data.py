@@ -77,19 +77,13 @@ class StepLoader:
                 f"The log names them all; one is {found[min(found)]}"
             )
 
-    def _accept(self, batch: Any, failures: dict[int, str], fatal: str) -> Any:
-        if fatal:
-            raise UserError(fatal)
+    def _accept(self, batch: Any, failures: dict[int, str]) -> Any:
         self.unreported |= {i: why for i, why in failures.items() if i not in self.unreadable}
         return to_device(batch, self.device)
 
-    def _load(self, slots: list[Slot]) -> tuple[Any, dict[int, str], str]:
-        # Errors travel as values: raised in a worker, they would arrive wrapped in a traceback.
+    def _load(self, slots: list[Slot]) -> tuple[Any, dict[int, str]]:
         failures: dict[int, str] = {}
-        try:
-            return self.collate([self._sample(slot, failures) for slot in slots]), failures, ""
-        except UserError as error:
-            return None, failures, str(error)
+        return self.collate([self._sample(slot, failures) for slot in slots]), failures
 
     def _sample(self, slot: Slot, failures: dict[int, str]) -> Any:
         epoch, position, index = slot

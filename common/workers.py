@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from .errors import UserError
 from .ranks import cores_per_rank
 from .stopping import STOP_SIGNALS
 
@@ -41,7 +42,13 @@ def load_in_workers(
                 generator=torch.Generator(),
             )
         )
-    yield from loaded
+    try:
+        for item in loaded:
+            if isinstance(item, UserError):
+                raise item
+            yield item
+    finally:
+        del loaded  # ends the workers now, although an error's traceback keeps this frame
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -61,7 +68,10 @@ class _Lookup(Dataset):
         self.load = load
 
     def __getitem__(self, key: Any) -> Any:
-        return self.load(key)
+        try:
+            return self.load(key)
+        except UserError as error:  # raised in a worker, it would arrive wrapped in a traceback
+            return error
 
 
 def _unchanged(value: Any) -> Any:
