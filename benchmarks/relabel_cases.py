@@ -1,0 +1,98 @@
+"""The relabel task's benchmarks, at ImageNet's sizes."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.ops import roi_align
+
+from common.lists import LabelledFiles
+from common.strings import PackedStrings
+from relabel.augment import random_box
+from relabel.label_maps import FORMAT_VERSION, IMAGES, MANIFEST, MAPS, open_label_maps
+from relabel.label_pooling import pool_labels
+from relabel.packing import write_packed_maps
+
+from .measure import Case
+
+BATCH, CLASSES, TOP_K, GRID, IMAGENET_SIZE = 256, 1000, 5, 15, 1_281_167
+
+
+def relabel_pooling(device: torch.device, scratch: Path) -> Case:
+    """A batch's targets, against `roi_align` on the dense map."""
+    rng = np.random.default_rng(0)
+    boxes = torch.tensor([random_box(500, 375, 0.08, rng) for _ in range(BATCH)])
+    boxes, maps = (boxes / torch.tensor([500, 375] * 2)).to(device), _random_maps().to(device)
+
+    def dense() -> Tensor:
+        full = maps.new_zeros(BATCH, CLASSES, GRID, GRID).scatter_(1, maps[:, 1].long(), maps[:, 0])
+        regions = torch.cat([torch.arange(BATCH, device=device)[:, None], boxes * GRID - 0.5], 1)
+        return roi_align(full, regions, output_size=1).flatten(1).softmax(1)
+
+    return Case(dense, lambda: pool_labels(maps, boxes, CLASSES), torch.testing.assert_close, 21)
+
+
+def relabel_maps(device: torch.device, scratch: Path) -> Case:
+    """Reading a batch's maps, against `torch.load` of a file for each. Both are in the cache."""
+    files, maps = _files(scratch, 16 * BATCH), _random_maps()
+    published = [(scratch / name).with_suffix(".pt") for name in files.paths]
+    for path, one in zip(published, itertools.cycle(maps)):
+        path.parent.mkdir(exist_ok=True)
+        torch.save(one.clone(), path)
+
+    def load(samples: range | np.ndarray) -> Tensor:
+        return torch.stack([torch.load(published[sample], weights_only=True) for sample in samples])
+
+    write_packed_maps(scratch / "packed", files, {}, load, torch.as_tensor, torch.device("cpu"))
+    packed = open_label_maps(scratch / "packed")
+    packed.match(files)
+    batch = np.random.default_rng(0).permutation(len(files))[:BATCH]
+    return Case(lambda: load(batch), lambda: packed.read(batch), torch.testing.assert_close, 21)
+
+
+def relabel_open(device: torch.device, scratch: Path) -> Case:
+    """Opening 1.28 million packed maps and finding each image's, against a dictionary of names."""
+    files = _files(scratch, IMAGENET_SIZE)
+    shape = (TOP_K, GRID, GRID)
+    layout = [("logits", "f4", shape), ("classes", "u2", shape)]
+    # A sparse file of 8.6 GB, whose maps are zero but for the few that the check reads.
+    records = np.lib.format.open_memmap(scratch / MAPS, "w+", layout, (len(files),))
+    probes = np.arange(0, len(files), 100_000)
+    records["logits"][len(files) - 1 - probes, 0, 0, 0] = probes
+    del records
+    (scratch / IMAGES).write_text("".join(f"{name}\n" for name in reversed(list(files.paths))))
+    manifest = {"format_version": FORMAT_VERSION, "classes": files.classes, "probes": {}}
+    (scratch / MANIFEST).write_text(json.dumps(manifest))
+
+    def dictionary() -> list[float]:
+        row_of = {name: row for row, name in enumerate((scratch / IMAGES).read_text().splitlines())}
+        rows = np.array([row_of[name] for name in files.paths])
+        return np.load(scratch / MAPS, mmap_mode="r")[rows[probes]]["logits"][:, 0, 0, 0].tolist()
+
+    def ours() -> list[float]:
+        maps = open_label_maps(scratch)
+        maps.match(files)
+        return maps.read(probes)[:, 0, 0, 0, 0].tolist()
+
+    def check(expected: list[float], actual: list[float]) -> None:
+        assert actual == expected == probes.tolist()
+
+    return Case(dictionary, ours, check, repeats=3)
+
+
+def _random_maps() -> Tensor:
+    logits, classes = (3 * torch.randn(BATCH, CLASSES, GRID, GRID)).topk(TOP_K, 1)
+    return torch.stack([logits, classes.float()], 1)
+
+
+def _files(root: Path, count: int) -> LabelledFiles:
+    classes = [f"n{number:08d}" for number in range(CLASSES)]
+    labels = (np.arange(count) * CLASSES // count).astype(np.int32)
+    names = (f"{classes[label]}/{classes[label]}_{n}.JPEG" for n, label in enumerate(labels))
+    return LabelledFiles(root, PackedStrings(names), labels, classes)
+
+
+CASES = [relabel_pooling, relabel_maps, relabel_open]

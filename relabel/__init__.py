@@ -1,0 +1,1 @@
+"""ReLabel: training a classifier on the labels that lie under each crop."""

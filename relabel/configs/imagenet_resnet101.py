@@ -1,0 +1,4 @@
+# ResNet-101 with ReLabel, for which the paper reports 80.7% top-1. We give it ResNet-50's settings,
+# and have not run it in full.
+base = "imagenet_resnet50.py"
+model = "resnet101"

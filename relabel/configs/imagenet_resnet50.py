@@ -1,0 +1,10 @@
+# The paper's ResNet-50 with ReLabel, for which it reports 78.9% top-1. We have not run it in full.
+#   ./launch.sh relabel --cfg relabel/configs/imagenet_resnet50.py \
+#       --data imagenet/train --val-data imagenet/val --label-maps maps
+model = "resnet50"
+targets = "relabel"
+optimizer = "sgd"
+lr = 0.1
+weight_decay = 1e-4
+batch_size = 1024
+epochs = 300

@@ -1,0 +1,6 @@
+# ReLabel and CutMix, for which the paper reports 80.2% top-1. We have not run it in full.
+base = "imagenet_resnet50.py"
+cutmix = 1.0
+optimizer = "adamp"
+lr = 2e-3
+weight_decay = 1e-2

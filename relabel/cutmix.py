@@ -1,0 +1,25 @@
+"""CutMix: paste a box from other images of the batch, and mix the targets by its area."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def cutmix(images: Tensor, targets: Tensor, beta: float = 1.0) -> tuple[Tensor, Tensor]:
+    """Mix images (B, C, H, W) and probabilities (B, classes). It uses the global generators."""
+    height, width = images.shape[2:]
+    side = math.sqrt(1 - np.random.beta(beta, beta))
+    rows, columns = _span(height, side), _span(width, side)
+    partners = torch.randperm(len(images), device=images.device)
+    mixed = images.clone()
+    mixed[:, :, rows, columns] = images[:, :, rows, columns][partners]
+    pasted = (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
+    return mixed, targets.lerp(targets[partners], pasted)
+
+
+def _span(size: int, share: float) -> slice:
+    """That share of an axis, around a uniform centre, clipped at the ends."""
+    centre, half = np.random.uniform(0, size), share * size / 2
+    return slice(max(0, round(centre - half)), min(size, round(centre + half)))

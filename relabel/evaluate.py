@@ -1,0 +1,85 @@
+"""Score a classifier on labelled images."""
+
+import sys
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+from common.errors import require
+from common.files import write_json
+from common.flags import parse_flags
+from common.logs import log
+from common.options import InferenceOptions
+from common.ranks import launched_rank
+from common.results import join_sets, name_sets, publish
+from common.script import run_script
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(InferenceOptions):
+    """Score a classifier. --checkpoint may also be a name, such as timm/resnet18.a1_in1k.
+
+    Under torchrun the ranks share the work.
+    """
+
+    data: tuple[Path, ...]
+    """Folders with a subfolder for each class, flat folders, or lists of `path label` lines."""
+    label_file: Path | None = None
+    """The labels of a flat folder. By default its labels.txt or labels.csv."""
+    image_root: Path | None = None
+    """The folder that the paths in a list start from. By default the list's own."""
+    real: Path | None = None
+    """ReaL's real.json, with the acceptable classes of each image in the first set."""
+    plots: Path | None = None
+    """Draw the classes' accuracies into this folder."""
+
+
+def evaluate(options: Options) -> None:
+    from common.distributed import process_group
+    from common.inference import Inference
+
+    from .dataset import open_validation
+    from .metrics import classify, read_real_labels
+    from .model import load_classifier
+    from .plots import draw_class_accuracies
+
+    require(options.data, "--data needs at least one path.")
+    with process_group(options.device) as device:
+        classifier = load_classifier(options.checkpoint, options.cfg)
+        _, classes, preprocessing = classifier
+        sets = {
+            name: open_validation(
+                path, classes, preprocessing, options.image_root, options.label_file
+            )
+            for name, path in name_sets(options.data).items()
+        }
+        first = next(iter(sets))
+        acceptable = read_real_labels(options.real, sets[first].paths) if options.real else None
+        inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
+        network = classifier.on(device)
+        predictions = {name: classify(network, images, inference) for name, images in sets.items()}
+    if launched_rank() != 0:
+        return
+
+    results = {name: each.metrics() for name, each in predictions.items()}
+    if acceptable:
+        results[first] |= predictions[first].real(acceptable)
+    publish(results, json_path=None)
+    for name, each in predictions.items():
+        accuracies = {classes.names[c]: value for c, value in each.class_accuracies().items()}
+        results[name] |= {f"top1_of_{label}": value for label, value in accuracies.items()}
+        if options.plots:
+            picture = options.plots / (f"{name}_classes.png" if len(sets) > 1 else "classes.png")
+            draw_class_accuracies(accuracies, picture)
+            log.info(f"Drew {picture}.")
+    if options.json:  # too long to print, with a figure for each class
+        write_json(options.json, join_sets(results))
+
+
+if __name__ == "__main__":
+    run_script(lambda: evaluate(parse_flags(Options)))

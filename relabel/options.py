@@ -1,0 +1,107 @@
+"""The training options. Their defaults are the paper's recipe for ResNet-50 on ImageNet."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from common.errors import require
+from common.options import CommonConfig, flag, require_at_least
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(CommonConfig):
+    """Train an image classifier. Flags override the recipe, whose values are shown here."""
+
+    TASK = "relabel"
+    METRICS: ClassVar = {"top1": "max", "top5": "max", "mean_class_top1": "max", "loss": "min"}
+    FREE_ON_RESUME = CommonConfig.FREE_ON_RESUME | {
+        *("label_maps", "label_file", "image_root", "skip_unreadable")
+    }
+
+    lr: float = 0.1
+    """The peak learning rate."""
+    epochs: int = 300
+    """The run's length in epochs."""
+    batch_size: int = 1024
+    """The global batch: samples in one step, over all ranks and micro-batches."""
+    best_metric: str = "top1"
+    """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
+
+    label_maps: Path | None = None
+    """The training images' label maps: packed by prepare.py, or a folder of published .pt files."""
+    targets: Literal["auto", "single", "relabel"] = "auto"
+    """The folders' single labels, or ReLabel's. auto is ReLabel if there are label maps."""
+    transpose_maps: bool = False
+    """Read the maps as columns × rows, as the authors' code does."""
+    label_file: Path | None = None
+    """The labels of a flat validation folder. By default its labels.txt or labels.csv."""
+    image_root: Path | None = None
+    """The folder that the paths in a --data list start from. By default the list's own."""
+    skip_unreadable: bool = False
+    """Validate without the images that cannot be read, instead of stopping."""
+
+    model: str = "resnet50"
+    """A torchvision or timm classifier, or tiny. Write timm/NAME where both have the name."""
+    pretrained: bool = False
+    """Start from the model's published weights, with a new last layer."""
+    bn_momentum: float | None = None
+    """BN's momentum, in PyTorch's sense. By default the model's own: 0.1 in a ResNet."""
+    bn_eps: float | None = None
+    """BN's epsilon. By default the model's own: 1e-5 in a ResNet."""
+    sync_bn: bool = False
+    """Pool BN's statistics over the GPUs."""
+
+    image_size: int = 224
+    """The side of a crop, in pixels."""
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    """Subtracted from RGB values in [0, 1]."""
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    """Then divides them."""
+    min_area: float = 0.08
+    """The smallest share of an image that a training crop covers."""
+    crop_fraction: float = 0.875
+    """The share of the short side that validation's centre crop covers."""
+    flip: bool = True
+    """Mirror half of the training crops."""
+    color_jitter: float = 0.4
+    """Change brightness, contrast and saturation by up to this share."""
+    lighting: float = 0.1
+    """The deviation of the lighting noise."""
+    cutmix: float = 0.0
+    """The probability that a micro-batch is mixed by CutMix."""
+    cutmix_beta: float = 1.0
+    """CutMix draws the kept share from Beta(this, this)."""
+    cutmix_off_epochs: float = 5.0
+    """CutMix is off for this many epochs at the end."""
+    label_smoothing: float = 0.0
+    """The share of each target that is spread over all classes."""
+
+    optimizer: Literal["sgd", "adamw", "adamp"] = "sgd"
+    """SGD and AdamP use Nesterov's momentum."""
+    momentum: float = 0.9
+    """SGD's momentum, or Adam's first beta."""
+    weight_decay: float = 1e-4
+    """Weight decay, on all parameters."""
+    schedule: Literal["cosine", "linear", "step"] = "cosine"
+    """How the learning rate falls."""
+    step_epochs: int = 30
+    """The step schedule divides the rate by 10 after each so many epochs."""
+    warmup_epochs: float = 5.0
+    """The rate first rises for this long, but for no more than half of the run."""
+    warmup_lr: float = 0.0
+    """The rate that the warm-up starts from."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 0, "lighting", "cutmix_off_epochs", "weight_decay", "bn_eps")
+        require_at_least(self, 0, "warmup_epochs", "warmup_lr")
+        require_at_least(self, 1, "image_size", "step_epochs")
+        for name in ("cutmix", "label_smoothing", "color_jitter", "bn_momentum"):
+            value = getattr(self, name) or 0
+            require(0 <= value <= 1, f"{flag(name)} must be from 0 to 1, not {value}.")
+        for name in ("min_area", "crop_fraction"):
+            value = getattr(self, name)
+            require(0 < value <= 1, f"{flag(name)} must be above 0 and at most 1, not {value}.")
+        require(0 <= self.momentum < 1, f"--momentum must be below 1, not {self.momentum}.")
+        require(self.cutmix_beta > 0, f"--cutmix-beta must be positive, not {self.cutmix_beta}.")
+        require(min(self.std) > 0, f"--std must be positive, not {self.std}.")

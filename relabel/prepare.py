@@ -1,0 +1,162 @@
+"""Make label maps with a teacher, or pack published ones."""
+
+import sys
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+from common.errors import require
+from common.flags import parse_flags
+from common.logs import log
+from common.options import DeviceName, require_at_least
+from common.script import run_script
+
+if TYPE_CHECKING:
+    import torch
+
+    from common.lists import LabelledFiles
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Write packed label maps for a training set, from --teacher or from --label-maps.
+
+    The same command continues an interrupted job. Under torchrun the ranks share the images.
+    """
+
+    data: Path
+    """The training images: a subfolder for each class, or a list of `path label` lines."""
+    out: Path
+    """The folder for the packed maps and their report."""
+    teacher: str | None = None
+    """One of our checkpoints, or a timm or torchvision name such as timm/resnet18.a1_in1k."""
+    label_maps: Path | None = None
+    """Published maps to pack as they are: a folder of CLASS/STEM.pt files."""
+    class_map: Path | None = None
+    """Rows of `folder teacher_class`, where the teacher's classes have other names."""
+    size: int | None = None
+    """The side of the square that the teacher sees. By default twice its training size."""
+    top_k: int | None = None
+    """Classes to keep at each location. By default 5, or all if there are fewer than 10."""
+    temperature: float = 1.0
+    """Divides the logits. Below 1, targets are sharper."""
+    cfg: Path | None = None
+    """A recipe that describes a teacher's bare weights."""
+    image_root: Path | None = None
+    """The folder that the paths in a list start from. By default the list's own."""
+    skip_unreadable: bool = False
+    """Give an unreadable image its folder's label, and name it, instead of stopping."""
+    batch_size: int = 32
+    """Images in one pass, on each rank."""
+    workers: int | None = None
+    """Loader processes for each rank. By default its spare cores, up to 8."""
+    device: DeviceName = "auto"
+    """Where to compute. auto takes a GPU if there is one."""
+
+    def __post_init__(self) -> None:
+        require(
+            bool(self.teacher) != bool(self.label_maps),
+            "Pass either --teacher, to make maps, or --label-maps, to pack published ones.",
+        )
+        require(0 < self.temperature < 1e6, "--temperature must be a positive number.")
+        shaping = (self.class_map, self.size, self.top_k, self.temperature != 1)
+        require(
+            self.teacher or not any(shaping),
+            "Published maps are packed as they are. Drop --class-map, --size, --top-k and "
+            "--temperature, which belong to --teacher.",
+        )
+        require_at_least(self, 1, "size", "top_k", "batch_size")
+        require_at_least(self, 0, "workers")
+
+
+def prepare(options: Options) -> None:
+    from common.distributed import is_main, process_group
+
+    from .dataset import open_images
+    from .label_maps import open_label_maps
+    from .map_report import report_on_maps
+
+    # The ranks wait for each other only at the end, perhaps for hours.
+    with process_group(options.device, timeout=timedelta(days=2)) as device:
+        files = open_images(options.data, options.image_root)
+        (make_maps if options.teacher else pack_maps)(options, files, device)
+        if is_main():
+            maps = open_label_maps(options.out)
+            maps.match(files)
+            report_on_maps(maps, files, options.out)
+
+
+def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> None:
+    from common.distributed import gather_objects
+
+    from .classes import read_class_map
+    from .map_sources import Labeller, SquareReader
+    from .model import load_classifier
+    from .packing import write_packed_maps
+    from .teacher import Teacher
+
+    classifier = load_classifier(str(options.teacher), options.cfg)
+    if options.class_map:
+        outputs = read_class_map(options.class_map, classifier.classes, files.classes)
+    else:
+        fix = "Pass rows of `folder teacher_class` as --class-map, or train a teacher on this data."
+        outputs = [[one] for one in classifier.classes.match(files.classes, options.data, fix)]
+    teacher = Teacher(classifier, device, outputs, options.size, options.top_k, options.temperature)
+    log.info(f"Labelling {len(files):,} images at {teacher.size} pixels with {options.teacher}.")
+
+    read, label = SquareReader(files, teacher.size, options.skip_unreadable), Labeller(teacher)
+    write_packed_maps(
+        options.out,
+        files,
+        teacher.describe(),
+        read,
+        label,
+        device,
+        options.batch_size,
+        options.workers,
+    )
+    for skipped in gather_objects(label.skipped):
+        for why in skipped:
+            log.warning(f"{why} Its map is its folder's label.")
+
+
+def pack_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> None:
+    import torch
+
+    from .label_maps import MapFiles
+    from .map_sources import PublishedReader
+    from .packing import write_packed_maps
+
+    assert options.label_maps is not None
+    require(options.label_maps.is_dir(), f"--label-maps: no folder {options.label_maps}.")
+    require(
+        not options.out.resolve().is_relative_to(options.label_maps.resolve()),
+        f"--out {options.out} lies in --label-maps {options.label_maps}. Put it beside.",
+    )
+    published = MapFiles(options.label_maps)
+    published.match(files)
+    settings, read = (
+        {"published": published.checksum(len(files))},
+        PublishedReader(files, published),
+    )
+    write_packed_maps(
+        options.out,
+        files,
+        settings,
+        read,
+        torch.as_tensor,
+        device,
+        options.batch_size,
+        options.workers,
+    )
+
+
+if __name__ == "__main__":
+    run_script(lambda: prepare(parse_flags(Options)))

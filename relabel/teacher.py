@@ -1,0 +1,116 @@
+"""Label maps from a teacher: its classifier, applied at each location instead of to their mean."""
+
+import math
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from common.errors import UserError
+
+from .model import Classifier
+
+
+class Teacher:
+    """Maps uint8 squares (B, S, S, 3) to label maps (B, 2, k, H, W).
+
+    `outputs` gives, for each class of the maps, the teacher's classes that stand for it.
+    """
+
+    def __init__(
+        self,
+        classifier: Classifier,
+        device: torch.device,
+        outputs: list[list[int]] | None = None,
+        size: int | None = None,
+        top_k: int | None = None,
+        temperature: float = 1.0,
+    ) -> None:
+        self._normalize, self._model = classifier.on(device).children()
+        self._device, self._temperature = device, temperature
+        outputs = outputs or [[index] for index in range(classifier.classes.count)]
+        most = max(map(len, outputs))  # shorter lists are padded with a class that adds nothing
+        self._outputs = torch.tensor([row + [-1] * (most - len(row)) for row in outputs]).to(device)
+        # Of fewer than ten classes, the fifth lies below the mean, where a dropped one would count.
+        self.top_k = min(top_k or (5 if len(outputs) >= 10 else 10), len(outputs))
+        # Training crops are zoomed in, so the whole image is shown larger than they were.
+        is_fixed = getattr(self._model, "pretrained_cfg", {}).get("fixed_input_size")
+        self.size = size or classifier.preprocessing.size * (1 if is_fixed else 2)
+
+    def describe(self) -> dict[str, Any]:
+        """All that decides the maps, with a checksum for the weights and the class map."""
+        checksum = 0
+        for tensor in (*self._model.state_dict().values(), self._outputs):
+            checksum = zlib.crc32(tensor.double().cpu().numpy().tobytes(), checksum)
+        settings = {"size": self.size, "top_k": self.top_k, "temperature": self._temperature}
+        return {"teacher": f"{type(self._model).__name__} {checksum:08x}", **settings}
+
+    @torch.no_grad()
+    def __call__(self, pixels: Tensor) -> Tensor:
+        logits = local_logits(self._model, self._normalize(pixels.to(self._device)))
+        padding = logits.new_full((*logits.shape[:3], 1), -math.inf)
+        logits = torch.cat([logits, padding], 3)[..., self._outputs].logsumexp(4)
+        # Classes outside the top k count as 0, so 0 must mean "ordinary", whatever the offset.
+        logits = (logits - logits.mean(3, keepdim=True)) / self._temperature
+        values, classes = logits.movedim(3, 1).topk(self.top_k, 1)
+        return torch.stack([values, classes.float()], 1)
+
+
+def square(image: Image.Image, size: int) -> np.ndarray:
+    """The whole image as a teacher sees it."""
+    return np.array(image.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def local_logits(model: nn.Module, images: Tensor) -> Tensor:
+    """(B, H, W, classes). Each location passes the model's head as a feature map of one cell."""
+    try:
+        if hasattr(model, "forward_head"):
+            return _through_timm_head(model, images)
+        return _through_torchvision_head(model, images)
+    except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise UserError("The teacher ran out of memory. Lower --batch-size.") from None
+        raise UserError(
+            f"{type(model).__name__} cannot label each location at {images.shape[-1]} pixels "
+            f"({str(error).splitlines()[0]}). Choose another --size, or a teacher that ends in "
+            "global pooling, such as a ResNet."
+        ) from None
+
+
+def _through_timm_head(model: Any, images: Tensor) -> Tensor:
+    features = model.forward_features(images)
+    if features.ndim == 3:  # tokens: a cell also takes the class token's place
+        prefix = getattr(model, "num_prefix_tokens", 0)
+        grid = features[:, prefix:].unflatten(1, (math.isqrt(features.shape[1] - prefix), -1))
+        cells = grid.flatten(0, 2)[:, None].expand(-1, prefix + 1, -1)
+    elif getattr(model, "output_fmt", "NCHW") == "NHWC":
+        grid = features
+        cells = grid.flatten(0, 2)[:, None, None]
+    else:
+        grid = features.movedim(1, 3)
+        cells = grid.flatten(0, 2)[:, :, None, None]
+    return model.forward_head(cells).unflatten(0, grid.shape[:3])
+
+
+def _through_torchvision_head(model: nn.Module, images: Tensor) -> Tensor:
+    grids = []
+
+    def cells(features: Tensor) -> Tensor:
+        grids.append((len(features), *features.shape[2:]))
+        return features.movedim(1, 3).flatten(0, 2)[:, :, None, None]
+
+    parts = dict(model.named_children())
+    if isinstance(pool := parts.get("avgpool"), nn.AdaptiveAvgPool2d):
+        if pool.output_size not in (1, (1, 1)):
+            raise ValueError("its classifier reads the whole feature map")
+        hook = pool.register_forward_pre_hook(lambda _, inputs: cells(inputs[0]))
+    elif body := parts.get("conv5") or parts.get("features") or parts.get("layers"):
+        hook = body.register_forward_hook(lambda _, inputs, output: cells(output))
+    else:
+        raise ValueError("it has no global pooling")
+    with hook:
+        logits = model(images)
+    return logits.unflatten(0, grids[0])
