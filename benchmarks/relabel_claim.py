@@ -88,7 +88,9 @@ def write_collages(data: Path, source: str, count: int, folder: Path) -> None:
             side = LARGE if item == number else SMALL
             top, left = corner * (SIDE - side)
             place = canvas[top : top + side, left : left + side]
-            np.maximum(place, Image.fromarray(images[item]).resize((side, side)), out=place)
+            np.maximum(
+                place, np.array(Image.fromarray(images[item]).resize((side, side))), out=place
+            )
         write_image(folder / ITEMS[labels[number]] / f"{number:05d}.png", canvas)
 
 

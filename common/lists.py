@@ -15,6 +15,10 @@ from .strings import PackedStrings
 from .text import is_comment, is_header, read_lines, split_fields, whole_number
 
 _LONGEST_ROW = 10_000
+_COLUMN_NAMES = (
+    ("path", "filepath", "imagepath", "file", "filename", "image", "video"),
+    ("label", "class", "identity", "person", "target"),
+)
 
 
 @dataclass(frozen=True)
@@ -103,23 +107,47 @@ def labelled_rows(path: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[int, 
     endings = "|".join(map(re.escape, suffixes))
     row = re.compile(rf'"?(.+(?:{endings}))(?:\s*")? *([\s,;|])(.*)', re.IGNORECASE)
     names_file = re.compile(rf"(?:{endings})\b", re.IGNORECASE)
-    in_header = True
+    in_header, columns = True, None
     for count, (number, line) in enumerate(read_lines(path)):
         file, _, label = line.rpartition(" ")
         is_usual = label.isdecimal() and file.endswith(suffixes) and file[0] not in '#"'
-        if not is_usual:  # which takes several times as long
+        if columns or not is_usual:  # which takes several times as long
             if is_comment(line):
                 continue
             if in_header and not names_file.search(line) and is_header(split_fields(line), count):
+                columns = _named_columns(split_fields(line))
                 continue
-            match = row.fullmatch(line) if len(line) <= _LONGEST_ROW else None
-            # The separator after the path parts the rest too: with commas, a label may hold spaces.
-            fields = split_fields(match[3].lstrip(" \t,;|") + match[2]) if match else []
-            if not match or len(fields) != 1:
+            entry = _by_columns(line, columns) if columns else _by_ending(line, row)
+            if not (entry and entry[0].lower().endswith(suffixes)):
                 raise UserError(
                     f"{path}, line {number}: cannot read `{line[:120]}`. Write a file's path and "
-                    f"then one label, as in `folder/0001{suffixes[0]} 0`."
+                    f"then one label, as in `folder/0001{suffixes[0]} 0`, or call two of the "
+                    "columns `path` and `label` in a header."
                 )
-            file, label = match[1].strip(), fields[0]
+            file, label = entry
         in_header = False
         yield number, file.replace("\\", "/"), label
+
+
+def _by_ending(line: str, row: re.Pattern[str]) -> tuple[str, str] | None:
+    match = row.fullmatch(line) if len(line) <= _LONGEST_ROW else None
+    # The separator after the path parts the rest too: with commas, a label may hold spaces.
+    fields = split_fields(match[3].lstrip(" \t,;|") + match[2]) if match else []
+    return (match[1].strip(), fields[0]) if match and len(fields) == 1 else None
+
+
+def _named_columns(header: list[str]) -> tuple[int, int] | None:
+    """Where a header puts the path and the label, if it does and they are not simply the two."""
+    names = [re.sub("[^a-z]", "", name.lower()) for name in header]
+    paths, labels = (
+        [names.index(name) for name in known if name in names] for known in _COLUMN_NAMES
+    )
+    if not (paths and labels) or (paths[0], labels[0], len(names)) == (0, 1, 2):
+        return None
+    return paths[0], labels[0]
+
+
+def _by_columns(line: str, columns: tuple[int, int]) -> tuple[str, str] | None:
+    fields = split_fields(line)
+    complete = max(columns) < len(fields) and fields[columns[1]]
+    return (fields[columns[0]], fields[columns[1]]) if complete else None

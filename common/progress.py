@@ -17,7 +17,7 @@ def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A bar on rank 0, if it writes to a terminal. Log files get no control characters."""
     hidden = None if launched_rank() == 0 else True
     settings: dict[str, Any] = {"disable": hidden, "leave": False, "dynamic_ncols": True}
-    return tqdm(iterable=items, **settings | options)  # type: ignore[arg-type]
+    return tqdm(iterable=items, **settings | options)
 
 
 class TrainingProgress:

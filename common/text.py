@@ -61,9 +61,12 @@ def is_comment(line: str) -> bool:
 
 
 def whole_number(field: str) -> int | None:
-    """The value of "12", or of a spreadsheet's "12.0"; None for anything else."""
-    match = re.fullmatch(r"([-+]?[0-9]{1,18})(\.0*)?", field)
-    return int(match[1]) if match else None
+    """The value of "12", a spreadsheet's "12.0" or NumPy's "1.2e+01"; None for anything else."""
+    if match := re.fullmatch(r"([-+]?[0-9]{1,18})(\.0*)?", field):
+        return int(match[1])
+    if re.fullmatch(r"[-+]?[0-9]\.[0-9]+[eE]\+(0?[0-9]|1[0-4])", field):
+        return int(float(field)) if float(field).is_integer() else None
+    return None
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common.errors import UserError, name_some, require
+from common.logs import log
 from common.text import is_comment, read_lines, split_fields, whole_number
 
 
@@ -61,35 +62,42 @@ def read_class_map(path: Path, teacher: ModelClasses, folders: Sequence[str]) ->
     Rows are `folder teacher_class`, the class by name or number, and a folder may have several.
     Or the file names each of the teacher's classes in order, one on a line.
     """
-    lines = [(number, line) for number, line in read_lines(path) if not is_comment(line)]
-    wanted = ModelClasses(folders, len(folders))
-    outputs: list[list[int]] = [[] for _ in folders]
+    rows = [(n, split_fields(line)) for n, line in read_lines(path) if not is_comment(line)]
+    position_of = {folder.casefold(): n for n, folder in enumerate(folders)}
+    position_of |= {folder: n for n, folder in enumerate(folders)}
 
     def folder_of(fields: list[str]) -> int | None:
         name = " ".join(fields)
-        return wanted.find(name) if name in folders or whole_number(name) is None else None
+        return position_of.get(name, position_of.get(name.casefold()))
 
-    rows = [(number, split_fields(line)) for number, line in lines]
-    if all(any(folder_of(fields) == n for _, fields in rows) for n in range(min(2, len(folders)))):
+    listed = [folder_of(fields) for _, fields in rows]
+    if set(listed) >= set(range(len(folders))):
         require(
-            len(rows) == teacher.count,
+            len(rows) == teacher.count == len({tuple(fields) for _, fields in rows}),
             f"{path} names {len(rows):,} classes, and the teacher has {teacher.count:,}. "
-            "List them all without a header, or write rows of `folder teacher_class`.",
+            "List each once, without a header, or write rows of `folder teacher_class`.",
         )
-        rows = [(number, [*fields, ""]) for number, fields in rows]
-    for position, (number, fields) in enumerate(rows):
-        # Rows for other folders, and so a header too, are passed over.
-        if (folder := folder_of(fields[:-1])) is not None:
-            output = teacher.find(fields[-1]) if fields[-1] else position
-            if output is None:
-                raise UserError(
-                    f"{path}, line {number}: the teacher has no class {fields[-1]}. Give a name "
-                    f"such as {teacher.names[0]}, or a number from 0 to {teacher.count - 1}."
-                )
-            outputs[folder] = sorted({*outputs[folder], output})
+        return [[listed.index(folder)] for folder in range(len(folders))]
+
+    outputs: list[set[int]] = [set() for _ in folders]
+    unused = []
+    for number, fields in rows:
+        folder, output = folder_of(fields[:-1]), teacher.find(fields[-1]) if fields else None
+        if folder is None:
+            unused += [number] * (output is not None)  # a header names no class of the teacher's
+        elif output is None:
+            raise UserError(
+                f"{path}, line {number}: the teacher has no class {fields[-1]}. Give a name "
+                f"such as {teacher.names[0]}, or a number from 0 to {teacher.count - 1}."
+            )
+        else:
+            outputs[folder].add(output)
     unmapped = [folder for folder, found in zip(folders, outputs, strict=True) if not found]
     require(
         not unmapped,
-        f"{path} has no row for the folder {name_some(unmapped)}. Add `folder teacher_class`.",
+        f"{path} has no row for the folder {name_some(unmapped)}. "
+        "Write two columns: the folder, then the teacher's class.",
     )
-    return outputs
+    if unused:
+        log.warning(f"{path}: line {name_some(unused)} names no folder of the data, and is unused.")
+    return [sorted(found) for found in outputs]

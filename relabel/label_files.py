@@ -57,8 +57,13 @@ def _by_name(lines: list[tuple[int, str]], images: list[str], path: Path) -> dic
         # A name may hold spaces and separators, so each of them is tried as its end.
         for gap in reversed(list(re.finditer(r'"?[\s,;|]+', line[:1000]))):
             name = line[: gap.start()].lstrip('"').replace("\\", "/").rpartition("/")[2]
-            label = " ".join(split_fields(line[gap.end() :]))
-            if label and (image := known.get(name.lower())):
+            fields = split_fields(line[gap.end() :])
+            if fields and (image := known.get(name.lower())):
+                require(
+                    len(fields) == 1 or not re.search(r"[\t,;|]", line[gap.end() :].rstrip(",;|")),
+                    f"{path}, line {number}: {image} has several columns. Keep only its label.",
+                )
+                label = " ".join(fields)
                 label = match[1] if (match := _CLASS_WITH_BOXES.fullmatch(label)) else label
                 require(
                     labels.setdefault(image, label) == label,

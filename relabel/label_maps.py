@@ -127,11 +127,11 @@ class PackedMaps(LabelMaps):
 
     def _find(self, files: LabelledFiles) -> np.ndarray:
         self._rows = self._rows_of(files.paths)
-        now = {name: thumbnail(files.root / name) for name in self._probes}
         changed = [
             name
             for name, then in self._probes.items()
-            if now[name] and np.abs(np.subtract(now[name], then)).mean() > _PROBE_TOLERANCE
+            if (now := thumbnail(files.root / name))
+            and np.abs(np.subtract(now, then)).mean() > _PROBE_TOLERANCE
         ]
         require(
             not changed,
@@ -185,7 +185,7 @@ class MapFiles(LabelMaps):
         wanted = _keys(map(_map_name, files.paths))
         ordered = np.sort(wanted)
         if len(shared := ordered[1:][ordered[1:] == ordered[:-1]]):
-            twins = {files.paths[index] for index in np.flatnonzero(wanted == shared[0])}
+            twins = {files.paths[int(index)] for index in np.flatnonzero(wanted == shared[0])}
             require(
                 len(twins) == 1,
                 f"{' and '.join(sorted(twins))} would share one map in {self.folder}. Rename one.",

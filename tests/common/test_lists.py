@@ -41,6 +41,18 @@ def test_windows_paths_and_spreadsheet_numbers_are_understood(folder):
     assert files.classes == ["7"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Label;File name\n9;{PATHS[0]}\n1.2e+01;{PATHS[2]}\n",
+        f",path,label,note\n0,{PATHS[0]},9,checked\n1,{PATHS[2]},12,\n",
+    ],
+)
+def test_a_header_may_name_the_columns_in_any_order(folder, text):
+    files = read(folder, text)
+    assert (list(files.paths), files.classes) == ([PATHS[0], PATHS[2]], ["9", "12"])
+
+
 def test_labels_may_be_names(folder):
     files = read(folder, f"file,who\n{PATHS[0]},Person 2\n{PATHS[2]}\tPerson 1\n")
     assert (files.classes, files.labels.tolist()) == (["Person 1", "Person 2"], [1, 0])

@@ -117,6 +117,7 @@ def test_kaggles_label_file_is_read_without_its_boxes(flat):
         (None, "no class folders and no labels.txt.*--label-file"),
         ("c 1\n", r"no label for a 1\.JPEG, b\.2\.png"),
         ("c 1\nc.png 2\n", "line 2: c.png has a second label"),
+        ("c,1,checked\n", "line 1: c.png has several columns"),
         ("red\nblue\n", "has 2 lines"),
         ("3\n1\n2\n", "devkit"),
     ],
