@@ -74,6 +74,9 @@ class Run:
             self._checkpointer = Checkpointer(cfg, self.folder)
             self._checkpointer.restore({"validation": self.scores, "loss_scale": self._updater})
             self.step = self._reporter.step = self._checkpointer.saved_step or 0
+            best, kept = self.scores.best, distributed.object_from_main(self.folder.best.exists())
+            if best and best["step"] != self.step and not kept:
+                self.scores.best = None  # those weights stayed in another folder
             self._reporter.introduce(self._precision, self._checkpointer.resumed_from)
             seed_globals(cfg.seed, Stream.WEIGHTS)
             self._stack = stack.pop_all()

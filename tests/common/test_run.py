@@ -182,6 +182,13 @@ def test_resuming_a_file_into_a_new_folder_survives_a_requeue(undisturbed, tmp_p
         train(train(tmp_path / "other", max_steps=1), resume=source)
 
 
+def test_a_new_folder_keeps_the_best_of_its_own_steps(tmp_path):
+    options = {"val_fraction": 0.1, "best_metric": "score", "scores": (9, 2, 1)}
+    source = train(tmp_path / "source", max_steps=5, **options) / "checkpoints/last.pt"
+    new = train(tmp_path / "new", resume=str(source), **options)
+    assert checkpoint(new, "best.pt")["step"] == summary(new)["best"]["step"] == 8
+
+
 def test_a_run_can_go_back_to_its_own_earlier_checkpoint(tmp_path):
     train(tmp_path, keep_every=1)
     train(tmp_path, resume=str(tmp_path / "checkpoints/epoch_0001.pt"), max_steps=5)
