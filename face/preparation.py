@@ -1,28 +1,23 @@
 """From raw photos to the training layout: aligned crops, and those packed into RecordIO."""
 
 import itertools
-import json
 import shutil
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from common.distributed import barrier, gather_objects, is_main, rank, world_size
+from common.distributed import gather_objects, is_main, rank, world_size
 from common.errors import UnreadableSample, UserError, require
-from common.files import write_json, write_text
+from common.files import write_text
 from common.folders import require_folder, walk_files
 from common.images import IMAGE_SUFFIXES, write_image
 from common.lists import read_labelled_list, scan_class_folders
 from common.logs import log
 from common.progress import progress_bar
-from common.text import read_text
 
 from .faces import FaceFiles
 from .photos import Photos
 from .recordio import write_recordio
-
-FORMAT_VERSION = 1
 
 
 def find_photos(data: Path, image_root: Path | None) -> tuple[FaceFiles, list[str]]:
@@ -49,32 +44,6 @@ def find_photos(data: Path, image_root: Path | None) -> tuple[FaceFiles, list[st
         taken[stem.lower()] += 1
         crops.append(f"{stem}.jpg" if (n := taken[stem.lower()]) == 1 else f"{stem}~{n}.jpg")
     return FaceFiles(root, paths), crops
-
-
-def claim_folder(out: Path, data: Path, settings: dict[str, Any]) -> None:
-    """Record the settings in `out`, and refuse to mix crops that were made with others."""
-    require(
-        not (data.is_dir() and out.resolve().is_relative_to(data.resolve())),
-        f"--out {out} lies in --data {data}, where crops would be taken for photos. Put it beside.",
-    )
-    record, wanted = out / "prepared.json", {"format_version": FORMAT_VERSION, **settings}
-    if is_main():
-        if record.exists():
-            try:
-                before = json.loads(read_text(record))
-            except ValueError:
-                before = "a damaged prepared.json"
-            require(
-                before == wanted,
-                f"{out} was prepared with {before}, not {wanted}. Choose another --out.",
-            )
-        else:
-            require(
-                not (out.is_dir() and any(walk_files(out, (*IMAGE_SUFFIXES, ".rec")))),
-                f"{out} already holds images that prepare.py did not make. Choose another --out.",
-            )
-            write_json(record, wanted)
-    barrier()
 
 
 def write_crops(photos: Photos, crops: list[str], out: Path) -> None:

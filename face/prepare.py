@@ -41,14 +41,16 @@ class Options:
 
 def prepare(options: Options) -> None:
     from common.distributed import is_main, process_group
+    from common.images import IMAGE_SUFFIXES
+    from common.prepared import claim_folder
 
     from .photos import Photos
-    from .preparation import claim_folder, copy_pair_lists, find_photos, pack, write_crops
+    from .preparation import copy_pair_lists, find_photos, pack, write_crops
 
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
         files, crops = find_photos(options.data, options.image_root)
-        claim_folder(options.out, options.data, {"align": options.align})
+        claim_folder(options.out, options.data, {"align": options.align}, (*IMAGE_SUFFIXES, ".rec"))
         photos = Photos(files, options.align, options.detector, options.min_score)
         write_crops(photos, crops, options.out)
         if is_main():

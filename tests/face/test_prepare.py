@@ -102,7 +102,7 @@ def test_a_list_becomes_a_folder_for_each_label(people, tmp_path):
 def test_originals_are_never_overwritten(people, tmp_path):
     with pytest.raises(UserError, match="lies in --data"):
         prepare(Options(data=people, out=people / "aligned"))
-    with pytest.raises(UserError, match="already holds images"):
+    with pytest.raises(UserError, match="already holds files"):
         prepare(Options(data=people / "p1", out=people / "p2"))
 
 
