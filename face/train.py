@@ -30,6 +30,7 @@ from .dataset import People, TrainingFaces, open_people
 from .demo import demo_data
 from .evaluation_sets import open_evaluation_sets
 from .heads import CurricularFace
+from .ijb import TemplateSet
 from .model import Embedder, build_head, build_margin, init_backbone, init_head
 from .optimizer import build_optimizer
 from .pairs import pairs_from_people
@@ -98,6 +99,11 @@ def open_data(cfg: Config) -> tuple[People, dict[str, EvaluationSet]]:
         people, unseen = people.split(cfg.val_fraction)
         validation_sets["unseen"] = pairs_from_people(unseen, f"--val-fraction {cfg.val_fraction}")
         log.info(f"{len(unseen.names):,} people are kept back for validation.")
+    only_ijb = {type(each) for each in validation_sets.values()} == {TemplateSet}
+    require(
+        not (only_ijb and cfg.best_metric.endswith("accuracy")),
+        "IJB has no accuracy to pick best.pt by. Pass --best-metric tar_at_far_1e-4.",
+    )
     log.info(f"Training on {len(people.labels):,} images of {len(people.names):,} people.")
     return people, validation_sets
 

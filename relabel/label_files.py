@@ -31,7 +31,7 @@ def read_flat_folder(folder: Path, label_file: Path | None) -> LabelledFiles:
     if label_file is None:
         raise UserError(
             f"{folder} holds images, but no class folders and no labels.txt. "
-            "Pass a file of `image label` rows as --label-file."
+            "Add one with `image label` rows; for a validation set, --label-file may name it."
         )
     images = list(walk_files(folder, IMAGE_SUFFIXES))
     lines = [(number, line) for number, line in read_lines(label_file) if not is_comment(line)]

@@ -15,6 +15,8 @@ from face.model import load_model
 from tests.processes import run, summary
 from tests.saved_as import WAYS
 
+from .conftest import train_here
+
 
 def scores(trained, tmp_path, *data, **options):
     out = tmp_path / "scores.json"
@@ -126,6 +128,8 @@ def test_ijb_pools_templates_as_the_plain_formula(trained, people, tmp_path, way
     )
     assert result["tar_at_far_1e-6"] == (cosines[same] > cosines[~same].max()).mean()
 
+    with pytest.raises(UserError, match="--best-metric tar_at_far"):
+        train_here("--data", people, "--val-data", root, "--out", tmp_path / "run")
     (root / "meta/ijbc_template_pair_label.txt").write_text("0 99 0\n")
     with pytest.raises(UserError, match="template 99"):
         scores(trained, tmp_path, root)
