@@ -14,6 +14,7 @@ HUB_FILE = "face_detection_yunet_2023mar.onnx"
 # YuNet knows faces of about 10 to 300 pixels. A photo is tried at these lengths of its long side
 # until a face is found: a portrait's at the first, a close-up's or a distant one's at the others.
 _LONG_SIDES = (480, 192, 1280)
+_SAME_FACE = 0.3
 
 
 class Detection(NamedTuple):
@@ -22,6 +23,13 @@ class Detection(NamedTuple):
     landmarks: np.ndarray
     """(5, 2): the eyes, the nose's tip and the mouth's corners, left to right in the picture."""
     score: float
+
+
+def overlap(first: np.ndarray, second: np.ndarray) -> float:
+    """The intersection of two boxes over their union."""
+    ends = np.minimum(first[:2] + first[2:], second[:2] + second[2:])
+    shared = (ends - np.maximum(first[:2], second[:2])).clip(0).prod()
+    return float(shared / max(first[2:].prod() + second[2:].prod() - shared, 1e-9))
 
 
 class Detector:
@@ -35,11 +43,20 @@ class Detector:
         except cv2.error:
             raise UserError(f"--detector: {weights} is damaged or not {HUB_FILE}.") from None
 
-    def __call__(self, pixels: np.ndarray) -> list[Detection]:
-        """The faces in an RGB photo, the main one first: large, and near the middle."""
+    def __call__(self, pixels: np.ndarray, every_size: bool = False) -> list[Detection]:
+        """The faces in an RGB photo, the main one first: large, and near the middle.
+
+        `every_size` goes on after the first face, to find far smaller or larger ones beside it.
+        """
         height, width = pixels.shape[:2]
+        faces: list[Detection] = []
         for scale in dict.fromkeys(min(1.0, side / max(height, width)) for side in _LONG_SIDES):
-            if faces := self._detect(pixels, scale):
+            faces += [
+                face
+                for face in self._detect(pixels, scale)
+                if all(overlap(face.box, known.box) < _SAME_FACE for known in faces)
+            ]
+            if faces and not every_size:
                 break
 
         def prominence(face: Detection) -> float:

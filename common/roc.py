@@ -33,6 +33,10 @@ class Roc:
         """The best true rate of any threshold whose false rate does not exceed this one."""
         return float(self.true_rate[np.searchsorted(self.false_rate, false_rate, "right") - 1])
 
+    def equal_error_rate(self) -> float:
+        """The false rate where the curve, drawn with straight lines, misses as many positives."""
+        return float(np.interp(1, self.false_rate + self.true_rate, self.false_rate))
+
 
 def draw_roc(
     curves: Mapping[str, Roc],

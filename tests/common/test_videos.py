@@ -1,0 +1,142 @@
+import wave
+from fractions import Fraction
+
+import av
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from common.errors import UnreadableSample
+from common.videos import Video, write_video
+
+
+def moving(count, height=32, width=48):
+    """Frames that all differ, with a white corner at the top left."""
+    for number in range(count):
+        pixels = np.full((height, width, 3), (40, 4 * number, 90), np.uint8)
+        pixels[:8, :8] = 255
+        pixels[-8:, number % width] = 200
+        yield pixels
+
+
+def decoded(path):
+    with av.open(path) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def remux(source, target, rotation=0, stamp=lambda pts: pts, **options):
+    with av.open(source) as old, av.open(target, "w", options=options) as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for packet in old.demux(video=0):
+            if packet.size:
+                packet.pts, packet.dts, packet.stream = stamp(packet.pts), stamp(packet.dts), stream
+                new.mux(packet)
+    return target
+
+
+def assert_seeking_equals_decoding(path):
+    video, expected = Video(path), decoded(path)
+    assert len(video) == len(expected)
+    assert np.array_equal([frame.pixels for frame in video.frames()], expected)
+    rng = np.random.default_rng(0)
+    for numbers in ([0], [len(video) - 1], *rng.integers(len(video), size=(4, 5))):
+        assert np.array_equal(video.read(numbers), expected[numbers])
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"),
+    [
+        ("a b.MP4", "libx264", {"g": "8"}),
+        ("open.mp4", "libx264", {"x264-params": "open-gop=1:keyint=8:b-adapt=0"}),
+        ("a:b.mkv", "libx264", {"g": "8"}),
+        ("plain.avi", "mpeg4", {"g": "8"}),
+        ("reordered.avi", "mpeg4", {"g": "8", "bf": "2"}),
+        ("h264.avi", "libx264", {"g": "8"}),
+        ("a.webm", "libvpx-vp9", {"g": "8", "deadline": "realtime"}),
+    ],
+)
+def test_frames_read_by_seeking_equal_a_full_decode(name, codec, options, tmp_path):
+    write_video(tmp_path / name, moving(40), codec=codec, options=options)
+    assert len(Video(tmp_path / name)) == 40
+    assert_seeking_equals_decoding(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "frames"), [("tree.avi", 68), ("carphone_pristine.mp4", 120), ("bikes.mp4", 250)]
+)
+def test_real_videos_are_counted_and_sought(real_data, name, frames):
+    assert len(Video(real_data / "video" / name)) == frames
+    assert_seeking_equals_decoding(real_data / "video" / name)
+
+
+def test_seeking_decodes_only_from_the_keyframe(tmp_path, monkeypatch):
+    write_video(tmp_path / "a.mp4", moving(60), options={"g": "6"})
+    seen, decode = [], Video._decode
+    monkeypatch.setattr(Video, "_decode", lambda *a: (seen.append(f) or f for f in decode(*a)))
+    Video(tmp_path / "a.mp4").read([55, 20])
+    assert 2 <= len(seen) <= 12
+
+
+@pytest.mark.parametrize("rotation", [90, 180, -90])
+def test_a_phones_rotation_is_undone_as_opencv_does(rotation, tmp_path):
+    write_video(tmp_path / "a.mp4", moving(3))
+    path = remux(tmp_path / "a.mp4", tmp_path / "phone.mov", rotation)
+    expected = cv2.VideoCapture(str(path)).read()[1][..., ::-1]
+    for pixels in (next(Video(path).frames()).pixels, Video(path).read([0])[0]):
+        assert pixels.shape == expected.shape
+        assert np.abs(pixels - expected.astype(int)).mean() < 3
+        assert pixels[2, 2].min() < 200
+
+
+def test_times_follow_a_variable_frame_rate(tmp_path):
+    write_video(tmp_path / "a.mp4", moving(6), rate=8, options={"bf": "0"})
+    path = remux(tmp_path / "a.mp4", tmp_path / "b.mp4", stamp=lambda pts: pts * pts // 2048)
+    frames = list(Video(path).frames(every=2))
+    assert [(frame.number, frame.time) for frame in frames] == [(0, 0), (2, 0.5), (4, 2)]
+    assert_seeking_equals_decoding(path)
+
+
+def test_one_odd_sized_frame_is_scaled_in_the_decoder(tmp_path):
+    write_video(tmp_path / "a.mp4", moving(1, 33, 67), rate=Fraction(30000, 1001))
+    video = Video(tmp_path / "a.mp4", short_side=11)
+    assert (len(video), video.rate) == (1, Fraction(30000, 1001))
+    assert video.read([0, 0]).shape == (2, 11, 22, 3)
+    with pytest.raises(IndexError):
+        video.read([1])
+
+
+@pytest.mark.parametrize("use", [len, lambda video: list(video.frames())])
+def test_broken_files_are_named(use, tmp_path):
+    noise = np.random.default_rng(0).integers(256, size=(10, 32, 32, 3), dtype=np.uint8)
+    write_video(tmp_path / "a.mp4", noise)
+    streamable = remux(tmp_path / "a.mp4", tmp_path / "b.mp4", movflags="faststart").read_bytes()
+    contents = {"empty": b"", "text": b"hello", "cut": streamable[: len(streamable) * 2 // 3]}
+    contents["headless"] = (tmp_path / "a.mp4").read_bytes()[:2000]
+    for name, content in contents.items():
+        (tmp_path / f"{name}.mp4").write_bytes(content)
+    with wave.open(str(tmp_path / "sound.mp4"), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(1600))
+    for name in [*contents, "sound", "missing"]:
+        with pytest.raises(UnreadableSample, match=rf"{name}\.mp4 "):
+            use(Video(tmp_path / f"{name}.mp4"))
+
+
+@settings(max_examples=40)
+@given(st.sampled_from(["mp4", "avi", "mkv"]), st.floats(0, 1), st.binary(max_size=4))
+def test_any_damage_gives_frames_or_our_error(tmp_path, kind, where, junk):
+    if not (clean := tmp_path / f"clean.{kind}").exists():
+        write_video(clean, moving(12), options={"g": "4"})
+    content, path = clean.read_bytes(), tmp_path / f"damaged.{kind}"
+    at = int(where * len(content))
+    path.write_bytes(content[:at] + (junk and junk + content[at + len(junk) :]))
+    try:
+        video = Video(path, short_side=16)
+        assert video.read([len(video) - 1]).ndim == 4
+        assert list(video.frames())
+    except UnreadableSample as error:
+        assert str(path) in str(error)
