@@ -1,0 +1,86 @@
+"""The htr task's benchmarks, at the sizes of IAM's pages."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from htr.augmentation import draw_corner_moves, warp
+from htr.ctc import ctc_losses
+from htr.drawing import bundled_fonts, draw_text, load_font
+from htr.options import Config
+from htr.origami import Checkpointing, OrigamiNet
+from htr.published import rename
+
+from .htr_plain import PlainNet, plain_warp
+from .measure import Case
+
+CLASSES, CHARACTERS = 80, 400
+Result = tuple[Tensor, dict[str, Tensor]]
+
+
+def htr_net(device: torch.device, scratch: Path) -> Case:
+    """One page's forward pass, CTC and backward pass, against torch's stock layers."""
+    return _net_case(device, "none")
+
+
+def htr_net_checkpointed(device: torch.device, scratch: Path) -> Case:
+    """The same baseline, against ours with each block computed again in the backward pass."""
+    return _net_case(device, "blocks")
+
+
+def _net_case(device: torch.device, checkpointing: Checkpointing) -> Case:
+    cfg = Config()
+    plain = PlainNet(cfg.layout, CLASSES).to(device)
+    ours = OrigamiNet(cfg.layout, CLASSES, checkpointing).to(device)
+    ours.load_state_dict(rename(plain.state_dict()))
+    page = torch.from_numpy(_page(cfg)).to(device)[None, None] / 255
+    target = torch.randint(1, CLASSES, (CHARACTERS,), device=device)
+
+    def step(model: nn.Module) -> Callable[[], Result]:
+        def run() -> Result:
+            loss = ctc_losses(model(page), target, [CHARACTERS]).mean()
+            names, parameters = zip(*model.named_parameters(), strict=True)
+            gradients = torch.autograd.grad(loss, parameters)
+            return loss.detach(), dict(zip(names, gradients, strict=True))
+
+        return run
+
+    def check(expected: Result, actual: Result) -> None:
+        assert (actual[0] - expected[0]).abs() <= 1e-4 * expected[0]
+        want, got = (
+            torch.cat([gradients[name].flatten() for name in actual[1]])
+            for gradients in (rename(expected[1]), actual[1])
+        )
+        # Rounding decides near ties in max pooling, which sends some gradient another way.
+        assert (got - want).norm() <= 0.05 * want.norm(), (got - want).norm() / want.norm()
+
+    return Case(step(plain), step(ours), check, repeats=1 if device.type == "cpu" else 5)
+
+
+def htr_augment(device: torch.device, scratch: Path) -> Case:
+    """Augmenting twenty pages on the CPU, against scikit-image's `warp` and `resize`."""
+    cfg, rng = Config(), np.random.default_rng(0)
+    page = _page(cfg)
+    draws = [draw_corner_moves(rng, cfg.height, cfg.width, cfg.warp) for _ in range(20)]
+
+    def check(expected: list[np.ndarray], actual: list[np.ndarray]) -> None:
+        for want, got in zip(expected, actual, strict=True):
+            assert np.abs(got[..., 0] / 255 - want).mean() < 0.015  # the baseline blurs twice
+
+    return Case(
+        lambda: [plain_warp(page, moves) for moves in draws],
+        lambda: [warp(page[..., None], moves) for moves in draws],
+        check,
+    )
+
+
+def _page(cfg: Config) -> np.ndarray:
+    lines = ["the quick brown fox jumps over a lazy dog"] * 10
+    font, rng = load_font(bundled_fonts()[1], 32), np.random.default_rng(0)
+    return draw_text(lines, font, rng, (cfg.height, cfg.width))
+
+
+CASES = [htr_net, htr_net_checkpointed, htr_augment]

@@ -1,0 +1,1 @@
+"""OrigamiNet: handwritten pages and lines to text."""

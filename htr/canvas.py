@@ -1,0 +1,73 @@
+"""From a scan of any size to the network's input."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from common.images import Mode, read_image
+
+from .layout import Size
+from .options import Config
+
+WHITE = 255
+_LEAST_CONTRAST = 32
+
+
+@dataclass(frozen=True)
+class Canvas:
+    height: int
+    width: int
+    pad_multiple: int | None = None
+    colour: bool = False
+    stretch_contrast: bool = False
+
+    @classmethod
+    def of(cls, cfg: Config) -> "Canvas":
+        return cls(cfg.height, cfg.width, cfg.pad_multiple, cfg.colour, cfg.stretch_contrast)
+
+    @property
+    def mode(self) -> Mode:
+        return "RGB" if self.colour else "L"
+
+    def read(self, path: Path) -> np.ndarray:
+        return read_image(path, self.mode)
+
+    def scaled_width(self, image: Size) -> int:
+        return min(self.width, max(1, round(image[1] * self.height / image[0])))
+
+    def padded_width(self, image: Size) -> int:
+        """A function of the image alone: the padding counts in the net's norms."""
+        multiple = self.pad_multiple or self.width
+        return min(self.width, -(-self.scaled_width(image) // multiple) * multiple)
+
+    def fit(self, pixels: np.ndarray) -> np.ndarray:
+        """Scale to the height, squeeze if too wide, and pad with white: uint8 (H, W, colours)."""
+        size = pixels.shape[0], pixels.shape[1]
+        scaled = resize(pixels, self.height, self.scaled_width(size))
+        if self.stretch_contrast:
+            scaled = stretch_contrast(scaled)
+        shape = (self.height, self.padded_width(size), 3 if self.colour else 1)
+        fitted = np.full(shape, WHITE, np.uint8)
+        fitted[:, : scaled.shape[1]] = np.atleast_3d(scaled)
+        return fitted
+
+
+def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    # A side at a time: OpenCV averages areas only if neither side grows.
+    for size in ((height, pixels.shape[1]), (height, width)):
+        if size != pixels.shape[:2]:
+            shrinks = size[0] * size[1] < pixels.shape[0] * pixels.shape[1]
+            method = cv2.INTER_AREA if shrinks else cv2.INTER_LINEAR
+            pixels = cv2.resize(pixels, size[::-1], interpolation=method)
+    return pixels
+
+
+def stretch_contrast(pixels: np.ndarray) -> np.ndarray:
+    """Make the median shade white and the darkest black, unless the writing is light on dark."""
+    ink, paper, lightest = np.percentile(pixels, [0.2, 50, 99.8])
+    if lightest - paper > 2 * (paper - ink):
+        return pixels
+    levels = WHITE * (1 - (paper - np.arange(256)) / max(paper - ink, _LEAST_CONTRAST))
+    return levels.round().clip(0, WHITE).astype(np.uint8).take(pixels)

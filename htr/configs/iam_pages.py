@@ -1,0 +1,13 @@
+# The OrigamiNet paper on IAM's paragraphs. These are also the options' defaults.
+#   ./launch.sh htr --cfg htr/configs/iam_pages.py --data iam/train --val-data iam/val
+# The authors report a CER of 4.85%, and 4.7% with multiplier = 1.5. The number of steps is our
+# choice. We have not run this recipe at full scale.
+height, width = 750, 750
+channels = ((0, 128), (2, 256), (4, 512), (11, 256))
+pool = (0, 2, 4)
+narrow = (6, 8)
+unfold = ((10, 450, 15), (11, 1100, 8))
+warp = 125
+batch_size = 8
+lr = 0.01
+steps = 300_000

@@ -1,0 +1,54 @@
+"""Connectionist temporal classification: the loss, the room it needs, and greedy decoding."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_CERTAIN_LEAD = 10.0
+
+
+def ctc_losses(logits: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tensor:
+    """Each sample's −log P(target), from logits (B, T, K) and the B targets joined end to end."""
+    samples, positions, _ = logits.shape
+    log_probabilities = logits.float().log_softmax(2).transpose(0, 1)
+    return F.ctc_loss(
+        log_probabilities,
+        targets,
+        torch.full((samples,), positions),
+        torch.tensor(lengths),
+        reduction="none",
+    )
+
+
+def positions_needed(text: str) -> int:
+    """One for each character, and a blank between two that are the same."""
+    return len(text) + sum(first == second for first, second in itertools.pairwise(text))
+
+
+class Decoded(NamedTuple):
+    classes: list[int]
+    positions: list[int]
+    """Where each character is most probable."""
+    confidence: float
+
+
+def decode(logits: Tensor) -> Decoded:
+    """Take the best class at each position of (T, K), merge repeats, and drop the blanks.
+
+    The confidence is the mean of the characters' probabilities; without any, the least blank's.
+    """
+    # The net's last norm lets a class lead by K / √(K − 1) at most, on average. Without this
+    # scale, a small alphabet would look unsure however well it is read.
+    classes = logits.shape[1]
+    scale = _CERTAIN_LEAD * math.sqrt(classes - 1) / classes
+    certainty = (logits.float() * scale).softmax(1).amax(1).tolist()
+    best = logits.argmax(1).tolist()
+    runs = itertools.groupby(range(len(best)), key=best.__getitem__)
+    peaks = [max(run, key=certainty.__getitem__) for number, run in runs if number]
+    confidence = sum(certainty[peak] for peak in peaks) / len(peaks) if peaks else min(certainty)
+    return Decoded([best[peak] for peak in peaks], peaks, confidence)

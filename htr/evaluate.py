@@ -1,0 +1,76 @@
+"""Score a page or line reader on transcribed images."""
+
+import sys
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+from common.errors import require
+from common.flags import parse_flags
+from common.options import require_at_least
+from common.script import run_script
+
+from .options import ReadingOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ReadingOptions):
+    """Score a reader on transcribed images. Under torchrun the ranks share the work."""
+
+    data: tuple[Path, ...]
+    """Folders or lists of images, each with a .txt or .gt.txt beside it."""
+    image_root: Path | None = None
+    """The folder that the paths in a list start from. By default the list's own."""
+    report: Path | None = None
+    """Write an HTML page with each image, its differences and the commonest confusions."""
+    report_limit: int = 2000
+    """The report shows at most this many images of a set, the worst first."""
+    plots: Path | None = None
+    """Draw each set's error rates and confusions into this folder."""
+
+
+def evaluate(options: Options) -> None:
+    from common.distributed import is_main, process_group
+    from common.inference import Inference
+    from common.results import name_sets, publish
+
+    from .model import build_reader, load_trained
+    from .plots import draw_errors
+    from .reader import score_readings, warn_of_unknown_characters
+    from .report import write_report
+    from .samples import find_images, open_samples
+
+    require(options.data, "--data needs at least one path.")
+    require_at_least(options, 0, "report_limit")
+    with process_group(options.device) as device:
+        trained = load_trained(options.checkpoint, options.cfg)
+        inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
+        reader = build_reader(trained, inference, options.alphabet, options.image_root)
+        reading = (options.image_root, trained.cfg.keep_line_breaks, options.skip_unreadable)
+        paths = name_sets(options.data)
+        sets = {name: open_samples(path, *reading) for name, path in paths.items()}
+
+        results, metrics = {}, {}
+        for name, samples in sets.items():
+            warn_of_unknown_characters(name, samples, reader.alphabet)
+            results[name] = reader.read_samples(samples)
+            metrics[name] = score_readings(results[name])
+            if options.skip_unreadable:
+                listed = len(find_images(paths[name], options.image_root))
+                metrics[name]["skipped"] = listed - len(results[name])
+        if is_main():
+            publish(metrics, options.json)
+            if options.report:
+                write_report(options.report, results, metrics, options.report_limit)
+            if options.plots:
+                for name, some in results.items():
+                    draw_errors(some, name, options.plots / f"{name}_errors.png")
+
+
+if __name__ == "__main__":
+    run_script(lambda: evaluate(parse_flags(Options)))

@@ -1,0 +1,49 @@
+"""The network's plan: each layer's width and resize, and the size of the map that results."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+Size = tuple[int, int]
+"""Height and width."""
+
+Resize = Literal["pool", "narrow"] | Size
+"""Halve both sides, halve the width, or stretch to a size."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    colours: int
+    stem_channels: int
+    layers: int
+    channels: dict[int, int]
+    """The width that a layer changes to, before the multiplier."""
+    multiplier: float
+    resizes: dict[int, Resize]
+
+    @property
+    def reads_pages(self) -> bool:
+        """A net that unfolds is read from top to bottom; any other from left to right."""
+        return any(isinstance(resize, tuple) for resize in self.resizes.values())
+
+    def channels_after(self, layer: int) -> int | None:
+        """None if the layer keeps its width."""
+        if layer not in self.channels:
+            return None
+        return math.floor(self.channels[layer] * self.multiplier)
+
+    def map_sizes(self, image: Size) -> list[Size]:
+        """The image's size, and then the map's after each resize."""
+        sizes = [image]
+        for _, resize in sorted(self.resizes.items()):
+            height, width = sizes[-1]
+            if isinstance(resize, tuple):
+                sizes.append(resize)
+            else:
+                sizes.append((height // 2 if resize == "pool" else height, width // 2))
+        return sizes
+
+    def positions(self, image: Size) -> int:
+        """How many positions the net has for CTC to write into."""
+        height, width = self.map_sizes(image)[-1]
+        return height if self.reads_pages else width

@@ -1,0 +1,150 @@
+"""The scripts' options. Training's defaults are OrigamiNet's recipe for IAM's pages."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from common.errors import require
+from common.options import CommonConfig, InferenceOptions, flag, require_at_least
+
+from .layout import Layout, Resize
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(CommonConfig):
+    """Train a page or line reader. Flags override the recipe, whose values are shown here."""
+
+    TASK = "htr"
+    METRICS: ClassVar = {
+        **dict.fromkeys(("ned", "cer", "wer", "loss"), "min"),
+        **dict.fromkeys(("exact", "bleu"), "max"),
+    }
+    FREE_ON_RESUME = CommonConfig.FREE_ON_RESUME | {
+        *("image_root", "skip_unreadable", "activation_checkpointing", "init_alphabet")
+    }
+
+    lr: float = 0.01
+    """The peak learning rate."""
+    steps: int | None = 300_000
+    """The run's length in steps, instead of --epochs."""
+    batch_size: int = 8
+    """The global batch: samples in one step, over all ranks and micro-batches."""
+    validate_every: int | None = 500
+    """Steps between validations. With None, one epoch."""
+    checkpoint_every: int | None = 500
+    """Steps between checkpoints. With None, one epoch."""
+    best_metric: str = "ned"
+    """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
+
+    image_root: Path | None = None
+    """The folder that the paths in a list start from. By default the list's own."""
+    skip_unreadable: bool = False
+    """Go on without unusable transcripts and validation images, instead of stopping."""
+    skip_too_long: bool = False
+    """Train without the transcripts that the network has no room for, instead of stopping."""
+    keep_line_breaks: bool = False
+    """Make a line break a character of its own, instead of a space."""
+    init_alphabet: Path | None = None
+    """For --init with the authors' weights: their training list, or a file of their characters."""
+
+    height: int = 750
+    """Images are scaled to this height."""
+    width: int = 750
+    """A wider image is then squeezed to this width, and a narrower one padded."""
+    pad_multiple: int | None = None
+    """For lines: pad only to a multiple of this, and batch lines of one width together."""
+    colour: bool = False
+    """Read images as RGB instead of grey."""
+    stretch_contrast: bool = False
+    """Make each image's paper white and its ink black."""
+    warp: float = 125.0
+    """Augmentation: move the image's corners by up to this many pixels."""
+
+    stem_channels: int = 33
+    """The stem's width."""
+    layers: int = 12
+    """The number of gate blocks."""
+    channels: tuple[tuple[int, int], ...] = ((0, 128), (2, 256), (4, 512), (11, 256))
+    """Pairs of a layer, counted from 0, and the width that it changes to."""
+    multiplier: float = 1.0
+    """Scales those widths."""
+    pool: tuple[int, ...] = (0, 2, 4)
+    """The layers that halve the map's height and width."""
+    narrow: tuple[int, ...] = (6, 8)
+    """The layers that halve its width only."""
+    unfold: tuple[tuple[int, int, int], ...] = ((10, 450, 15), (11, 1100, 8))
+    """Triples of a layer and the height and width it stretches to. With none, lines are read."""
+    activation_checkpointing: Literal["none", "blocks", "segments"] = "none"
+    """Save memory by computing each block, or each run of blocks, again in the backward pass."""
+
+    schedule: Literal["exponential", "cosine"] = "exponential"
+    """How the learning rate falls."""
+    decay_steps: int = 180_000
+    """The exponential schedule falls tenfold in this many steps."""
+    warmup_steps: int = 0
+    """The rate first rises from zero for this long."""
+    average_decay: float = 0.9999
+    """The most that the averaged weights keep of themselves in a step."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 0, "warp", "warmup_steps")
+        require_at_least(self, 1, "height", "width", "pad_multiple", "layers", "decay_steps")
+        require_at_least(self, 2, "stem_channels")
+        require(
+            0 <= self.average_decay < 1,
+            f"--average-decay lies from 0 to below 1, such as 0.999, not {self.average_decay}.",
+        )
+        require(
+            not (self.unfold and self.pad_multiple),
+            "--pad-multiple is for lines, and --unfold for pages. Keep one.",
+        )
+        require(self.init or not self.init_alphabet, "--init-alphabet needs --init.")
+        self._check_layout()
+
+    @property
+    def layout(self) -> Layout:
+        resizes: dict[int, Resize] = dict.fromkeys(self.pool, "pool")
+        resizes.update((layer, "narrow") for layer in self.narrow)
+        resizes.update((layer, (height, width)) for layer, height, width in self.unfold)
+        colours, channels = 3 if self.colour else 1, dict(self.channels)
+        return Layout(colours, self.stem_channels, self.layers, channels, self.multiplier, resizes)
+
+    def _check_layout(self) -> None:
+        layout = self.layout
+        named = {
+            "channels": [layer for layer, _ in self.channels],
+            "pool": self.pool,
+            "narrow": self.narrow,
+            "unfold": [layer for layer, _, _ in self.unfold],
+        }
+        for name, layers in named.items():
+            require(
+                len(set(layers)) == len(layers) and all(0 <= n < self.layers for n in layers),
+                f"{flag(name)} names the layers {list(layers)}. With --layers {self.layers}, "
+                f"name each of 0 to {self.layers - 1} at most once.",
+            )
+        require(
+            len(layout.resizes) == len(self.pool) + len(self.narrow) + len(self.unfold),
+            "A layer has one resize at most. Name it in just one of --pool, --narrow and --unfold.",
+        )
+        require(
+            all((layout.channels_after(layer) or 0) >= 2 for layer in layout.channels),
+            "Each width in --channels, times --multiplier, must be at least 2.",
+        )
+        smallest = (self.height, min(self.width, self.pad_multiple or self.width))
+        require(
+            all(min(size) >= 1 and max(size) >= 2 for size in layout.map_sizes(smallest)),
+            f"The resizes leave nothing of an image of {smallest[0]} × {smallest[1]}. Raise "
+            "--height, --width or --pad-multiple, or drop a layer from --pool or --narrow.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingOptions(InferenceOptions):
+    """What evaluate.py and predict.py both take."""
+
+    alphabet: Path | None = None
+    """For the authors' weights: the list they were trained on, or a file of their characters."""
+    batch_size: int = 16
+    """Images loaded at once, on each rank. Large pages pass through the network one by one."""

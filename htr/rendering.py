@@ -1,0 +1,62 @@
+"""Pages and lines rendered from a text and fonts, to pretrain on."""
+
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError, require
+from common.folders import expand_paths
+from common.logs import log
+from common.seeds import Stream, generator
+
+from .alphabet import describe_characters
+from .drawing import bundled_fonts, draw_text, load_font
+from .transcripts import read_transcript, refuse_right_to_left
+
+FONT_SUFFIXES = (".ttf", ".otf", ".ttc")
+
+
+class Renderer:
+    """Draws passages of a text. A sample is a function of the seed and its number."""
+
+    def __init__(
+        self, text_file: Path, fonts: Sequence[Path], lines: int, line_length: int, seed: int
+    ) -> None:
+        self.lines, self.line_length, self.seed = lines, line_length, seed
+        text = read_transcript(text_file)
+        require(text, f"{text_file} is empty. Give a text to render.")
+        refuse_right_to_left(text, text_file)
+        words = text.split()
+        self.words_of: dict[Path, list[str]] = {}
+        for font in expand_paths(fonts, FONT_SUFFIXES) if fonts else bundled_fonts():
+            # A missing glyph would be drawn as a box, under the right transcript.
+            missing = set(text) - _characters_in(font) - {" "}
+            if missing:
+                lacking = describe_characters(Counter(c for c in text if c in missing))
+                log.warning(f"{font} lacks {lacking[:300]}. It draws no words with those.")
+            if drawable := [w for w in words if missing.isdisjoint(w)] if missing else words:
+                self.words_of[font] = drawable
+        require(self.words_of, f"No font has the letters of {text_file}. Pass others as --fonts.")
+
+    def __call__(self, number: int) -> tuple[np.ndarray, str]:
+        rng = generator(self.seed, Stream.SAMPLE, number)
+        font, words = list(self.words_of.items())[rng.integers(len(self.words_of))]
+        length = int(rng.integers((self.line_length + 1) // 2, self.line_length + 1))
+        start = int(rng.integers(len(words)))
+        enough = range(start, start + self.lines * length)
+        passage = " ".join(words[at % len(words)] for at in enough)
+        lines = textwrap.wrap(passage, length, break_on_hyphens=False)[: self.lines]
+        return draw_text(lines, load_font(font, int(rng.integers(28, 41))), rng), "\n".join(lines)
+
+
+def _characters_in(font: Path) -> set[str]:
+    from matplotlib.ft2font import FT2Font
+
+    try:
+        load_font(font, 32)
+        return set(map(chr, FT2Font(str(font)).get_charmap()))
+    except (OSError, RuntimeError):
+        raise UserError(f"{font} cannot be read as a font. Give a .ttf or .otf file.") from None

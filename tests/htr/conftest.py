@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+
+from common.config import load_config
+from common.images import write_image
+from htr.demo import write_pages
+from htr.drawing import bundled_fonts, draw_text, load_font
+from htr.options import Config
+from htr.train import train
+
+TINY_LINE_RECIPE = """
+height, width, pad_multiple, warp = 16, 256, 16, 0
+stem_channels, layers, channels = 3, 3, ((0, 16), (1, 32))
+pool, narrow, unfold = (0, 1), (), ()
+stretch_contrast = True
+batch_size, steps, lr, schedule = 6, 300, 0.03, "cosine"
+"""
+
+
+def draw_line(text, seed=0):
+    return draw_text([text], load_font(bundled_fonts()[0], 24), np.random.default_rng(seed))
+
+
+def write_lines(folder, texts):
+    """Three lines to a page, as far as the names tell."""
+    for number, text in enumerate(texts):
+        image = folder / f"page {number // 3:02d}-{number % 3}.png"
+        write_image(image, draw_line(text or " ", number))
+        image.with_suffix(".txt").write_text(text + "\n", encoding="utf-8")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def lines(tmp_path_factory):
+    """Lines of several widths, with a letter that has two spellings and one that HTML minds."""
+    rng = np.random.default_rng(0)
+    texts = ["".join(rng.choice(list("xoé<"), rng.integers(3, 7))) for _ in range(120)]
+    return write_lines(tmp_path_factory.mktemp("lines"), texts)
+
+
+@pytest.fixture(scope="session")
+def pages(tmp_path_factory):
+    write_pages(folder := tmp_path_factory.mktemp("pages"), 8, np.random.default_rng(0))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def line_recipe(tmp_path_factory):
+    recipe = tmp_path_factory.mktemp("recipe") / "tiny.py"
+    recipe.write_text(TINY_LINE_RECIPE)
+    return recipe
+
+
+def train_here(*flags):
+    """Run train.py's code in this process."""
+    train(load_config(Config, args=["--device", "cpu", *map(str, flags)]))
+
+
+@pytest.fixture(scope="session")
+def line_model(lines, line_recipe, tmp_path_factory):
+    """A checkpoint that has learnt to read `lines`."""
+    out = tmp_path_factory.mktemp("line_model")
+    train_here("--cfg", line_recipe, "--data", lines, "--out", out)
+    return out / "checkpoints/last.pt"
+
+
+@pytest.fixture(scope="session")
+def page_model(pages, tmp_path_factory):
+    """The demo's network, untrained."""
+    out = tmp_path_factory.mktemp("page_model")
+    train_here("--data", pages, "--out", out, "--max-steps", 0, "--keep-line-breaks")
+    return out / "checkpoints/last.pt"
