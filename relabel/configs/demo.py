@@ -5,6 +5,6 @@ demo = True
 model = "tiny"
 image_size = 32
 batch_size = 48
-epochs = 16
+epochs = 10
 warmup_epochs = 1
 weight_decay = 5e-4

@@ -254,7 +254,6 @@ def test_a_real_teacher_labels_real_images_and_training_reads_them(real_data, tm
     torch.testing.assert_close(*targets, atol=1e-4, rtol=0)
 
     flags = ["--data", data / "train", "--val-data", data / "val", "--label-maps", maps]
-    train_here(
-        "--cfg", "relabel/configs/small.py", *flags, "--steps", 20, "--out", tmp_path / "run"
-    )
+    short = ["--steps", 50, "--image-size", 112]
+    train_here("--cfg", "relabel/configs/small.py", *flags, *short, "--out", tmp_path / "run")
     assert history(tmp_path / "run", "val")[-1]["top1"] > 0.5
