@@ -21,8 +21,10 @@ class Origin(NamedTuple):
 
 
 def trace_characters(reader: Reader, fitted: np.ndarray) -> list[Origin]:
-    """For each character but the spaces: where its lead over the other classes depends most on
-    the pixels. That is one backward pass each."""
+    """Where each character's lead over the other classes depends most on the pixels.
+
+    It takes a backward pass for each. Spaces are left out.
+    """
     images = torch.from_numpy(fitted).to(reader.inference.device).movedim(2, 0)[None] / 255
     with torch.enable_grad():
         (logits,) = reader.model(images.requires_grad_())

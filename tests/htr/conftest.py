@@ -9,11 +9,11 @@ from htr.options import Config
 from htr.train import train
 
 TINY_LINE_RECIPE = """
-height, width, pad_multiple, warp = 16, 256, 16, 0
+height, width, pad_multiple, warp = 24, 256, 32, 1
 stem_channels, layers, channels = 3, 3, ((0, 16), (1, 32))
 pool, narrow, unfold = (0, 1), (), ()
 stretch_contrast = True
-batch_size, steps, lr, schedule = 6, 300, 0.03, "cosine"
+batch_size, steps, lr, schedule = 6, 300, 0.02, "cosine"
 """
 
 
@@ -30,12 +30,15 @@ def write_lines(folder, texts):
     return folder
 
 
+def random_texts(count, seed):
+    """Of several lengths, with a letter that has two spellings and one that HTML minds."""
+    rng = np.random.default_rng(seed)
+    return ["".join(rng.choice(list("xoé<"), rng.integers(3, 7))) for _ in range(count)]
+
+
 @pytest.fixture(scope="session")
 def lines(tmp_path_factory):
-    """Lines of several widths, with a letter that has two spellings and one that HTML minds."""
-    rng = np.random.default_rng(0)
-    texts = ["".join(rng.choice(list("xoé<"), rng.integers(3, 7))) for _ in range(120)]
-    return write_lines(tmp_path_factory.mktemp("lines"), texts)
+    return write_lines(tmp_path_factory.mktemp("lines"), random_texts(120, seed=1))
 
 
 @pytest.fixture(scope="session")
@@ -57,10 +60,11 @@ def train_here(*flags):
 
 
 @pytest.fixture(scope="session")
-def line_model(lines, line_recipe, tmp_path_factory):
-    """A checkpoint that has learnt to read `lines`."""
+def line_model(line_recipe, tmp_path_factory):
+    """A checkpoint that has learnt to read the likes of `lines`."""
     out = tmp_path_factory.mktemp("line_model")
-    train_here("--cfg", line_recipe, "--data", lines, "--out", out)
+    data = write_lines(out / "data", random_texts(480, seed=0))
+    train_here("--cfg", line_recipe, "--data", data, "--batch-size", 8, "--out", out)
     return out / "checkpoints/last.pt"
 
 
