@@ -1,0 +1,78 @@
+"""Attention-guided data augmentation: degrade one map's region, so that the others must work."""
+
+import random
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .attention import resize
+from .options import AgdaMode
+
+TAPS, SIGMA, DILATION, NOISE = 11, 7.0, 2, 0.1
+
+
+@torch.no_grad()
+def augment(images: Tensor, attention: Tensor, mode: AgdaMode) -> tuple[Tensor, Tensor]:
+    """The degraded images (B, 3, H, W), and for each the number of the map that was drawn."""
+    region, drawn = draw_region(attention, images.shape[2:])
+    threshold, steepness = random.uniform(0.4, 0.6), random.uniform(3, 5)
+    if mode == "mix":
+        mode = "soft" if random.random() < 0.5 else "hard"
+    if mode == "soft":
+        return soft(images, region, threshold, steepness), drawn
+    return hard(images, region, threshold) if mode == "hard" else pointwise(images, region), drawn
+
+
+def draw_region(attention: Tensor, size: torch.Size) -> tuple[Tensor, Tensor]:
+    """One map for each image, (B, 1, *size) with a peak of 1. Larger maps are likelier."""
+    # A run that has diverged must reach the check of its loss, and not crash here.
+    drawn = torch.multinomial((attention.sum((2, 3)) + 1).sqrt().nan_to_num(1.0, 1.0), 1)
+    region = resize(attention.take_along_dim(drawn[..., None, None], dim=1), size)
+    return region / (region.amax((2, 3), keepdim=True) + 1e-8), drawn[:, 0]
+
+
+def soft(
+    images: Tensor, region: Tensor, threshold: float, steepness: float, noise: float = NOISE
+) -> Tensor:
+    """Blend in a blurred and noisy copy, by a sigmoid of the region that starts from 0."""
+    floor = torch.tensor(-steepness * threshold).sigmoid().item()
+    share = ((steepness * (region - threshold)).sigmoid() - floor) / (1 - floor)
+    small = _blur(resize(images, [side // 2 for side in images.shape[2:]]))
+    degraded = resize(
+        small + noise * torch.randn(small.shape, device=small.device), images.shape[2:]
+    )
+    return images.lerp(degraded, share)
+
+
+def hard(images: Tensor, region: Tensor, threshold: float) -> Tensor:
+    return images * (region < threshold)
+
+
+def pointwise(images: Tensor, region: Tensor) -> Tensor:
+    """Blur each pixel by its own amount: a neighbour at distance d weighs exp(−d² / (2·7·A))."""
+    reach = TAPS // 2 * DILATION
+    offsets = torch.arange(-reach, reach + 1, DILATION, device=images.device)
+    # The weights are a product of the two axes', so a row of the window is summed at a time.
+    weights = (-offsets.square() / (2 * SIGMA * region[..., None]).clamp_min(1e-12)).softmax(-1)
+    padded = F.pad(images, (reach,) * 4, mode="reflect")
+    rows = padded.unfold(3, 2 * reach + 1, 1)[..., ::DILATION]
+    blurred = torch.zeros_like(images)
+    for tap in range(TAPS):
+        row = rows.narrow(2, tap * DILATION, images.shape[2])
+        blurred += weights[..., tap] * (row * weights).sum(-1)
+    return blurred
+
+
+def match_loss(regional: Tensor, augmented: Tensor, drawn: Tensor) -> Tensor:
+    """The mean of ‖V_augmented − V‖ over B × M, in which the degraded map counts as zero."""
+    distances = torch.linalg.vector_norm(augmented - regional, dim=2)
+    return distances.scatter(1, drawn[:, None], 0.0).mean()
+
+
+def _blur(images: Tensor) -> Tensor:
+    offsets = torch.arange(TAPS, device=images.device) - TAPS // 2
+    kernel = (-offsets.square() / (2 * SIGMA**2)).softmax(0).expand(3, 1, 1, TAPS)
+    with torch.autocast(images.device.type, enabled=False):
+        padded = F.pad(images, (TAPS // 2,) * 4, mode="reflect")
+        return F.conv2d(F.conv2d(padded, kernel, groups=3), kernel.mT, groups=3)

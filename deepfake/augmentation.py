@@ -1,0 +1,54 @@
+"""Augmenting one crop. The paper flips it, and for DFDC also imitates that set's damage."""
+
+from dataclasses import dataclass
+
+import cv2
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    dfdc: bool = False
+    shift: float = 0.0
+
+    def __call__(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if rng.random() < 0.5:
+            pixels = cv2.flip(pixels, 1)
+        if reach := round(self.shift * len(pixels)):
+            # By whole pixels: resampling would blur the very textures that give a fake away.
+            top, left = rng.integers(2 * reach + 1, size=2)
+            padded = cv2.copyMakeBorder(pixels, reach, reach, reach, reach, cv2.BORDER_REFLECT)
+            pixels = padded[top : top + len(pixels), left : left + len(pixels)].copy()
+        return _damage(pixels, rng) if self.dfdc else pixels
+
+
+def _damage(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    if rng.random() < 0.5:
+        hsv = cv2.cvtColor(pixels, cv2.COLOR_RGB2HSV).astype(np.int16)
+        hsv[..., 0] = (hsv[..., 0] + rng.integers(-20, 21)) % 180
+        hsv[..., 1] += rng.integers(-30, 31)
+        pixels = cv2.cvtColor(_bytes(hsv), cv2.COLOR_HSV2RGB)
+    if rng.random() < 0.5:
+        contrast, brightness = rng.uniform(-0.2, 0.2, 2)
+        pixels = _bytes(np.arange(256) * (1 + contrast) + 255 * brightness).take(pixels)
+    if rng.random() < 0.3:
+        pixels = _bytes(pixels + rng.uniform(3, 7) * rng.standard_normal(pixels.shape, np.float32))
+    if rng.random() < 0.3:
+        pixels = _blur_or_compress(pixels, rng)
+    if rng.random() < 0.1:
+        pixels = cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+    return pixels
+
+
+def _blur_or_compress(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    if rng.random() < 0.5:
+        taps = int(rng.choice([3, 5, 7]))
+        return cv2.GaussianBlur(pixels, (taps, taps), 0)
+    quality = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(65, 81))]
+    decoded = cv2.imdecode(cv2.imencode(".jpg", pixels[..., ::-1], quality)[1], cv2.IMREAD_COLOR)
+    assert decoded is not None
+    return decoded[..., ::-1].copy()
+
+
+def _bytes(values: np.ndarray) -> np.ndarray:
+    return values.round().clip(0, 255).astype(np.uint8)

@@ -1,0 +1,127 @@
+"""timm's EfficientNets and Xception, and a tiny network, each cut into named stages."""
+
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.errors import require
+
+from .cpu_layers import DepthwiseConv, PointwiseConv
+
+STOCHASTIC_DEPTH = 0.2
+# For each stage of the tiny network: its stride, and its inner and outer widths.
+_TINY_STAGES = ((1, 16, 16), (2, 32, 16), (2, 48, 32), (2, 64, 48), (1, 64, 48))
+
+
+class Backbone(nn.ModuleDict):
+    """The stem `b0`, the stages from `b1` on, and `final`."""
+
+    def forward(self, images: Tensor, taps: Collection[str]) -> list[Tensor]:
+        """The outputs of the stages that `taps` names, in its order."""
+        outputs, features = {}, images
+        for name, stage in self.items():
+            features = stage(features)
+            if name in taps:
+                outputs[name] = features
+        return [outputs[name] for name in taps]
+
+    def channels(self, name: str, option: str = "") -> int:
+        require(
+            name in self, f"{option}: this backbone has no {name}. Choose from {', '.join(self)}."
+        )
+        return [m for m in self[name].modules() if isinstance(m, nn.BatchNorm2d)][-1].num_features
+
+    def cut_after(self, name: str) -> "Backbone":
+        return Backbone(OrderedDict(list(self.items())[: list(self).index(name) + 1]))
+
+
+class EvenlyPaddedConv(nn.Conv2d):
+    """Stride 2 with TensorFlow's padding for even sizes, which the authors use for every size."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        total = self.kernel_size[0] - 2
+        return super().forward(F.pad(features, (total // 2, total - total // 2) * 2))
+
+
+class SqueezeExcite(nn.Module):
+    """timm's, but with a sum: a mean's gradient is written out in full, in the wrong layout."""
+
+    def __init__(self, conv_reduce: nn.Module, conv_expand: nn.Module) -> None:
+        super().__init__()
+        self.conv_reduce, self.conv_expand = conv_reduce, conv_expand
+
+    def forward(self, features: Tensor) -> Tensor:
+        sums = features.sum((2, 3), keepdim=True, dtype=torch.float32)
+        means = (sums / (features.shape[2] * features.shape[3])).to(features.dtype)
+        return features * self.conv_expand(F.silu(self.conv_reduce(means))).sigmoid()
+
+
+def timm_name(name: str) -> str:
+    """The EfficientNets' weights are AdvProp's, which expect input in [-1, 1]."""
+    return "legacy_xception.tf_in1k" if name == "xception" else f"tf_{name}.ap_in1k"
+
+
+def build_backbone(name: str) -> Backbone:
+    stages = _tiny() if name == "tiny" else _xception() if name == "xception" else _efficient(name)
+    names = [*(f"b{number}" for number in range(len(stages) - 1)), "final"]
+    return Backbone(OrderedDict(zip(names, stages, strict=True)))
+
+
+def _efficient(name: str) -> list[nn.Module]:
+    import timm
+    from timm.layers import BatchNormAct2d, Conv2dSame
+
+    net: Any = timm.create_model(timm_name(name), drop_path_rate=STOCHASTIC_DEPTH, num_classes=0)
+    for path, layer in reversed(list(net.named_modules())):  # parts before what holds them
+        if isinstance(layer, Conv2dSame):
+            net.set_submodule(path, _as(EvenlyPaddedConv, layer))
+        elif isinstance(layer, nn.Conv2d) and layer.kernel_size != (3, 3):
+            net.set_submodule(
+                path, _as(PointwiseConv if layer.groups == 1 else DepthwiseConv, layer)
+            )
+        elif path.endswith(".se"):
+            net.set_submodule(path, SqueezeExcite(layer.conv_reduce, layer.conv_expand))
+        elif isinstance(layer, BatchNormAct2d):
+            # Kept as one layer, it would lose its activation when BN is synchronised.
+            norm = nn.BatchNorm2d(layer.num_features, layer.eps)
+            act = layer.act if isinstance(layer.act, nn.Identity) else nn.SiLU()
+            net.set_submodule(path, nn.Sequential(OrderedDict(norm=norm, act=act)))
+    stem = nn.Sequential(OrderedDict(conv=net.conv_stem, bn=net.bn1))
+    return [stem, *net.blocks, nn.Sequential(OrderedDict(conv=net.conv_head, bn=net.bn2))]
+
+
+def _as(kind: type[nn.Conv2d], layer: Any) -> nn.Conv2d:
+    geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
+    conv = kind(layer.in_channels, layer.out_channels, *geometry)
+    conv.weight, conv.bias = layer.weight, layer.bias
+    return conv
+
+
+def _xception() -> list[nn.Module]:
+    import timm
+
+    net = timm.create_model(timm_name("xception"), num_classes=0)
+
+    def convolutions(*numbers: int) -> nn.Module:
+        names = [f"{kind}{number}" for number in numbers for kind in ("conv", "bn", "act")]
+        return nn.Sequential(OrderedDict((name, net.get_submodule(name)) for name in names))
+
+    blocks = [net.get_submodule(f"block{number}") for number in range(1, 13)]
+    return [convolutions(1, 2), *blocks, convolutions(3, 4)]
+
+
+def _tiny() -> list[nn.Module]:
+    def layer(inputs: int, outputs: int, kernel: int, stride: int = 1) -> list[nn.Module]:
+        conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+        return [conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+
+    stages, width = [layer(3, 16, 3, stride=2)], 16
+    for stride, inner, outer in _TINY_STAGES:
+        narrowing = layer(inner, outer, 1)[:2] if inner != outer else []
+        stages.append(layer(width, inner, 3, stride) + narrowing)
+        width = outer
+    return [nn.Sequential(*stage) for stage in (*stages, layer(width, 128, 1))]

@@ -1,0 +1,118 @@
+"""A data set's videos with their labels, and choosing among them."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from common.errors import require, suggest
+from common.logs import log
+from common.seeds import held_out
+
+REAL = "real"
+FAKE = "fake"
+"""The method of fakes whose data set names none."""
+FFPP_METHODS = ("Deepfakes", "Face2Face", "FaceSwap", "NeuralTextures", "FaceShifter")
+SPLITS = ("train", "val", "test")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    """Unique in its data set: the method, then the video, as in `Deepfakes/000_003`."""
+    path: Path
+    """The video, or the folder of its crops, or a single crop."""
+    method: str
+    source: str
+    """Names the real video that this one was made from, or itself."""
+    split: str | None = None
+    mask: Path | None = None
+    """A video that is white where this one was altered."""
+
+    @property
+    def is_fake(self) -> bool:
+        return self.method != REAL
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    root: Path
+    entries: list[Entry]
+    layout: str = "folders"
+    """The data set that the videos came from, or `folders`."""
+    compression: str | None = None
+    crops: dict[str, Any] | None = None
+    """How prepare.py cropped the faces; None if it did not."""
+    absent: tuple[Entry, ...] = ()
+    """Videos that belong here and have no crops."""
+    split: str | None = None
+    """The part that was chosen."""
+
+    def __str__(self) -> str:
+        return str(self.root) if self.split is None else f"the {self.split} split of {self.root}"
+
+    @property
+    def methods(self) -> list[str]:
+        """The methods of its fakes: FaceForensics++'s in their usual order, then any others."""
+        present = {entry.method for entry in self.entries} - {REAL}
+        known = [method for method in FFPP_METHODS if method in present]
+        return known + sorted(present - set(known))
+
+    def describe(self) -> str:
+        counts = Counter(entry.method for entry in self.entries)
+        videos = ", ".join(f"{counts[method]:,} {method}" for method in (REAL, *self.methods))
+        return f"{self} ({videos}{f'; {self.compression}' if self.compression else ''})"
+
+    def with_entries(self, entries: list[Entry], **changes: Any) -> Self:
+        return dataclasses.replace(self, entries=entries, **changes)
+
+    def only_split(self, split: str, option: str) -> Self:
+        present = [name for name in SPLITS if any(entry.split == name for entry in self.entries)]
+        require(
+            split in present,
+            f"{self.root} has no {split} split. Pass {option} {' or '.join([*present, 'all'])}.",
+        )
+        return self.with_entries([e for e in self.entries if e.split == split], split=split)
+
+    def only_methods(self, wanted: Sequence[str]) -> Self:
+        if wanted and self.methods == [FAKE]:
+            log.info(f"{self.root} names no methods, so --methods leaves it whole.")
+        if not wanted or self.methods in ([FAKE], []):
+            return self
+        known = {method.lower(): method for method in self.methods}
+        for name in wanted:
+            require(
+                name.lower() in known,
+                f"--methods: {self} has no {name} fakes.{suggest(name, self.methods)} "
+                f"Choose from {', '.join(self.methods)}.",
+            )
+        kept = {REAL, *(known[name.lower()] for name in wanted)}
+        return self.with_entries([entry for entry in self.entries if entry.method in kept])
+
+    def hold_out(self, fraction: float) -> tuple[Self, Self]:
+        """The videos to train on, and those to validate on. A fake stays with its original."""
+        kinds: dict[str, set[bool]] = {}
+        for entry in self.entries:
+            kinds.setdefault(entry.source, set()).add(entry.is_fake)
+        held = set()
+        # Where names do not link fakes to originals, this still holds back some of each class.
+        for kind in ({False, True}, {False}, {True}):
+            sources = sorted(source for source in kinds if kinds[source] == kind)
+            mask = held_out(len(sources), fraction)
+            held |= {source for source, chosen in zip(sources, mask, strict=True) if chosen}
+        training = [entry for entry in self.entries if entry.source not in held]
+        validation = [entry for entry in self.entries if entry.source in held]
+        return (
+            self.with_entries(training, split=f"--val-fraction {fraction} training"),
+            self.with_entries(validation, split=f"--val-fraction {fraction} validation", absent=()),
+        )
+
+    def require_both_classes(self) -> None:
+        for is_fake, kind in ((False, REAL), (True, FAKE)):
+            require(
+                any(entry.is_fake == is_fake for entry in self.entries),
+                f"There is no {kind} video in {self}, and both classes are needed. "
+                "Add some, or choose another split.",
+            )

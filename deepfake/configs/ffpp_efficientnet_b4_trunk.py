@@ -1,0 +1,3 @@
+# Another first stage: only the layers up to the textures. We have not run it at full scale.
+base = "ffpp_efficientnet_b4_backbone.py"
+network = "trunk"

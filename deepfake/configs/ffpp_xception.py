@@ -1,0 +1,5 @@
+# The second stage on Xception. Start it with --init from a run of ffpp_xception_backbone.py.
+# We have not run it at full scale.
+base = "ffpp_efficientnet_b4.py"
+backbone = "xception"
+feature_layer = "b1"

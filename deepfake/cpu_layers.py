@@ -1,0 +1,100 @@
+"""Convolutions that train faster on CPUs. Anywhere else they are torch's own."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn import grad
+
+_CHANNELS_AT_ONCE = 32
+
+
+class GroupedConv(nn.Conv2d):
+    """Keeps the size of its input."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, groups: int) -> None:
+        super().__init__(inputs, outputs, kernel, padding=kernel // 2, groups=groups)
+
+    def forward(self, features: Tensor) -> Tensor:
+        if _trains_eagerly_on_cpu(self, features):
+            return _SlicedBackward.apply(features, self.weight, self.bias, self.groups)
+        return super().forward(features)
+
+
+class PointwiseConv(nn.Conv2d):
+    """1 × 1. In the channels_last layout it is a matrix product, which reorders no weights."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if _trains_eagerly_on_cpu(self, features):
+            product = F.linear(features.movedim(1, -1), self.weight.flatten(1), self.bias)
+            return product.movedim(-1, 1)
+        return super().forward(features)
+
+
+class DepthwiseConv(nn.Conv2d):
+    """Stride 1 and no bias; keeps the size of its input. It pays from 5 × 5 on."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        if _trains_eagerly_on_cpu(self, features):
+            return _ConvolvedBackward.apply(features, self.weight)
+        return super().forward(features)
+
+
+def _trains_eagerly_on_cpu(layer: nn.Module, features: Tensor) -> bool:
+    is_eager = not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
+    return layer.training and features.is_cpu and is_eager
+
+
+class _ConvolvedBackward(torch.autograd.Function):
+    """Both gradients of a depthwise convolution are such convolutions, whose kernels are quick."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(features, weight)
+        ctx.geometry = {"padding": weight.shape[2] // 2, "groups": len(weight)}
+        return F.conv2d(features, weight, **ctx.geometry)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        features, weight = ctx.saved_tensors
+        of_each_image = [
+            F.conv2d(image, its_gradient[:, None], **ctx.geometry)
+            for image, its_gradient in zip(features.split(1), gradient, strict=True)
+        ]
+        of_weight = torch.cat(of_each_image).sum(0)[:, None]
+        return F.conv2d(gradient, weight.flip(2, 3), **ctx.geometry), of_weight
+
+
+class _SlicedBackward(torch.autograd.Function):
+    """Finds the weights' gradient from a few channels at a time, which then stay in the cache."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor, groups: int) -> Tensor:
+        ctx.save_for_backward(features, weight)
+        ctx.groups, ctx.padding = groups, weight.shape[2] // 2
+        return F.conv2d(features, weight, bias, padding=ctx.padding, groups=groups)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        features, weight = ctx.saved_tensors
+        gradient = _packed(gradient)
+        of_features = of_weight = None
+        if ctx.needs_input_grad[0]:
+            geometry = ([1, 1], [ctx.padding] * 2, [1, 1], False, [0, 0], ctx.groups)
+            of_features, _, _ = torch.ops.aten.convolution_backward(
+                gradient, features, weight, None, *geometry, [True, False, False]
+            )
+        if ctx.needs_input_grad[1]:
+            of_weight = torch.empty_like(weight)
+            groups = (features.chunk(ctx.groups, 1), gradient.chunk(ctx.groups, 1))
+            for inputs, outputs, rows in zip(*groups, of_weight.chunk(ctx.groups), strict=True):
+                outputs = _packed(outputs)
+                slices = (inputs.split(_CHANNELS_AT_ONCE, 1), rows.split(_CHANNELS_AT_ONCE, 1))
+                for some, part in zip(*slices, strict=True):
+                    part[:] = grad.conv2d_weight(_packed(some), part.shape, outputs, 1, ctx.padding)
+        return of_features, of_weight, gradient.sum((0, 2, 3)), None
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last)

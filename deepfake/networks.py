@@ -1,0 +1,105 @@
+"""The multi-attentional network, and the two simpler ones that pretrain its parts."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from .attention import AttentionMaps, pool, pool_groups, resize
+from .backbones import Backbone
+from .independence import IndependenceLoss, regional_features, standardise
+from .texture import TextureEnhancement
+
+HIDDEN = 256
+
+
+class Details(NamedTuple):
+    logits: Tensor
+    """B × classes. Class 0 is real."""
+    attention: Tensor
+    """B × M × H × W."""
+    texture: Tensor
+    """The texture matrix, B × M × N."""
+    regional: Tensor
+    """The features of the independence and match losses, B × M × N."""
+
+
+class MultiAttentionNetwork(nn.Module):
+    def __init__(
+        self,
+        backbone: Backbone,
+        feature_layer: str = "b2",
+        attention_layer: str = "b5",
+        maps: int = 4,
+        classes: int = 2,
+        dropout: float = 0.5,
+        map_dropout: float = 0.25,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.taps = backbone, (feature_layer, attention_layer, "final")
+        self.map_dropout = map_dropout
+        channels = backbone.channels(feature_layer, "--feature-layer")
+        deep_channels = backbone.channels(attention_layer, "--attention-layer")
+        self.attention = AttentionMaps(deep_channels, maps)
+        self.texture = TextureEnhancement(channels, maps)
+        self.project_texture = nn.Sequential(
+            *(nn.Linear(maps * channels, HIDDEN), nn.Hardswish()),
+            *(nn.Linear(HIDDEN, HIDDEN), nn.Hardswish()),
+        )
+        self.project_global = nn.Sequential(
+            nn.Dropout(dropout), nn.Linear(backbone.channels("final"), HIDDEN), nn.Hardswish()
+        )
+        self.classifier = nn.Sequential(
+            nn.Linear(2 * HIDDEN, HIDDEN), nn.Hardswish(), nn.Linear(HIDDEN, classes)
+        )
+        self.independence = IndependenceLoss(maps, channels)
+
+    def forward(self, images: Tensor, details: bool = False) -> Tensor | Details:
+        """RGB in [-1, 1] to logits, or to the `Details` that the losses and pictures need."""
+        shallow, deep, final = self.backbone(images, self.taps)
+        attention = self.attention(deep)
+        textures, means = self.texture(shallow, attention.shape[2:], attention)
+        texture = F.normalize(pool_groups(textures, resize(attention, textures.shape[2:])), dim=2)
+
+        kept = F.dropout(torch.ones_like(texture[..., :1]), self.map_dropout, self.training)
+        weights = (attention * kept[..., None]).sum(1, keepdim=True)
+        weights = resize(weights, final.shape[2:]) + 1e-8
+        overall = pool(final, weights / weights.sum((2, 3), keepdim=True))[:, 0]
+        both = [self.project_texture((texture * kept).flatten(1)), self.project_global(overall)]
+        logits = self.classifier(torch.cat(both, dim=1))
+        if not details:
+            return logits
+        return Details(logits, attention, texture, regional_features(standardise(means), attention))
+
+
+class PlainClassifier(nn.Module):
+    """The backbone alone: the first stage of training, and the paper's baseline."""
+
+    def __init__(self, backbone: Backbone, classes: int = 2, dropout: float = 0.5) -> None:
+        super().__init__()
+        self.backbone, self.dropout = backbone, nn.Dropout(dropout)
+        self.plain_classifier = nn.Linear(backbone.channels("final"), classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        (final,) = self.backbone(images, ["final"])
+        return self.plain_classifier(self.dropout(final.mean((2, 3))))
+
+
+class Trunk(nn.Module):
+    """The backbone up to the feature layer, and one texture group without attention."""
+
+    def __init__(self, backbone: Backbone, feature_layer: str = "b2", classes: int = 2) -> None:
+        super().__init__()
+        channels = backbone.channels(feature_layer, "--feature-layer")
+        self.backbone, self.feature_layer = backbone.cut_after(feature_layer), feature_layer
+        self.texture = TextureEnhancement(channels, groups=1)
+        self.trunk_classifier = nn.Linear(channels, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        (shallow,) = self.backbone(images, [self.feature_layer])
+        textures, _ = self.texture(shallow, [max(1, side // 5) for side in shallow.shape[2:]])
+        return self.trunk_classifier(textures.mean((2, 3)))
+
+
+Network = MultiAttentionNetwork | PlainClassifier | Trunk

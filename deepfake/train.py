@@ -1,0 +1,133 @@
+"""Train a multi-attentional deepfake detector, or one of the networks that pretrain it."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+from common.config import answer_help, load_config
+
+from .options import Config
+
+if __name__ == "__main__":
+    answer_help(Config)  # before the slow imports
+
+import dataclasses
+
+import torch
+
+from common import schedules
+from common.inference import Inference
+from common.logs import log
+from common.results import join_sets, name_sets
+from common.run import Run
+from common.script import run_script
+
+from .augmentation import Augmentation
+from .catalogue import Catalogue
+from .dataset import EvaluationFrames, TrainingFrames, class_names, refuse_shared_videos
+from .demo import demo_data
+from .freezing import freeze
+from .losses import loss_terms
+from .model import build_network, build_normalize, init_network
+from .networks import MultiAttentionNetwork
+from .scoring import score
+from .selection import Selection
+
+
+def train(cfg: Config) -> None:
+    with Run(cfg) as run:
+        videos, validation_sets = open_data(cfg)
+        classes = class_names(videos, cfg.classes)
+        augmentation = Augmentation(cfg.augmentation == "dfdc", cfg.shift)
+        sampling = (cfg.frames_per_video, cfg.frame_stride)
+        loader = run.loader(
+            TrainingFrames(videos, classes, cfg.input_size, *sampling, augmentation)
+        )
+
+        model = build_network(cfg)
+        if not run.resumed:
+            init_network(model, cfg.backbone, cfg.pretrained, cfg.init)
+        model = run.prepare(model, sync_bn=cfg.sync_bn)
+        freeze(model, cfg.freeze)
+        optimizer = torch.optim.AdamW(
+            [parameter for parameter in model.parameters() if parameter.requires_grad],
+            betas=cfg.betas,
+            weight_decay=cfg.weight_decay,
+            fused=True,
+        )
+        schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
+        run.restore(model=model, optimizer=optimizer)
+        run.attach(class_names=classes, crops=videos.crops)
+
+        normalize = build_normalize().to(run.device)
+        inference = Inference(run.device, 32, cfg.workers, cfg.skip_unreadable)
+        agda = cfg.agda if cfg.augmented_weight else None
+        weights = {
+            "class_loss": cfg.class_weight,
+            "independence_loss": cfg.independence_weight,
+            "augmented_loss": cfg.augmented_weight,
+            "match_loss": cfg.match_weight,
+        }
+
+        for step in run.steps(loader):
+            schedules.set_lr(optimizer, schedule(step.index))
+            if isinstance(model, MultiAttentionNetwork):
+                model.independence.alpha.fill_(cfg.alpha * cfg.alpha_decay**step.epoch)
+                run.log(alpha=model.independence.alpha)
+            for pixels, labels in step.micro_batches():
+                with run.autocast():
+                    terms, logits = loss_terms(model, normalize(pixels), labels, agda)
+                loss = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
+                run.backward(loss)
+                run.log(loss=loss, **terms, accuracy=(logits.argmax(1) == labels).float().mean())
+            run.update(optimizer)
+            run.log(lr=schedule(step.index))
+
+            if step.validates:
+                with run.evaluating(model):
+                    scored = {n: score(model, s, inference) for n, s in validation_sets.items()}
+                run.report(join_sets({name: one.summary() for name, one in scored.items()}))
+
+
+def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
+    assert cfg.data is not None
+    selection = Selection(
+        split=cfg.split,
+        usual_split="train",
+        split_files=cfg.split_files,
+        compression=cfg.compression,
+        methods=cfg.methods,
+        image_root=cfg.image_root,
+    )
+    videos = selection.open_crops(cfg.data)
+    selection = dataclasses.replace(
+        selection, split=cfg.val_split, usual_split="val", split_option="--val-split"
+    )
+    unseen = {name: selection.open_crops(path) for name, path in name_sets(cfg.val_data).items()}
+    if cfg.val_fraction:
+        videos, unseen["unseen"] = videos.hold_out(cfg.val_fraction)
+        videos.require_both_classes()
+    log.info(f"Training on {videos.describe()}.")
+    for one in unseen.values():
+        refuse_shared_videos(videos, one)
+        log.info(f"Validating on {one.describe()}.")
+    sampling = (cfg.input_size, cfg.val_frames_per_video)
+    return videos, {name: EvaluationFrames(one, *sampling) for name, one in unseen.items()}
+
+
+def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
+    warmup = min(round(cfg.warmup_epochs * steps_per_epoch), total // 2)
+    falling = {
+        "step": schedules.exponential(cfg.lr, 0.5, cfg.halve_every * steps_per_epoch),
+        "cosine": schedules.cosine(cfg.lr, total, start=warmup),
+    }
+    return schedules.with_warmup(falling[cfg.schedule], warmup)
+
+
+if __name__ == "__main__":
+    run_script(lambda: train(load_config(Config, demo_data)))
