@@ -16,16 +16,14 @@ if __spec__ is None:  # started by path
 
 import gzip
 import json
-import os
 import statistics
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 from PIL import Image
 
-from common.errors import UserError, require
+from common.errors import require
 from common.files import write_json, write_text
 from common.flags import parse_flags
 from common.images import write_image
@@ -33,7 +31,8 @@ from common.logs import log
 from common.ranks import cores_per_rank
 from common.script import run_script
 
-SCRIPTS = Path(__file__).resolve().parents[1] / "relabel"
+from .scripts import run
+
 ITEMS = (
     "t-shirt",
     "trouser",
@@ -94,14 +93,6 @@ def write_collages(data: Path, source: str, count: int, folder: Path) -> None:
         write_image(folder / ITEMS[labels[number]] / f"{number:05d}.png", canvas)
 
 
-def run(name: str, *flags: object, threads: int) -> None:
-    command = [sys.executable, str(SCRIPTS / name), *map(str, flags)]
-    variables = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    if done.returncode:
-        raise UserError(f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
-
-
 def main(options: Options) -> None:
     require(options.seeds >= 2, "--seeds must be at least 2, to give a spread.")
     out, cores = options.out, cores_per_rank()
@@ -112,14 +103,23 @@ def main(options: Options) -> None:
 
     def train(name: str, recipe: str, *flags: object, threads: int = 1) -> float:
         data = ["--data", out / "train", "--val-data", out / "test", "--validate-every", 10**9]
-        run("train.py", "--cfg", out / recipe, *data, "--out", out / name, *flags, threads=threads)
+        flags = ("--cfg", out / recipe, *data, "--out", out / name, *flags)
+        run("relabel/train.py", *flags, threads=threads)
         top1 = json.loads((out / name / "summary.json").read_text())["last"]["top1"]
         log.info(f"{name}: top-1 {top1:.4f}")
         return top1
 
     result: dict[str, object] = {"teacher": train("teacher", "teacher.py", threads=cores)}
     teacher = ["--teacher", out / "teacher/checkpoints/last.pt", "--size", SIDE]
-    run("prepare.py", "--data", out / "train", *teacher, "--out", out / "maps", threads=cores)
+    run(
+        "relabel/prepare.py",
+        "--data",
+        out / "train",
+        *teacher,
+        "--out",
+        out / "maps",
+        threads=cores,
+    )
 
     kinds = {"single": [], "relabel": ["--label-maps", out / "maps"]}
     with ThreadPoolExecutor(cores) as pool:

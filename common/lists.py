@@ -99,8 +99,10 @@ def read_labelled_list(
     return files
 
 
-def labelled_rows(path: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[int, str, str]]:
-    """The line number, path and label of each row of a list.
+def labelled_rows(
+    path: Path, suffixes: tuple[str, ...], *, label_optional: bool = False
+) -> Iterator[tuple[int, str, str]]:
+    """The line number, path and label of each row of a list. A label that may lack is "".
 
     A path may hold spaces and separators, so it is found by its ending, one of `suffixes`.
     """
@@ -118,6 +120,8 @@ def labelled_rows(path: Path, suffixes: tuple[str, ...]) -> Iterator[tuple[int, 
                 columns = _named_columns(split_fields(line))
                 continue
             entry = _by_columns(line, columns) if columns else _by_ending(line, row)
+            if label_optional and not (entry or columns):
+                entry = line.rstrip(' \t,;|"').lstrip('"'), ""
             if not (entry and entry[0].lower().endswith(suffixes)):
                 raise UserError(
                     f"{path}, line {number}: cannot read `{line[:120]}`. Write a file's path and "

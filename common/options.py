@@ -30,6 +30,8 @@ class CommonConfig:
 
     TASK: ClassVar[str]
     """Names the task in its checkpoints. A copied folder keeps it."""
+    DEFAULT_RECIPE: ClassVar[str] = "cfg.py"
+    """The recipe used without --cfg, in the task's folder."""
     METRICS: ClassVar[dict[str, Literal["max", "min"]]] = {"loss": "min"}
     """The validation metrics that can pick `best.pt`, and which way is better."""
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(

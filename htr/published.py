@@ -40,7 +40,7 @@ def network_state(stored: Any, path: Path) -> dict[str, Tensor]:
 
 def rename(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     blocks = {int(match[1]) for key in state if (match := re.match(r"Gatesq\.(\d+)\.sq\.", key))}
-    renamed = {}
+    renamed: dict[str, Tensor] = {}
     for key, tensor in state.items():
         module, *ending = key.rsplit(".", 2)
         modules, name = _our_modules(module, blocks), _ENDINGS.get(".".join(ending))

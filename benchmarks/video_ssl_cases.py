@@ -1,0 +1,111 @@
+"""The video task's benchmarks, at the paper's sizes."""
+
+import multiprocessing
+from pathlib import Path
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.data import Draw
+from video_ssl.augmentation import Augmentation
+from video_ssl.catalogue import Catalogue
+from video_ssl.dataset import TrainingClips
+from video_ssl.features import clip_shape
+from video_ssl.goca import SwappedPrediction
+from video_ssl.options import Config
+from video_ssl.preparation import Preparation
+from video_ssl.retrieval import nearest
+
+from . import video_ssl_plain as plain
+from .measure import Case
+
+
+def video_clips(device: torch.device, scratch: Path) -> Case:
+    """Six augmented RGB clips from a prepared 10-second video, eight times, on one core."""
+    torch.set_num_threads(1)
+    cv2.setNumThreads(0)
+    rng, cfg, length = np.random.default_rng(0), Config(), 250
+    scene = cv2.resize(rng.integers(256, size=(32, 64, 3), dtype=np.uint8), (1024, 512))
+    frames = (np.ascontiguousarray(scene[t // 2 :, t:][:256, :340]) for t in range(length))
+    path = Preparation(scratch, 256, None).add_video("pan", frames, 25)
+    shape, chances, groups = clip_shape(cfg), Augmentation(), [(2, 32), (4, 16)]
+    clips = TrainingClips(
+        Catalogue.of(path.parent, {path.name: ""}), ["rgb"], groups, shape, chances
+    )
+
+    def load_plainly(rng: np.random.Generator) -> list[Tensor]:
+        video = plain.decode_whole(path)
+        drawn = [chances.draw_clip(shape, n, len(video), rng) for c, n in groups for _ in range(c)]
+        cut = (plain.cut_in_float(video, clip, cfg.crop_size) for clip in drawn)
+        return [plain.recolor_in_float(frames, chances, rng) for frames in cut]
+
+    def load(rng: np.random.Generator) -> list[np.ndarray]:
+        return [clip for group in clips.load(Draw(0, 0, rng))[0]["rgb"] for clip in group]
+
+    def check(expected: list[list[Tensor]], actual: list[list[np.ndarray]]) -> None:
+        for one, other in zip(expected, actual, strict=True):
+            for want, got in zip(one, other, strict=True):
+                # The windows lie up to half a pixel apart.
+                assert np.abs(255 * want.movedim(1, 3).numpy() - got).mean() < 8
+
+    return Case(
+        lambda: [load_plainly(np.random.default_rng(seed)) for seed in range(8)],
+        lambda: [load(np.random.default_rng(seed)) for seed in range(8)],
+        check,
+        repeats=3,
+    )
+
+
+def _assign(batched: bool, scores: Tensor) -> Tensor:
+    assign = SwappedPrediction("guided").targets if batched else plain.guided_targets
+    return [assign(scores) for _ in range(100)][-1]
+
+
+def _join_ranks(rank: int, store: Path) -> Tensor:
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", store=dist.FileStore(str(store), 2), rank=rank, world_size=2)
+    torch.manual_seed(0)
+    prototypes = F.normalize(torch.randn(1000, 128), dim=1)
+    return F.normalize(torch.randn(2, 2, 2, 10, 128), dim=-1)[rank] @ prototypes.T
+
+
+def _second_rank(store: Path, orders: Any) -> None:
+    scores = _join_ranks(1, store)
+    while True:
+        _assign(orders.get(), scores)
+
+
+def video_sinkhorn(device: torch.device, scratch: Path) -> Case:
+    """A hundred steps' guided assignments, on 2 CPU ranks of 10 videos, with 1,000 prototypes."""
+    context = multiprocessing.get_context("spawn")
+    orders = context.SimpleQueue()
+    context.Process(target=_second_rank, args=(scratch / "store", orders), daemon=True).start()
+    scores = _join_ranks(0, scratch / "store")
+
+    def on_both_ranks(batched: bool) -> Tensor:
+        orders.put(batched)
+        return _assign(batched, scores)
+
+    return Case(
+        lambda: on_both_ranks(False), lambda: on_both_ranks(True), torch.testing.assert_close
+    )
+
+
+def video_retrieval(device: torch.device, scratch: Path) -> Case:
+    """The 50 nearest of 240,000 videos for 20,000 queries. Features of 128 keep it short."""
+    gallery, queries = F.normalize(torch.randn(260_000, 128, device=device)).split(240_000)
+
+    def in_large_blocks() -> Tensor:  # all at once would take 19 GB
+        return torch.cat([(some @ gallery.T).topk(50).values for some in queries.split(2000)]).cpu()
+
+    return Case(
+        in_large_blocks, lambda: nearest(queries, gallery, 50)[0], torch.testing.assert_close, 1
+    )
+
+
+CASES = [video_clips, video_sinkhorn, video_retrieval]

@@ -1,0 +1,204 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from common.config import config_from_recipe, load_config
+from common.errors import UserError
+from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, summary
+from video_ssl.finetune import finetune
+from video_ssl.options import Config, FinetuneConfig
+from video_ssl.train import build_schedule
+
+from .conftest import SMALL, evaluate_here, predict_here, train_here
+
+STATE = ("model", "queue", "optimizer")
+
+
+def test_three_ranks_resume_exactly_with_the_queue_and_on_another_number(videos, tmp_path):
+    def flags(out, *more):
+        options = ["--steps", 7, "--log-every", 1, "--queue-length", 20, "--learn-prototypes"]
+        data = ["--data", videos, "--val-data", videos, "--reverse", 0.5]
+        return [*SMALL, *data, *options, "--out", tmp_path / out, *more]
+
+    run("video_ssl/train.py", *flags("straight"), ranks=3)
+    run("video_ssl/train.py", *flags("resumed", "--max-steps", 4), ranks=3)
+    shutil.copytree(tmp_path / "resumed", tmp_path / "on_one")
+    run("video_ssl/train.py", *flags("resumed"), ranks=3)
+    straight = checkpoint(tmp_path / "straight")
+    assert_same_bits(checkpoint(tmp_path / "resumed"), straight, *STATE)
+    assert history(tmp_path / "resumed") == history(tmp_path / "straight")
+    assert straight["queue"]["embeddings"].shape[:3] == (2, 2, 18)
+
+    before = checkpoint(tmp_path / "on_one")["queue"]["embeddings"]
+    train_here(*flags("on_one", "--max-steps", 5))
+    after = checkpoint(tmp_path / "on_one")["queue"]["embeddings"]
+    assert torch.equal(after[:, :, 6:], before[:, :, :12])
+
+
+@pytest.mark.parametrize("mode", ["rgb", "flow", "average", "mixed", "independent"])
+def test_every_mode_trains_its_backbones_and_is_scored(videos, tmp_path, mode):
+    flags = ["--data", videos, "--mode", mode, "--queue-length", 6, "--steps", 2, "--out", tmp_path]
+    train_here(*flags, "--max-steps", 0)
+    before = checkpoint(tmp_path)["model"]
+    train_here(*flags)
+    after = checkpoint(tmp_path)["model"]
+    assert [name for name in before if torch.equal(before[name], after[name])] == ["prototypes"]
+    backbones = {name.split(".")[1] for name in after if name.startswith("backbones")}
+    assert backbones == ({mode} if mode in ("rgb", "flow") else {"rgb", "flow"})
+    assert (
+        0 <= evaluate_here(tmp_path / "checkpoints/last.pt", tmp_path, "--data", videos)["nmi"] <= 1
+    )
+
+
+def test_guidance_queue_and_prototypes_wait_for_their_epochs(videos, tmp_path):
+    def losses(name, *flags):
+        train_here(
+            "--data", videos, "--epochs", 2, "--log-every", 1, "--out", tmp_path / name, *flags
+        )
+        return [row["loss"] for row in history(tmp_path / name)]
+
+    plain = losses("plain", "--mode", "independent")
+    epoch = len(plain) // 2
+    for name, flags, first_change in (
+        ("guided", ["--guidance-epoch", 1], epoch),
+        ("queue", ["--mode", "independent", "--queue-length", 6, "--queue-epoch", 1], epoch + 1),
+        ("learned", ["--mode", "independent", "--learn-prototypes"], epoch + 1),
+    ):
+        assert np.flatnonzero(np.not_equal(losses(name, *flags), plain))[0] == first_change
+    lengths = checkpoint(tmp_path / "learned")["model"]["prototypes"].norm(dim=1)
+    torch.testing.assert_close(lengths, torch.ones(5))
+
+
+def test_a_run_starts_from_given_weights_and_prototypes(videos, trained, tmp_path):
+    np.save(tmp_path / "p.npy", 3 * np.eye(5, 32))
+    start = ["--init", trained, "--prototype-file", tmp_path / "p.npy", "--max-steps", 0]
+    train_here("--data", videos, *start, "--out", tmp_path)
+    expected = torch.load(trained)["model"] | {"prototypes": torch.eye(5, 32)}
+    torch.testing.assert_close(dict(checkpoint(tmp_path)["model"]), dict(expected))
+
+
+def test_unlabelled_videos_get_label_free_metrics_and_the_warnings(videos, tmp_path, caplog):
+    (flat := tmp_path / "flat").mkdir()
+    for number in range(8):  # copies of one video, which no training tells apart
+        shutil.copy(videos / "videos/test/rising/rising_00.mp4", flat / f"{number}.mp4")
+    still = ["--long-frames", 16, "--crop-size", 32, "--short-side", 32, 32, "--flip", 0]
+    still += ["--color-jitter", 0, "--grey", 0, "--blur", 0, "--log-every", 1]
+    data = ["--data", flat, "--val-fraction", 0.25, "--mode", "rgb", "--prototypes", 7]
+    train_here(*data, *still, "--steps", 1, "--out", tmp_path)
+    last = summary(tmp_path)["last"]
+    assert (last["retrieval"], last["self_retrieval"], last["count"]) == (0.5, 0.5, 2)
+    assert last["effective_rank"] == pytest.approx(1, abs=1e-3)
+    assert "recall_at_1" not in last
+    assert "use only 1 of 7 prototypes: the features may have collapsed" in caplog.text
+    assert "fewer samples than there are prototypes (7)" in caplog.text
+
+
+def test_flow_that_is_missing_or_of_another_method_is_named(videos, trained, tmp_path, caplog):
+    shutil.copytree(videos, copy := tmp_path / "copy")
+    flags = ["--data", copy, "--steps", 2, "--out", tmp_path / "run"]
+    train_here(*flags, "--max-steps", 1)
+    record = copy / "videos_flow/prepared.json"
+    record.write_text(record.read_text().replace("dis", "tvl1"))
+    with pytest.raises(UserError, match=r"dis flow .*, and is now .* tvl1 flow"):
+        train_here(*flags)
+    evaluate_here(trained, tmp_path, "--data", copy)
+    assert "holds tvl1 flow at short side 32, and the model learns from dis flow" in caplog.text
+    (copy / "videos_flow/train/rising/rising_01.mp4").unlink()
+    with pytest.raises(UserError, match=r"1 of the videos .* train/rising/rising_01.*--mode rgb"):
+        train_here(*flags)
+
+
+def finetune_here(*flags):
+    settings = ["--device", "cpu", "--batch-size", "6", "--warmup-epochs", "0"]
+    finetune(load_config(FinetuneConfig, args=[*settings, *map(str, flags)]))
+
+
+def test_fine_tuning_learns_resumes_exactly_and_names_classes(videos, trained, tmp_path):
+    data = [
+        "--data",
+        videos,
+        "--val-data",
+        videos,
+        "--validate-every",
+        99,
+        "--checkpoint-every",
+        99,
+    ]
+    flags = ["--init", trained, *data, "--modality", "flow", "--steps", 20, "--lr", 0.02]
+    finetune_here(*flags, "--out", tmp_path / "straight")
+    finetune_here(*flags, "--out", tmp_path / "resumed", "--max-steps", 4)
+    finetune_here(*flags, "--out", tmp_path / "resumed")
+    stored = checkpoint(tmp_path / "straight")
+    assert_same_bits(checkpoint(tmp_path / "resumed"), stored, "model", "optimizer")
+    backbone, head = (group["lr"] for group in stored["optimizer"]["param_groups"])
+    assert backbone == pytest.approx(head / 10)
+
+    last = tmp_path / "straight/checkpoints/last.pt"
+    metrics = evaluate_here(last, tmp_path, "--data", videos, "--crops", 1)
+    assert metrics["top1"] == summary(tmp_path / "straight")["last"]["top1"] > 0.6
+    assert evaluate_here(last, tmp_path, "--data", videos)["loss"] != metrics["loss"]  # three crops
+    records = predict_here(last, tmp_path, videos / "videos/test")
+    assert np.mean([f"/{each['class']}/" in each["file"] for each in records]) > 0.6
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--data", "videos/train/rising"], "has no labels"),
+        (["--data", "videos/train", "--val-data", "videos/train"], "scored on what it learnt"),
+    ],
+)
+def test_fine_tuning_needs_labels_and_unseen_videos(
+    videos, trained, tmp_path, monkeypatch, flags, message
+):
+    monkeypatch.chdir(videos)
+    with pytest.raises(UserError, match=message):
+        finetune_here("--init", trained, "--out", tmp_path, *flags)
+
+
+def test_the_defaults_are_the_papers_recipe():
+    cfg = config_from_recipe(Config, ROOT / "video_ssl/configs/ucf101.py")
+    schedule, peak = build_schedule(cfg, steps_per_epoch=14, total=7000), 0.15 * 640**0.5
+    rates = [0.3, (0.3 + peak) / 2, peak, (peak + 0.0006) / 2, 0.0006]
+    assert [schedule(step) for step in (0, 70, 140, 3570, 7000)] == pytest.approx(rates)
+
+
+@pytest.mark.slow
+def test_the_demo_learns_to_retrieve_unseen_videos(tmp_path):
+    def recall():
+        data = json.loads((tmp_path / "config.json").read_text())["config"]["data"]
+        flags = ["--data", data, "--clips", 10]
+        return evaluate_here(tmp_path / "checkpoints/last.pt", tmp_path, *flags)["recall_at_1"]
+
+    run("video_ssl/train.py", "--out", tmp_path, "--max-steps", 0)
+    untrained = recall()
+    run("video_ssl/train.py", "--out", tmp_path, ranks=2)
+    assert recall() >= untrained + 0.2
+
+
+@pytest.mark.slow
+def test_the_demo_runs_on_eight_ranks(tmp_path):
+    run("video_ssl/train.py", "--cfg", "video_ssl/cfg.py", "--steps", 3, "--out", tmp_path, ranks=8)
+    assert summary(tmp_path)["status"] == "finished"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["ucf101", "ucf101_s3d", "kinetics400", "unlabelled", "small"])
+def test_a_full_size_network_takes_a_step(videos, tmp_path, recipe):
+    # The paper's clips would need 30 GB on a CPU.
+    brief = ["--batch-size", 2, "--long-frames", 8, "--short-frames", 8, "--short-clips", 1]
+    flags = ["--cfg", ROOT / f"video_ssl/configs/{recipe}.py", "--data", videos, *brief]
+    train_here(*flags, "--max-steps", 1, "--out", tmp_path)
+    assert history(tmp_path)[0]["loss"] > 0
+    shutil.rmtree(tmp_path / "checkpoints")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("more", [["--precision", "fp16"], ["--compile"]])
+def test_training_on_a_gpu_lowers_the_loss(videos, tmp_path, more):
+    train_here("--data", videos, "--out", tmp_path, "--steps", 100, "--device", "cuda", *more)
+    first, *_, last = history(tmp_path)
+    assert last["loss"] < first["loss"]

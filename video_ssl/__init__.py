@@ -1,0 +1,1 @@
+"""GOCA: self-supervised video learning."""

@@ -1,0 +1,51 @@
+"""Networks from a clip (B, C, T, H, W) to its features (B, F)."""
+
+from torch import Tensor, nn
+
+from .options import BackboneName, Pooling
+
+
+class Backbone(nn.Module):
+    def __init__(self, name: BackboneName, channels: int, pooling: Pooling, grid: int) -> None:
+        super().__init__()
+        build = {"r2plus1d_18": _r2plus1d_18, "s3d": _s3d, "tiny": _tiny}[name]
+        self.body, width = build(channels)
+        pool = nn.AdaptiveMaxPool3d if pooling == "max" else nn.AdaptiveAvgPool3d
+        self.pool = pool((1, grid, grid))
+        self.size = width * grid**2
+
+    def forward(self, clips: Tensor) -> Tensor:
+        return self.pool(self.body(clips)).flatten(1)
+
+
+def _r2plus1d_18(channels: int) -> tuple[nn.Module, int]:
+    from torchvision.models.video import r2plus1d_18
+
+    net = r2plus1d_18()
+    _keep_channels(net.stem[0], channels)
+    return nn.Sequential(net.stem, net.layer1, net.layer2, net.layer3, net.layer4), 512
+
+
+def _s3d(channels: int) -> tuple[nn.Module, int]:
+    from torchvision.models.video import s3d
+
+    body = s3d().features
+    for layer in body.modules():
+        if isinstance(layer, nn.BatchNorm3d):
+            layer.momentum = 0.1  # torchvision's 0.001 is too slow from scratch
+    _keep_channels(body[0][0][0], channels)
+    return body, 1024
+
+
+def _tiny(channels: int) -> tuple[nn.Module, int]:
+    layers: list[nn.Module] = []
+    for width, time_stride in ((16, 1), (32, 2), (64, 2)):
+        conv = nn.Conv3d(channels, width, 3, (time_stride, 2, 2), padding=1, bias=False)
+        layers += [conv, nn.BatchNorm3d(width), nn.ReLU(inplace=True)]
+        channels = width
+    return nn.Sequential(*layers), channels
+
+
+def _keep_channels(conv: nn.Conv3d, channels: int) -> None:
+    conv.weight = nn.Parameter(conv.weight.detach()[:, :channels].clone())
+    conv.in_channels = channels

@@ -1,0 +1,118 @@
+"""Cutting clips from a video: the same times and the same window in RGB and in flow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from common.errors import UnreadableSample
+from common.videos import Video
+
+from .flow import FlowSettings, flow_estimator
+
+
+class Clip(NamedTuple):
+    numbers: np.ndarray
+    """The frames, in the video's order."""
+    short_side: int
+    """The frames are scaled to this, and then cropped."""
+    place: tuple[float, float] = (0.5, 0.5)
+    """From 0 to 1: where the crop lies between top and bottom, and between left and right."""
+    flipped: bool = False
+    backwards: bool = False
+
+
+@dataclass(frozen=True)
+class ClipShape:
+    stride: int
+    crop_size: int
+    short_side: tuple[int, int]
+
+    def spare_frames(self, frames: int, length: int) -> int:
+        """The last start from which a clip fits into a video; negative if it must loop."""
+        return length - 1 - (frames - 1) * self.stride
+
+    def numbers(self, start: int, frames: int, length: int) -> np.ndarray:
+        return (start + self.stride * np.arange(frames)) % length
+
+    def evenly_spaced(self, count: int, frames: int, length: int, crops: int = 1) -> list[Clip]:
+        """`count` times, each with `crops` windows along the frame's diagonal."""
+        spare = self.spare_frames(frames, length)
+        starts = _spaced(count) * (spare if spare >= 0 else length // 2)
+        return [
+            Clip(self.numbers(round(start), frames, length), self.short_side[0], (place, place))
+            for start in starts
+            for place in _spaced(crops)
+        ]
+
+
+def _spaced(count: int) -> np.ndarray:
+    return np.linspace(0, 1, count) if count > 1 else np.array([0.5])
+
+
+class Recording:
+    """A video and its flow, which is stored in a file, or else computed when it is asked for."""
+
+    def __init__(self, path: Path, shape: ClipShape, flow: Path | FlowSettings | None) -> None:
+        self._video, self._shape, self._flow = Video(path, shape.short_side[1]), shape, flow
+
+    def __len__(self) -> int:
+        return len(self._video)
+
+    def cut(self, modality: str, clips: Sequence[Clip]) -> list[np.ndarray]:
+        """uint8 (T, S, S, C) for each clip. A frame is decoded once, however many clips hold it."""
+        is_flow = modality == "flow"
+        # Played backwards, a frame moves against the flow that led to it.
+        numbers = [np.maximum(clip.numbers - (is_flow and clip.backwards), 0) for clip in clips]
+        wanted = np.unique(np.concatenate(numbers))
+        frames = self._read_flow(wanted) if is_flow else self._video.read(wanted)
+        cut = []
+        for clip, its_numbers in zip(clips, numbers, strict=True):
+            positions = np.searchsorted(wanted, its_numbers[:: -1 if clip.backwards else 1])
+            pixels = _crop(frames, positions, clip, self._shape.crop_size)
+            zoom = clip.short_side / self._shape.short_side[0]
+            cut.append(_turn_vectors(pixels, clip, zoom) if is_flow else pixels)
+        return cut
+
+    def _read_flow(self, numbers: np.ndarray) -> np.ndarray:
+        if not isinstance(self._flow, Path):
+            return self._compute_flow(numbers, self._flow or FlowSettings())
+        stored = Video(self._flow, self._video.short_side)
+        if len(stored) not in (len(self) - 1, len(self)):
+            raise UnreadableSample(
+                f"{self._flow} has {len(stored):,} frames, and {self._video.path} has "
+                f"{len(self):,}. Remove that flow, and run prepare.py again."
+            )
+        return stored.read(np.minimum(numbers, len(stored) - 1))
+
+    def _compute_flow(self, numbers: np.ndarray, settings: FlowSettings) -> np.ndarray:
+        firsts = np.minimum(numbers, max(0, len(self) - 2))
+        pairs = np.stack([firsts, np.minimum(firsts + 1, len(self) - 1)], axis=1)
+        frames = Video(self._video.path, settings.short_side).read(pairs.ravel())
+        estimate = flow_estimator(settings.method)
+        return np.stack([estimate(*pair) for pair in zip(frames[::2], frames[1::2], strict=True)])
+
+
+def _crop(frames: np.ndarray, positions: np.ndarray, clip: Clip, size: int) -> np.ndarray:
+    """Cropping first, and scaling only the window, saves most of the work."""
+    height, width, channels = frames.shape[1:]
+    side = round(min(height, width) * size / clip.short_side)
+    top, left = round(clip.place[0] * (height - side)), round(clip.place[1] * (width - side))
+    pixels = np.empty((len(positions), size, size, channels), np.uint8)
+    for position, target in zip(positions, pixels, strict=True):
+        cv2.resize(frames[position, top : top + side, left : left + side], (size, size), target)
+    if clip.flipped:
+        tall = pixels.reshape(-1, size, channels)
+        cv2.flip(tall, 1, tall)
+    return pixels
+
+
+def _turn_vectors(pixels: np.ndarray, clip: Clip, zoom: float) -> np.ndarray:
+    """Give x and y, the first two channels, the motion that the altered clip shows."""
+    factors = zoom * np.array([-1 if clip.flipped else 1, 1]) * (-1 if clip.backwards else 1)
+    matrix = np.column_stack([np.eye(2, pixels.shape[3]) * factors[:, None], 127.5 * (1 - factors)])
+    turned = cv2.transform(pixels.reshape(-1, *pixels.shape[2:]), matrix)
+    return turned.reshape(*pixels.shape[:3], 2)

@@ -1,0 +1,4 @@
+# UCF101's recipe on Kinetics-400, some of whose videos are always broken. We have not run it.
+base = "ucf101.py"
+skip_unreadable = True
+keep_every = 10

@@ -1,0 +1,4 @@
+# The paper's pretraining of R(2+1)D-18 on UCF101: 10 videos on each of 64 GPUs. We have not run it.
+#   ./launch.sh video_ssl --cfg video_ssl/configs/ucf101.py --data PREPARED
+# The defaults are this recipe. On fewer GPUs, lower batch_size (the rate follows) and add a queue.
+keep_every = 100

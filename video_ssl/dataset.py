@@ -1,0 +1,85 @@
+"""The clips that training and evaluation take from each video."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.data import Draw
+
+from .augmentation import Augmentation
+from .catalogue import Catalogue
+from .clips import ClipShape, Recording
+from .flow import FlowSettings
+
+
+def _recording(
+    videos: Catalogue, index: int, shape: ClipShape, flow: FlowSettings | None = None
+) -> Recording:
+    stored = Path(videos.flow_files[index]) if videos.flow_files else None
+    return Recording(videos.path(index), shape, stored or flow)
+
+
+@dataclass(frozen=True)
+class TrainingClips:
+    videos: Catalogue
+    modalities: Sequence[str]
+    groups: Sequence[tuple[int, int]]
+    """For each length of clip: how many clips, and how many frames."""
+    shape: ClipShape
+    augmentation: Augmentation
+
+    @property
+    def fingerprint(self) -> str:
+        return self.videos.fingerprint
+
+    def __len__(self) -> int:
+        return len(self.videos)
+
+    def load(self, draw: Draw) -> tuple[dict[str, list[np.ndarray]], int]:
+        """For each modality and group, uint8 (clip, T, S, S, C); and the video's label."""
+        recording = _recording(self.videos, draw.sample, self.shape)
+        clips = [
+            self.augmentation.draw_clip(self.shape, frames, len(recording), draw.rng)
+            for count, frames in self.groups
+            for _ in range(count)
+        ]
+        sample = {}
+        for modality in self.modalities:
+            pixels = iter(recording.cut(modality, clips))
+            if modality == "rgb":
+                pixels = (self.augmentation.recolor(clip, draw.rng) for clip in pixels)
+            sample[modality] = [
+                np.stack([next(pixels) for _ in range(count)]) for count, _ in self.groups if count
+            ]
+        return sample, int(self.videos.labels[draw.sample])
+
+
+@dataclass(frozen=True)
+class Views:
+    """The evenly spaced, unaltered clips that stand for a video."""
+
+    modalities: Sequence[str]
+    shape: ClipShape
+    frames: int
+    clips: int
+    crops: int = 1
+    flow: FlowSettings | None = None
+    """How to compute flow that is not stored."""
+
+
+@dataclass(frozen=True)
+class EvaluationClips:
+    videos: Catalogue
+    views: Views
+
+    def __len__(self) -> int:
+        return len(self.videos)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        """For each modality, uint8 (view, T, S, S, C), in order of time."""
+        views = self.views
+        recording = _recording(self.videos, index, views.shape, views.flow)
+        clips = views.shape.evenly_spaced(views.clips, views.frames, len(recording), views.crops)
+        return {name: np.stack(recording.cut(name, clips)) for name in views.modalities}

@@ -1,0 +1,65 @@
+"""Running the backbones over a set of videos."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from common.inference import Inference
+
+from .catalogue import Catalogue
+from .clips import ClipShape
+from .dataset import EvaluationClips, Views
+from .flow import FlowSettings
+from .networks import VideoNetwork
+from .options import Config
+
+
+class Features(NamedTuple):
+    videos: Catalogue
+    """Those that could be read."""
+    modalities: Sequence[str]
+    means: Tensor
+    """(modality, video, F): the mean over a video's views."""
+    ends: Tensor
+    """(modality, 2, video, F): its first view and its last; or none, if they were not kept."""
+
+    def unit(self, modality: int | None = 0) -> Tensor:
+        """(video, F) of unit length. None takes the mean of the modalities."""
+        if modality is None:
+            return F.normalize(F.normalize(self.means, dim=2).mean(0), dim=1)
+        return F.normalize(self.means[modality], dim=1)
+
+
+def clip_shape(cfg: Config) -> ClipShape:
+    return ClipShape(cfg.stride, cfg.crop_size, cfg.short_side)
+
+
+def views_of(
+    cfg: Config,
+    modalities: Sequence[str],
+    clips: int,
+    crops: int = 1,
+    flow: FlowSettings | None = None,
+) -> Views:
+    return Views(modalities, clip_shape(cfg), cfg.long_frames, clips, crops, flow)
+
+
+def extract(
+    model: VideoNetwork, videos: Catalogue, views: Views, inference: Inference, ends: bool = True
+) -> Features:
+    def of_batch(clips: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        features = torch.stack([model.features(name, clips[name]) for name in views.modalities])
+        features = features.float().transpose(1, 2)
+        return features.mean(1), features[:, [0, -1] if ends else []]
+
+    batches, skipped = inference.map(of_batch, EvaluationClips(videos, views))
+    if skipped:
+        videos = videos.subset(np.setdiff1d(np.arange(len(videos)), skipped))
+    means, first_and_last = zip(*batches, strict=True)
+    return Features(
+        videos, views.modalities, torch.cat(means, dim=1), torch.cat(first_and_last, dim=2)
+    )

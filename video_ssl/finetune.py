@@ -1,0 +1,98 @@
+"""Fine-tune a pretrained video backbone as a classifier."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+from common.config import answer_help, load_config
+
+from .options import FinetuneConfig
+
+if __name__ == "__main__":
+    answer_help(FinetuneConfig)  # before the slow imports
+
+import torch
+import torch.nn.functional as F
+
+from common import schedules
+from common.errors import UserError
+from common.inference import Inference
+from common.recipes import plain_values
+from common.results import Metrics, join_sets
+from common.run import Run
+from common.script import run_script
+
+from .catalogue import refuse_shared_sources
+from .dataset import TrainingClips
+from .features import Features, clip_shape, extract, views_of
+from .metrics import classification
+from .model import build_backbone, choose_modality, load_trained
+from .networks import Classifier
+from .training_data import augmentation_of, open_data
+
+
+def finetune(cfg: FinetuneConfig) -> None:
+    if cfg.init is None:
+        raise UserError("Fine-tuning starts from a checkpoint of train.py. Pass it as --init.")
+    with Run(cfg) as run:
+        start = load_trained(cfg.init)
+        modality = choose_modality(start, cfg.modality, cfg.init)
+        videos, validation_sets = open_data(cfg, [modality], "--modality", start.flow)
+        for each in (videos, *validation_sets.values()):
+            each.labels_among(videos.classes, "the training set")
+        for each in validation_sets.values():
+            refuse_shared_sources(videos, each)
+        groups, shape = [(1, start.cfg.long_frames)], clip_shape(start.cfg)
+        loader = run.loader(TrainingClips(videos, [modality], groups, shape, augmentation_of(cfg)))
+
+        backbone = build_backbone(start.cfg, modality)
+        backbone.load_state_dict(start.model.backbones[modality].state_dict())
+        model = Classifier(modality, backbone, len(videos.classes), cfg.dropout)
+        model = run.prepare(model, sync_bn=cfg.sync_bn)
+        parts: list[dict] = [
+            {"params": model.backbones.parameters(), "lr_scale": cfg.backbone_lr_scale},
+            {"params": model.head.parameters()},
+        ]
+        optimizer = torch.optim.SGD(parts, momentum=cfg.momentum, weight_decay=cfg.weight_decay)
+        total = run.total_steps(loader)
+        warmup = min(round(cfg.warmup_epochs * loader.steps_per_epoch), total // 2)
+        schedule = schedules.with_warmup(schedules.cosine(cfg.lr, total, start=warmup), warmup)
+        run.restore(model=model, optimizer=optimizer)
+        run.attach(pretraining=plain_values(start.cfg), modality=modality, classes=videos.classes)
+        run.attach(flow=videos.flow and videos.flow._asdict())
+
+        inference = Inference(run.device, run.micro_batch_size, cfg.workers, cfg.skip_unreadable)
+        views = views_of(start.cfg, [modality], cfg.val_clips)
+
+        def score(unseen: Features) -> Metrics:
+            labels = unseen.videos.labels_among(videos.classes, "the training set")
+            logits = model.head(unseen.means[0].to(run.device))
+            return classification(logits, labels) | {"count": len(labels)}
+
+        for step in run.steps(loader):
+            schedules.set_lr(optimizer, schedule(step.index))
+            for clips, labels in step.micro_batches():
+                with run.autocast():
+                    logits = model(*clips[modality])
+                loss = F.cross_entropy(logits.float(), labels)
+                run.backward(loss)
+                run.log(loss=loss, top1=(logits.argmax(1) == labels).float().mean())
+            run.update(optimizer)
+            run.log(lr=schedule(step.index))
+
+            if step.validates:
+                with run.evaluating(model):
+                    results = {
+                        name: score(extract(model, each, views, inference, ends=False))
+                        for name, each in validation_sets.items()
+                    }
+                run.report(join_sets(results))
+
+
+if __name__ == "__main__":
+    run_script(lambda: finetune(load_config(FinetuneConfig)))

@@ -1,0 +1,220 @@
+"""The options of pretraining and of fine-tuning. The defaults are the paper's, on UCF101."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, Literal
+
+from common.errors import require
+from common.options import CommonConfig, flag, require_at_least
+
+Mode = Literal["rgb", "flow", "average", "mixed", "independent", "guided"]
+Modality = Literal["rgb", "flow"]
+BackboneName = Literal["r2plus1d_18", "s3d", "tiny"]
+Pooling = Literal["average", "max"]
+Split = Literal["train", "val", "test", "all"]
+FlowMethod = Literal["dis", "tvl1"]
+
+RECALL_AT = (1, 5, 10, 20, 50)
+MODALITY_PREFIXES = ("", "flow_", "both_")
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoConfig(CommonConfig):
+    """What pretraining and fine-tuning share."""
+
+    FREE_ON_RESUME = CommonConfig.FREE_ON_RESUME | {"split_files", "video_root", "skip_unreadable"}
+
+    split: Split | None = None
+    """The part of --data to train on. By default train, if it has parts."""
+    val_split: Split | None = None
+    """The part of --val-data to validate on. By default val, or else test, if it has parts."""
+    fold: int = 1
+    """Which of UCF101's or HMDB51's three splits."""
+    split_files: Path | None = None
+    """The folder of the data set's split files, if they are not in the data's."""
+    video_root: Path | None = None
+    """The folder of a list's videos. By default the list's own, or the one above."""
+    skip_unreadable: bool = False
+    """Leave out listed videos that are missing, and validation videos that are broken."""
+    val_clips: int = 2
+    """Clips of each video in validation."""
+
+    flip: float = 0.5
+    """The chance that a clip is mirrored."""
+    reverse: float = 0.0
+    """The chance that a clip runs backwards."""
+    color_jitter: float = 0.8
+    """The chance of a change in brightness, contrast, saturation and hue."""
+    grey: float = 0.2
+    """The chance that a clip turns grey."""
+    blur: float = 0.5
+    """The chance that a clip is blurred."""
+
+    momentum: float = 0.9
+    """SGD's momentum."""
+    weight_decay: float = 1e-4
+    """The weight decay."""
+    warmup_epochs: float = 10
+    """The rate rises for this long, and at most for half the run."""
+    sync_bn: bool = True
+    """Share BN's statistics between GPUs."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs")
+        require_at_least(self, 1, "fold")
+        require_at_least(self, 2, "val_clips")
+        for name in ("flip", "reverse", "color_jitter", "grey", "blur"):
+            chance = getattr(self, name)
+            require(0 <= chance <= 1, f"{flag(name)} is a chance from 0 to 1, not {chance}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(VideoConfig):
+    """Pretrain with GOCA. Flags override the recipe, and the recipe the paper's defaults."""
+
+    TASK = "video_ssl"
+    METRICS: ClassVar = {
+        "loss": "min",
+        **dict.fromkeys(("retrieval", "self_retrieval", "effective_rank", "nmi"), "max"),
+        **{f"{prefix}recall_at_{k}": "max" for prefix in MODALITY_PREFIXES for k in RECALL_AT},
+    }
+    STARTING_FILES = (*CommonConfig.STARTING_FILES, "prototype_file")
+
+    lr: float | None = None  # type: ignore[assignment]
+    """The peak learning rate. By default 0.15 times the root of the batch size."""
+    epochs: int = 500
+    """The run's length in epochs."""
+    batch_size: int = 640
+    """The global batch: videos in one step, over all ranks and micro-batches."""
+    best_metric: str = "retrieval"
+    """What picks best.pt. retrieval is recall_at_1, or self_retrieval without labels."""
+    gallery_size: int = 10_000
+    """Validation searches at most this many training videos."""
+
+    mode: Mode = "guided"
+    """What is assigned to the prototypes. guided is GOCA; rgb needs no flow."""
+    backbone: BackboneName = "r2plus1d_18"
+    """The network of each modality."""
+    pooling: Pooling = "average"
+    """How the last maps become features."""
+    pooling_grid: int = 2
+    """The maps are pooled to a square of this side."""
+    shared_head: bool = True
+    """One projection head for both modalities."""
+    hidden_size: int = 2048
+    """The width of the projection head."""
+    embedding_size: int = 128
+    """The length of an embedding, and of a prototype."""
+
+    prototypes: int = 1000
+    """The number of prototypes."""
+    prototype_file: Path | None = None
+    """A .npy file of prototypes. By default they are spread over the sphere at the start."""
+    learn_prototypes: bool = False
+    """Train the prototypes, after the first epoch."""
+    spread_weight: float = 0.0
+    """The weight of the term that keeps learned prototypes apart."""
+
+    temperature: float = 0.1
+    """The temperature of the predictions."""
+    epsilon: float = 0.02
+    """The weight of an assignment's entropy. Lower is sharper."""
+    prior_epsilon: float = 0.03
+    """The weight of the other modality's assignment."""
+    sinkhorn_iterations: int = 3
+    """Rounds of scaling the prototypes' and the samples' totals."""
+    cycles: int = 1
+    """Rounds in which the modalities guide each other."""
+    guidance_epoch: int = 0
+    """The modalities are assigned independently for this many epochs."""
+    released_sign: bool = False
+    """Subtract the prior, as the authors' code does. It pushes the modalities apart."""
+    queue_length: int = 0
+    """Earlier videos that join the assignment; rounded down to a multiple of the batch."""
+    queue_epoch: int = 0
+    """The queue starts to fill after this many epochs."""
+
+    long_clips: int = 2
+    """Clips of a video that are assigned."""
+    long_frames: int = 32
+    """Frames in a long clip, and in evaluation."""
+    short_clips: int = 4
+    """Further clips, which only predict."""
+    short_frames: int = 16
+    """Frames in a short clip."""
+    stride: int = 2
+    """A clip takes one frame of so many."""
+    crop_size: int = 112
+    """The side of a clip, in pixels."""
+    short_side: tuple[int, int] = (128, 160)
+    """The range of a frame's short side before cropping. Evaluation takes the first."""
+
+    warmup_lr: float = 0.3
+    """The rate at the start, if the peak is higher."""
+    final_lr: float = 0.0006
+    """The rate at the end."""
+    trust: float = 0.001
+    """LARC's trust coefficient."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 0, "short_clips", "queue_length", "queue_epoch", "guidance_epoch")
+        require_at_least(self, 0, "spread_weight", "prior_epsilon", "warmup_lr", "final_lr")
+        require_at_least(self, 1e-6, "temperature", "epsilon", "trust")
+        require_at_least(self, 1, "long_clips", "stride", "cycles", "sinkhorn_iterations")
+        require_at_least(self, 1, "pooling_grid", "hidden_size", "gallery_size")
+        require_at_least(self, 2, "prototypes", "embedding_size")
+        least_frames, least_side = (8, 32) if self.backbone == "s3d" else (2, 16)
+        require_at_least(self, least_frames, "long_frames", "short_frames")
+        require_at_least(self, least_side, "crop_size")
+        require(
+            self.long_clips + self.short_clips >= 2,
+            "One clip has no other to predict it. Raise --long-clips or --short-clips.",
+        )
+        require(
+            self.crop_size <= self.short_side[0] <= self.short_side[1],
+            f"--short-side {self.short_side[0]} {self.short_side[1]} must be a rising range "
+            f"that starts at --crop-size {self.crop_size} or more.",
+        )
+        require(
+            not 0 < self.queue_length < self.batch_size,
+            f"--queue-length {self.queue_length} rounds down to no queue. "
+            f"Give 0, or at least the batch size, {self.batch_size}.",
+        )
+
+    @property
+    def modalities(self) -> tuple[str, ...]:
+        return (self.mode,) if self.mode in ("rgb", "flow") else ("rgb", "flow")
+
+    @property
+    def peak_lr(self) -> float:
+        return 0.15 * math.sqrt(self.batch_size) if self.lr is None else self.lr
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneConfig(VideoConfig):
+    """Fine-tune a pretrained backbone as a classifier. Network and clips are those of --init."""
+
+    TASK = "video_ssl_finetune"
+    DEFAULT_RECIPE = "configs/finetune.py"
+    METRICS: ClassVar = {"loss": "min", "top1": "max", "top5": "max"}
+
+    init: Path | None = None
+    """The checkpoint that train.py wrote."""
+    modality: Modality | None = None
+    """The backbone to fine-tune. By default RGB's, if the checkpoint has it."""
+    backbone_lr_scale: float = 0.1
+    """The backbone's rate, as a share of --lr."""
+    dropout: float = 0.5
+    """Dropout before the classifier."""
+    best_metric: str = "top1"
+    """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 0, "backbone_lr_scale")
+        require(
+            0 <= self.dropout < 1, f"--dropout is a share from 0 to below 1, not {self.dropout}."
+        )

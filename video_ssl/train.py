@@ -1,0 +1,118 @@
+"""Pretrain video backbones with GOCA, without labels."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+from common.config import answer_help, load_config
+
+from .options import Config
+
+if __name__ == "__main__":
+    answer_help(Config)  # before the slow imports
+
+import dataclasses
+
+import torch
+
+from common import schedules
+from common.inference import Inference
+from common.run import Run
+from common.script import run_script
+
+from .dataset import TrainingClips
+from .demo import demo_data
+from .embedding_queue import EmbeddingQueue
+from .features import clip_shape, views_of
+from .goca import SwappedPrediction
+from .larc import LARC
+from .model import build_network, init_network
+from .prototypes import count_used, prototype_spread_loss, warn_of_collapse, warn_of_few_samples
+from .training_data import augmentation_of, open_data
+from .validation import Validator
+
+
+def train(cfg: Config) -> None:
+    with Run(cfg) as run:
+        videos, validation_sets = open_data(cfg, cfg.modalities, "--mode")
+        groups = [(cfg.long_clips, cfg.long_frames), (cfg.short_clips, cfg.short_frames)]
+        loader = run.loader(
+            TrainingClips(videos, cfg.modalities, groups, clip_shape(cfg), augmentation_of(cfg))
+        )
+
+        model = build_network(cfg)
+        if not run.resumed:
+            init_network(model, cfg.init, cfg.prototype_file)
+        model = run.prepare(model, sync_bn=cfg.sync_bn)
+        slots = cfg.queue_length // cfg.batch_size * cfg.batch_size
+        shape = (model.streams, cfg.long_clips, slots, cfg.embedding_size)
+        queue = EmbeddingQueue(torch.zeros(shape, device=run.device))
+        together = cfg.batch_size // cfg.accumulate
+        warn_of_few_samples(together, slots, cfg.prototypes)
+
+        optimizer = LARC(model.parameters(), cfg.momentum, cfg.weight_decay, cfg.trust)
+        schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
+        run.restore(model=model, queue=queue, optimizer=optimizer)
+        run.attach(flow=videos.flow and videos.flow._asdict())
+
+        inference = Inference(run.device, run.micro_batch_size, cfg.workers, cfg.skip_unreadable)
+        views = views_of(cfg, cfg.modalities, cfg.val_clips)
+        validate = Validator(validation_sets, videos, cfg.gallery_size, views, inference)
+
+        for step in run.steps(loader):
+            schedules.set_lr(optimizer, schedule(step.index))
+            criterion = build_criterion(cfg, step.epoch)
+            learns = cfg.learn_prototypes and step.epoch > 0
+            prototypes = model.prototypes if learns else model.prototypes.detach()
+            for clips, _ in step.micro_batches():
+                with run.autocast():
+                    embeddings = model(clips)
+                # float32 from here: the assignment magnifies a cosine's error fifty times
+                scores, queued = embeddings @ prototypes.T, queue.share()
+                loss = criterion(scores, None if queued is None else queued @ prototypes.detach().T)
+                spread = prototype_spread_loss(prototypes)
+                loss = loss + cfg.spread_weight * spread
+                run.backward(loss)
+                if step.epoch >= cfg.queue_epoch:
+                    queue.push(embeddings[:, : cfg.long_clips])
+                used = count_used(scores[0, : cfg.long_clips].detach())
+                run.log(loss=loss, prototype_loss=spread, prototypes_used=used)
+            run.update(optimizer)
+            if learns:
+                model.normalize_prototypes()
+            run.log(lr=schedule(step.index))
+            if (step.index + 1) % cfg.log_every == 0:  # the log waits for the device anyway
+                warn_of_collapse(int(used), together * cfg.long_clips, cfg.prototypes)
+
+            if step.validates:
+                with run.evaluating(model):
+                    run.report(validate(model, criterion, together))
+
+
+def build_criterion(cfg: Config, epoch: int) -> SwappedPrediction:
+    criterion = SwappedPrediction(
+        mode=cfg.mode,
+        long_clips=cfg.long_clips,
+        temperature=cfg.temperature,
+        epsilon=cfg.epsilon,
+        prior_epsilon=cfg.prior_epsilon,
+        cycles=cfg.cycles,
+        iterations=cfg.sinkhorn_iterations,
+        released_sign=cfg.released_sign,
+    )
+    return criterion if epoch >= cfg.guidance_epoch else dataclasses.replace(criterion, cycles=0)
+
+
+def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
+    warmup = min(round(cfg.warmup_epochs * steps_per_epoch), total // 2)
+    falling = schedules.cosine(cfg.peak_lr, total, min(cfg.final_lr, cfg.peak_lr), start=warmup)
+    return schedules.with_warmup(falling, warmup, min(cfg.warmup_lr, cfg.peak_lr))
+
+
+if __name__ == "__main__":
+    run_script(lambda: train(load_config(Config, demo_data)))
