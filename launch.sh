@@ -1,18 +1,40 @@
 #!/usr/bin/env bash
-# Train a task on this machine's GPUs, or run the tests.
+# Train a task on this machine or as a SLURM job, or run the tests.
 #
-#   ./launch.sh TASK [flags]     TASK is a task folder, such as face, or a copy of one
-#   ./launch.sh test [--slow]    other arguments go to pytest
+#   ./launch.sh TASK [flags]         TASK is a task folder, such as face, or a copy of one
+#   sbatch launch.sh TASK [flags]    on one node or many; see docs/clusters.md
+#   ./launch.sh test [--slow]        other arguments go to pytest
 #
-# NPROC sets the number of processes (by default one for each GPU, or one on a CPU).
+# --dry-run prints the command instead of running it.
+# NPROC sets the processes on each node (by default one for each GPU, or one on a CPU).
 # PYTHON names the interpreter. If it lacks the requirements, they go into .venv.
-set -euo pipefail
 
-root=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+#SBATCH --signal=B:USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
 
 fail() {
     echo "error: $*" >&2
     exit 1
+}
+
+# Prints one field of this job's record. An array's own id lists all its jobs.
+job_field() {
+    scontrol show job "$SLURM_JOB_ID" | sed -n "/^JobId=$SLURM_JOB_ID /,/^\$/s/.*\b$1=//p" | head -n 1
+}
+
+find_root() {
+    local script
+    root=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+    [[ ! -f $root/common/launcher.py && -n ${SLURM_JOB_ID:-} ]] || return 0
+    # This is sbatch's copy. If it was submitted from within a step, it has that step's variables.
+    unset SLURM_STEP_ID SLURM_STEP_NUM_TASKS
+    script=$(job_field Command)
+    for root in "$(dirname "$(readlink -f "${script%launch.sh*}launch.sh")")" "${SLURM_SUBMIT_DIR:-}"; do
+        [[ ! -f $root/common/launcher.py ]] || return 0
+    done
+    fail "Cannot find the folder that launch.sh came from. Submit the job from there."
 }
 
 # Sets $python to an interpreter that satisfies the requirements file $1.
@@ -20,56 +42,145 @@ find_python() {
     local current=${PYTHON:-python3} venv=$root/.venv check=("$root/common/requirements.py" "$1")
     "$current" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
         fail "$current is not Python 3.11 or later. Name one, as in PYTHON=python3.12 $0 ..."
-    for python in "$current" "$venv/bin/python"; do
-        "$python" -P "${check[@]}" 2>/dev/null && return
-    done
-    echo "Installing the requirements into $venv. This takes a few minutes, once." >&2
-    [[ -x $venv/bin/pip ]] || "$current" -m venv "$venv" ||
-        fail "Cannot make $venv. Install Python's venv module, or run: pip install -r $1"
-    "$python" -m pip install --quiet -r "$1" || fail "pip could not install $1. See above."
+    python=$current
+    "$python" -P "${check[@]}" 2>/dev/null && return
+    python=$venv/bin/python
+    [[ -z $dry_run ]] || return 0
+    (
+        # Of jobs that start together, one installs and the others wait.
+        { exec 9>>"$venv.lock" && flock 9; } 2>/dev/null || true
+        "$python" -P "${check[@]}" 2>/dev/null && exit
+        echo "Installing the requirements into $venv. This takes a few minutes, once." >&2
+        [[ -x $venv/bin/pip ]] || "$current" -m venv "$venv" ||
+            fail "Cannot make $venv. Install Python's venv module, or run: pip install -r $1"
+        "$python" -m pip install --quiet -r "$1" || fail "pip could not install $1. See above."
+    )
 }
 
 count_processes() {
     local gpus=0
     if [[ " $* " != *" --device"[\ =]"cpu "* ]] && command -v nvidia-smi >/dev/null; then
-        gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())')
+        gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())') ||
+            gpus=$(nvidia-smi --list-gpus | wc -l) # a dry run, before anything is installed
     fi
     echo $((gpus > 0 ? gpus : 1))
 }
 
-train() {
-    local script=$1 processes status=0
-    shift
-    processes=${NPROC:-$(count_processes "$@")}
+# Sets $command to what starts the script and flags in $@ on every node.
+build_command() {
+    local nodes=1 processes=${NPROC:-$(count_processes "$@")} meet srun=() first address
     [[ $processes =~ ^[1-9][0-9]*$ ]] || fail "NPROC must be a positive number, not $processes."
-    if [[ -e /sys/class/net/lo ]]; then # so that nothing depends on the host's name
-        export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
+    ((${SLURM_STEP_NUM_TASKS:-1} == 1)) ||
+        fail "srun started launch.sh several times. Use sbatch launch.sh, or srun python $1."
+    if [[ -n $in_job ]]; then
+        nodes=$SLURM_JOB_NUM_NODES
+        # One task on each node, with all that the job has there.
+        unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_CPUS_PER_GPU
+        srun=(srun --nodes "$nodes" --ntasks "$nodes" --ntasks-per-node 1 --whole --cpu-bind none
+            --kill-on-bad-exit=1 --export ALL)
     fi
-
-    # torchrun buries a failure's cause under its own report, so the run leaves it here.
-    VISION_RECIPES_LAST_WORDS=$(mktemp)
-    export VISION_RECIPES_LAST_WORDS
-    trap 'rm -f "$VISION_RECIPES_LAST_WORDS"' EXIT
-
-    "$python" -m torch.distributed.run --standalone --local-addr 127.0.0.1 \
-        --nproc-per-node "$processes" -- "$script" "$@" &
-    torchrun=$!
-    # Bash runs a trap only between commands, or in `wait`.
-    trap 'kill -TERM "$torchrun" 2>/dev/null' TERM INT USR1 HUP
-    while kill -0 "$torchrun" 2>/dev/null; do wait "$torchrun" || true; done
-    wait "$torchrun" || status=$?
-    cat "$VISION_RECIPES_LAST_WORDS" >&2
-    return "$status"
+    if ((nodes == 1)); then
+        meet=(--standalone --local-addr 127.0.0.1)
+        if [[ -e /sys/class/net/lo ]]; then # so that nothing depends on the host's name
+            export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}
+        fi
+    else
+        first=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+        address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+        meet=(--nnodes "$nodes" --master-addr "${MASTER_ADDR:-$address}"
+            --master-port "${MASTER_PORT:-$((15000 + SLURM_JOB_ID % 15000))}")
+        # shellcheck disable=SC2016 # each node expands it. torchrun reads it as --node-rank.
+        srun+=(bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' node)
+    fi
+    command=("${srun[@]}" "$python" -m torch.distributed.run "${meet[@]}"
+        --nproc-per-node "$processes" -- "$@")
 }
+
+# Runs $command, and sets $status to how the run ended. common/launcher.py is the other side.
+supervise() {
+    local child code=0 killed
+    if [[ -n $in_job && -w $PWD ]]; then # where every node can reach it
+        notes=$PWD/.launch-$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}-$$
+        mkdir "$notes" 2>/dev/null || notes=$(mktemp -d)
+    else
+        notes=$(mktemp -d)
+    fi
+    export VISION_RECIPES_LAUNCHER=$notes
+    trap 'rm -rf "$notes"' EXIT
+    trap 'touch "$notes/stop"' USR1 TERM INT HUP
+    [[ -z $warned ]] || touch "$notes/stop"
+
+    "${command[@]}" &
+    child=$!
+    if [[ -z $in_job ]]; then # srun would answer a signal by killing the ranks
+        trap 'touch "$notes/stop"; kill -TERM "$child" 2>/dev/null || true' TERM INT HUP
+    fi
+    # Bash runs a trap only between commands, or in `wait`.
+    while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done
+    wait "$child" || code=$?
+
+    status=$(cat "$notes/status" 2>/dev/null || true)
+    ((code != 0)) || status=${status:-finished}
+    killed=$(cat "$notes"/rank* 2>/dev/null | paste -sd , | sed 's/,/, /g' || true)
+    if [[ -s $notes/last_words ]]; then
+        cat "$notes/last_words" >&2
+        [[ $(head -c 6 "$notes/last_words") != error: ]] || status=failed
+    elif [[ -n $status ]]; then
+        return
+    elif [[ -e $notes/stop ]] || is_preempted; then
+        status=interrupted
+        echo "Interrupted before it could save. The same command continues the run." >&2
+    elif [[ -n $killed ]]; then
+        echo "error: Killed without a word: $killed. Most often memory ran out: ask for more," \
+            "or raise --accumulate. The same command continues the run." >&2
+    else
+        echo "error: The ranks did not start, or did not end cleanly. See the report above." >&2
+    fi
+}
+
+is_preempted() {
+    [[ -n $in_job && $(job_field PreemptTime) == [0-9]* ]]
+}
+
+train() {
+    build_command "$@"
+    if [[ -n $dry_run ]]; then
+        printf '%q ' "${command[@]}"
+        echo
+        return
+    fi
+    supervise
+    case $status in
+    finished | stopped) ;;
+    interrupted)
+        # A job that no longer runs was cancelled, or is being requeued already.
+        if [[ -n $in_job && $(job_field JobState) == RUNNING* && $(job_field BatchFlag) == 1* ]]; then
+            echo "Requeuing job $SLURM_JOB_ID." >&2
+            scontrol requeue "$SLURM_JOB_ID" || fail "SLURM refused. Submit the job again with --out."
+        fi
+        return 75
+        ;;
+    *) return 1 ;;
+    esac
+}
+
+in_job='' dry_run='' warned='' arguments=()
+trap 'warned=yes' USR1 # it may come while the requirements are installed
+for argument in "$@"; do
+    if [[ $argument == --dry-run ]]; then dry_run=yes; else arguments+=("$argument"); fi
+done
+set -- "${arguments[@]}"
+find_root
+if [[ -n ${SLURM_JOB_ID:-} && -z ${SLURM_STEP_ID:-} ]]; then in_job=yes; fi
 
 case ${1:---help} in
 -h | --help)
-    sed -n '2,/^set /s/^# \{0,1\}//p' "${BASH_SOURCE[0]}"
+    sed -n '2,/^$/s/^# \{0,1\}//p' "${BASH_SOURCE[0]}"
     ;;
 test)
     find_python "$root/requirements-test.txt"
     cd "$root"
-    exec "$python" -m pytest "${@:2}"
+    exec ${dry_run:+echo} "$python" -m pytest -n auto --maxprocesses 4 --dist worksteal "${@:2}"
     ;;
 *)
     folder=$1

@@ -1,8 +1,12 @@
 """A run's checkpoints: what they hold, and which files are kept."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from .checkpoint import load_checkpoint, save_checkpoint
 from .distributed import barrier, is_main, object_from_main
@@ -33,6 +37,8 @@ class Checkpointer:
             "unreadable": [],
         }
         self.facts["origin"] = start.origin
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
 
     def check_data(self, fingerprint: str) -> None:
         if self.facts["data"] not in (None, fingerprint):
@@ -64,20 +70,58 @@ class Checkpointer:
             last = self._folder.last
             if not (last.exists() and last.samefile(self.resumed_from)):
                 copy_file(self.resumed_from, last)
-            for copy in copies:
-                copy_file(last, copy)
+            for other in copies:
+                copy_file(last, other)
 
     def save(self, step: int, copies: list[Path]) -> None:
-        """Write `last.pt`, then copy it to `copies`. Every rank must call it."""
+        """Start to write `last.pt`, and then to copy it to `copies`. Every rank must call it.
+
+        Training waits only while the state is copied into memory, and for the write before.
+        """
+        self.wait()
         scratch = self._folder.checkpoints
         states = {name: whole_state(part, scratch) for name, part in self.parts.items()}
         if is_main():
             header = {"task": self._cfg.TASK, "config": plain_values(self._cfg), "step": step}
-            save_checkpoint(
-                self._folder.last,
-                {**header, **states, **self.constants, "run": self.facts},
-                previous=self._folder.previous,
-            )
-            for copy in copies:
-                copy_file(self._folder.last, copy)
+            contents = {**header, **states, **self.constants, "run": self.facts}
+            live = [part.state_dict() for part in self.parts.values()]
+            self._writing = self._writer.submit(self._write, _snapshot(contents, live), copies)
         self.saved_step = step
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is on the disk, or raise why it is not."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        """Let a write finish, so that a run that fails still keeps it."""
+        self._writer.shutdown()
+
+    def _write(self, contents: dict[str, Any], copies: list[Path]) -> None:
+        save_checkpoint(self._folder.last, contents, previous=self._folder.previous)
+        for other in copies:
+            copy_file(self._folder.last, other)
+
+
+def _snapshot(contents: dict[str, Any], live: Any) -> dict[str, Any]:
+    """A copy on the CPU. What is a copy already, as joined shards are, is not copied again."""
+    changing = {tensor.data_ptr() for tensor in _tensors(live)}
+    tensors = {
+        id(tensor): tensor.detach().to("cpu", copy=tensor.data_ptr() in changing)
+        for tensor in _tensors(contents)
+    }
+    return copy.deepcopy(contents, memo=tensors)
+
+
+def _tensors(nested: Any) -> Iterator[Tensor]:
+    if isinstance(nested, Tensor):
+        yield nested
+    elif isinstance(nested, Mapping | list | tuple):
+        for item in nested.values() if isinstance(nested, Mapping) else nested:
+            yield from _tensors(item)

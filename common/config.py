@@ -3,12 +3,12 @@
 import argparse
 import dataclasses
 import inspect
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from . import slurm
 from .errors import UserError, require
 from .flags import given_flags, parse_flags
 from .options import CommonConfig, flag
@@ -29,7 +29,7 @@ def load_config(
     """Resolve the command line. `demo_data` writes the demo's data and returns its options."""
     args = sys.argv[1:] if args is None else args
     given = given_flags(config, args)
-    recipe = _named_recipe(args) or task_folder(config) / "cfg.py"
+    recipe = _named_recipe(args) or task_folder(config) / config.DEFAULT_RECIPE
     values: dict[str, Any] = _recipe_values(config, recipe) | {"cfg": recipe}
     parsed = parse_flags(config, args, default=config(**values))
     values = _overlay(values, {name: getattr(parsed, name) for name in given}, "the flags")
@@ -38,9 +38,10 @@ def load_config(
         if not (parsed.demo and demo_data):
             raise UserError(f"{recipe} names no training data. Pass --data PATH.")
         stated = {name: value for name, value in values.items() if name != "data"}
-        values = _overlay(dict(demo_data()), stated, str(recipe))
+        values = {**demo_data(), **({"val_data": ()} if parsed.val_fraction else {}), **stated}
     if parsed.out is None:
-        values["out"] = Path("runs", task_folder(config).name, recipe.stem + _slurm_suffix())
+        name = f"{recipe.stem}-{job}" if (job := slurm.job_name()) else recipe.stem
+        values["out"] = Path("runs", task_folder(config).name, name)
     cfg = config(**values)
     cfg.check_best_metric_set()
     return cfg
@@ -91,10 +92,3 @@ def _overlay(below: dict[str, Any], above: dict[str, Any], source: str) -> dict[
             require(not above.get(other), both)
             merged[other] = getattr(CommonConfig, other)
     return merged
-
-
-def _slurm_suffix() -> str:
-    """The job's id and array index, which a requeue keeps."""
-    if job := os.environ.get("SLURM_ARRAY_JOB_ID"):
-        return f"-{job}_{os.environ.get('SLURM_ARRAY_TASK_ID', '0')}"
-    return f"-{job}" if (job := os.environ.get("SLURM_JOB_ID")) else ""

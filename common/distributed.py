@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import slurm
 from .errors import require
 from .options import DeviceName
 from .ranks import launched_rank, launched_world_size, local_rank, local_world_size
@@ -23,6 +24,8 @@ def pick_device(name: DeviceName) -> torch.device:
     require(gpus or name != "cuda", "--device cuda: torch sees no GPU here. Use --device cpu.")
     if not gpus:
         return torch.device("cpu")
+    if gpus == 1 and slurm.started_by_srun():  # with --gpus-per-task, each sees only its own
+        return torch.device("cuda", 0)
     require(
         gpus >= local_world_size(),
         f"{local_world_size()} processes were started on a machine with {gpus} GPU(s). "
@@ -35,7 +38,8 @@ def pick_device(name: DeviceName) -> torch.device:
 @functools.cache
 def shared_store() -> dist.Store:
     """The key-value store in which the ranks meet. Each restart by torchrun gets a clean one."""
-    store, _, _ = next(dist.rendezvous("env://"))
+    url = slurm.rendezvous_url() if slurm.started_by_srun() else "env://"
+    store, _, _ = next(dist.rendezvous(url, launched_rank(), launched_world_size()))
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
@@ -43,10 +47,12 @@ def shared_store() -> dist.Store:
 def process_group(
     device_name: DeviceName = "auto", timeout: timedelta = timedelta(minutes=30)
 ) -> Iterator[torch.device]:
-    """Join the ranks that torchrun started, if it started several, and yield this one's device."""
+    """Join the ranks that torchrun or srun started, if several, and yield this one's device."""
     device = pick_device(device_name)
     joins = launched_world_size() > 1 and not dist.is_initialized()
     if joins:
+        if slurm.started_by_srun() and "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(1)  # as torchrun does
         dist.init_process_group(
             # With gloo beside NCCL, the ranks can agree on things without waiting for the GPU.
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",

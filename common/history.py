@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from .board import Board
 from .curves import draw_curves
 from .files import cannot_write, write_text
 from .run_folder import RunFolder
@@ -25,12 +26,10 @@ class History:
     """Continues a folder's history from `step`. Later rows are dropped: their steps run again."""
 
     def __init__(self, folder: RunFolder, step: int) -> None:
-        from tensorboardX import SummaryWriter
-
         self._folder = folder
         kept = [row for row in read_history(folder.metrics) if row["step"] <= step]
         write_text(folder.metrics, "".join(json.dumps(row) + "\n" for row in kept))
-        self._board = SummaryWriter(str(folder.tensorboard), purge_step=step + 1, flush_secs=30)
+        self.board = Board(folder.tensorboard, step)
 
     def add(self, step: int, epoch: int, split: str, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN.
@@ -41,14 +40,10 @@ class History:
                 file.write(json.dumps(row) + "\n")
         except OSError as error:
             raise cannot_write(self._folder.metrics, error) from error
-        self.add_to_tensorboard(step, split, metrics)
-
-    def add_to_tensorboard(self, step: int, group: str, metrics: Mapping[str, float]) -> None:
-        for name, value in metrics.items():
-            self._board.add_scalar(f"{group}/{name}", value, step)
+        self.board.add(step, split, metrics)
 
     def draw(self) -> None:
         draw_curves(read_history(self._folder.metrics), self._folder.curves)
 
     def close(self) -> None:
-        self._board.close()
+        self.board.close()

@@ -1,5 +1,6 @@
 """The log. Only rank 0 writes it, to standard error and to a run's `log.txt`."""
 
+import contextlib
 import logging
 import sys
 from pathlib import Path
@@ -28,6 +29,13 @@ class _AboveProgressBar(logging.Handler):
             self.handleError(record)
 
 
+class _LogFile(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        # On a full disk the run's next write fails too, with one clear message.
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+
 def log_to_console() -> None:
     if not any(isinstance(handler, _AboveProgressBar) for handler in log.handlers):
         handler = _AboveProgressBar()
@@ -37,7 +45,7 @@ def log_to_console() -> None:
 
 def log_to_file(path: Path) -> logging.Handler:
     """Append the log to a file, until the handler is given to `stop_logging_to`."""
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Formatter("%(asctime)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
     return handler
@@ -45,4 +53,5 @@ def log_to_file(path: Path) -> logging.Handler:
 
 def stop_logging_to(handler: logging.Handler) -> None:
     log.removeHandler(handler)
-    handler.close()
+    with contextlib.suppress(OSError):
+        handler.close()

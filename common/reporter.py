@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import torch
 
+from . import launcher
 from .cache import is_cached
 from .config import task_folder
 from .distributed import is_main, world_size
@@ -22,7 +23,7 @@ from .provenance import record_provenance
 from .results import format_metrics, mean_over_sets
 from .run_folder import RunFolder, Status
 from .scores import Scores
-from .script import describe_error, is_first_to_fail, leave_last_words
+from .script import describe_error, is_first_to_fail
 
 _SECONDS_BETWEEN_DRAWINGS = 300
 
@@ -47,10 +48,13 @@ class Reporter:
         with self._stack:
             if error is not None and self._owns_summary and is_first_to_fail():
                 message = describe_error(error)
-                with contextlib.suppress(UserError, OSError):  # the disk may be the cause
-                    with self._folder.log.open("a", encoding="utf-8", errors="replace") as file:
-                        file.write(f"error: {message}\n")
+                with contextlib.suppress(UserError):  # the disk may be the cause
                     self._write_summary("failed", error=message)
+                with (
+                    contextlib.suppress(OSError),
+                    self._folder.log.open("a", encoding="utf-8", errors="replace") as file,
+                ):
+                    file.write(f"error: {message}\n")
 
     def introduce(self, precision: Precision, resumed_from: Path | None) -> None:
         cfg, device = self._cfg, precision.device
@@ -90,7 +94,7 @@ class Reporter:
         if self._history:
             self._history.add(self.step, self._epoch(), "train", metrics)
             # Speed stays out of metrics.jsonl, which is then the same for every repeat of a run.
-            self._history.add_to_tensorboard(self.step, "speed", progress.speed())
+            self._history.board.add(self.step, "speed", progress.speed())
         position = f"step {self.step}/{self._total_steps}  epoch {self._epoch()}"
         log.info(f"{position}  {format_metrics(metrics)}  ({progress.describe()})")
         progress.start_window()
@@ -127,7 +131,8 @@ class Reporter:
         )
         if status == "interrupted":
             message += " The same command continues the run."
-            leave_last_words(message)
+            launcher.leave_last_words(message)
+        launcher.leave_status(status)
         log.info(message)
         self._history.draw()
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
-from . import distributed
+from . import distributed, launcher, slurm
 from .checkpointer import Checkpointer
 from .data import StepLoader, TrainingSet
-from .errors import require
+from .errors import UserError, require
 from .logs import log
 from .meters import Averager
 from .options import CommonConfig
@@ -58,6 +58,7 @@ class Run:
         self.cfg, self.folder = cfg, RunFolder(cfg.out)
         self.scores = Scores(cfg.best_metric, cfg.METRICS[cfg.best_metric.rpartition("/")[2]])
         self._averager = Averager()
+        self._status: Status = "running"
 
     def __enter__(self) -> Self:
         cfg = self.cfg
@@ -72,6 +73,7 @@ class Run:
 
             self._reporter = stack.enter_context(Reporter(cfg, self.folder, self.scores))
             self._checkpointer = Checkpointer(cfg, self.folder)
+            stack.callback(self._checkpointer.close)
             self._checkpointer.restore({"validation": self.scores, "loss_scale": self._updater})
             self.step = self._reporter.step = self._checkpointer.saved_step or 0
             best, kept = self.scores.best, distributed.object_from_main(self.folder.best.exists())
@@ -83,7 +85,10 @@ class Run:
         return self
 
     def __exit__(self, *error: Any) -> None:
+        requeues = self._status == "interrupted" and distributed.is_main() and not any(error)
         self._stack.__exit__(*error)
+        if requeues and not launcher.is_present() and slurm.requeue(self._stop_request.is_warning):
+            log.info("The job is requeued.")
 
     # Setting up
 
@@ -213,25 +218,31 @@ class Run:
         progress.close()
         if self._checkpointer.saved_step is None:  # --max-steps 0
             self._save()
+        self._checkpointer.wait()
         cut_short: Status = "interrupted" if self.step < stop else "stopped"
-        self._reporter.end("finished" if self.step >= total else cut_short)
+        self._status = "finished" if self.step >= total else cut_short
+        self._reporter.end(self._status)
 
     def _agree(self) -> tuple[bool, bool]:
         """Whether to stop, and whether the clock asks for a checkpoint: on any rank, so on all."""
+        self._checkpointer.check()
+        asked = self._stop_request.received or launcher.asks_to_stop()
         overdue = time.monotonic() - self._saved_at >= 60 * self.cfg.checkpoint_minutes
-        votes = [self._stop_request.received, overdue, bool(self._loader.unreported)]
+        votes = [asked, overdue, bool(self._loader.unreported)]
         stops, saves, failed = distributed.sum_in_place(torch.tensor(votes).int()).tolist()
         if failed:
             self._loader.report_unreadable()
         return bool(stops), bool(saves)
 
     def _require_finite_losses(self) -> None:
+        if self._updater.losses_were_finite():
+            return
+        self._checkpointer.wait()
         saved = self._checkpointer.saved_step
         kept = "" if saved is None else f" {self.folder.last} still holds step {saved}."
-        require(
-            self._updater.losses_were_finite(),
+        raise UserError(
             f"The loss became NaN or infinite by step {self.step}, so the run stops without "
-            f"saving.{kept} Try a lower --lr, or --precision fp32.",
+            f"saving.{kept} Try a lower --lr, or --precision fp32."
         )
 
     def _save(self) -> None:

@@ -3,34 +3,40 @@
 import contextlib
 import functools
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
 from datetime import timedelta
-from pathlib import Path
 from typing import Any, NoReturn
 
+from . import launcher
 from .errors import UserError
 from .logs import log_to_console
 from .ranks import launched_world_size
 
-# launch.sh names a file here, and prints what it holds after torchrun's own report.
-LAST_WORDS_VARIABLE = "VISION_RECIPES_LAST_WORDS"
+_LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited", re.I)
+_DEAD_WORKER = re.compile(r"DataLoader worker \(pid")
 
 
 def run_script(main: Callable[[], object]) -> None:
     """Run `main` as the program. A user's mistake gets a message; a bug keeps its traceback."""
     log_to_console()
+    launcher.sign_in()
     try:
-        main()
+        try:
+            main()
+        finally:
+            launcher.sign_out()
     except KeyboardInterrupt:
         _exit(130)
     except Exception as error:
         if is_first_to_fail():
-            if not is_users_to_fix(error):
+            if _explain(error) is None:
                 traceback.print_exc()
             message = f"error: {describe_error(error)}"
-            if not leave_last_words(message):
+            # Which rank was lost, and why, is for the launcher or that rank to say.
+            if _lost_a_rank(error) or not launcher.leave_last_words(message):
                 print(message, file=sys.stderr, flush=True)
             _ask_store(lambda store: store.set("failure_reported", "yes"))
         else:
@@ -39,27 +45,29 @@ def run_script(main: Callable[[], object]) -> None:
         _exit(1)
 
 
-def is_users_to_fix(error: BaseException) -> bool:
-    return isinstance(error, UserError) or (isinstance(error, OSError) and bool(error.filename))
-
-
 def describe_error(error: BaseException) -> str:
+    return _explain(error) or f"{type(error).__name__}: {error}"
+
+
+def _explain(error: BaseException) -> str | None:
+    """The message for a fault of the input or the machine; None for a bug."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
-    return f"{type(error).__name__}: {error}"
+    if _lost_a_rank(error):
+        return "The connection to another rank was lost. The same command continues the work."
+    if isinstance(error, RuntimeError) and _DEAD_WORKER.search(str(error)):
+        return (
+            f"A loader worker died: {str(error).strip().rstrip('.')}. If memory ran out, lower "
+            "--workers or ask for more. The same command continues the work."
+        )
+    return None
 
 
-def leave_last_words(message: str) -> bool:
-    """Hand a message to the launcher. False if there is no launcher to print it."""
-    if not (path := os.environ.get(LAST_WORDS_VARIABLE)):
-        return False
-    try:
-        Path(path).write_text(message + "\n", encoding="utf-8")
-    except OSError:
-        return False
-    return True
+def _lost_a_rank(error: BaseException) -> bool:
+    is_collective = isinstance(error, RuntimeError) and launched_world_size() > 1
+    return is_collective and bool(_LOST_RANK.search(str(error)))
 
 
 @functools.cache
@@ -73,7 +81,7 @@ def _ask_store(question: Callable[[Any], Any]) -> Any:
     if launched_world_size() > 1:
         from .distributed import shared_store
 
-        with contextlib.suppress(RuntimeError, ValueError):
+        with contextlib.suppress(RuntimeError, ValueError, UserError):
             return question(shared_store())
     return None
 

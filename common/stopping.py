@@ -16,6 +16,8 @@ STOP_SIGNALS = tuple(
 @dataclass
 class StopRequest:
     received: bool = False
+    is_warning: bool = False
+    """The signal was SIGUSR1, which a scheduler sends some time before a job's limit."""
 
 
 @contextlib.contextmanager
@@ -25,6 +27,7 @@ def catch_stop_signals() -> Iterator[StopRequest]:
 
     def note(number: int, _: object) -> None:
         request.received = True
+        request.is_warning |= number == signal.SIGUSR1
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
 

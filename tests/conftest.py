@@ -37,7 +37,12 @@ def private_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         hub = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "huggingface")
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(hub)))
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        folder = tmp_path_factory.getbasetemp()
+        if "PYTEST_XDIST_WORKER" in os.environ:  # the workers share the cores, and the demos' data
+            folder = folder.parent
+            patch.setenv("OMP_NUM_THREADS", "1")
+            torch.set_num_threads(1)
+        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         for name in [name for name in os.environ if name.startswith("SLURM_")]:
             patch.delenv(name)
         yield

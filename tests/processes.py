@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
+TASKS = sorted(script.parent.name for script in ROOT.glob("*/train.py"))
 
 
 def command(*arguments, ranks=None):
@@ -59,13 +60,41 @@ def run_command(arguments, succeeds=True, timeout=600, **options):
     return output
 
 
+def wait_until(condition, process=None, timeout=300, pause=0.02):
+    """Return the condition's first true value. The process must last until then."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert process is None or process.poll() is None, process.stdout.read()
+        assert time.monotonic() < deadline
+        time.sleep(pause)
+    return value
+
+
+def logged_step(folder):
+    return max((row["step"] for row in history(folder)), default=0)
+
+
 def wait_for_step(process, folder, step, timeout=300):
     """Return once the run in `folder` has logged that step."""
-    deadline = time.monotonic() + timeout
-    while not any(row["step"] >= step for row in history(folder)):
-        assert process.poll() is None, process.stdout.read()
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    wait_until(lambda: logged_step(folder) >= step, process, timeout)
+
+
+def children(pid):
+    """The processes that this one started, oldest first."""
+    with contextlib.suppress(OSError):
+        lists = Path(f"/proc/{pid}/task").glob("*/children")
+        return sorted(int(child) for each in lists for child in each.read_text().split())
+    return []
+
+
+def family(pid):
+    return [pid, *(member for child in children(pid) for member in family(child))]
+
+
+def is_alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
 
 
 def history(folder, split=None):

@@ -3,29 +3,27 @@
 import ast
 import dataclasses
 import importlib
-import sys
 
 import pytest
 from torch.distributed.run import get_args_parser
 
 from common.config import config_from_recipe
 from common.options import flag
-from common.requirements import unmet
 
-from .processes import ROOT, our_errors, run, run_command
+from .processes import ROOT, TASKS, run
 
-TASKS = sorted(script.parent.name for script in ROOT.glob("*/train.py"))
 SCRIPTS = [
     f"{task}/{name}.py"
     for task in TASKS
-    for name in ("train", "evaluate", "predict", "prepare", "export")
+    for name in ("train", "evaluate", "predict", "prepare", "finetune")
     if (ROOT / task / f"{name}.py").exists()
 ]
 
 
 def options_of(script):
     module = importlib.import_module(script.removesuffix(".py").replace("/", "."))
-    return getattr(module, "Options", None) or module.Config
+    names = ("Options", "Config", "FinetuneConfig")
+    return next(getattr(module, name) for name in names if hasattr(module, name))
 
 
 @pytest.mark.parametrize("folder", ["common", *TASKS])
@@ -43,7 +41,9 @@ def test_every_recipe_loads_and_train_fits_on_a_few_screens(task):
     config = options_of(f"{task}/train.py")
     assert config_from_recipe(config, ROOT / task / "cfg.py").demo
     for recipe in (ROOT / task / "configs").glob("*.py"):
-        assert config_from_recipe(config, recipe).demo == recipe.stem.startswith("demo")
+        has_script = (ROOT / task / recipe.name).exists()
+        its_config = options_of(f"{task}/{recipe.name}") if has_script else config
+        assert config_from_recipe(its_config, recipe).demo == recipe.stem.startswith("demo")
     assert len((ROOT / task / "train.py").read_text().splitlines()) < 200
 
 
@@ -58,22 +58,3 @@ def test_help_works_from_anywhere_without_importing_torch(script, tmp_path):
     output = run("-X", "importtime", ROOT / script, "--help", cwd=tmp_path)
     assert "usage:" in output
     assert "torch" not in [line.split("|")[-1].strip() for line in output.splitlines()]
-
-
-def test_the_launcher_prints_our_message_once_and_last(tmp_path):
-    env = {"PYTHON": sys.executable, "NPROC": "2"}
-    arguments = [ROOT / "launch.sh", TASKS[0], "--epoch", "1"]
-    output = run_command(arguments, succeeds=False, cwd=tmp_path, env=env)
-    message = "error: Unknown option --epoch. Did you mean --epochs?"
-    assert our_errors(output) == output.splitlines()[-1:] == [message]
-
-
-def test_the_launcher_lists_the_tasks_for_an_unknown_one():
-    output = run_command([ROOT / "launch.sh", "faces"], succeeds=False)
-    assert output == f"error: faces is not a task folder. Choose from: {' '.join(TASKS)}\n"
-
-
-def test_the_launcher_sees_which_requirements_are_unmet(tmp_path):
-    (tmp_path / "a.txt").write_text("# note\nnumpy>=1\nnumpy>=999\nopencv-python\n")
-    (tmp_path / "b.txt").write_text("-r a.txt\nno-such-package\n")
-    assert unmet(tmp_path / "b.txt") == ["numpy>=999", "no-such-package"]

@@ -40,6 +40,7 @@ def test_the_demos_data_is_used_only_where_none_is_named(load):
 
     assert load("demo = True\ndata = None", "", demo).val_data == (Path("val"),)
     assert load("demo = True", "--val-fraction 0.1", demo).val_data == ()
+    assert load("demo = True\nepochs = 2", "--steps 3", demo).steps == 3
     assert load("demo = True", "--data mine", demo).val_data == ()
     with pytest.raises(UserError, match="Pass --data"):
         load("", "", demo)

@@ -1,23 +1,28 @@
+import errno
 import json
 import os
 import shutil
 import signal
 import zipfile
+from unittest import mock
 
 import pytest
 import torch
 
+from common.checkpoint import save_checkpoint
 from common.errors import UserError
 from tests.processes import (
     assert_same_bits,
     checkpoint,
     command,
     history,
+    logged_step,
     our_errors,
     run,
     started,
     summary,
     wait_for_step,
+    wait_until,
 )
 
 from . import toy
@@ -292,3 +297,41 @@ def test_a_compiled_run_trains_alike_and_stores_plain_names(tmp_path):
     compiled = checkpoint(train(tmp_path / "compiled", plain=True, val_fraction=0.1, compile=True))
     eager = checkpoint(train(tmp_path / "eager", plain=True))
     torch.testing.assert_close(compiled["model"], eager["model"])
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(
+    tmp_path, monkeypatch
+):
+    def save_late(path, state, previous):
+        if state["step"] == 4:
+            wait_until(lambda: logged_step(tmp_path / "late") >= 7, timeout=60)
+        save_checkpoint(path, state, previous)
+
+    expected = checkpoint(train(tmp_path / "prompt", max_steps=4))
+    monkeypatch.setattr("common.checkpointer.save_checkpoint", save_late)
+    late = checkpoint(train(tmp_path / "late", max_steps=8, log_every=1), "previous.pt")
+    assert_same_bits(late, expected, "model", "optimizer")
+
+
+@pytest.mark.parametrize("max_steps", [8, 12])
+def test_a_write_that_fails_behind_the_training_stops_it(tmp_path, max_steps):
+    train(tmp_path, max_steps=4)
+    (tmp_path / "checkpoints/.last.pt.partial").symlink_to("/dev/full")
+    with pytest.raises(UserError, match=r"Cannot write .*last\.pt: No space left"):
+        train(tmp_path, max_steps=max_steps)
+    assert (checkpoint(tmp_path)["step"], summary(tmp_path)["status"]) == (4, "failed")
+
+
+def test_a_file_system_without_locks_gets_a_warning_and_trains(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("fcntl.lockf", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
+    assert summary(train(tmp_path))["status"] == "finished"
+    assert "cannot be locked" in caplog.text
+
+
+def test_tensorboard_shows_each_step_once_after_a_crash(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    with pytest.raises(UserError):
+        train(tmp_path, fail_at=7, log_every=1)
+    board = events.EventAccumulator(str(train(tmp_path, log_every=1) / "tensorboard")).Reload()
+    losses = [(row["step"], pytest.approx(row["loss"])) for row in history(tmp_path, "train")]
+    assert [(each.step, each.value) for each in board.Scalars("train/loss")] == losses

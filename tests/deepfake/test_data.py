@@ -13,6 +13,7 @@ from deepfake import labels
 from deepfake.augmentation import Augmentation
 from deepfake.dataset import EvaluationFrames, TrainingFrames, refuse_shared_videos
 from deepfake.selection import Selection
+from tests.mutations import capped
 from tests.saved_as import every_way
 
 
@@ -118,6 +119,7 @@ SAMPLES = {
 
 
 @given(st.sampled_from(list(SAMPLES)), st.integers(0, 30), st.integers(0, 9), st.binary(max_size=4))
+@capped
 def test_any_damage_to_a_label_file_gives_labels_or_our_error(tmp_path, name, at, cut, junk):
     text, read = SAMPLES[name]
     (tmp_path / name).write_bytes(text[:at].encode() + junk + text[at + cut :].encode())

@@ -14,6 +14,7 @@ from face.dataset import People, open_people
 from face.evaluation_sets import open_evaluation_sets
 from face.pairs import pairs_from_people, pairs_from_text
 from face.verification import cross_validate
+from tests.mutations import capped
 from tests.reference import numbers
 from tests.saved_as import every_way
 
@@ -134,6 +135,7 @@ def test_a_truncated_or_uneven_bin_file_is_named(tmp_path, content):
 
 
 @given(st.sampled_from(PICKLES), st.integers(0, 400), st.integers(0, 255))
+@capped
 def test_a_damaged_bin_file_gives_pairs_or_our_error(tmp_path, content, position, value):
     damaged = bytearray(content)
     damaged[position % len(content)] = value

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from common.errors import UnreadableSample, UserError
 from face.dataset import open_people
 from face.recordio import MAGIC, RecordFaces, write_recordio
+from tests.mutations import capped, mutations
 from tests.saved_as import every_way
 
 IMAGES = [[b"a" * 5, b"b" * 8], [b"c" * 6], [MAGIC + b"d", b"e"]]
@@ -77,6 +78,18 @@ def test_a_missing_index_is_named(packed):
     packed.with_suffix(".idx").unlink()
     with pytest.raises(UserError, match=r"needs its index, .*train\.idx"):
         open_people(packed.parent)
+
+
+@given(st.sampled_from(["train.rec", "train.idx"]), mutations)
+@capped
+def test_any_mutation_gives_records_or_our_error(tmp_path, name, mutate):
+    write_recordio(tmp_path, IMAGES)
+    (tmp_path / name).write_bytes(mutate((tmp_path / name).read_bytes()))
+    try:
+        people = open_people(tmp_path)
+        assert len(contents(people.faces)) == len(people.labels)
+    except UserError as error:
+        assert str(tmp_path) in str(error)
 
 
 def test_any_damaged_byte_costs_at_most_one_image_or_gets_our_error(packed):

@@ -17,6 +17,7 @@ from htr.drawing import bundled_fonts
 from htr.prepare import Options, prepare
 from htr.samples import open_samples
 from htr.scans import read_document
+from tests.mutations import capped
 from tests.processes import run
 
 from .layouts import PAGE_2019, SIZE, TEXTS, alto_file, page_file, points, write_scan
@@ -168,6 +169,7 @@ def test_files_past_the_limits_and_a_turned_scan_are_refused(export, boxes, tmp_
 
 @pytest.mark.parametrize("describe", [page_file, alto_file])
 @given(data=st.data())
+@capped
 def test_any_mutation_gives_samples_or_our_error(describe, export, boxes, data):
     parts = re.split(r'("[^"]*")', describe(boxes))
     values = ["", "-1", "0", "1e99", "nan", "9999999", "1,2", "1,2 3", "0,0 9,9 0,9", "l0", "<"]

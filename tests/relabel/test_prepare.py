@@ -20,6 +20,7 @@ from relabel.model import load_classifier
 from relabel.networks import build_network
 from relabel.prepare import Options, prepare
 from relabel.teacher import Teacher, local_logits
+from tests.mutations import capped
 from tests.processes import history, run
 from tests.saved_as import every_way
 
@@ -102,6 +103,7 @@ def test_a_faulty_published_map_is_named(tmp_path, content, message):
     st.integers(0, 300),
     st.integers(-1, 255),
 )
+@capped
 def test_damaged_packed_maps_give_maps_or_our_error(
     quarters, packed, tmp_path, name, position, value
 ):

@@ -1,0 +1,138 @@
+"""launch.sh, and what a process makes of srun's variables."""
+
+import contextlib
+import shlex
+import shutil
+import signal
+import sys
+
+import pytest
+import torch
+
+from common import distributed, ranks
+from common.errors import UserError
+from common.requirements import unmet
+from tests.processes import (
+    ROOT,
+    TASKS,
+    checkpoint,
+    our_errors,
+    run_command,
+    started,
+    summary,
+    wait_for_step,
+)
+
+HERE = {"PYTHON": sys.executable}
+
+
+def test_our_message_is_printed_once_and_last(tmp_path):
+    arguments = [ROOT / "launch.sh", TASKS[0], "--epoch", "1"]
+    output = run_command(arguments, succeeds=False, cwd=tmp_path, env=HERE | {"NPROC": "2"})
+    message = "error: Unknown option --epoch. Did you mean --epochs?"
+    assert our_errors(output) == output.splitlines()[-1:] == [message]
+
+
+def test_the_tasks_are_listed_for_an_unknown_one():
+    output = run_command([ROOT / "launch.sh", "faces"], succeeds=False)
+    assert output == f"error: faces is not a task folder. Choose from: {' '.join(TASKS)}\n"
+
+
+def test_a_dry_run_prints_the_command_and_does_nothing(tmp_path):
+    arguments = [ROOT / "launch.sh", "face", "--dry-run", "--data", "my faces"]
+    words = shlex.split(run_command(arguments, cwd=tmp_path, env=HERE | {"NPROC": "3"}))
+    assert words[:3] == [sys.executable, "-m", "torch.distributed.run"]
+    assert words[-6:] == [
+        "--nproc-per-node",
+        "3",
+        "--",
+        f"{ROOT}/face/train.py",
+        "--data",
+        "my faces",
+    ]
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["SIGUSR1", pytest.param("SIGTERM", marks=pytest.mark.slow)])
+def test_a_signal_to_the_launcher_saves_the_run(name, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import runpy\nrunpy.run_module('tests.common.toy', run_name='__main__', alter_sys=True)"
+    )
+    flags = ["--out", tmp_path / "run", "--epochs", 10**6, "--checkpoint-every", 10**6]
+    with started(
+        [ROOT / "launch.sh", tmp_path, *flags], env=HERE | {"PYTHONPATH": ROOT}
+    ) as process:
+        wait_for_step(process, tmp_path / "run", 1)
+        process.send_signal(getattr(signal, name))
+        output, _ = process.communicate(timeout=60)
+    assert (process.returncode, summary(tmp_path / "run")["status"]) == (75, "interrupted"), output
+    assert output.splitlines()[-1].startswith(
+        f"Interrupted at step {checkpoint(tmp_path / 'run')['step']} "
+    )
+
+
+def test_unmet_requirements_are_seen(tmp_path):
+    (tmp_path / "a.txt").write_text("# note\nnumpy>=1\nnumpy>=999\nopencv-python\n")
+    (tmp_path / "b.txt").write_text("-r a.txt\nno-such-package\n")
+    assert unmet(tmp_path / "b.txt") == ["numpy>=999", "no-such-package"]
+
+
+SLOW_PYTHON = """#!/bin/sh
+case "$*" in
+*requirements.py*) [ "$0" != ./python ] && [ -e installed ] ;;
+"-m venv"*) mkdir -p "$3/bin"; cp "$0" "$3/bin/python"; cp "$0" "$3/bin/pip" ;;
+"-m pip"*) echo once >> installs; sleep 1; touch installed ;;
+"-m torch"*) [ -e installed ] ;;
+esac
+"""
+
+
+def test_jobs_that_start_together_install_once(tmp_path):
+    shutil.copy(ROOT / "launch.sh", tmp_path)
+    (tmp_path / "train.py").touch()
+    (tmp_path / "python").write_text(SLOW_PYTHON)
+    (tmp_path / "python").chmod(0o755)
+    with contextlib.ExitStack() as stack:
+        env = {"PYTHON": "./python", "NPROC": "1"}
+        jobs = [stack.enter_context(started(["./launch.sh", "."], tmp_path, env)) for _ in range(4)]
+        assert [job.wait(60) for job in jobs] == [0] * 4
+    assert (tmp_path / "installs").read_text() == "once\n"
+
+
+BATCH_SCRIPT = {"SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+SRUN = {
+    **{"SLURM_PROCID": "7", "SLURM_LOCALID": "1", "SLURM_NODEID": "2"},
+    **{"SLURM_STEP_NUM_TASKS": "8", "SLURM_STEP_TASKS_PER_NODE": "3(x2),2"},
+}
+TORCHRUN = {"RANK": "5", "WORLD_SIZE": "6", "LOCAL_RANK": "2", "LOCAL_WORLD_SIZE": "3"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "place", "with_one_gpu"),
+    [
+        (BATCH_SCRIPT, (0, 1, 0, 1), 0),
+        (SRUN, (7, 8, 1, 2), 0),
+        (SRUN | TORCHRUN, (5, 6, 2, 3), None),
+    ],
+)
+def test_a_process_finds_its_rank_and_its_gpu(monkeypatch, variables, place, with_one_gpu):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    questions = (
+        ranks.launched_rank,
+        ranks.launched_world_size,
+        ranks.local_rank,
+        ranks.local_world_size,
+    )
+    assert tuple(ask() for ask in questions) == place
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert distributed.pick_device("auto").index == place[2]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    if with_one_gpu is None:
+        with pytest.raises(UserError, match="--nproc_per_node=1"):
+            distributed.pick_device("auto")
+    else:
+        assert distributed.pick_device("auto").index == with_one_gpu

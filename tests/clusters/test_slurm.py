@@ -1,0 +1,188 @@
+"""Jobs on a real, private SLURM of two nodes."""
+
+import os
+import re
+import shlex
+import shutil
+import sys
+
+import pytest
+
+from tests.processes import (
+    ROOT,
+    TASKS,
+    checkpoint,
+    logged_step,
+    run,
+    run_command,
+    started,
+    summary,
+    wait_until,
+)
+
+from .conftest import STEPS
+from .runs import assert_same_run, short_run
+
+pytestmark = pytest.mark.slow
+LAUNCH, TASK = ROOT / "launch.sh", "htr"
+
+
+class Cluster:
+    def __init__(self, holder, folder):
+        self.inside, self.folder = ["nsenter", "--net", "--target", holder.pid], folder
+        self.variables = {"SLURM_CONF": f"{folder}/slurm.conf", "PYTHON": sys.executable}
+
+    def __call__(self, *arguments):
+        return run_command([*self.inside, *arguments], cwd=self.folder, env=self.variables).strip()
+
+    def submit(self, *arguments):
+        return self("sbatch", "--parsable", "--nodes", 2, *arguments)
+
+    def field(self, job, name):
+        return re.search(rf"\b{name}=(\S*)", self("scontrol", "show", "job", job))[1]
+
+    def output(self, job):
+        return (self.folder / f"slurm-{job}.out").read_text()
+
+    def outcome(self, job):
+        """Its final state and its number of restarts, once it has left the queue."""
+        wait_until(lambda: not self("squeue", "--noheader"), timeout=900, pause=1)
+        return self.field(job, "JobState"), int(self.field(job, "Restarts"))
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    if os.geteuid():
+        pytest.skip("a private SLURM needs root")
+    if not shutil.which("slurmctld"):
+        if not shutil.which("apt-get"):
+            pytest.skip("needs SLURM and munge, and there is no apt-get to install them")
+        with started(["apt-get", "install", "--yes", "slurm-wlm", "munge", "iproute2"]) as apt:
+            if (said := apt.communicate()[0]) and apt.returncode:
+                pytest.skip(f"cannot install SLURM: {said.splitlines()[-1]}")
+    folder = tmp_path_factory.mktemp("slurm")
+    script = ROOT / "tests/clusters/private_slurm.sh"
+    with started([script, folder, "sh", "-c", "echo ready; exec sleep infinity"]) as holder:
+        try:
+            said = holder.stdout.readline()
+            if said.startswith("unshare:"):
+                pytest.skip(f"cannot make a private network: {said}")
+            assert said == "ready\n", said
+            yield Cluster(holder, folder)
+        finally:
+            holder.kill()
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    cluster("scancel", "--user", "root")
+    wait_until(lambda: not cluster("squeue", "--noheader"), pause=1)
+
+
+def wait_for_progress(out, beyond=0):
+    wait_until(lambda: logged_step(out) >= beyond + 3, pause=0.05)
+
+
+def saved_interruptions(out):
+    return list(map(int, re.findall(r"Interrupted at step (\d+)", (out / "log.txt").read_text())))
+
+
+def resumptions(out):
+    return list(
+        map(int, re.findall(r"Resuming .* after step (\d+)", (out / "log.txt").read_text()))
+    )
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_job_requeued_in_mid_epoch_ends_with_the_same_bits(task, slurm, undisturbed):
+    expected = undisturbed(task)
+    flags = short_run("default", STEPS)[:-2]
+    job = slurm.submit(LAUNCH, task, *flags)
+    out = slurm.folder / f"runs/{task}/cfg-{job}"
+    wait_for_progress(out)
+    slurm("scancel", "--batch", "--signal", "USR1", job)
+    assert slurm.outcome(job) == ("COMPLETED", 1), slurm.output(job)
+    (step,) = saved_interruptions(out)
+    assert resumptions(out) == [step]
+    assert step % int(re.search(r"(\d+) in each epoch", slurm.output(job))[1])
+    assert "2 rank(s)" in slurm.output(job)
+    assert_same_run(out, expected)
+    assert not list(slurm.folder.glob(".launch-*"))
+
+
+def test_every_event_saves_and_only_a_cancelled_job_stays_away(slurm, tmp_path):
+    out = tmp_path / "run"
+    flags = short_run(out, 10**5, "--checkpoint-every", 10**5)
+    job = slurm.submit("--partition", "grace", LAUNCH, TASK, *flags)
+
+    def preempt():
+        slurm.submit("--partition", "high", "--exclusive", "--wrap", "true")
+
+    def requeue_into_a_partition_without_grace():
+        slurm("scontrol", "requeuehold", job)
+        wait_until(lambda: slurm.field(job, "JobState") == "PENDING", pause=0.5)
+        slurm("scontrol", "update", f"JobId={job}", "Partition=low")
+        slurm("scontrol", "release", job)
+
+    events = [
+        lambda: slurm("scancel", "--batch", "--signal", "USR1", job),
+        preempt,
+        requeue_into_a_partition_without_grace,
+        preempt,
+        lambda: slurm("scontrol", "requeue", job),
+        lambda: slurm("scancel", job),
+    ]
+    for count, event in enumerate(events, 1):
+        wait_for_progress(out, max(saved_interruptions(out)) if count > 1 else 0)
+        event()
+        wait_until(lambda count=count: len(saved_interruptions(out)) == count, timeout=90)
+    assert slurm.outcome(job) == ("CANCELLED", len(events) - 1), slurm.output(job)
+    *resumed, last = saved_interruptions(out)
+    assert (resumptions(out), checkpoint(out)["step"]) == (resumed, last)
+    assert slurm.output(job).count("Requeuing job") == 2  # the warning, and the grace time
+
+    job = slurm.submit(LAUNCH, TASK, *flags, "--max-steps", last + 3)
+    assert slurm.outcome(job) == ("COMPLETED", 0)
+    straight = short_run(tmp_path / "straight", 10**5, "--max-steps", last + 3)
+    run(f"{TASK}/train.py", *straight, ranks=2)
+    assert_same_run(out, tmp_path / "straight")
+
+
+def test_a_job_outlives_a_real_time_limit(slurm, tmp_path):
+    flags = short_run(tmp_path, 10**5, "--checkpoint-every", 10**5)
+    job = slurm.submit("--time", 3, LAUNCH, TASK, *flags)  # the warning is due after a minute
+    wait_for_progress(tmp_path, -2)
+    (step,) = wait_until(lambda: resumptions(tmp_path), pause=0.5)
+    assert saved_interruptions(tmp_path) == [step]
+    assert slurm.field(job, "Restarts") == "1"
+
+
+def test_bare_srun_joins_its_tasks_and_requeues_itself(slurm, undisturbed, tmp_path):
+    expected = undisturbed(TASK)
+    srun = ["srun", sys.executable, ROOT / TASK / "train.py", *short_run(tmp_path, STEPS)]
+    job = slurm.submit("--ntasks", 2, "--open-mode", "append", "--wrap", shlex.join(map(str, srun)))
+    wait_for_progress(tmp_path)
+    slurm("scancel", "--signal", "USR1", job)
+    assert slurm.outcome(job) == ("COMPLETED", 1), slurm.output(job)
+    assert resumptions(tmp_path) == saved_interruptions(tmp_path) != []
+    assert_same_run(tmp_path, expected)
+
+
+def test_a_failed_job_prints_its_cause_last_and_is_not_requeued(slurm):
+    job = slurm.submit(LAUNCH, TASK, "--data", "nowhere")
+    assert slurm.outcome(job) == ("FAILED", 0)
+    assert slurm.output(job).splitlines()[-1].startswith("error: No file or folder nowhere")
+
+
+def test_each_index_of_an_array_has_its_own_folder_and_requeue(slurm):
+    flags = shlex.join(map(str, short_run("default", STEPS)[:-2]))
+    script = f'exec {LAUNCH} {TASK} {flags} --seed "$SLURM_ARRAY_TASK_ID"'
+    job = slurm.submit("--nodes", 1, "--array", "3,4", "--wrap", script)
+    first, last = (slurm.folder / f"runs/{TASK}/cfg-{job}_{index}" for index in (3, 4))
+    wait_for_progress(last)
+    slurm("scancel", "--batch", "--signal", "USR1", f"{job}_4")  # it has the array's own id
+    assert slurm.outcome(f"{job}_4") == ("COMPLETED", 1)
+    assert slurm.outcome(f"{job}_3") == ("COMPLETED", 0)
+    assert [checkpoint(out)["config"]["seed"] for out in (first, last)] == [3, 4]
+    assert [summary(out)["status"] for out in (first, last)] == ["finished"] * 2
