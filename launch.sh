@@ -107,17 +107,18 @@ supervise() {
     fi
     export VISION_RECIPES_LAUNCHER=$notes
     trap 'rm -rf "$notes"' EXIT
-    trap 'touch "$notes/stop"' USR1 TERM INT HUP
-    [[ -z $warned ]] || touch "$notes/stop"
+    trap ': >"$notes/stop"' USR1 TERM INT HUP
+    [[ -z $warned ]] || : >"$notes/stop"
 
     "${command[@]}" &
     child=$!
     if [[ -z $in_job ]]; then # srun would answer a signal by killing the ranks
-        trap 'touch "$notes/stop"; kill -TERM "$child" 2>/dev/null || true' TERM INT HUP
+        trap ': >"$notes/stop"; kill -TERM "$child" 2>/dev/null || true' TERM INT HUP
     fi
     # Bash runs a trap only between commands, or in `wait`.
     while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done
     wait "$child" || code=$?
+    trap '' USR1 TERM # SLURM repeats its signals, and they would end the commands below
 
     status=$(cat "$notes/status" 2>/dev/null || true)
     ((code != 0)) || status=${status:-finished}

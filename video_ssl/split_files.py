@@ -123,6 +123,11 @@ def _kinetics_rows(path: Path) -> Iterator[Listed]:
                 f"{path}, line {number}: cannot read `{line[:120]}`. Write "
                 "label,youtube_id,time_start,time_end,split, with commas and whole seconds."
             )
-        split = SPLIT_NAMES.get(row.get("split", "").lower(), named)
+        stated = row.get("split", "").lower()
+        require(
+            stated in ("", *SPLIT_NAMES),
+            f"{path}, line {number}: there is no split `{stated[:40]}`. Write train, val or test.",
+        )
+        split = SPLIT_NAMES.get(stated, named)
         name = f"{row['youtubeid']}_{start:06d}_{end:06d}"
         yield Listed(name, row.get("label", ""), split, may_lack=True)

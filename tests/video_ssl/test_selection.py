@@ -74,6 +74,9 @@ def test_kinetics_columns_are_found_by_name_and_labels_may_hold_spaces(tmp_path)
     )
     with pytest.raises(UserError, match=r"val\.csv, line 2: .* with commas"):
         opened(tmp_path, TESTING)
+    (tmp_path / "val.csv").write_text("yoga,aaaaaaaaaaa,1,11,vall")
+    with pytest.raises(UserError, match="line 1: there is no split `vall`"):
+        opened(tmp_path, TESTING)
 
 
 @pytest.mark.parametrize(
