@@ -9,8 +9,9 @@ from common.results import Metrics
 
 from .features import Features
 from .networks import ClusterNetwork, VideoNetwork
-from .options import MODALITY_PREFIXES
 from .retrieval import nearest, recalls
+
+MODALITY_PREFIXES = ("", "flow_", "both_")
 
 
 def score_features(

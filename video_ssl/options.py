@@ -15,9 +15,6 @@ Pooling = Literal["average", "max"]
 Split = Literal["train", "val", "test", "all"]
 FlowMethod = Literal["dis", "tvl1"]
 
-RECALL_AT = (1, 5, 10, 20, 50)
-MODALITY_PREFIXES = ("", "flow_", "both_")
-
 
 @dataclass(frozen=True, kw_only=True)
 class VideoConfig(CommonConfig):
@@ -78,7 +75,9 @@ class Config(VideoConfig):
     METRICS: ClassVar = {
         "loss": "min",
         **dict.fromkeys(("retrieval", "self_retrieval", "effective_rank", "nmi"), "max"),
-        **{f"{prefix}recall_at_{k}": "max" for prefix in MODALITY_PREFIXES for k in RECALL_AT},
+        **dict.fromkeys(
+            ("recall_at_1", "recall_at_5", "flow_recall_at_1", "both_recall_at_1"), "max"
+        ),
     }
     STARTING_FILES = (*CommonConfig.STARTING_FILES, "prototype_file")
 

@@ -11,8 +11,8 @@ from common.results import Metrics
 from common.videos import Video
 
 from .features import Features
-from .options import MODALITY_PREFIXES, RECALL_AT
-from .retrieval import nearest
+from .metrics import MODALITY_PREFIXES
+from .retrieval import RECALL_AT, nearest
 
 _FRAMES, _SIDE, _MOST_QUERIES = 3, 96, 8
 
@@ -80,5 +80,5 @@ def draw_recalls(results: Mapping[str, Metrics], path: Path) -> None:
             axes.plot(RECALL_AT, values, marker="o", label=literal(label))
         axes.set_xticks(RECALL_AT, map(str, RECALL_AT))
         axes.grid(alpha=0.3)
-        axes.legend()
+        axes.legend(loc="lower right")
         save_figure(figure, path)

@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .options import RECALL_AT
-
+RECALL_AT = (1, 5, 10, 20, 50)
 _SCORES_AT_ONCE = 1 << 26
 
 

@@ -60,7 +60,8 @@ class Selection:
         return any(row.split == "train" for row in rows)
 
     def _official_rows(self, data: Path) -> list[Listed]:
-        folder = self.split_files or data
+        is_inside_prepared = (data / "prepared.json").exists() and (data / "../splits").is_dir()
+        folder = self.split_files or (data / "../splits" if is_inside_prepared else data)
         require_folder(folder)
         files = find_split_files(folder, self.fold)
         require(

@@ -15,6 +15,7 @@ from .features import Features, extract
 from .goca import SwappedPrediction
 from .metrics import score_features
 from .networks import ClusterNetwork
+from .options import Config
 
 
 class Validator:
@@ -47,7 +48,9 @@ class Validator:
                 metrics = score_features(model, queries, searched, device)
                 loss = _loss(model, criterion, queries, batch)
             retrieval = metrics.get("recall_at_1", metrics["self_retrieval"])
-            results[name] = {"loss": loss, "retrieval": retrieval, **metrics}
+            # The other recalls would crowd the log and the curves. evaluate.py has them.
+            shown = {k: v for k, v in metrics.items() if k in Config.METRICS or "recall" not in k}
+            results[name] = {"loss": loss, "retrieval": retrieval, **shown}
         return join_sets(results)
 
 

@@ -70,7 +70,9 @@ def test_the_probe_is_scikit_learns_logistic_regression():
 def test_evaluation_repeats_the_runs_validation_and_predicts_neighbours(trained, videos, tmp_path):
     metrics = evaluate_here(trained, tmp_path, "--data", videos, "--plots", tmp_path)
     validated = summary(trained.parents[1])["last"]
-    assert metrics == pytest.approx({name: validated[name] for name in metrics}, rel=1e-4)
+    for name in validated.keys() - {"step", "loss", "retrieval"}:
+        assert metrics[name] == pytest.approx(validated[name], rel=1e-4)
+    assert validated["retrieval"] == metrics["recall_at_1"]
     assert {"flow_recall_at_50", "both_recall_at_1", "nmi", "prototypes_used"} < set(metrics)
     assert metrics["count"] == len(MOTIONS)
     assert metrics["flow_recall_at_1"] > 0.5  # flow alone gives the motion away

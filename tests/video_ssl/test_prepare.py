@@ -81,7 +81,7 @@ def test_split_files_travel_and_flow_can_be_added_later(tmp_path):
     (lists := tmp_path / "lists").mkdir()
     (lists / "testlist01.txt").write_bytes(b"A/v_A_g01_c01.avi\r\nB/v_B_g01_c01.avi\r\n")
     out = prepare_here(raw, tmp_path / "out", "--split-files", lists, "--flow", "none")
-    for path in (out, out / "splits/testlist01.txt"):
+    for path in (out, out / "videos", out / "splits/testlist01.txt"):
         videos = Selection().open(path, None, TESTING)
         assert (len(videos), videos.classes) == (2, ["A", "B"])
     with pytest.raises(UserError, match=r"2 of the videos .* have no flow"):
