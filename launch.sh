@@ -19,9 +19,12 @@ fail() {
     exit 1
 }
 
-# Prints one field of this job's record. An array's own id lists all its jobs.
+# One job of an array has the array's own id, and requeuing that would restart them all.
+job=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+job=${job:-${SLURM_JOB_ID:-}}
+
 job_field() {
-    scontrol show job "$SLURM_JOB_ID" | sed -n "/^JobId=$SLURM_JOB_ID /,/^\$/s/.*\b$1=//p" | head -n 1
+    scontrol show job "$job" | sed -n "s/.*\b$1=//p"
 }
 
 find_root() {
@@ -156,8 +159,8 @@ train() {
     interrupted)
         # A job that no longer runs was cancelled, or is being requeued already.
         if [[ -n $in_job && $(job_field JobState) == RUNNING* && $(job_field BatchFlag) == 1* ]]; then
-            echo "Requeuing job $SLURM_JOB_ID." >&2
-            scontrol requeue "$SLURM_JOB_ID" || fail "SLURM refused. Submit the job again with --out."
+            echo "Requeuing job $job." >&2
+            scontrol requeue "$job" || fail "SLURM refused. Submit the job again with --out."
         fi
         return 75
         ;;

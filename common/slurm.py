@@ -50,7 +50,7 @@ def requeue(warned: bool) -> bool:
 
     One that no longer runs was cancelled, or is being requeued already.
     """
-    if not (job := os.environ.get("SLURM_JOB_ID")):
+    if not (job := job_name()):  # an array's bare id would requeue all its jobs
         return False
     fields = _fields("job", job)
     preempted = fields.get("PreemptTime", "None") != "None"
@@ -62,10 +62,7 @@ def requeue(warned: bool) -> bool:
 
 
 def _fields(kind: str, name: str) -> dict[str, str]:
-    # An array's own id lists all its jobs.
-    records = _scontrol("--oneliner", "show", kind, name).splitlines()
-    record = next((each for each in records if each.split()[0].endswith(f"={name}")), "")
-    return dict(reversed(re.findall(r"(\w+)=(\S*)", record)))
+    return dict(reversed(re.findall(r"(\w+)=(\S*)", _scontrol("show", kind, name))))
 
 
 def _scontrol(*arguments: str) -> str:
