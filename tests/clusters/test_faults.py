@@ -37,7 +37,7 @@ ON_TWO = {"PYTHON": sys.executable, "NPROC": "2"}
 @every_task
 @pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
 def test_kills_at_random_moments_change_no_bit(task, kills):
-    kill_repeatedly(task, kills, ranks=2 if (task, kills) == ("face", 20) else 1)
+    kill_repeatedly(task, kills)
 
 
 def rank_process(torchrun, rank):
@@ -110,7 +110,8 @@ def small_disk(tmp_path):
     with started(["unshare", "--map-root-user", "--mount", "sh", "-c", script]) as holder:
         if holder.stdout.readline() != "mounted\n":
             pytest.skip("needs permission to mount a file system in a private namespace")
-        yield disk, Path(f"/proc/{holder.pid}/root{disk}"), ["nsenter", "-Umt", holder.pid]
+        inside = ["nsenter", "--user", "--mount", "--preserve-credentials", "--target", holder.pid]
+        yield disk, Path(f"/proc/{holder.pid}/root{disk}"), inside
 
 
 @pytest.mark.slow
