@@ -76,7 +76,7 @@ build_command() {
     ((${SLURM_STEP_NUM_TASKS:-1} == 1)) ||
         fail "srun started launch.sh several times. Use sbatch launch.sh, or srun python $1."
     if [[ -n $in_job ]]; then
-        nodes=$SLURM_JOB_NUM_NODES
+        nodes=${SLURM_JOB_NUM_NODES:-${SLURM_NNODES:-1}}
         # One task on each node, with all that the job has there.
         unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_CPUS_PER_GPU
         srun=(srun --nodes "$nodes" --ntasks "$nodes" --ntasks-per-node 1 --whole --cpu-bind none
@@ -95,7 +95,9 @@ build_command() {
         # shellcheck disable=SC2016 # each node expands it. torchrun reads it as --node-rank.
         srun+=(bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' node)
     fi
+    # Not SIGINT: torchrun would answer Ctrl-C with a traceback, so supervise does.
     command=("${srun[@]}" "$python" -m torch.distributed.run "${meet[@]}"
+        --signals-to-handle "SIGTERM,SIGHUP,SIGQUIT"
         --nproc-per-node "$processes" -- "$@")
 }
 
@@ -116,7 +118,8 @@ supervise() {
     "${command[@]}" &
     child=$!
     if [[ -z $in_job ]]; then # srun would answer a signal by killing the ranks
-        trap ': >"$notes/stop"; kill -TERM "$child" 2>/dev/null || true' TERM INT HUP
+        trap terminate TERM HUP
+        trap interrupt INT
     fi
     # Bash runs a trap only between commands, or in `wait`.
     while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done
@@ -127,7 +130,7 @@ supervise() {
     ((code != 0)) || status=${status:-finished}
     killed=$(cat "$notes"/rank* 2>/dev/null | paste -sd , | sed 's/,/, /g' || true)
     if [[ -s $notes/last_words ]]; then
-        cat "$notes/last_words" >&2
+        ((code == 0)) || cat "$notes/last_words" >&2 # or else nothing has buried them
         [[ $(head -c 6 "$notes/last_words") != error: ]] || status=failed
     elif [[ -n $status ]]; then
         return
@@ -140,6 +143,17 @@ supervise() {
     else
         echo "error: The ranks did not start, or did not end cleanly. See the report above." >&2
     fi
+}
+
+interrupt() {
+    : >"$notes/stop"
+    echo " Saving after the next step. A second Ctrl-C waits 30 s at most." >&2
+    trap terminate INT
+}
+
+terminate() {
+    : >"$notes/stop"
+    kill -TERM "$child" 2>/dev/null || true
 }
 
 is_preempted() {

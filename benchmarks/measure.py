@@ -22,6 +22,8 @@ class Case:
     repeats: int = 5
     other_processes_mb: Callable[[Any], float] = lambda result: 0.0
     """Memory that a side's child processes took, read from its result."""
+    settle: Callable[[], Any] = lambda: None
+    """Waits, outside the timing, for work that a side left in the background."""
 
 
 def measure(case: Case, device: torch.device) -> dict[str, float]:
@@ -31,10 +33,13 @@ def measure(case: Case, device: torch.device) -> dict[str, float]:
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(case.repeats):
         for name, side in sides.items():
+            case.settle()
             seconds[name].append(_time(side, device))
     row = {f"{name}_s": statistics.median(times) for name, times in seconds.items()}
     row["ratio"] = row["baseline_s"] / row["ours_s"]
-    return row | {f"{name}_mb": _peak_mb(side, case, device) for name, side in sides.items()}
+    row |= {f"{name}_mb": _peak_mb(side, case, device) for name, side in sides.items()}
+    case.settle()
+    return row
 
 
 def _time(side: Callable[[], Any], device: torch.device) -> float:
@@ -52,6 +57,7 @@ def _synchronize(device: torch.device) -> None:
 
 def _peak_mb(side: Callable[[], Any], case: Case, device: torch.device) -> float:
     """The most memory in use during one call, beyond what was in use before it."""
+    case.settle()
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
