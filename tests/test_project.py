@@ -41,7 +41,7 @@ def test_every_recipe_loads_and_train_fits_on_a_few_screens(task):
     config = options_of(f"{task}/train.py")
     assert config_from_recipe(config, ROOT / task / "cfg.py").demo
     for recipe in (ROOT / task / "configs").glob("*.py"):
-        has_script = (ROOT / task / recipe.name).exists()
+        has_script = f"{task}/{recipe.name}" in SCRIPTS
         its_config = options_of(f"{task}/{recipe.name}") if has_script else config
         assert config_from_recipe(its_config, recipe).demo == recipe.stem.startswith("demo")
     assert len((ROOT / task / "train.py").read_text().splitlines()) < 200
