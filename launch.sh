@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
-# Train a task on this machine or as a SLURM job, or run the tests.
+# Run a task's scripts on this machine or as a SLURM job.
 #
-#   ./launch.sh TASK [flags]         TASK is a task folder, such as face, or a copy of one
-#   sbatch launch.sh TASK [flags]    on one node or many; see docs/clusters.md
-#   ./launch.sh test [--slow]        other arguments go to pytest
+#   ./launch.sh TASK [flags]           train; TASK is a task folder, such as face, or a copy of one
+#   ./launch.sh SCRIPT TASK [flags]    train, evaluate, predict, prepare, export, finetune or demo
+#   ./launch.sh compare RUN...         the options that differ, the best metrics and the curves
+#   ./launch.sh new TASK DIR           write a starting point that stands alone
+#   ./launch.sh test [--slow]          other arguments go to pytest
+#   sbatch launch.sh TASK [flags]      on one node or many; see docs/clusters.md
 #
 # --dry-run prints the command instead of running it.
 # NPROC sets the processes on each node (by default one for each GPU, or one on a CPU).
@@ -46,6 +49,8 @@ find_python() {
     "$current" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
         fail "$current is not Python 3.11 or later. Name one, as in PYTHON=python3.12 $0 ..."
     python=$current
+    # An installed copy has its requirements from pip, and must not write beside itself.
+    [[ -z ${VISION_RECIPES_INSTALLED:-} ]] || return 0
     "$python" -P "${check[@]}" 2>/dev/null && return
     python=$venv/bin/python
     [[ -z $dry_run ]] || return 0
@@ -71,7 +76,7 @@ count_processes() {
 
 # Sets $command to what starts the script and flags in $@ on every node.
 build_command() {
-    local nodes=1 processes=${NPROC:-$(count_processes "$@")} meet srun=() first address
+    local nodes=1 processes=$NPROC meet srun=() first address
     [[ $processes =~ ^[1-9][0-9]*$ ]] || fail "NPROC must be a positive number, not $processes."
     ((${SLURM_STEP_NUM_TASKS:-1} == 1)) ||
         fail "srun started launch.sh several times. Use sbatch launch.sh, or srun python $1."
@@ -160,7 +165,7 @@ is_preempted() {
     [[ -n $in_job && $(job_field PreemptTime) == [0-9]* ]]
 }
 
-train() {
+run_on_all_ranks() {
     build_command "$@"
     if [[ -n $dry_run ]]; then
         printf '%q ' "${command[@]}"
@@ -182,6 +187,40 @@ train() {
     esac
 }
 
+run_alone() {
+    if [[ -n $dry_run ]]; then
+        printf '%q ' "$python" "$@"
+        echo
+    else
+        exec "$python" "$@"
+    fi
+}
+
+# Runs the script $1 of the task $2 with the remaining flags.
+run_script() {
+    local name=$1 task=${2:-} folder=${2:-} requirements=requirements.txt tasks
+    shift $(($# < 2 ? $# : 2))
+    [[ -f $folder/train.py ]] || folder=$root/$task
+    if [[ ! -f $folder/train.py ]]; then
+        tasks=$(cd "$root" && dirname ./*/train.py | cut -c3- | paste -sd ' ')
+        [[ -n $task && $task != -* ]] || fail "Name a task after $name. Choose from: $tasks"
+        fail "$task is not a task folder. Choose from: $tasks"
+    fi
+    [[ -f $folder/$name.py ]] || fail "$task has no $name.py. See --help."
+    [[ $name != export || $* != *.onnx* ]] || requirements=requirements-export.txt
+    find_python "$root/$requirements"
+    if [[ " $* " == *" --help "* || " $* " == *" -h "* || $name =~ ^(predict|export|demo)$ ]]; then
+        run_alone "$folder/$name.py" "$@"
+        return
+    fi
+    NPROC=${NPROC:-$(count_processes "$@")}
+    if [[ $name =~ ^(evaluate|prepare)$ && $NPROC == 1 && -z $in_job ]]; then
+        run_alone "$folder/$name.py" "$@"
+    else
+        run_on_all_ranks "$folder/$name.py" "$@"
+    fi
+}
+
 in_job='' dry_run='' warned='' arguments=()
 trap 'warned=yes' USR1 # it may come while the requirements are installed
 for argument in "$@"; do
@@ -193,24 +232,24 @@ if [[ -n ${SLURM_JOB_ID:-} && -z ${SLURM_STEP_ID:-} ]]; then in_job=yes; fi
 
 case ${1:---help} in
 -h | --help)
-    sed -n '2,/^$/s/^# \{0,1\}//p' "${BASH_SOURCE[0]}"
+    usage=$(sed -n '2,/^$/s/^# \{0,1\}//p' "${BASH_SOURCE[0]}")
+    if [[ -n ${VISION_RECIPES_INSTALLED:-} ]]; then
+        usage=$(grep -v 'sbatch\|pytest\|^PYTHON' <<<"${usage//.\/launch.sh/vision-recipes}")
+    fi
+    echo "$usage"
     ;;
 test)
+    [[ -z ${VISION_RECIPES_INSTALLED:-} ]] ||
+        fail "The tests run in a clone, or in a folder from: vision-recipes new TASK DIR"
     find_python "$root/requirements-test.txt"
     cd "$root"
-    exec ${dry_run:+echo} "$python" -m pytest -n auto --maxprocesses 4 --dist worksteal "${@:2}"
+    run_alone -m pytest -n auto --maxprocesses 4 --dist worksteal "${@:2}"
     ;;
-*)
-    folder=$1
-    [[ -f $folder/train.py ]] || folder=$root/$1
-    if [[ ! -f $folder/train.py ]]; then
-        tasks=$(cd "$root" && dirname ./*/train.py | cut -c3- | paste -sd ' ')
-        fail "$1 is not a task folder. Choose from: $tasks"
-    fi
+compare | new)
+    [[ -f $root/tools/$1.py ]] || fail "This folder has no tools/$1.py. Use a clone's launch.sh."
     find_python "$root/requirements.txt"
-    if [[ " ${*:2} " == *" --help "* || " ${*:2} " == *" -h "* ]]; then
-        exec "$python" "$folder/train.py" "${@:2}"
-    fi
-    train "$folder/train.py" "${@:2}"
+    run_alone "$root/tools/$1.py" "${@:2}"
     ;;
+train | finetune | evaluate | predict | prepare | export | demo) run_script "$@" ;;
+*) run_script train "$@" ;;
 esac

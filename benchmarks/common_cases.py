@@ -1,16 +1,29 @@
 """Benchmarks of what all tasks share."""
 
+import contextlib
+import dataclasses
+import itertools
 from pathlib import Path
+from unittest import mock
 
 import torch
+from torch import Tensor
 
 from common.checkpoint import read_torch_file, save_checkpoint
 from common.checkpointer import Checkpointer
+from common.config import config_from_recipe
+from common.run import Run
 from common.run_folder import RunFolder
+from common.schedules import set_lr
 from face.backbones import build_backbone
+from face.heads import CurricularFace
+from face.model import build_head
+from face.optimizer import build_optimizer
 from face.options import Config
 
 from .measure import Case
+
+_OPEN_RUNS = contextlib.ExitStack()  # they last as long as the case's process
 
 
 def checkpoint_pause(device: torch.device, scratch: Path) -> Case:
@@ -35,4 +48,47 @@ def checkpoint_pause(device: torch.device, scratch: Path) -> Case:
     return Case(save_and_wait, lambda: checkpointer.save(1, []), check, settle=checkpointer.wait)
 
 
-CASES = [checkpoint_pause]
+def loop_cost(device: torch.device, scratch: Path) -> Case:
+    """Ten steps of the face demo inside `Run`, with a log line, against a bare loop."""
+    recipe = config_from_recipe(Config, "demo")
+    every = {"log_every": 10, "checkpoint_every": 10**6, "steps": 10**6}
+    cfg = dataclasses.replace(recipe, out=scratch, device=device.type, **every)  # type: ignore[arg-type]
+    run = _OPEN_RUNS.enter_context(Run(cfg))
+    model = run.prepare(build_backbone(cfg.backbone, cfg.embedding_size))
+    head = build_head(240, cfg.embedding_size, CurricularFace(cfg.scale)).to(device)
+    optimizer = build_optimizer(model, head, momentum=0.9, weight_decay=5e-4)
+    run.restore(model=model, head=head, optimizer=optimizer)
+    images = torch.randn(cfg.batch_size, 112, 112, 3, device=device).movedim(3, 1)
+    labels = torch.arange(cfg.batch_size, device=device)
+    loader = mock.Mock(steps_per_epoch=10**6, unreported={})
+    loader.steps = lambda start, stop: ([(images, labels)] for _ in range(start, stop))
+    steps = run.steps(loader)
+
+    def bare() -> Tensor:
+        for _ in range(10):
+            with run.autocast():
+                loss = head(model(images), labels).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.detach()
+
+    def ours() -> Tensor:
+        for step in itertools.islice(steps, 10):
+            set_lr(optimizer, 0.0)
+            for batch in step.micro_batches():
+                with run.autocast():
+                    loss, top1, top5 = head(model(batch[0]), batch[1])
+                run.backward(loss)
+                run.log(loss=loss, top1=top1, top5=top5)
+            run.update(optimizer)
+            run.log(lr=0.0, t=head.get_buffer("margin.t"))
+        return loss.detach()
+
+    def check(expected: Tensor, actual: Tensor) -> None:
+        assert abs(actual - expected) < 0.1 * expected  # dropout differs
+
+    return Case(bare, ours, check, repeats=41)
+
+
+CASES = [checkpoint_pause, loop_cost]

@@ -12,7 +12,7 @@ from deepfake.model import build_network, build_normalize
 from deepfake.networks import MultiAttentionNetwork
 from deepfake.options import Config
 
-from .deepfake_baseline import PlainNetwork
+from .deepfake_plain import PlainNetwork
 from .measure import Case
 
 WEIGHTS = {"class_loss": 1, "independence_loss": 0.5, "augmented_loss": 1, "match_loss": 0.1}

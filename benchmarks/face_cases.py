@@ -1,5 +1,6 @@
 """The face task's benchmarks, at MS1MV2's sizes."""
 
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from common.images import IMAGE_SUFFIXES
 from common.lists import read_labelled_list
 from common.workers import load_in_workers
-from face.heads import CurricularFace, PlainHead
+from face.heads import ArcFace, CurricularFace, PlainHead
 from face.model import build_head
 
 from .measure import Case, process_mb
@@ -42,6 +43,28 @@ def face_head_products(device: torch.device, scratch: Path) -> Case:
         _check_gradients(plain(), result)
 
     return Case(products, ours, check, repeats=9)
+
+
+def face_head_peer(device: torch.device, scratch: Path) -> Case:
+    """ArcFace's forward and backward pass, against pytorch-metric-learning's."""
+    from pytorch_metric_learning.losses import ArcFaceLoss
+
+    embeddings = torch.randn(BATCH, EMBEDDING_SIZE, device=device, requires_grad=True)
+    labels = torch.randint(CLASSES, (BATCH,), device=device)
+    head = build_head(CLASSES, EMBEDDING_SIZE, ArcFace()).to(device)
+    peer = ArcFaceLoss(CLASSES, EMBEDDING_SIZE, margin=math.degrees(0.5), scale=64)
+    peer.W = nn.Parameter(head.centres.detach().T.contiguous())
+
+    def of_peer() -> tuple[Tensor, ...]:
+        loss = peer(embeddings, labels)
+        of_embeddings, of_centres = torch.autograd.grad(loss, [embeddings, peer.W])
+        return loss.detach(), of_embeddings, of_centres.T
+
+    def ours() -> tuple[Tensor, ...]:
+        loss = head(embeddings, labels).loss
+        return loss.detach(), *torch.autograd.grad(loss, [embeddings, head.centres])
+
+    return Case(of_peer, ours, _check_gradients)
 
 
 def _head_steps(device: torch.device) -> list[Callable[[], tuple[Tensor, ...]]]:
@@ -116,4 +139,5 @@ def _index_case(scratch: Path, workers: int) -> Case:
     return Case(tuples, packed, check, repeats=1, other_processes_mb=lambda result: result[1])
 
 
-CASES = [face_head, face_head_products, face_index, face_index_8_workers]
+CASES = [face_head, face_head_products, face_head_peer]
+CPU_CASES = [face_index, face_index_8_workers]

@@ -83,4 +83,5 @@ def _page(cfg: Config) -> np.ndarray:
     return draw_text(lines, font, rng, (cfg.height, cfg.width))
 
 
-CASES = [htr_net, htr_net_checkpointed, htr_augment]
+CASES = [htr_net, htr_net_checkpointed]
+CPU_CASES = [htr_augment]

@@ -1,5 +1,6 @@
 """Timing two ways of doing one thing, and measuring the memory that each needs."""
 
+import contextlib
 import ctypes
 import gc
 import re
@@ -24,53 +25,88 @@ class Case:
     """Memory that a side's child processes took, read from its result."""
     settle: Callable[[], Any] = lambda: None
     """Waits, outside the timing, for work that a side left in the background."""
+    peaks_mb: Callable[[], tuple[float, float]] | None = None
+    """Both sides' memory, if they keep track of it themselves. Else each is called once more."""
 
 
 def measure(case: Case, device: torch.device) -> dict[str, float]:
-    """Check the results, which also warms up; then alternate the sides and take the medians."""
-    case.check(case.baseline(), case.ours())
-    sides = {"baseline": case.baseline, "ours": case.ours}
+    """Check the first results, and then alternate the sides.
+
+    The first calls warm up and compile, so their times are kept apart from the medians.
+    """
+    sides, row, results = {"baseline": case.baseline, "ours": case.ours}, {}, []
+    for name, side in sides.items():
+        row[f"{name}_first_s"], result = _time(side, device)
+        results.append(result)
+    case.check(*results)
+    del results, result
+
     seconds: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(case.repeats):
         for name, side in sides.items():
             case.settle()
-            seconds[name].append(_time(side, device))
-    row = {f"{name}_s": statistics.median(times) for name, times in seconds.items()}
+            seconds[name].append(_time(side, device)[0])
+    for name, times in seconds.items():
+        row[f"{name}_s"] = statistics.median(times)
+        row[f"{name}_spread"] = (max(times) - min(times)) / row[f"{name}_s"]
     row["ratio"] = row["baseline_s"] / row["ours_s"]
-    row |= {f"{name}_mb": _peak_mb(side, case, device) for name, side in sides.items()}
+
+    peaks = (
+        case.peaks_mb() if case.peaks_mb else [_peak_mb(s, case, device) for s in sides.values()]
+    )
     case.settle()
-    return row
+    return row | dict(zip(("baseline_mb", "ours_mb"), peaks, strict=True))
 
 
-def _time(side: Callable[[], Any], device: torch.device) -> float:
-    _synchronize(device)
+def _time(side: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
+    synchronize(device)
     began = time.perf_counter()
-    side()
-    _synchronize(device)
-    return time.perf_counter() - began
+    result = side()
+    synchronize(device)
+    return time.perf_counter() - began, result
 
 
-def _synchronize(device: torch.device) -> None:
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize()
 
 
 def _peak_mb(side: Callable[[], Any], case: Case, device: torch.device) -> float:
-    """The most memory in use during one call, beyond what was in use before it."""
     case.settle()
+    peak_mb = watch_memory(device)
+    elsewhere = case.other_processes_mb(side())
+    return peak_mb() + elsewhere
+
+
+def watch_memory(device: torch.device) -> Callable[[], float]:
+    """A function that tells the most memory in use from now on, beyond what is in use now."""
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         allocated = torch.cuda.memory_allocated()
-        side()
-        return (torch.cuda.max_memory_allocated() - allocated) / 1e6
-    ctypes.CDLL(None).malloc_trim(0)  # or the call would reuse freed memory unseen
+        return lambda: (torch.cuda.max_memory_allocated() - allocated) / 1e6
+    ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     resident = process_mb("VmRSS")
-    result = side()
-    return process_mb("VmHWM") - resident + case.other_processes_mb(result)
+    return lambda: process_mb("VmHWM") - resident
 
 
-def process_mb(field: str, file: str = "status") -> float:
-    """One of Linux's memory figures for this process."""
-    return int(re.findall(rf"{field}:\s+(\d+)", Path("/proc/self", file).read_text())[0]) * 1024e-6
+def process_mb(field: str, file: str = "status", process: int | str = "self") -> float:
+    """One of Linux's memory figures for a process."""
+    figures = Path("/proc", str(process), file).read_text()
+    return int(re.findall(rf"{field}:\s+(\d+)", figures)[0]) * 1024e-6
+
+
+def children(process: int) -> list[int]:
+    with contextlib.suppress(OSError):  # it has just ended
+        lists = Path(f"/proc/{process}/task").glob("*/children")
+        return [int(child) for each in lists for child in each.read_text().split()]
+    return []
+
+
+def private_mb(process: int) -> float:
+    """Of a process and all below it. Shared pages count once, and the files' cache not at all."""
+    with contextlib.suppress(OSError, IndexError):
+        own = process_mb("Pss_Anon", "smaps_rollup", process)
+        return own + sum(map(private_mb, children(process)))
+    return 0.0

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
-from torchvision.ops import roi_align
 
 from common.lists import LabelledFiles
 from common.strings import PackedStrings
@@ -17,6 +16,7 @@ from relabel.label_pooling import pool_labels
 from relabel.packing import write_packed_maps
 
 from .measure import Case
+from .relabel_plain import pool_densely
 
 BATCH, CLASSES, TOP_K, GRID, IMAGENET_SIZE = 256, 1000, 5, 15, 1_281_167
 
@@ -25,19 +25,19 @@ def relabel_pooling(device: torch.device, scratch: Path) -> Case:
     """A batch's targets, against `roi_align` on the dense map."""
     rng = np.random.default_rng(0)
     boxes = torch.tensor([random_box(500, 375, 0.08, rng) for _ in range(BATCH)])
-    boxes, maps = (boxes / torch.tensor([500, 375] * 2)).to(device), _random_maps().to(device)
+    boxes, maps = (boxes / torch.tensor([500, 375] * 2)).to(device), random_maps().to(device)
 
-    def dense() -> Tensor:
-        full = maps.new_zeros(BATCH, CLASSES, GRID, GRID).scatter_(1, maps[:, 1].long(), maps[:, 0])
-        regions = torch.cat([torch.arange(BATCH, device=device)[:, None], boxes * GRID - 0.5], 1)
-        return roi_align(full, regions, output_size=1).flatten(1).softmax(1)
-
-    return Case(dense, lambda: pool_labels(maps, boxes, CLASSES), torch.testing.assert_close, 21)
+    return Case(
+        lambda: pool_densely(maps, boxes, CLASSES),
+        lambda: pool_labels(maps, boxes, CLASSES),
+        torch.testing.assert_close,
+        repeats=21,
+    )
 
 
 def relabel_maps(device: torch.device, scratch: Path) -> Case:
     """Reading a batch's maps, against `torch.load` of a file for each. Both are in the cache."""
-    files, maps = _files(scratch, 16 * BATCH), _random_maps()
+    files, maps = _files(scratch, 16 * BATCH), random_maps()
     published = [(scratch / name).with_suffix(".pt") for name in files.paths]
     for path, one in zip(published, itertools.cycle(maps)):
         path.parent.mkdir(exist_ok=True)
@@ -83,7 +83,7 @@ def relabel_open(device: torch.device, scratch: Path) -> Case:
     return Case(dictionary, ours, check, repeats=3)
 
 
-def _random_maps() -> Tensor:
+def random_maps() -> Tensor:
     logits, classes = (3 * torch.randn(BATCH, CLASSES, GRID, GRID)).topk(TOP_K, 1)
     return torch.stack([logits, classes.float()], 1)
 
@@ -95,4 +95,5 @@ def _files(root: Path, count: int) -> LabelledFiles:
     return LabelledFiles(root, PackedStrings(names), labels, classes)
 
 
-CASES = [relabel_pooling, relabel_maps, relabel_open]
+CASES = [relabel_pooling]
+CPU_CASES = [relabel_maps, relabel_open]

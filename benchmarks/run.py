@@ -10,7 +10,9 @@ if __spec__ is None:  # started by path
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 import importlib
+import logging
 import multiprocessing
+import resource
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -24,10 +26,14 @@ from common.distributed import pick_device
 from common.errors import require, suggest
 from common.files import write_json
 from common.flags import parse_flags
-from common.options import DeviceName
+from common.logs import log
+from common.options import DeviceName, PrecisionName
 from common.script import run_script
 
 from .measure import Case, measure
+from .steps import StepCase
+
+Builder = Callable[[torch.device, Path], Case | StepCase]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,46 +41,74 @@ class Options:
     """Compare our code with plain baselines. A ratio above 1 means that ours is faster."""
 
     names: Positional[tuple[str, ...]] = ()
-    """The cases to run. By default all."""
+    """The cases to run. By default all that use the device."""
     json: Path | None = None
     """Write the rows to this file."""
     device: DeviceName = "auto"
     """Where to compute. auto takes a GPU if there is one."""
+    precision: PrecisionName = "auto"
+    """train.py's flag, for the whole steps. Their baselines stay in float32."""
+    compile: bool = False
+    """train.py's flag, for the whole steps. Their baselines stay eager."""
+    memory_gb: float = 12
+    """On a CPU, a case fails if one of its processes asks for more."""
 
 
-def all_cases() -> dict[str, Callable[[torch.device, Path], Case]]:
-    """Each `TASK_cases.py` lists functions from a device and a scratch folder to a case."""
+def find_cases(*lists: str) -> dict[str, Builder]:
+    """Each `*_cases.py` lists functions from a device and a scratch folder to a case."""
     files = sorted(Path(__file__).parent.glob("*_cases.py"))
     modules = [importlib.import_module(f"benchmarks.{file.stem}") for file in files]
-    return {build.__name__: build for module in modules for build in module.CASES}
+    found = [build for module in modules for name in lists for build in getattr(module, name, [])]
+    return {build.__name__: build for build in found}
 
 
-def run_case(name: str, device_name: DeviceName) -> dict[str, Any]:
-    device = pick_device(device_name)
+def run_case(build: Builder, device: torch.device, options: Options) -> dict[str, Any]:
+    if device.type == "cpu":  # CUDA reserves far more addresses than it uses
+        resource.setrlimit(resource.RLIMIT_DATA, (int(options.memory_gb * 1e9),) * 2)
+    log.setLevel(logging.ERROR)
     torch.manual_seed(0)
+    row: dict[str, Any] = {"name": build.__name__, "device": device.type}
     with tempfile.TemporaryDirectory() as scratch:
-        case = all_cases()[name](device, Path(scratch))
-        return {"name": name, "device": device.type, **measure(case, device)}
+        case = build(device, Path(scratch))
+        if isinstance(case, StepCase):
+            row["flags"] = ["--precision", options.precision] + ["--compile"] * options.compile
+            case = case.start(device, Path(scratch), row["flags"])
+        return row | measure(case, device)
 
 
 def main(options: Options) -> None:
-    known = list(all_cases())
+    device, cpu_only = pick_device(options.device), find_cases("CPU_CASES")
+    known = find_cases("CASES", "CPU_CASES")
     for name in options.names:
         require(name in known, f"No case {name}.{suggest(name, known)} Known: {', '.join(known)}.")
-    pick_device(options.device)
-    print(f"{'':24}{'baseline s':>12}{'ours s':>10}{'ratio':>8}{'baseline MB':>13}{'ours MB':>9}")
+    usual = [name for name in known if device.type == "cpu" or name not in cpu_only]
+    print(f"{'':24}{'baseline s':>17}{'ours s':>17}{'ratio':>8}{'first s':>9}{'MB':>8}{'ours':>7}")
     rows = []
-    for name in options.names or known:
+    for name in options.names or usual:
+        where = torch.device("cpu") if name in cpu_only else device
         # A process for each case, so that none inherits another's memory or threads.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            rows.append(row := process.submit(run_case, name, options.device).result())
-        print(
-            f"{name:24}{row['baseline_s']:12.4f}{row['ours_s']:10.4f}{row['ratio']:8.2f}"
-            f"{row['baseline_mb']:13.0f}{row['ours_mb']:9.0f}",
-            flush=True,
-        )
+            try:
+                rows.append(process.submit(run_case, known[name], where, options).result())
+            except ModuleNotFoundError as error:
+                advice = f"{name} needs {error.name}: pip install -r benchmarks/requirements.txt"
+                require(not options.names, advice)
+                log.warning(advice)
+                continue
+        print(format_row(rows[-1]), flush=True)
         if options.json:
             write_json(options.json, rows)
+
+
+def format_row(row: dict[str, Any]) -> str:
+    times = "".join(
+        f"{row[f'{side}_s']:11.4f} ±{row[f'{side}_spread'] / 2:4.0%}"
+        for side in ("baseline", "ours")
+    )
+    return (
+        f"{row['name']:24}{times}{row['ratio']:8.2f}{row['ours_first_s']:9.1f}"
+        f"{row['baseline_mb']:8.0f}{row['ours_mb']:7.0f}"
+    )
 
 
 if __name__ == "__main__":

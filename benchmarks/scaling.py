@@ -12,7 +12,6 @@ if __spec__ is None:  # started by path
 import importlib
 import math
 import os
-import re
 import shutil
 import statistics
 import subprocess
@@ -27,6 +26,7 @@ from common.flags import parse_flags
 from common.history import read_history
 from common.script import run_script
 
+from .measure import private_mb
 from .scripts import ROOT
 
 NAMED_AT_DEPTH = {"face": 0, "relabel": 1, "htr": 0, "deepfake": 1, "video_ssl": 3}
@@ -52,16 +52,6 @@ def start_training(task: str, out: Path, *flags: object) -> subprocess.Popen[byt
     return subprocess.Popen(list(map(str, command)), env=variables, stderr=subprocess.DEVNULL)
 
 
-def memory_mb(pid: int) -> float:
-    """Of a process and its loader workers, with shared pages counted once."""
-    try:
-        workers = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        own = re.findall(r"Pss_Anon:\s+(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text())
-        return int(own[0]) * 1024e-6 + sum(memory_mb(int(worker)) for worker in workers)
-    except (OSError, IndexError):  # it has just ended
-        return 0.0
-
-
 def memory_early_and_late(task: str, out: Path, steps: int) -> tuple[float, float]:
     """The medians over the second fifth of a run and over the last, with validation and saving."""
     every = ["--log-every", 10, "--checkpoint-every", 50, "--validate-every", steps // 5 - 1]
@@ -69,7 +59,7 @@ def memory_early_and_late(task: str, out: Path, steps: int) -> tuple[float, floa
     with start_training(task, out, "--steps", steps, "--workers", 1, *every) as process:
         while process.poll() is None:
             step = max((row["step"] for row in read_history(out / "metrics.jsonl")), default=0)
-            fifths[5 * step // steps].append(memory_mb(process.pid))
+            fifths[5 * step // steps].append(private_mb(process.pid))
             time.sleep(0.5)
     require(not process.returncode, f"{task} failed: {(out / 'log.txt').read_text()[-500:]}")
     return statistics.median(fifths[1]), statistics.median(fifths[4])

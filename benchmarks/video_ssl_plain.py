@@ -1,7 +1,8 @@
-"""GOCA's assignment and clip loading, written the plain way."""
+"""GOCA's assignment, loss, optimizer and clip loading, written the plain way."""
 
 import math
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from common.distributed import sum_in_place, world_size
 from video_ssl.augmentation import Augmentation
-from video_ssl.clips import Clip
+from video_ssl.clips import Clip, ClipShape
 
 
 def sinkhorn(start: Tensor, iterations: int = 3) -> Tensor:
@@ -34,6 +35,35 @@ def guided_targets(scores: Tensor, epsilon: float = 0.02, prior_epsilon: float =
     return torch.stack(guided).view_as(scores)
 
 
+def guided_loss(scores: Tensor, long_clips: int = 2, temperature: float = 0.1) -> Tensor:
+    """For (modality, clip, n, K), with a term for each pair of a long clip and another clip."""
+    terms = [
+        -(target * (clip / temperature).log_softmax(1)).sum(1).mean()
+        for clips, targets in zip(
+            scores, guided_targets(scores[:, :long_clips].detach()), strict=True
+        )
+        for long, target in enumerate(targets)
+        for other, clip in enumerate(clips)
+        if other != long
+    ]
+    return torch.stack(terms).mean()
+
+
+class LARC(torch.optim.SGD):
+    @torch.no_grad()
+    def step(self, closure: Any = None, trust: float = 0.001, decay: float = 1e-4) -> Any:
+        for weight in self.param_groups[0]["params"]:
+            if (
+                weight.grad is not None
+                and (size := weight.norm())
+                and (slope := weight.grad.norm())
+            ):
+                weight.grad.add_(weight, alpha=decay).mul_(
+                    trust * size / (slope + decay * size + 1e-8)
+                )
+        return super().step(closure)
+
+
 def decode_whole(path: Path) -> Tensor:
     """uint8 (T, 3, H, W)."""
     with av.open(path) as container:
@@ -49,6 +79,14 @@ def cut_in_float(video: Tensor, clip: Clip, size: int) -> Tensor:
     return T.horizontal_flip(frames) if clip.flipped else frames
 
 
+def cut_flow_in_float(flow: Tensor, clip: Clip, shape: ClipShape) -> Tensor:
+    """Scaling and mirroring a frame do the same to its motion."""
+    clip = clip._replace(numbers=np.minimum(clip.numbers, len(flow) - 1))
+    factors = torch.tensor([-1 if clip.flipped else 1, 1]) * clip.short_side / shape.short_side[0]
+    motion = cut_in_float(flow[:, :2], clip, shape.crop_size) - 0.5
+    return (motion * factors[:, None, None] + 0.5).clamp(0, 1)
+
+
 def recolor_in_float(frames: Tensor, chances: Augmentation, rng: np.random.Generator) -> Tensor:
     """It draws from `rng` as ours does, so that both make the same clip."""
     if rng.random() < chances.color_jitter:
@@ -60,5 +98,5 @@ def recolor_in_float(frames: Tensor, chances: Augmentation, rng: np.random.Gener
         frames = T.rgb_to_grayscale(frames, 3)
     if rng.random() < chances.blur:
         sigma = rng.uniform(0.1, 2)
-        frames = T.gaussian_blur(frames, [2 * math.ceil(3 * sigma) + 1], [sigma])
+        frames = T.gaussian_blur(frames, [2 * math.ceil(3 * sigma) + 1] * 2, [sigma] * 2)
     return frames

@@ -1,6 +1,7 @@
 """Checkpoint files: one file that `torch.load(weights_only=True)` opens."""
 
 import contextlib
+import json
 import pickle
 import warnings
 import zipfile
@@ -42,10 +43,12 @@ def _keep_as(path: Path, other: Path) -> None:
 
 
 def read_torch_file(path: Path) -> Any:
-    """Anything that `torch.save` wrote, memory-mapped if possible, and without running code."""
+    """What `torch.save` wrote, memory-mapped if possible, or safetensors. It runs no code."""
     hint = "A run's checkpoints are in its checkpoints/ folder, as last.pt and best.pt."
     require(not path.is_dir(), f"{path} is a folder, not a checkpoint. {hint}")
     require(path.exists(), f"No file {path}. {hint}")
+    if path.suffix.lower() == ".safetensors":
+        return _read_safetensors(path)
     with path.open("rb") as file:
         is_archive = file.read(2) == b"PK"  # torch before 1.6 wrote bare pickles
     try:
@@ -58,6 +61,22 @@ def read_torch_file(path: Path) -> Any:
                 "Save only tensors and plain values, such as model.state_dict()."
             ) from None
         raise _damaged(path) from None
+
+
+def _read_safetensors(path: Path) -> dict[str, Any]:
+    """A foreign file's state dict, or one of our exports as a checkpoint that cannot be resumed."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            metadata = file.metadata() or {}
+        if not {"task", "config", "format_version"} <= set(metadata):
+            return state
+        facts = {k: json.loads(v) for k, v in metadata.items() if k not in ("task", "format")}
+    except (safetensors.SafetensorError, ValueError):
+        raise _damaged(path) from None
+    return {**facts, "task": metadata["task"], "step": 0, "model": state}
 
 
 def verify_archive(path: Path) -> None:

@@ -29,10 +29,11 @@ def load_config(
     """Resolve the command line. `demo_data` writes the demo's data and returns its options."""
     args = sys.argv[1:] if args is None else args
     given = given_flags(config, args)
-    recipe = _named_recipe(args) or task_folder(config) / config.DEFAULT_RECIPE
+    recipe = find_recipe(config, _named_recipe(args) or task_folder(config) / config.DEFAULT_RECIPE)
     values: dict[str, Any] = _recipe_values(config, recipe) | {"cfg": recipe}
     parsed = parse_flags(config, args, default=config(**values))
     values = _overlay(values, {name: getattr(parsed, name) for name in given}, "the flags")
+    values["cfg"] = recipe
 
     if parsed.data is None:
         if not (parsed.demo and demo_data):
@@ -54,7 +55,14 @@ def answer_help(config: type[CommonConfig]) -> None:
 
 
 def config_from_recipe(config: type[AnyConfig], recipe: Path | str) -> AnyConfig:
-    return config(**_recipe_values(config, Path(recipe)))
+    return config(**_recipe_values(config, find_recipe(config, Path(recipe))))
+
+
+def find_recipe(config: type[CommonConfig], name: Path) -> Path:
+    """A file, or else a shipped recipe: `small`, or `TASK/configs/small.py` from any folder."""
+    task = task_folder(config)
+    places = (name, task.parent / name, task / "configs" / f"{str(name).removesuffix('.py')}.py")
+    return next((path for path in places if path.is_file()), name)
 
 
 def config_from_checkpoint(

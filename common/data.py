@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+from torch.profiler import record_function
 from torch.utils.data import default_collate
 
 from .distributed import gather_objects
@@ -61,7 +62,9 @@ class StepLoader:
         keys = self.sampler.micro_batches(start, stop)
         with closing(load_in_workers(self._load, keys, self.device, self.workers)) as loaded:
             for _ in range(start, stop):
-                yield [self._accept(*next(loaded)) for _ in range(self.sampler.accumulate)]
+                with record_function("loading, or waiting for data"):
+                    batches = [self._accept(*next(loaded)) for _ in range(self.sampler.accumulate)]
+                yield batches
 
     def report_unreadable(self) -> None:
         """Name the samples that any rank newly failed to read. Every rank must call it."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import os
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -17,6 +18,9 @@ from .options import DeviceName
 from .ranks import launched_rank, launched_world_size, local_rank, local_world_size
 
 Value = TypeVar("Value")
+
+GPU_BACKENDS = "cpu:gloo,cuda:nccl"
+"""With gloo beside NCCL, the ranks can agree on things without waiting for the GPU."""
 
 
 def pick_device(name: DeviceName) -> torch.device:
@@ -53,9 +57,11 @@ def process_group(
     if joins:
         if slurm.started_by_srun() and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # as torchrun does
+        # Imported later, as optimizers do, it would hold on to the group in its default arguments.
+        # gloo's threads would then outlive the group's end, and now and then abort the exit.
+        importlib.import_module("torch.distributed.nn.functional")
         dist.init_process_group(
-            # With gloo beside NCCL, the ranks can agree on things without waiting for the GPU.
-            "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+            GPU_BACKENDS if device.type == "cuda" else "gloo",
             store=dist.PrefixStore("group", shared_store()),
             rank=launched_rank(),
             world_size=launched_world_size(),

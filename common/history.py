@@ -1,4 +1,4 @@
-"""A run's metrics over time: `metrics.jsonl`, TensorBoard and `curves.png`."""
+"""A run's metrics over time: `metrics.jsonl`, the dashboards and `curves.png`."""
 
 import contextlib
 import json
@@ -11,6 +11,7 @@ from .board import Board
 from .curves import draw_curves
 from .files import cannot_write, write_text
 from .run_folder import RunFolder
+from .wandb_board import WandbBoard
 
 
 def read_history(path: Path) -> list[dict[str, Any]]:
@@ -25,11 +26,14 @@ def read_history(path: Path) -> list[dict[str, Any]]:
 class History:
     """Continues a folder's history from `step`. Later rows are dropped: their steps run again."""
 
-    def __init__(self, folder: RunFolder, step: int) -> None:
+    def __init__(self, folder: RunFolder, step: int, wandb: WandbBoard | None = None) -> None:
         self._folder = folder
         kept = [row for row in read_history(folder.metrics) if row["step"] <= step]
         write_text(folder.metrics, "".join(json.dumps(row) + "\n" for row in kept))
-        self.board = Board(folder.tensorboard, step)
+        self._boards: list[Board | WandbBoard] = [
+            Board(folder.tensorboard, step),
+            *([wandb] if wandb else []),
+        ]
 
     def add(self, step: int, epoch: int, split: str, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN.
@@ -40,10 +44,16 @@ class History:
                 file.write(json.dumps(row) + "\n")
         except OSError as error:
             raise cannot_write(self._folder.metrics, error) from error
-        self.board.add(step, split, metrics)
+        self.show(step, split, metrics)
+
+    def show(self, step: int, group: str, metrics: Mapping[str, float]) -> None:
+        """Add to the dashboards alone."""
+        for board in self._boards:
+            board.add(step, group, metrics)
 
     def draw(self) -> None:
-        draw_curves(read_history(self._folder.metrics), self._folder.curves)
+        draw_curves({"": [read_history(self._folder.metrics)]}, self._folder.curves)
 
     def close(self) -> None:
-        self.board.close()
+        for board in self._boards:
+            board.close()

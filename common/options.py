@@ -38,13 +38,14 @@ class CommonConfig:
         {"cfg", "demo", "data", "val_data", "out", "resume", "force"}  # where things lie
         | {"log_every", "validate_every", "checkpoint_every", "checkpoint_minutes", "keep_every"}
         | {"max_steps", "accumulate", "workers", "device", "compile", "deterministic"}
+        | {"profile", "wandb"}
     )
     """The options that a resume may change."""
     STARTING_FILES: ClassVar[tuple[str, ...]] = ("init",)
     """Options naming a file that only step 0 reads. A resume may move it, but not swap it."""
 
     cfg: Path | None = None
-    """The recipe: a Python file of assignments. By default the task's cfg.py."""
+    """The recipe: a Python file of assignments, or a name in configs/. By default cfg.py."""
     demo: bool = False
     """Marks the demo's settings. Without --data they train on generated data."""
     data: Path | None = None
@@ -83,6 +84,8 @@ class CommonConfig:
     """Keep a lasting snapshot every so many epochs."""
     best_metric: str = "loss"
     """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
+    wandb: str | None = None
+    """Also log to this Weights & Biases project. It needs the wandb package."""
 
     device: DeviceName = "auto"
     """Where to compute. auto takes a GPU if there is one."""
@@ -90,6 +93,8 @@ class CommonConfig:
     """auto is bf16 where the GPU has it, fp16 on older GPUs, and fp32 on a CPU."""
     compile: bool = False
     """Compile the network with torch.compile."""
+    profile: bool = False
+    """Trace a few early steps into trace.json, and print where their time goes."""
     deterministic: bool = False
     """Trade GPU speed for exact repeats. CPU runs always repeat."""
     workers: int | None = None
@@ -125,6 +130,11 @@ class CommonConfig:
     def validates(self) -> bool:
         return bool(self.val_data or self.val_fraction)
 
+    @property
+    def saves_memory(self) -> bool:
+        """Whether these options give up speed for memory, so that the run should too."""
+        return False
+
     def check_best_metric_set(self) -> None:
         """Refuse a SET/METRIC whose set is not validated, before an epoch is spent on it."""
         wanted, _, metric = self.best_metric.rpartition("/")
@@ -158,3 +168,25 @@ class InferenceOptions:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "batch_size")
         require_at_least(self, 0, "workers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """Write a trained network as ONNX or safetensors, with its preprocessing in the metadata."""
+
+    checkpoint: Path
+    """One of our checkpoints, or the authors' weights."""
+    out: Path
+    """NAME.onnx, which takes batches of any size, or NAME.safetensors."""
+    cfg: Path | None = None
+    """A recipe that describes the authors' weights. Our checkpoints describe themselves."""
+
+    def __post_init__(self) -> None:
+        require(
+            self.out.suffix.lower() in (".onnx", ".safetensors"),
+            f"--out {self.out} names no format. End it with .onnx or .safetensors.",
+        )
+        require(
+            self.out.resolve() != self.checkpoint.resolve(),
+            f"--out {self.out} is the checkpoint itself. Choose another name.",
+        )

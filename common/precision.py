@@ -3,7 +3,7 @@
 import os
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .errors import require
 from .options import PrecisionName
@@ -37,6 +37,12 @@ def choose_algorithms(device: torch.device, deterministic: bool) -> None:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             # Some kernels have no repeatable version; torch then names them.
             torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def is_eager_cpu(tensor: Tensor) -> bool:
+    """Whether a layer runs as it is written, on a CPU, where a hand-written path may pay."""
+    is_plain = tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return tensor.is_cpu and is_plain and not torch.compiler.is_compiling()
 
 
 def use_channels_last(model: nn.Module) -> None:

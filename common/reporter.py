@@ -20,10 +20,12 @@ from .options import CommonConfig
 from .precision import Precision
 from .progress import TrainingProgress
 from .provenance import record_provenance
+from .recipes import plain_values
 from .results import format_metrics, mean_over_sets
 from .run_folder import RunFolder, Status
 from .scores import Scores
 from .script import describe_error, is_first_to_fail
+from .wandb_board import WandbBoard, require_wandb
 
 _SECONDS_BETWEEN_DRAWINGS = 300
 
@@ -39,6 +41,8 @@ class Reporter:
 
     def __enter__(self) -> Self:
         log_to_console()
+        if self._cfg.wandb:
+            require_wandb()
         if is_main():
             self._stack.enter_context(self._folder.locked())
             self._stack.callback(stop_logging_to, log_to_file(self._folder.log))
@@ -86,7 +90,9 @@ class Reporter:
         log.info(f"{total_steps:,} steps, {steps_per_epoch:,} in each epoch.")
         if is_main():
             record_provenance(self._folder, self._cfg, self.step)
-            self._history = History(self._folder, self.step)
+            project, config = self._cfg.wandb, plain_values(self._cfg)
+            wandb = WandbBoard(project, self._folder, config) if project else None
+            self._history = History(self._folder, self.step, wandb)
             self._stack.callback(self._history.close)
             self._write_summary("running")
 
@@ -94,7 +100,7 @@ class Reporter:
         if self._history:
             self._history.add(self.step, self._epoch(), "train", metrics)
             # Speed stays out of metrics.jsonl, which is then the same for every repeat of a run.
-            self._history.board.add(self.step, "speed", progress.speed())
+            self._history.show(self.step, "speed", progress.speed())
         position = f"step {self.step}/{self._total_steps}  epoch {self._epoch()}"
         log.info(f"{position}  {format_metrics(metrics)}  ({progress.describe()})")
         progress.start_window()

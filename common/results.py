@@ -56,6 +56,11 @@ def format_table(results: Mapping[str, Metrics]) -> str:
         [key, *(format_number(one[key]) if key in one else "-" for one in results.values())]
         for key in keys
     ]
+    return format_columns(rows)
+
+
+def format_columns(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from . import distributed, launcher, slurm
+from .allocator import keeping_freed_memory
 from .checkpointer import Checkpointer
 from .data import StepLoader, TrainingSet
 from .errors import UserError, require
@@ -20,6 +21,7 @@ from .logs import log
 from .meters import Averager
 from .options import CommonConfig
 from .precision import Precision, choose_algorithms, use_channels_last
+from .profiling import StepProfiler
 from .progress import TrainingProgress
 from .reporter import Reporter
 from .run_folder import RunFolder, Status
@@ -67,6 +69,8 @@ class Run:
             self.device = stack.enter_context(distributed.process_group(cfg.device))
             check_batch_size(cfg.batch_size, distributed.world_size(), cfg.accumulate)
             self.micro_batch_size = cfg.batch_size // cfg.accumulate // distributed.world_size()
+            if self.device.type == "cpu":
+                stack.enter_context(keeping_freed_memory(large_blocks=not cfg.saves_memory))
             choose_algorithms(self.device, cfg.deterministic)
             self._precision = Precision(cfg.precision, self.device)
             self._updater = Updater(self._precision, cfg.accumulate)
@@ -192,6 +196,10 @@ class Run:
         batches = loader.steps(self.step, stop)
         self._stack.callback(progress.close)
         self._stack.callback(batches.close)
+        traced = (self.step, stop if cfg.profile else self.step)
+        profiler = StepProfiler(self.folder.trace, self.device, *traced)
+        self._stack.callback(profiler.close)
+        profiler.reach(self.step)
         interrupted = False
         for index, micro_batches in enumerate(progress.timed(batches), self.step):
             done = index + 1
@@ -202,6 +210,7 @@ class Run:
 
             self.step = self._reporter.step = done
             progress.advance()
+            profiler.reach(done)
             interrupted, overdue = self._agree()
             ends = interrupted or done == stop
             if ends or self._validation or done % cfg.log_every == 0:

@@ -25,6 +25,8 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.curves = path / "curves.png"
+        self.trace = path / "trace.json"
+        self.wandb_id = path / "wandb_id.txt"
         self.summary = path / "summary.json"
         self.checkpoints = path / "checkpoints"
         self.last = self.checkpoints / "last.pt"

@@ -36,6 +36,11 @@ def with_warmup(schedule: Schedule, steps: int, start: float = 0.0) -> Schedule:
     return lambda step: rising(step) if step < steps else schedule(step)
 
 
+def warmup_steps(wanted: float, total: int) -> int:
+    """No more than half of a run is spent warming up."""
+    return min(round(wanted), total // 2)
+
+
 def set_lr(optimizer: Optimizer, rate: float) -> None:
     """Set every group's rate, times the group's own `lr_scale` if it has one."""
     for group in optimizer.param_groups:

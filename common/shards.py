@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from .distributed import is_main, rank, share_of, world_size
 from .files import cannot_write
+from .optimizers import match_layouts
 
 _ROWS_PER_MESSAGE = 16_384
 
@@ -64,6 +65,8 @@ def load_whole_state(part: Stateful, state: dict[str, Any]) -> None:
             },
         }
     part.load_state_dict(state)
+    if isinstance(part, Optimizer):
+        match_layouts(part)
 
 
 def _map_shards(

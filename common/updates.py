@@ -61,8 +61,8 @@ class Updater:
         if self._scaler.is_enabled():
             _share_overflow(parameters)
         average_gradients(parameters)
+        self._scaler.unscale_(optimizer)  # a fused kernel could, but LARC reads gradients first
         if clip_norm is not None:
-            self._scaler.unscale_(optimizer)
             torch.nn.utils.clip_grad_norm_([p for p in parameters if not is_sharded(p)], clip_norm)
         self._scaler.step(optimizer)
         self._scaler.update()

@@ -23,6 +23,16 @@ VIDEO_SUFFIXES = (
 )
 _USUAL_RATE = 25
 
+SEEKABLE_H264 = {
+    **{
+        "g": "16",
+        "preset": "veryfast",
+        "tune": "fastdecode",
+    },  # frequent keyframes, for seeking
+    **{"threads": "1", "x264-params": "cpu-independent=1"},  # or the bytes vary from run to run
+}
+"""Encoder options for videos that training will read."""
+
 
 class Frame(NamedTuple):
     number: int

@@ -1,5 +1,6 @@
 """Loader processes, and moving what they load to the device."""
 
+import functools
 import signal
 import sys
 import warnings
@@ -54,13 +55,29 @@ def load_in_workers(
 def to_device(batch: Any, device: torch.device) -> Any:
     """Move the tensors in nested lists, tuples and dictionaries."""
     if isinstance(batch, Tensor):
-        return batch.to(device, non_blocking=device.type != "cpu")
+        is_upload = batch.is_cpu and device.type == "cuda"
+        return _upload(batch, device) if is_upload else batch.to(device)
     if isinstance(batch, dict):
         return {key: to_device(value, device) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
         items = [to_device(item, device) for item in batch]
         return getattr(batch, "_make", type(batch))(items)
     return batch
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """On a stream of its own, the copy overlaps the step that the GPU is still working on."""
+    computing, copying = torch.cuda.current_stream(device), _copy_stream(device)
+    with torch.cuda.stream(copying):
+        tensor = tensor.to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    tensor.record_stream(computing)
+    return tensor
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 class _Lookup(Dataset):

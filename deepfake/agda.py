@@ -1,5 +1,6 @@
 """Attention-guided data augmentation: degrade one map's region, so that the others must work."""
 
+import math
 import random
 
 import torch
@@ -36,7 +37,7 @@ def soft(
     images: Tensor, region: Tensor, threshold: float, steepness: float, noise: float = NOISE
 ) -> Tensor:
     """Blend in a blurred and noisy copy, by a sigmoid of the region that starts from 0."""
-    floor = torch.tensor(-steepness * threshold).sigmoid().item()
+    floor = 1 / (1 + math.exp(steepness * threshold))
     share = ((steepness * (region - threshold)).sigmoid() - floor) / (1 - floor)
     small = _blur(resize(images, [side // 2 for side in images.shape[2:]]))
     degraded = resize(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from common.errors import require
 
-from .cpu_layers import DepthwiseConv, PointwiseConv
+from .cpu_layers import DepthwiseConv
 
 STOCHASTIC_DEPTH = 0.2
 # For each stage of the tiny network: its stride, and its inner and outer widths.
@@ -79,10 +79,8 @@ def _efficient(name: str) -> list[nn.Module]:
     for path, layer in reversed(list(net.named_modules())):  # parts before what holds them
         if isinstance(layer, Conv2dSame):
             net.set_submodule(path, _as(EvenlyPaddedConv, layer))
-        elif isinstance(layer, nn.Conv2d) and layer.kernel_size != (3, 3):
-            net.set_submodule(
-                path, _as(PointwiseConv if layer.groups == 1 else DepthwiseConv, layer)
-            )
+        elif isinstance(layer, nn.Conv2d) and layer.kernel_size == (5, 5):
+            net.set_submodule(path, _as(DepthwiseConv, layer))
         elif path.endswith(".se"):
             net.set_submodule(path, SqueezeExcite(layer.conv_reduce, layer.conv_expand))
         elif isinstance(layer, BatchNormAct2d):

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn import grad
 
+from common.precision import is_eager_cpu
+
 _CHANNELS_AT_ONCE = 32
 
 
@@ -17,18 +19,8 @@ class GroupedConv(nn.Conv2d):
         super().__init__(inputs, outputs, kernel, padding=kernel // 2, groups=groups)
 
     def forward(self, features: Tensor) -> Tensor:
-        if _trains_eagerly_on_cpu(self, features):
+        if self.training and is_eager_cpu(features):
             return _SlicedBackward.apply(features, self.weight, self.bias, self.groups)
-        return super().forward(features)
-
-
-class PointwiseConv(nn.Conv2d):
-    """1 × 1. In the channels_last layout it is a matrix product, which reorders no weights."""
-
-    def forward(self, features: Tensor) -> Tensor:
-        if _trains_eagerly_on_cpu(self, features):
-            product = F.linear(features.movedim(1, -1), self.weight.flatten(1), self.bias)
-            return product.movedim(-1, 1)
         return super().forward(features)
 
 
@@ -36,14 +28,9 @@ class DepthwiseConv(nn.Conv2d):
     """Stride 1 and no bias; keeps the size of its input. It pays from 5 × 5 on."""
 
     def forward(self, features: Tensor) -> Tensor:
-        if _trains_eagerly_on_cpu(self, features):
+        if self.training and is_eager_cpu(features):
             return _ConvolvedBackward.apply(features, self.weight)
         return super().forward(features)
-
-
-def _trains_eagerly_on_cpu(layer: nn.Module, features: Tensor) -> bool:
-    is_eager = not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
-    return layer.training and features.is_cpu and is_eager
 
 
 class _ConvolvedBackward(torch.autograd.Function):

@@ -5,12 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from common.data import Draw
 from common.errors import UnreadableSample, name_some, require
 from common.folders import walk_files
-from common.images import IMAGE_SUFFIXES, open_image
+from common.images import IMAGE_SUFFIXES, read_square
 from common.strings import PackedStrings
 
 from .augmentation import Augmentation
@@ -24,10 +23,6 @@ def frame_files(video: Path) -> list[str]:
     if not (names := sorted(walk_files(video, IMAGE_SUFFIXES), key=len)):
         raise UnreadableSample(f"{video} holds no crops. Restore them, or remove it.")
     return [f"{video}/{name}" for name in names]
-
-
-def resized(image: Image.Image, size: int) -> np.ndarray:
-    return np.array(image.resize((size, size), Image.Resampling.BILINEAR))
 
 
 def class_names(videos: Catalogue, classes: int) -> list[str]:
@@ -58,6 +53,7 @@ class TrainingFrames:
         for entry in videos.entries:
             label = classes.index(entry.method) if len(classes) > 2 else int(entry.is_fake)
             self.members[label].append(entry.path)
+        self._files: dict[Path, PackedStrings] = {}
         self.largest = max(map(len, self.members))
         listing = ascii([(entry.name, entry.method) for entry in videos.entries])
         checksum = zlib.crc32(listing.encode())
@@ -72,13 +68,16 @@ class TrainingFrames:
         label, position = divmod(slot, self.largest)
         members = self.members[label]
         # Counting on through the epochs lets a smaller class's videos take turns at repeating.
-        files = frame_files(members[(epoch * self.largest + position) % len(members)])
+        video = members[(epoch * self.largest + position) % len(members)]
+        if video not in self._files:  # listing a folder takes longer than decoding a crop
+            self._files[video] = PackedStrings(frame_files(video))
+        files = self._files[video]
         span = min(self.stride * self.frames_per_video, len(files))
         return Path(files[(frame * span // self.frames_per_video + epoch) % len(files)]), label
 
     def load(self, draw: Draw) -> tuple[np.ndarray, int]:
         file, label = self.locate(draw.sample, draw.epoch)
-        pixels = resized(open_image(file), self.size)
+        pixels = read_square(file, self.size)
         return self.augmentation(pixels, draw.rng) if self.augmentation else pixels, label
 
 
@@ -99,7 +98,7 @@ class EvaluationFrames:
         return len(self.files)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return resized(open_image(Path(self.files[index])), self.size)
+        return read_square(Path(self.files[index]), self.size)
 
 
 def refuse_shared_videos(training: Catalogue, validation: Catalogue) -> None:

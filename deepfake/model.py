@@ -19,6 +19,9 @@ from .independence import IndependenceLoss
 from .networks import MultiAttentionNetwork, Network, PlainClassifier, Trunk
 from .options import Config
 
+MEAN = STD = (0.5, 0.5, 0.5)
+"""Every backbone takes RGB in [-1, 1]."""
+
 
 def build_network(cfg: Config) -> Network:
     backbone = build_backbone(cfg.backbone)
@@ -37,8 +40,7 @@ def build_network(cfg: Config) -> Network:
 
 
 def build_normalize() -> Normalize:
-    """Every backbone takes RGB in [-1, 1]."""
-    return Normalize([0.5] * 3, [0.5] * 3)
+    return Normalize(MEAN, STD)
 
 
 def init_network(model: Network, backbone: str, pretrained: bool, init: Path | None) -> None:
@@ -55,14 +57,7 @@ def init_network(model: Network, backbone: str, pretrained: bool, init: Path | N
 
 
 def _read_state(path: Path, model: Network) -> dict[str, Tensor]:
-    if path.suffix.lower() == ".safetensors" and path.is_file():
-        import safetensors.torch
-
-        try:
-            stored: Any = safetensors.torch.load_file(path)
-        except safetensors.SafetensorError:
-            raise UserError(f"{path} is truncated or damaged. Download it again.") from None
-    elif is_ours(stored := read_torch_file(path)):
+    if is_ours(stored := read_torch_file(path)):
         stored = check_checkpoint(stored, Config.TASK, path)["model"]
     return published.our_state(stored, model.backbone, path)
 
@@ -93,7 +88,7 @@ def _spread_texture(state: dict[str, Tensor], groups: int) -> dict[str, Tensor]:
 class Trained(NamedTuple):
     model: Network
     cfg: Config
-    class_names: list[str] | None
+    classes: list[str] | None
     crops: dict[str, Any] | None
     """How prepare.py cropped the training faces; None if it did not."""
 
@@ -106,7 +101,7 @@ def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Train
         state = check_checkpoint(stored, Config.TASK, path)["model"]
         options = config_from_checkpoint(Config, stored, path)
         load_exactly(model := build_network(options), state, path)
-        return Trained(model.eval(), options, stored.get("class_names"), stored.get("crops"))
+        return Trained(model.eval(), options, stored.get("classes"), stored.get("crops"))
 
     example = task_folder(Config) / "configs" / "ffpp_efficientnet_b4.py"
     require(cfg, f"{path} does not describe its network. Pass a recipe, as in --cfg {example}.")

@@ -82,7 +82,7 @@ def predict(options: Options) -> None:
             log.warning(str(error))
             failures.append(file)
             continue
-        described = [face.record(trained.class_names) for face in faces]
+        described = [face.record(trained.classes) for face in faces]
         records.append({"file": str(file), "faces": described})
         stems[file.stem.lower()] += 1
         stem = file.stem if (seen := stems[file.stem.lower()]) == 1 else f"{file.stem}~{seen}"

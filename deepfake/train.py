@@ -62,7 +62,7 @@ def train(cfg: Config) -> None:
         )
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         run.restore(model=model, optimizer=optimizer)
-        run.attach(class_names=classes, crops=videos.crops)
+        run.attach(classes=classes, crops=videos.crops)
 
         normalize = build_normalize().to(run.device)
         inference = Inference(run.device, 32, cfg.workers, cfg.skip_unreadable)
@@ -121,7 +121,7 @@ def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
-    warmup = min(round(cfg.warmup_epochs * steps_per_epoch), total // 2)
+    warmup = schedules.warmup_steps(cfg.warmup_epochs * steps_per_epoch, total)
     falling = {
         "step": schedules.exponential(cfg.lr, 0.5, cfg.halve_every * steps_per_epoch),
         "cosine": schedules.cosine(cfg.lr, total, start=warmup),

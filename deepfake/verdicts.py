@@ -10,11 +10,10 @@ import torch
 from PIL import Image
 
 from common.errors import UnreadableSample
-from common.images import IMAGE_SUFFIXES, read_image
+from common.images import IMAGE_SUFFIXES, read_image, to_square
 from common.precision import use_channels_last
 from common.videos import Frame, Video
 
-from .dataset import resized
 from .manifest import CropSettings
 from .model import Trained, build_normalize
 from .networks import MultiAttentionNetwork
@@ -116,7 +115,7 @@ class Examiner:
                 pixels = frame.pixels
                 if not is_crop:  # by way of the stored size, as in training
                     pixels = crop_face(pixels, track.last_box, settings.scale, settings.size)
-                pixels = resized(Image.fromarray(pixels), self._size)
+                pixels = to_square(Image.fromarray(pixels), self._size)
                 yield _Crop(track, frame.number, frame.time, pixels)
 
     @torch.no_grad()

@@ -3,7 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
+
+from common.errors import UserError, require, suggest
+from common.timm_models import timm_model
+
+from .faces import SIZE
+from .iresnet import iresnet
+from .prelu import PReLU
 
 IR_UNITS = {50: (3, 4, 14, 3), 101: (3, 13, 30, 3), 152: (3, 8, 36, 3)}
 RESNET_UNITS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
@@ -13,7 +21,9 @@ RESNET_UNITS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 MOBILE_STAGES = ((128, 64, 128, 4), (256, 128, 256, 6), (512, 128, 256, 2))
 
 
-def build_backbone(name: str, embedding_size: int = 512) -> nn.Module:
+def build_backbone(name: str, embedding_size: int = 512, pretrained: bool = False) -> nn.Module:
+    if name.startswith("timm/"):
+        return timm_backbone(name.removeprefix("timm/"), embedding_size, pretrained)
     family, _, depth = name.rpartition("_")
     if name == "tiny":
         network = improved_resnet((1, 1, 1, 1), embedding_size, (16, 32, 64, 128), stem_stride=2)
@@ -21,6 +31,8 @@ def build_backbone(name: str, embedding_size: int = 512) -> nn.Module:
         network = mobilefacenet(embedding_size)
     elif family == "resnet":
         network = resnet(RESNET_UNITS[int(depth)], embedding_size)
+    elif family == "iresnet":
+        network = iresnet(int(depth), embedding_size)
     else:
         network = improved_resnet(IR_UNITS[int(depth)], embedding_size, excite=family == "ir_se")
     for module in network.modules():
@@ -38,7 +50,7 @@ def improved_resnet(
     stem_stride: int = 1,
 ) -> nn.Module:
     """ArcFace's IR network, or IR-SE with `excite`."""
-    body, width, side = [], widths[0], 112 // stem_stride
+    body, width, side = [], widths[0], SIZE // stem_stride
     for stage_width, count in zip(widths, units, strict=True):
         for unit in range(count):
             body.append(ImprovedUnit(width, stage_width, 1 if unit else 2, excite))
@@ -61,7 +73,7 @@ class ImprovedUnit(nn.Module):
         self.branch = _named(
             norm1=nn.BatchNorm2d(inputs),
             conv1=nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-            prelu=nn.PReLU(outputs),
+            prelu=PReLU(outputs),
             conv2=nn.Conv2d(outputs, outputs, 3, stride, padding=1, bias=False),
             norm2=nn.BatchNorm2d(outputs),
             excite=SqueezeExcitation(outputs) if excite else nn.Identity(),
@@ -92,6 +104,28 @@ def resnet(units: Sequence[int], embedding_size: int) -> nn.Module:
         body=_named(**body),
         output=_flat_output(2048, 4, embedding_size, dropout=0.5, affine=True),
     )
+
+
+def timm_backbone(name: str, embedding_size: int, pretrained: bool) -> nn.Module:
+    """Any timm network's pooled features, then a linear layer and BN."""
+    import timm
+
+    hint = suggest(name, timm.list_models()) if not timm.is_model(name) else None
+    require(hint is None, f"--backbone: timm has no {name}.{hint} See timm.list_models().")
+    body = timm_model(name, pretrained, SIZE, num_classes=0)
+    try:
+        with torch.no_grad():
+            _, width = body.eval()(torch.zeros(2, 3, SIZE, SIZE)).shape
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise UserError(
+            f"--backbone timm/{name} cannot take faces of {SIZE} pixels "
+            f"({' '.join(str(error).split())[:150]}). Choose another."
+        ) from None
+    output = _named(
+        linear=nn.Linear(width, embedding_size, bias=False),
+        embedding_norm=nn.BatchNorm1d(embedding_size),
+    )
+    return _named(timm=body.train(), output=output)
 
 
 def mobilefacenet(embedding_size: int) -> nn.Module:
@@ -135,7 +169,7 @@ def _conv_norm(
     return _named(
         conv=nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False),
         norm=nn.BatchNorm2d(outputs),
-        prelu=nn.PReLU(outputs) if activate else nn.Identity(),
+        prelu=PReLU(outputs) if activate else nn.Identity(),
     )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
 
 from common.data import Draw
@@ -76,7 +77,7 @@ class TrainingFaces:
     def load(self, draw: Draw) -> tuple[np.ndarray, int]:
         pixels = self.people.faces[draw.sample]
         if draw.rng.random() < 0.5:
-            pixels = pixels[:, ::-1].copy()
+            pixels = cv2.flip(pixels, 1)
         if self.shift:
             pixels = _move(pixels, *draw.rng.uniform(-self.shift, self.shift, 4))
         if self.lighting:
@@ -85,8 +86,6 @@ class TrainingFaces:
 
 
 def _move(pixels: np.ndarray, right: float, down: float, zoom: float, angle: float) -> np.ndarray:
-    import cv2
-
     matrix = cv2.getRotationMatrix2D((SIZE / 2, SIZE / 2), np.degrees(angle), 1 + zoom)
     matrix[:, 2] += np.array([right, down]) * SIZE
     return cv2.warpAffine(pixels, matrix, (SIZE, SIZE), borderMode=cv2.BORDER_REPLICATE)

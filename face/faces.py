@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from common.errors import UnreadableSample
-from common.images import open_image
+from common.images import open_image, read_square
 from common.logs import log
 from common.strings import PackedStrings
 
@@ -30,7 +30,7 @@ class Faces(ABC):
 
     def __getitem__(self, index: int) -> np.ndarray:
         """RGB pixels, 112 × 112 × 3."""
-        return np.array(self.open(index).resize((SIZE, SIZE), Image.Resampling.BILINEAR))
+        return read_square(self.source(index), SIZE, self.name(index))
 
     def open(self, index: int) -> Image.Image:
         return open_image(self.source(index), name=self.name(index))

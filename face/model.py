@@ -55,7 +55,10 @@ def init_backbone(model: nn.Module, path: Path) -> None:
     stored = read_torch_file(path)
     if is_ours(stored):
         stored = check_checkpoint(stored, Config.TASK, path)["model"]
-    load_matching(model, published.backbone_state(stored, path), path)
+    state = published.backbone_state(stored, path)
+    if hasattr(model, "timm") and not any(key.startswith("timm.") for key in state):
+        state = {f"timm.{key}": value for key, value in state.items()}  # timm's own file
+    load_matching(model, state, path)
 
 
 def init_head(head: Head, path: Path) -> None:
@@ -95,7 +98,8 @@ def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Train
     if is_ours(stored):
         state = check_checkpoint(stored, Config.TASK, path)["model"]
         options = config_from_checkpoint(Config, stored, path)
-        threshold = mean_over_sets(stored.get("validation", {}).get("last") or {}, "threshold")
+        validation = stored.get("validation", {}).get("last") or {}
+        threshold = stored.get("threshold", mean_over_sets(validation, "threshold"))
     else:
         state = published.backbone_state(stored, path)
         found: Any = published.recognise_backbone(state, path)

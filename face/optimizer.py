@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from common.optimizers import FusedSGD
 
-class RowwiseSGD(torch.optim.SGD):
+
+class RowwiseSGD(FusedSGD):
     """Where a gradient is sparse, only its rows decay, gain momentum and move."""
 
     @torch.no_grad()
@@ -14,21 +16,25 @@ class RowwiseSGD(torch.optim.SGD):
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None and parameter.grad.is_sparse:
-                    gradient, parameter.grad = parameter.grad.coalesce(), None
-                    self._step_rows(parameter, gradient.indices()[0], gradient.values(), group)
+                    gradient, parameter.grad = parameter.grad, None
+                    self._step_rows(parameter, gradient._indices()[0], gradient._values(), group)
         return super().step(closure)
 
     def _step_rows(
         self, parameter: Tensor, rows: Tensor, gradient: Tensor, group: dict[str, Any]
     ) -> None:
-        state = self.state[parameter]
-        if state.get("momentum_buffer") is None:
-            state["momentum_buffer"] = torch.zeros_like(parameter)
-        weights = parameter[rows]
-        gradient.add_(weights, alpha=group["weight_decay"])
-        velocity = state["momentum_buffer"][rows].mul_(group["momentum"]).add_(gradient)
-        state["momentum_buffer"].index_copy_(0, rows, velocity)
-        parameter.index_copy_(0, rows, weights.add_(velocity, alpha=-group["lr"]))
+        """Rows may repeat, since merging them would wait for the GPU. Only the gradient adds up."""
+        kept, decay, rate = group["momentum"], group["weight_decay"], group["lr"]
+        momentum, weights = self.momentum_of(parameter), parameter[rows]
+        velocity = momentum[rows]
+        if (overflow := getattr(self, "found_inf", None)) is None:
+            velocity.mul_(kept).add_(weights, alpha=decay)
+        else:  # fp16: after an overflow nothing may change
+            velocity = velocity.where(overflow > 0, kept * velocity + decay * weights)
+            gradient, rate = gradient.masked_fill_(overflow > 0, 0), rate * (overflow == 0)
+        momentum.index_copy_(0, rows, velocity).index_add_(0, rows, gradient)
+        torch.index_select(momentum, 0, rows, out=velocity)
+        parameter.index_copy_(0, rows, weights.sub_(velocity.mul_(rate)))
 
 
 def build_optimizer(*networks: nn.Module, momentum: float, weight_decay: float) -> RowwiseSGD:

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from common.errors import require
+from common.errors import require, suggest
 from common.options import CommonConfig, require_at_least
 
-BackboneName = Literal[
-    "ir_50", "ir_101", "ir_152", "ir_se_50", "ir_se_101", "ir_se_152",
-    "resnet_50", "resnet_101", "resnet_152", "mobilefacenet", "tiny",
-]  # fmt: skip
+BACKBONES = (
+    *(f"{family}_{depth}" for family in ("ir", "ir_se", "resnet") for depth in (50, 101, 152)),
+    *(f"iresnet_{depth}" for depth in (18, 34, 50, 100, 200)),
+    *("mobilefacenet", "tiny"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +46,10 @@ class Config(CommonConfig):
     lighting: float = 0.0
     """Augmentation: change contrast and brightness by up to this share."""
 
-    backbone: BackboneName = "ir_101"
-    """The network that embeds a face."""
+    backbone: str = "ir_101"
+    """ir_N, ir_se_N or resnet_N (50, 101, 152), iresnet_N, mobilefacenet, tiny, or timm/NAME."""
+    pretrained: bool = False
+    """Start a timm backbone from its published weights."""
     embedding_size: int = 512
     """The length of an embedding."""
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
@@ -89,6 +92,15 @@ class Config(CommonConfig):
         require_at_least(self, 0, "shift", "lighting", "margin", "focal_gamma")
         require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs")
         require_at_least(self, 1, "embedding_size", "scale")
+        require(
+            self.backbone in BACKBONES or self.backbone.startswith("timm/"),
+            f"--backbone: there is no {self.backbone}.{suggest(self.backbone, BACKBONES)} "
+            f"Choose from {', '.join(BACKBONES)}, or write timm/NAME.",
+        )
+        require(
+            self.backbone.startswith("timm/") or not self.pretrained,
+            f"--pretrained is for timm backbones. Give weights for {self.backbone} as --init.",
+        )
         require(min(self.std) > 0, f"--std must be positive, not {self.std}.")
         require(
             0 < self.sample_rate <= 1,

@@ -11,6 +11,7 @@ from common.errors import require
 from common.weights import bare_state
 
 from .backbones import IR_UNITS, RESNET_UNITS
+from .iresnet import IRESNET_UNITS
 
 _IR = (
     (r"^input_layer\.0", "stem.conv"),
@@ -62,7 +63,7 @@ def backbone_state(stored: Any, path: Path) -> dict[str, Tensor]:
         not (isinstance(stored, Mapping) and "HEAD" in stored),
         f"{path} is the authors' head file. Give their backbone file, and this as --init-head.",
     )
-    state = bare_state(stored, path, "state_dict", "model")
+    state = bare_state(stored, path, "state_dict", "state_dict_backbone", "model")
     rules = next((rules for key, rules in _FAMILIES.items() if key in state), ())
     for pattern, replacement in rules:
         state = {re.sub(pattern, replacement, key): value for key, value in state.items()}
@@ -71,6 +72,11 @@ def backbone_state(stored: Any, path: Path) -> dict[str, Tensor]:
 
 def recognise_backbone(state: Mapping[str, Tensor], path: Path) -> tuple[str, int]:
     """The backbone's name and embedding size, from a state dict with our key names."""
+    if "features.running_mean" in state and "fc.weight" in state:
+        units = sum(key.endswith(".bn3.weight") for key in state)
+        depths = [depth for depth, each in IRESNET_UNITS.items() if sum(each) == units]
+        require(depths, f"{path} holds an iResNet of {units} units. Use r18, 34, 50, 100 or 200.")
+        return f"iresnet_{depths[0]}", len(state["fc.weight"])
     ir_units = sum(key.endswith("branch.conv1.weight") for key in state)
     resnet_units = sum(key.endswith("conv3.weight") for key in state)
     family = "ir_se" if "body.0.branch.excite.reduce.weight" in state else "ir"
@@ -80,7 +86,7 @@ def recognise_backbone(state: Mapping[str, Tensor], path: Path) -> tuple[str, in
     require(
         names and "output.linear.weight" in state,
         f"{path} holds none of the face backbones. Give one of our face checkpoints, "
-        "or the authors' IR, IR-SE, ResNet or MobileFaceNet weights.",
+        "the authors' IR, IR-SE, ResNet or MobileFaceNet weights, or InsightFace's iResNet.",
     )
     return names[0], len(state["output.linear.weight"])
 

@@ -47,7 +47,10 @@ def train(cfg: Config) -> None:
         people, validation_sets = open_data(cfg)
         loader = run.loader(TrainingFaces(people, cfg.shift, cfg.lighting))
 
-        model = run.prepare(build_backbone(cfg.backbone, cfg.embedding_size), sync_bn=cfg.sync_bn)
+        model = build_backbone(cfg.backbone, cfg.embedding_size, cfg.pretrained and not run.resumed)
+        if cfg.init and not run.resumed:
+            init_backbone(model, cfg.init)
+        model = run.prepare(model, sync_bn=cfg.sync_bn)
         margin = build_margin(cfg.head, cfg.scale, cfg.margin, cfg.easy_margin)
         classes = len(people.names)
         head = build_head(
@@ -55,8 +58,6 @@ def train(cfg: Config) -> None:
         ).to(run.device)
         used = head.classes_in_step(cfg.batch_size // cfg.accumulate)
         log.info(f"{cfg.backbone} with {cfg.head}. A step uses {used:,} of {classes:,} classes.")
-        if cfg.init and not run.resumed:
-            init_backbone(model, cfg.init)
         if cfg.init_head and not run.resumed:
             init_head(head, cfg.init_head)
 
@@ -109,7 +110,7 @@ def open_data(cfg: Config) -> tuple[People, dict[str, EvaluationSet]]:
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
-    warmup = min(round(cfg.warmup_epochs * steps_per_epoch), total // 2)
+    warmup = schedules.warmup_steps(cfg.warmup_epochs * steps_per_epoch, total)
     falling = {
         "step": schedules.stepwise(cfg.lr, [epoch * steps_per_epoch for epoch in cfg.milestones]),
         "cosine": schedules.cosine(cfg.lr, total, start=warmup),

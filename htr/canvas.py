@@ -6,7 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from common.images import Mode, read_image
+from common.images import Mode, StoredImage, read_image
 
 from .layout import Size
 from .options import Config
@@ -34,6 +34,14 @@ class Canvas:
     def read(self, path: Path) -> np.ndarray:
         return read_image(path, self.mode)
 
+    def load(self, path: Path) -> np.ndarray:
+        """`fit` of a file. A large JPEG is decoded at a reduced size."""
+        stored = StoredImage(path)
+        size = stored.size[::-1]
+        return self.fit(
+            np.array(stored.decode_for(self.scaled_width(size), self.height, self.mode)), size
+        )
+
     def scaled_width(self, image: Size) -> int:
         return min(self.width, max(1, round(image[1] * self.height / image[0])))
 
@@ -42,9 +50,9 @@ class Canvas:
         multiple = self.pad_multiple or self.width
         return min(self.width, -(-self.scaled_width(image) // multiple) * multiple)
 
-    def fit(self, pixels: np.ndarray) -> np.ndarray:
+    def fit(self, pixels: np.ndarray, full_size: Size | None = None) -> np.ndarray:
         """Scale to the height, squeeze if too wide, and pad with white: uint8 (H, W, colours)."""
-        size = pixels.shape[0], pixels.shape[1]
+        size = full_size or (pixels.shape[0], pixels.shape[1])
         scaled = resize(pixels, self.height, self.scaled_width(size))
         if self.stretch_contrast:
             scaled = stretch_contrast(scaled)
@@ -55,6 +63,8 @@ class Canvas:
 
 
 def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    while len(pixels) >= 2 * height and pixels.shape[1] >= 2 * width:  # halving is far quicker
+        pixels = cv2.resize(pixels, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     # A side at a time: OpenCV averages areas only if neither side grows.
     for size in ((height, pixels.shape[1]), (height, width)):
         if size != pixels.shape[:2]:

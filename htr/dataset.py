@@ -11,6 +11,7 @@ from torch import Tensor
 from common.data import Draw
 from common.distributed import gather_objects, share_of
 from common.errors import UnreadableSample
+from common.images import StoredImage
 from common.progress import progress_bar
 
 from .alphabet import Alphabet
@@ -55,7 +56,7 @@ def measure_images(samples: Sequence[Sample], canvas: Canvas) -> list[Size]:
     sizes = []
     for index in progress_bar(share_of(len(samples)), unit="image"):
         try:
-            sizes.append(canvas.read(samples[index].image).shape[:2])
+            sizes.append(StoredImage(samples[index].image).size[::-1])
         except UnreadableSample:  # the loader names it
             sizes.append(whole)
     return [size for theirs in gather_objects(sizes) for size in theirs]
@@ -76,7 +77,7 @@ class TrainingImages:
 
     def load(self, draw: Draw) -> tuple[np.ndarray, list[int]]:
         image, text = self.samples[draw.sample]
-        pixels = self.canvas.fit(self.canvas.read(image))
+        pixels = self.canvas.load(image)
         if self.warp:
             height, width, _ = pixels.shape
             pixels = warp(pixels, draw_corner_moves(draw.rng, height, width, self.warp))

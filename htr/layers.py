@@ -5,14 +5,19 @@ batch norm, a depthwise convolution stays one, and a 1×1 convolution is one mat
 three have fast kernels in that layout, so nothing is reordered between them.
 """
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.precision import is_eager_cpu
+
 EPSILON = 1e-5
 _LARGE_MAP = 1 << 15
+_VALUES_AT_ONCE = 1 << 18
+"""So many stay in the cache from one operation to the next."""
 
 
 def to_pixels(folded: Tensor, channels: int) -> Tensor:
@@ -73,15 +78,21 @@ class Depthwise(NormedConv):
 
     def forward(self, folded: Tensor, offset: float = 0.0) -> Tensor:
         kernel = _repeat(self.kernel, folded.shape[1] // len(self.kernel))
-        if kernel.shape[-1] > 3 and _is_eager_cpu(folded):
+        if kernel.shape[-1] > 3 and is_eager_cpu(folded):
             return self.normalize(_WideDepthwise.apply(folded, kernel), offset)
         return self.normalize(_depthwise(folded, kernel, kernel.shape[-1] // 2), offset)
 
 
 def instance_norm(folded: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    if folded.shape[2] * folded.shape[3] > _LARGE_MAP and _is_eager_cpu(folded):
+    if folded.shape[2] * folded.shape[3] > _LARGE_MAP and is_eager_cpu(folded):
         return _LargeInstanceNorm.apply(folded, scale, shift)
     return F.batch_norm(folded, None, None, scale, shift, training=True, eps=EPSILON)
+
+
+def elu_(x: Tensor) -> Tensor:
+    if is_eager_cpu(x) and x.is_contiguous(memory_format=torch.channels_last):
+        return _Elu.apply(x)
+    return F.elu_(x)
 
 
 def _repeat(weight: Tensor, samples: int) -> Tensor:
@@ -90,11 +101,6 @@ def _repeat(weight: Tensor, samples: int) -> Tensor:
 
 def _depthwise(folded: Tensor, kernel: Tensor, padding: int = 0) -> Tensor:
     return F.conv2d(folded, kernel, padding=padding, groups=len(kernel))
-
-
-def _is_eager_cpu(tensor: Tensor) -> bool:
-    is_plain = tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return tensor.is_cpu and is_plain and not torch.compiler.is_compiling()
 
 
 class _LargeInstanceNorm(torch.autograd.Function):
@@ -121,6 +127,23 @@ class _LargeInstanceNorm(torch.autograd.Function):
         return torch.ops.aten.native_batch_norm_backward(
             gradient, folded, scale, None, None, mean, inverse_std, True, EPSILON, [True] * 3
         )
+
+
+class _Elu(torch.autograd.Function):
+    """max(x, exp(min(x, 0)) − 1), in place. The CPU's own kernel takes nine times as long."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        for some in x.permute(0, 2, 3, 1).view(-1).split(_VALUES_AT_ONCE):
+            negative = some.clamp(-20, 0).mul_(math.log2(math.e)).exp2_().sub_(1)
+            torch.maximum(some, negative, out=some)
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.elu_backward(gradient, 1, 1, 1, True, ctx.saved_tensors[0])
 
 
 class _WideDepthwise(torch.autograd.Function):

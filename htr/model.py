@@ -56,22 +56,25 @@ def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> Origami
     return load_trained(checkpoint, cfg).model
 
 
+def choose_alphabet(trained: Trained, source: Path | None, image_root: Path | None) -> Alphabet:
+    if trained.alphabet is not None:
+        require(not source, "This checkpoint holds its own alphabet. Drop --alphabet.")
+        return trained.alphabet
+    if source is None:
+        raise UserError(
+            "The authors' weights hold no alphabet. Pass --alphabet with the list that they "
+            "were trained on, or with a file of their characters."
+        )
+    return published.read_alphabet(source, trained.model.classes, image_root)
+
+
 def build_reader(
     trained: Trained,
     inference: Inference,
     alphabet_source: Path | None = None,
     image_root: Path | None = None,
 ) -> Reader:
-    alphabet = trained.alphabet
-    if alphabet is None:
-        if alphabet_source is None:
-            raise UserError(
-                "The authors' weights hold no alphabet. Pass --alphabet with the list that they "
-                "were trained on, or with a file of their characters."
-            )
-        alphabet = published.read_alphabet(alphabet_source, trained.model.classes, image_root)
-    elif alphabet_source:
-        raise UserError("This checkpoint holds its own alphabet. Drop --alphabet.")
+    alphabet = choose_alphabet(trained, alphabet_source, image_root)
     return Reader(trained.model.to(inference.device), alphabet, Canvas.of(trained.cfg), inference)
 
 

@@ -103,6 +103,10 @@ class Config(CommonConfig):
         self._check_layout()
 
     @property
+    def saves_memory(self) -> bool:
+        return self.activation_checkpointing != "none"
+
+    @property
     def layout(self) -> Layout:
         resizes: dict[int, Resize] = dict.fromkeys(self.pool, "pool")
         resizes.update((layer, "narrow") for layer in self.narrow)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .layers import Depthwise, Pointwise, layer_norm, layer_norm_pixels, to_folded, to_pixels
+from .layers import Depthwise, Pointwise, elu_, layer_norm, layer_norm_pixels, to_folded, to_pixels
 from .layout import Layout, Resize
 
 Checkpointing = Literal["none", "blocks", "segments"]
@@ -50,9 +50,9 @@ class GateBlock(nn.Module):
         self.expand = Separable(half, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = F.elu_(self.reduce(x))
+        hidden = elu_(self.reduce(x))
         gated = self.signal(hidden).tanh_() * self.gate(hidden, offset=-2.0).sigmoid_()
-        return x + F.elu_(self.expand(gated))
+        return x + elu_(self.expand(gated))
 
 
 class Transition(nn.Module):
@@ -71,7 +71,7 @@ class Transition(nn.Module):
         elif self.resize == "narrow":
             x = F.max_pool2d(F.pad(x, (0, 0, 0, 1)), 2, stride=(1, 2))
         if self.point:
-            x = F.elu_(x)  # it rises and keeps zero, so it can wait until pooling has left less
+            x = elu_(x)  # it rises and keeps zero, so it can wait until pooling has left less
         if isinstance(self.resize, tuple):
             x = F.interpolate(x, self.resize, mode="bilinear", align_corners=True)
         return x
@@ -97,7 +97,7 @@ class OrigamiNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         features = layer_norm_pixels(to_pixels(self._features(images), self.channels))
-        scores = to_pixels(F.elu_(self.output(to_folded(features))), self.classes)
+        scores = to_pixels(elu_(self.output(to_folded(features))), self.classes)
         across = 1 if self.layout.reads_pages else 0
         return layer_norm(scores.float().mean(across).transpose(0, 1))
 

@@ -82,8 +82,8 @@ class _Inputs:
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, list[int]]:
         image = self.images[index]
-        pixels = self.canvas.read(image) if isinstance(image, Path) else image
-        return self.canvas.fit(pixels), self.targets[index]
+        pixels = self.canvas.load(image) if isinstance(image, Path) else self.canvas.fit(image)
+        return pixels, self.targets[index]
 
 
 def score_readings(results: Sequence[tuple[Sample, Reading]]) -> dict[str, float]:

@@ -24,7 +24,6 @@ from common.results import join_sets
 from common.run import Run
 from common.script import run_script
 
-from .allocator import keep_freed_memory
 from .averaging import averaged_copy, update_average
 from .ctc import ctc_losses
 from .dataset import stack_by_width
@@ -77,7 +76,7 @@ def train(cfg: Config) -> None:
 
 
 def build_schedule(cfg: Config, total: int) -> schedules.Schedule:
-    warmup = min(cfg.warmup_steps, total // 2)
+    warmup = schedules.warmup_steps(cfg.warmup_steps, total)
     falling = {
         "exponential": schedules.exponential(cfg.lr, 0.1 ** (2 / cfg.decay_steps), every=2),
         "cosine": schedules.cosine(cfg.lr, total, start=warmup),
@@ -86,5 +85,4 @@ def build_schedule(cfg: Config, total: int) -> schedules.Schedule:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()
     run_script(lambda: train(load_config(Config, demo_data)))

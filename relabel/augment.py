@@ -4,8 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import cv2
 import numpy as np
-from PIL import Image, ImageEnhance, ImageOps
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+
+from common.colors import brighten, contrast, saturate
+from common.images import StoredImage
 
 # The principal components of ImageNet's colours, as columns, and their eigenvalues.
 _COLOR_AXES = np.array(
@@ -13,7 +19,7 @@ _COLOR_AXES = np.array(
 )
 _COLOR_EIGENVALUES = np.array([0.2175, 0.0188, 0.0045])
 _WIDEST = 4 / 3
-_ENHANCERS = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)
+_JITTERS = (brighten, contrast, saturate)
 
 
 class Crop(NamedTuple):
@@ -33,18 +39,29 @@ class Augmentation:
     color_jitter: float = 0.4
     lighting: float = 0.1
 
-    def __call__(self, image: Image.Image, rng: np.random.Generator) -> Crop:
-        box = random_box(*image.size, self.min_area, rng)
-        crop = image.resize((self.size, self.size), Image.Resampling.BILINEAR, box)
+    def __call__(self, stored: StoredImage, rng: np.random.Generator) -> Crop:
+        size = stored.size
+        left, top, right, bottom = box = random_box(*size, self.min_area, rng)
+        image = stored.decode(scale=self.size / min(right - left, bottom - top))
+        reduction = round(size[0] / image.width)
+        pixels = _resize(image.crop(tuple(np.array(box) / reduction)), self.size)
         if self.flip and rng.random() < 0.5:
-            crop = crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        if self.color_jitter:
-            for which in rng.permutation(3):
-                factor = 1 + rng.uniform(-self.color_jitter, self.color_jitter)
-                crop = _ENHANCERS[which](crop).enhance(factor)
-        light = _COLOR_AXES @ (rng.normal(0, self.lighting, 3) * _COLOR_EIGENVALUES)
-        fractions = np.array(box) / (image.size * 2)
-        return Crop(np.array(crop), fractions.astype(np.float32), light.astype(np.float32))
+            pixels = cv2.flip(pixels, 1)
+        for which in rng.permutation(3) if self.color_jitter else ():
+            pixels = _JITTERS[which](pixels, 1 + rng.uniform(-self.color_jitter, self.color_jitter))
+        fractions = np.array(box) / (size * 2)
+        return Crop(pixels, fractions.astype(np.float32), draw_light(self.lighting, rng))
+
+
+def _resize(image: Image.Image, size: int) -> np.ndarray:
+    """Pillow's bilinear filter, in torch's vectorised kernel for bytes."""
+    batch = torch.from_numpy(np.array(image)[None]).movedim(3, 1)
+    resized = F.interpolate(batch, (size, size), mode="bilinear", antialias=True)
+    return resized.movedim(1, 3).contiguous()[0].numpy()
+
+
+def draw_light(deviation: float, rng: np.random.Generator) -> np.ndarray:
+    return (_COLOR_AXES @ (rng.normal(0, deviation, 3) * _COLOR_EIGENVALUES)).astype(np.float32)
 
 
 def random_box(

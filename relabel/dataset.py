@@ -11,7 +11,7 @@ from torch import Tensor
 from common.data import Draw
 from common.errors import require
 from common.folders import require_folder
-from common.images import IMAGE_SUFFIXES, open_image
+from common.images import IMAGE_SUFFIXES, StoredImage, open_image
 from common.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
 from common.seeds import Stream, generator
 
@@ -62,7 +62,7 @@ class TrainingCrops:
 
     def load(self, draw: Draw) -> tuple[int, Crop]:
         sample = int(self.samples[draw.sample])
-        return sample, self.augment(open_image(self.files.path(sample)), draw.rng)
+        return sample, self.augment(StoredImage(self.files.path(sample)), draw.rng)
 
     def collate(self, loaded: list[tuple[int, Crop]]) -> Batch:
         samples, crops = np.array([sample for sample, _ in loaded]), [crop for _, crop in loaded]

@@ -45,13 +45,13 @@ def evaluate(options: Options) -> None:
 
     from .dataset import open_validation
     from .metrics import classify, read_real_labels
-    from .model import load_classifier
+    from .model import load_trained
     from .plots import draw_class_accuracies
 
     require(options.data, "--data needs at least one path.")
     with process_group(options.device) as device:
-        classifier = load_classifier(options.checkpoint, options.cfg)
-        _, classes, preprocessing = classifier
+        classifier = load_trained(options.checkpoint, options.cfg)
+        classes, preprocessing = classifier.classes, classifier.preprocessing
         sets = {
             name: open_validation(
                 path, classes, preprocessing, options.image_root, options.label_file

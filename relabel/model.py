@@ -1,7 +1,7 @@
 """Loading a trained classifier: ours, the authors', or a library's."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -26,10 +26,11 @@ from .options import Config
 _FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin")
 
 
-class Classifier(NamedTuple):
+class Trained(NamedTuple):
     model: nn.Module
     classes: ModelClasses
     preprocessing: Preprocessing
+    cfg: Config
 
     def on(self, device: torch.device) -> nn.Module:
         """The network on a device, behind its normalisation: it takes uint8 (B, H, W, 3)."""
@@ -42,7 +43,7 @@ def preprocessing_of(cfg: Config) -> Preprocessing:
     return Preprocessing(cfg.image_size, cfg.crop_fraction, cfg.mean, cfg.std)
 
 
-def load_classifier(source: Path | str, cfg: Path | str | None = None) -> Classifier:
+def load_trained(source: Path | str, cfg: Path | str | None = None) -> Trained:
     """A checkpoint, the authors' weights, or a name such as timm/resnet18.a1_in1k, in eval mode.
 
     The authors' files are taken for a ResNet-50, unless `cfg` names another recipe.
@@ -52,6 +53,9 @@ def load_classifier(source: Path | str, cfg: Path | str | None = None) -> Classi
     if is_name and not path.exists() and path.suffix not in _FILE_SUFFIXES:
         model, preprocessing = load_published(path.as_posix())
         count = count_outputs(model, preprocessing.size)
+        size, fraction, mean, std = preprocessing
+        described: dict[str, Any] = {"crop_fraction": min(fraction, 1.0), "mean": mean, "std": std}
+        options = Config(model=path.as_posix(), image_size=size, **described)
     else:
         stored = read_torch_file(path)
         if is_ours(stored):
@@ -67,12 +71,12 @@ def load_classifier(source: Path | str, cfg: Path | str | None = None) -> Classi
         preprocessing = preprocessing_of(options)
     if names is None and count == 1000:
         names = list(imagenet_names())
-    return Classifier(model.eval(), ModelClasses(names, count), preprocessing)
+    return Trained(model.eval(), ModelClasses(names, count), preprocessing, options)
 
 
 def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:
     """The network in eval mode: a normalised batch (B, 3, H, W) to logits (B, classes)."""
-    return load_classifier(checkpoint, cfg).model
+    return load_trained(checkpoint, cfg).model
 
 
 def init_network(model: nn.Module, path: Path) -> None:

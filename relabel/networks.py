@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from common.errors import UserError, suggest
+from common.timm_models import cannot_get, timm_model
 
 
 class Preprocessing(NamedTuple):
@@ -45,7 +46,7 @@ def build_network(name: str, classes: int, size: int = 224, pretrained: bool = F
             raise UserError("--pretrained: tiny has no published weights. Choose another --model.")
         return tiny(classes)
     if library == "timm":
-        return _timm_model(bare, pretrained, num_classes=classes, size=size)
+        return timm_model(bare, pretrained, num_classes=classes, size=size)
 
     import torchvision
 
@@ -64,7 +65,7 @@ def load_published(name: str) -> tuple[nn.Module, Preprocessing]:
     """A library's trained model, with the input that it expects."""
     library, bare = library_of(name)
     if library == "timm":
-        model = _timm_model(bare, pretrained=True)
+        model = timm_model(bare, pretrained=True)
         known = model.pretrained_cfg
         size, fraction = known["input_size"][-1], known.get("crop_pct", 0.875)
         return model, Preprocessing(size, fraction, known["mean"], known["std"])
@@ -75,28 +76,10 @@ def load_published(name: str) -> tuple[nn.Module, Preprocessing]:
         weights = torchvision.models.get_model_weights(bare).DEFAULT
         model = torchvision.models.get_model(bare, weights=weights)
     except Exception as error:
-        raise _no_weights(name, error) from None
+        raise cannot_get(name, error) from None
     known = weights.transforms()
     size = known.crop_size[0]
     return model, Preprocessing(size, size / known.resize_size[0], known.mean, known.std)
-
-
-def _timm_model(name: str, pretrained: bool, size: int | None = None, **options: Any) -> Any:
-    import timm
-
-    try:
-        if size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
-            options["img_size"] = size
-        return timm.create_model(name, pretrained, **options)
-    except Exception as error:  # timm and the hub's client raise many kinds
-        raise _no_weights(f"timm/{name}", error) from None
-
-
-def _no_weights(name: str, error: Exception) -> UserError:
-    return UserError(
-        f"Cannot get {name} ({type(error).__name__}: {' '.join(str(error).split())[:150]}). "
-        "Check the name and the network connection, or give a file of weights instead."
-    )
 
 
 def tiny(classes: int) -> nn.Module:

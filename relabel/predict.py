@@ -43,13 +43,13 @@ def predict(options: Options) -> None:
     from common.inference import Inference
 
     from .classes import readable
-    from .model import load_classifier
+    from .model import load_trained
     from .prediction import draw_maps, likeliest_classes
 
     require(options.paths, "Name at least one image or folder, after the options.")
     require(options.plots or not options.label_maps, "--label-maps are drawn. Add --plots DIR.")
     require_at_least(options, 1, "top")
-    classifier = load_classifier(options.checkpoint, options.cfg)
+    classifier = load_trained(options.checkpoint, options.cfg)
     device = pick_device(options.device)
     inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
     files = expand_paths(options.paths, IMAGE_SUFFIXES)

@@ -15,13 +15,13 @@ from common.logs import log
 
 from .dataset import CentreCrops
 from .label_maps import LabelMaps, open_label_maps
-from .model import Classifier
+from .model import Trained
 from .plots import draw_label_map
 from .teacher import Teacher, square
 
 
 def likeliest_classes(
-    classifier: Classifier, files: list[Path], top: int, inference: Inference
+    classifier: Trained, files: list[Path], top: int, inference: Inference
 ) -> list[dict[str, Any]]:
     network, names = classifier.on(inference.device), classifier.classes.names
     images = CentreCrops(files, np.zeros(len(files), int), classifier.preprocessing)
@@ -37,7 +37,7 @@ def likeliest_classes(
 
 
 def draw_maps(
-    classifier: Classifier,
+    classifier: Trained,
     files: list[Path],
     folder: Path,
     device: torch.device,

@@ -98,11 +98,11 @@ def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
 
     from .classes import read_class_map
     from .map_sources import Labeller, SquareReader
-    from .model import load_classifier
+    from .model import load_trained
     from .packing import write_packed_maps
     from .teacher import Teacher
 
-    classifier = load_classifier(str(options.teacher), options.cfg)
+    classifier = load_trained(str(options.teacher), options.cfg)
     if options.class_map:
         outputs = read_class_map(options.class_map, classifier.classes, files.classes)
     else:

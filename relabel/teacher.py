@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 
-from .model import Classifier
+from .model import Trained
 
 
 class Teacher:
@@ -22,7 +22,7 @@ class Teacher:
 
     def __init__(
         self,
-        classifier: Classifier,
+        classifier: Trained,
         device: torch.device,
         outputs: list[list[int]] | None = None,
         size: int | None = None,

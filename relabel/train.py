@@ -137,7 +137,7 @@ def new_model(cfg: Config, classes: int, resumed: bool) -> nn.Module:
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
-    warmup = min(round(cfg.warmup_epochs * steps_per_epoch), total // 2)
+    warmup = schedules.warmup_steps(cfg.warmup_epochs * steps_per_epoch, total)
     falling = {
         "cosine": schedules.cosine(cfg.lr, total, start=warmup),
         "linear": schedules.linear(cfg.lr, total, start=warmup),

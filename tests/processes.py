@@ -23,11 +23,11 @@ def command(*arguments, ranks=None):
 
 
 @contextlib.contextmanager
-def started(arguments, cwd=ROOT, env=None):
+def started(arguments, cwd=ROOT, env=None, gpus=False):
     """A running process whose standard error joins its output. It does not outlive the block."""
     loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     # Several ranks need as many GPUs, so only a test that asks for them gets any.
-    variables = os.environ | loopback | {"CUDA_VISIBLE_DEVICES": ""} | (env or {})
+    variables = os.environ | loopback | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
     with subprocess.Popen(
         list(map(str, arguments)),
         cwd=cwd,

@@ -15,14 +15,14 @@ from .processes import ROOT, TASKS, run
 SCRIPTS = [
     f"{task}/{name}.py"
     for task in TASKS
-    for name in ("train", "evaluate", "predict", "prepare", "finetune")
+    for name in ("train", "evaluate", "predict", "prepare", "finetune", "export")
     if (ROOT / task / f"{name}.py").exists()
 ]
 
 
 def options_of(script):
     module = importlib.import_module(script.removesuffix(".py").replace("/", "."))
-    names = ("Options", "Config", "FinetuneConfig")
+    names = ("Options", "Config", "FinetuneConfig", "ExportOptions")
     return next(getattr(module, name) for name in names if hasattr(module, name))
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
+from common.colors import brighten, contrast, saturate, turn_hue
+
 from .clips import Clip, ClipShape
 
-_LUMA = np.array([0.299, 0.587, 0.114])
 _BLUR_SIDE = 112
 """The range of sigma is meant for crops of this side. Smaller crops get less."""
 
@@ -49,25 +50,6 @@ class Augmentation:
         if rng.random() < self.blur:
             blur(clip, rng.uniform(0.1, 2) * min(1, len(clip[0]) / _BLUR_SIDE))
         return clip
-
-
-def brighten(image: np.ndarray, factor: float) -> np.ndarray:
-    return cv2.convertScaleAbs(image, alpha=factor)
-
-
-def contrast(image: np.ndarray, factor: float) -> np.ndarray:
-    mean = float(_LUMA @ cv2.mean(image)[:3])
-    return cv2.addWeighted(image, factor, image, 0, mean * (1 - factor))
-
-
-def saturate(image: np.ndarray, factor: float) -> np.ndarray:
-    return cv2.transform(image, factor * np.eye(3) + (1 - factor) * _LUMA)
-
-
-def turn_hue(image: np.ndarray, turns: float) -> np.ndarray:
-    hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
-    hsv[..., 0] += np.uint8(round(256 * turns) % 256)  # a byte wraps around, as hue does
-    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
 
 
 def blur(clip: np.ndarray, sigma: float) -> None:

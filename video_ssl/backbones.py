@@ -1,5 +1,6 @@
 """Networks from a clip (B, C, T, H, W) to its features (B, F)."""
 
+import torch
 from torch import Tensor, nn
 
 from .options import BackboneName, Pooling
@@ -10,12 +11,21 @@ class Backbone(nn.Module):
         super().__init__()
         build = {"r2plus1d_18": _r2plus1d_18, "s3d": _s3d, "tiny": _tiny}[name]
         self.body, width = build(channels)
-        pool = nn.AdaptiveMaxPool3d if pooling == "max" else nn.AdaptiveAvgPool3d
-        self.pool = pool((1, grid, grid))
-        self.size = width * grid**2
+        self.pooling, self.grid, self.size = pooling, grid, width * grid**2
 
     def forward(self, clips: Tensor) -> Tensor:
-        return self.pool(self.body(clips)).flatten(1)
+        return pool(self.body(clips), self.pooling, self.grid)
+
+
+def pool(features: Tensor, pooling: Pooling, grid: int) -> Tensor:
+    """Adaptive pooling to 1 × grid × grid, flattened. ONNX lacks torch's layers for it."""
+    rows, columns = (
+        [slice(cell * side // grid, -(-(cell + 1) * side // grid)) for cell in range(grid)]
+        for side in features.shape[3:]
+    )
+    reduce = Tensor.amax if pooling == "max" else Tensor.mean
+    cells = [reduce(features[..., row, column], (2, 3, 4)) for row in rows for column in columns]
+    return torch.stack(cells, dim=2).flatten(1)
 
 
 def _r2plus1d_18(channels: int) -> tuple[nn.Module, int]:

@@ -16,12 +16,12 @@ from .options import FinetuneConfig
 if __name__ == "__main__":
     answer_help(FinetuneConfig)  # before the slow imports
 
-import torch
 import torch.nn.functional as F
 
 from common import schedules
 from common.errors import UserError
 from common.inference import Inference
+from common.optimizers import FusedSGD
 from common.recipes import plain_values
 from common.results import Metrics, join_sets
 from common.run import Run
@@ -58,9 +58,9 @@ def finetune(cfg: FinetuneConfig) -> None:
             {"params": model.backbones.parameters(), "lr_scale": cfg.backbone_lr_scale},
             {"params": model.head.parameters()},
         ]
-        optimizer = torch.optim.SGD(parts, momentum=cfg.momentum, weight_decay=cfg.weight_decay)
+        optimizer = FusedSGD(parts, momentum=cfg.momentum, weight_decay=cfg.weight_decay)
         total = run.total_steps(loader)
-        warmup = min(round(cfg.warmup_epochs * loader.steps_per_epoch), total // 2)
+        warmup = schedules.warmup_steps(cfg.warmup_epochs * loader.steps_per_epoch, total)
         schedule = schedules.with_warmup(schedules.cosine(cfg.lr, total, start=warmup), warmup)
         run.restore(model=model, optimizer=optimizer)
         run.attach(pretraining=plain_values(start.cfg), modality=modality, classes=videos.classes)

@@ -12,7 +12,7 @@ import numpy as np
 from common.errors import UserError, require
 from common.prepared import FORMAT_VERSION
 from common.text import read_text
-from common.videos import Video, write_video
+from common.videos import SEEKABLE_H264, Video, write_video
 
 LIMIT, UNIT_SIDE = 20, 256
 """Bytes span ±LIMIT pixels a frame, measured in a picture whose short side is UNIT_SIDE."""
@@ -56,8 +56,7 @@ def write_flow(video: Path, path: Path, method: str) -> None:
     flows = (estimate(*pair) for pair in pairs)
     padded = (np.dstack([flow, np.zeros_like(flow[..., 0])]) for flow in flows)
     # In RGB, since a detour through YUV would mix x with y.
-    options = {"crf": "14", "g": "16", "preset": "veryfast", "tune": "fastdecode", "threads": "1"}
-    write_video(path, padded, source.rate, "libx264rgb", "rgb24", options)
+    write_video(path, padded, source.rate, "libx264rgb", "rgb24", SEEKABLE_H264 | {"crf": "14"})
 
 
 def find_flow(videos: Path) -> tuple[Path | None, FlowSettings | None]:

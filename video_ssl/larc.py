@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from common.optimizers import FusedSGD
 
-class LARC(torch.optim.SGD):
+
+class LARC(FusedSGD):
     """Where neither norm is 0, g becomes `(g + wd·w) · trust·‖w‖ / (‖g‖ + wd·‖w‖ + 1e-8)`."""
 
     def __init__(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from common.checkpoint import check_checkpoint, is_ours, load_checkpoint, read_torch_file
+from common.checkpoint import check_checkpoint, is_ours, read_torch_file
 from common.config import config_from_checkpoint
 from common.errors import require
 from common.weights import load_exactly, load_matching
@@ -58,15 +58,19 @@ def load_trained(checkpoint: Path | str) -> Trained:
     path = Path(checkpoint)
     stored = read_torch_file(path)
     require(is_ours(stored), f"{path} is not ours. Give a checkpoint of train.py or finetune.py.")
+    check_checkpoint(stored, FinetuneConfig.TASK if "pretraining" in stored else Config.TASK, path)
+    require(
+        "preprocessing" not in stored,
+        f"{path} is an export of one backbone. Give the checkpoint that it was made from.",
+    )
     model: ClusterNetwork | Classifier
     with torch.random.fork_rng(devices=[]):  # so that loading leaves a run's first weights alone
         if stored.get("task") == FinetuneConfig.TASK:
-            stored = load_checkpoint(path, FinetuneConfig.TASK)
             cfg = config_from_checkpoint(Config, {"config": stored["pretraining"]}, path)
             modality = stored["modality"]
             model = Classifier(modality, build_backbone(cfg, modality), len(stored["classes"]))
         else:
-            cfg = config_from_checkpoint(Config, check_checkpoint(stored, Config.TASK, path), path)
+            cfg = config_from_checkpoint(Config, stored, path)
             model = build_network(cfg)
     load_exactly(model, stored["model"], path)
     flow = FlowSettings(**stored["flow"]) if stored.get("flow") else None

@@ -16,15 +16,12 @@ from common.folders import require_folder
 from common.logs import log
 from common.prepared import claim_folder
 from common.progress import progress_bar
-from common.videos import VIDEO_SUFFIXES, Video, write_video
+from common.videos import SEEKABLE_H264, VIDEO_SUFFIXES, Video, write_video
 
 from .catalogue import segment_name
 from .flow import FlowSettings, flow_estimator, write_flow
 from .selection import find_videos
 from .split_files import find_split_files, read_split_file
-
-# Frequent keyframes keep a seek short. One thread, so that the bytes never depend on the machine.
-_ENCODING = {"crf": "20", "g": "16", "preset": "veryfast", "tune": "fastdecode", "threads": "1"}
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,7 @@ class Preparation:
     def add_video(self, stem: str, frames: Iterable[np.ndarray], rate: Fraction | int) -> Path:
         path = self._path(stem)
         even = (frame[: len(frame) // 2 * 2, : frame.shape[1] // 2 * 2] for frame in frames)
-        write_video(path, even, rate, options=_ENCODING)
+        write_video(path, even, rate, options=SEEKABLE_H264 | {"crf": "20"})
         return path
 
     def add_flow(self, video: Path) -> None:

@@ -109,7 +109,7 @@ def build_criterion(cfg: Config, epoch: int) -> SwappedPrediction:
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
-    warmup = min(round(cfg.warmup_epochs * steps_per_epoch), total // 2)
+    warmup = schedules.warmup_steps(cfg.warmup_epochs * steps_per_epoch, total)
     falling = schedules.cosine(cfg.peak_lr, total, min(cfg.final_lr, cfg.peak_lr), start=warmup)
     return schedules.with_warmup(falling, warmup, min(cfg.warmup_lr, cfg.peak_lr))
 

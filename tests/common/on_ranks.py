@@ -90,3 +90,5 @@ if __name__ == "__main__":
         for check in CHECKS:
             check()
             print(f"{check.__name__} holds on rank {rank()}", flush=True)
+    threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    assert not [name for name in threads if "gloo" in name]  # they can abort the exit

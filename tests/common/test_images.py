@@ -6,7 +6,7 @@ from torchvision.transforms import functional as torchvision
 
 from common import images
 from common.errors import UnreadableSample
-from common.images import read_image
+from common.images import StoredImage, read_image, read_square
 from common.normalize import Normalize
 
 GREY = np.add.outer(np.arange(0, 96, 4), np.arange(0, 160, 4)).astype(np.uint8)
@@ -73,3 +73,36 @@ def test_normalising_equals_torchvisions():
     expected = torchvision.normalize(pixels.permute(0, 3, 1, 2) / 255, mean, std)
     torch.testing.assert_close(result, expected)
     assert result.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF", "WEBP"])
+@pytest.mark.parametrize("orientation", [1, 3, 6, 7])
+def test_the_header_gives_the_upright_size(tmp_path, kind, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(GREY).save(tmp_path / "a.jpg", kind, exif=exif)
+    stored = StoredImage(tmp_path / "a.jpg")
+    assert stored.size == stored.decode().size == ((24, 40) if orientation > 4 else (40, 24))
+
+
+@pytest.mark.parametrize(
+    ("scale", "size"), [(0.6, (400, 240)), (0.5, (200, 120)), (0.2, (100, 60))]
+)
+def test_a_jpeg_is_decoded_smaller_but_never_too_small(tmp_path, scale, size):
+    Image.fromarray(GREY).resize((400, 240)).save(tmp_path / "a.jpg")
+    assert StoredImage(tmp_path / "a.jpg").decode(scale=scale).size == size
+    in_full = Image.open(tmp_path / "a.jpg").resize((50, 50), Image.Resampling.BILINEAR)
+    assert np.abs(read_square(tmp_path / "a.jpg", 50)[..., 0] - np.array(in_full, int)).max() <= 2
+
+
+@pytest.mark.parametrize("mode", ["L", "RGB", "CMYK"])
+@pytest.mark.parametrize("orientation", [1, 2, 6])
+def test_a_small_jpeg_reads_as_through_pillow_and_a_cut_one_is_named(tmp_path, mode, orientation):
+    exif, path = Image.Exif(), tmp_path / "a.png"
+    exif[0x0112] = orientation
+    colors = np.dstack([GREY, GREY[::-1], 255 - GREY])[:, :24]
+    Image.fromarray(colors).convert(mode).save(path, "JPEG", exif=exif)
+    assert np.abs(read_square(path, 24).astype(int) - read_image(path)).max() <= 2
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(UnreadableSample, match=r"a\.png cannot be read"):
+        read_square(path, 24)

@@ -5,11 +5,11 @@ import timm
 import torch
 from torch import nn
 
-from benchmarks.deepfake_baseline import PlainNetwork
+from benchmarks.deepfake_plain import PlainNetwork
 from common.errors import UserError
 from common.precision import use_channels_last
 from deepfake.backbones import build_backbone, timm_name
-from deepfake.cpu_layers import DepthwiseConv, GroupedConv, PointwiseConv
+from deepfake.cpu_layers import DepthwiseConv, GroupedConv
 from deepfake.losses import loss_terms
 from deepfake.model import build_network, init_network, load_model
 from deepfake.options import Config
@@ -138,7 +138,6 @@ def test_the_quicker_convolutions_have_torchs_results_and_gradients(layout):
         GroupedConv(80, 12, 3, groups=2),
         GroupedConv(8, 12, 5, groups=4),
         GroupedConv(70, 12, 1, groups=1),
-        PointwiseConv(5, 12, 1),
         DepthwiseConv(12, 12, 5, padding=2, groups=12, bias=False),
     ):
         features = torch.randn(3, conv.in_channels, 4, 9).to(memory_format=layout).requires_grad_()

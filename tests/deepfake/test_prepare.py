@@ -70,7 +70,7 @@ def test_face_forensics_goes_from_videos_to_metrics(real_data, tmp_path, caplog)
     train_here(*data, "--classes", 5, "--steps", 1, "--out", tmp_path / "run")
     assert f"train split of {out} (2 real, 2 Deepfakes" in caplog.text
     assert f"val split of {out} (2 real" in caplog.text
-    assert checkpoint(tmp_path / "run")["class_names"] == ["real", *methods]
+    assert checkpoint(tmp_path / "run")["classes"] == ["real", *methods]
     last = tmp_path / "run/checkpoints/last.pt"
     labels, metrics = labels_after_scoring(last, out, "--methods", "Deepfakes")
     a, b = pairs["test"]

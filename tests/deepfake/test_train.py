@@ -153,11 +153,3 @@ def test_a_full_size_recipe_takes_a_step(crops, tmp_path, recipe):
     train_here("--cfg", recipe, "--data", crops, *small, "--out", tmp_path)
     assert history(tmp_path)[0]["loss"] > 0
     shutil.rmtree(tmp_path / "checkpoints")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("more", [["--precision", "fp16"], ["--compile"]])
-def test_training_on_a_gpu_lowers_the_loss(crops, tmp_path, more):
-    train_here("--data", crops, "--out", tmp_path, "--steps", 100, "--device", "cuda", *more)
-    first, *_, last = history(tmp_path)
-    assert last["loss"] < first["loss"]

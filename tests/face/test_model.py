@@ -8,6 +8,7 @@ from common.errors import UserError
 from face.backbones import build_backbone
 from face.heads import CurricularFace
 from face.model import build_head, init_backbone, init_head, load_model, load_trained
+from face.prelu import PReLU
 from tests.reference import assert_matches, numbers, published_keys
 from tests.reference.fill import fill_input, fill_state
 
@@ -97,3 +98,20 @@ def test_each_family_trains(name):
     model = build_backbone(name, embedding_size=16)
     (model(torch.randn(3, 3, 112, 112)) * torch.randn(3, 16)).sum().backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_our_prelu_has_torchs_gradients(layout):
+    layer, weights = PReLU(5), torch.randn(3, 5, 150, 170)
+    torch.nn.init.normal_(layer.weight)
+    x = (
+        torch.randn_like(weights)
+        .round(decimals=1)
+        .contiguous(memory_format=layout)
+        .requires_grad_()
+    )
+    ours, expected = (
+        torch.autograd.grad(y, [x, layer.weight], weights)
+        for y in (layer(x), x.prelu(layer.weight))
+    )
+    torch.testing.assert_close(ours, expected, rtol=1e-4, atol=1e-5)

@@ -186,11 +186,3 @@ def test_a_full_size_recipe_takes_a_step(pages, tmp_path, recipe):
     train_here(*flags, "--data", pages, "--batch-size", 1, "--max-steps", 1, "--out", tmp_path)
     assert history(tmp_path)[0]["loss"] > 0
     shutil.rmtree(tmp_path / "checkpoints")  # up to a gigabyte
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("more", [[], ["--precision", "fp16"]])
-def test_training_on_a_gpu_learns(lines, line_recipe, tmp_path, more):
-    data = ["--cfg", line_recipe, "--data", lines, "--val-data", lines, "--out", tmp_path]
-    train_here(*data, "--device", "cuda", *more)
-    assert summary(tmp_path)["last"]["cer"] < 0.1

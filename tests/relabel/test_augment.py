@@ -7,7 +7,9 @@ from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision import transforms
 
-from relabel.augment import Augmentation, centre_crop, random_box
+from benchmarks.relabel_plain import training_crop
+from common.images import StoredImage, write_image
+from relabel.augment import Augmentation, centre_crop, draw_light, random_box
 from relabel.cutmix import cutmix
 
 
@@ -39,8 +41,8 @@ def test_the_centre_of_a_sliver_is_found_without_resizing_all_of_it():
 
 
 def test_lighting_lies_along_imagenets_first_colour_axis():
-    rng, image = np.random.default_rng(0), Image.new("RGB", (4, 4))
-    lights = np.array([Augmentation(2)(image, rng).light for _ in range(1000)])
+    rng = np.random.default_rng(0)
+    lights = np.array([draw_light(Augmentation().lighting, rng) for _ in range(1000)])
     variances, axes = np.linalg.eigh(np.cov(lights.T))
     np.testing.assert_allclose(np.sqrt(variances), [0.00045, 0.00188, 0.02175], rtol=0.1)
     np.testing.assert_allclose(abs(axes[:, 2]), [0.5675, 0.5808, 0.5836], atol=0.01)
@@ -60,3 +62,16 @@ def test_cutmix_pastes_what_a_clipped_box_covers_on_average():
     pasted = [1 - cutmix(images, torch.eye(50))[1].diag().min() for _ in range(600)]
     # A side s keeps s − s²/4 after clipping, and s² is uniform: the mean area is 0.3208.
     assert np.mean(pasted) == pytest.approx(1 / 2 - 1 / 5 + 1 / 48, abs=0.02)
+
+
+@pytest.mark.parametrize("name", ["large.jpg", "small.png"])
+def test_a_training_crop_is_torchvisions(tmp_path, name):
+    coarse = Image.fromarray(np.random.default_rng(0).integers(256, size=(4, 5, 3), dtype="u1"))
+    size = (803, 601) if name == "large.jpg" else (50, 40)
+    write_image(tmp_path / name, np.array(coarse.resize(size, Image.Resampling.BICUBIC)))
+    for seed in range(20):
+        crop = Augmentation(32)(StoredImage(tmp_path / name), np.random.default_rng(seed))
+        expected, box = training_crop(tmp_path / name, np.random.default_rng(seed), 32)
+        np.testing.assert_allclose(crop.box, box, rtol=1e-6)
+        # Pillow rounds down after each of three colour changes.
+        assert np.abs(crop.pixels + 255 * (crop.light - expected.movedim(0, 2).numpy())).mean() < 3

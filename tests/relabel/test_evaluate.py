@@ -14,7 +14,7 @@ from common.images import read_image
 from relabel import evaluate, predict
 from relabel.dataset import open_images
 from relabel.metrics import read_real_labels, top_accuracies
-from relabel.model import load_classifier, load_model
+from relabel.model import load_model, load_trained
 from tests.processes import run, summary
 from tests.saved_as import every_way
 
@@ -147,7 +147,7 @@ def test_the_authors_weights_load_with_imagenets_classes(tmp_path, wrapped):
     state = model.state_dict()
     stored = {"state_dict": {f"module.{key}": value for key, value in state.items()}, "epoch": 3}
     torch.save(stored if wrapped else state, tmp_path / "weights.pth")
-    classifier = load_classifier(tmp_path / "weights.pth", "relabel/configs/imagenet_resnet18.py")
+    classifier = load_trained(tmp_path / "weights.pth", "relabel/configs/imagenet_resnet18.py")
     torch.testing.assert_close(classifier.model(images), model(images))
     assert classifier.classes.match(["n01443537", "999"], tmp_path, "") == [1, 999]
     with pytest.raises(UserError, match=r"weights\.pth does not fit"):

@@ -4,6 +4,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.relabel_plain import pool_densely
 from common.data import Draw
 from relabel.augment import Augmentation
 from relabel.dataset import TrainingCrops, open_images
@@ -14,7 +15,6 @@ from relabel.train import make_targets
 from tests.reference import assert_matches, numbers
 
 from .conftest import COLORS
-from .oracle import pool_densely
 
 
 def test_targets_match_the_authors():

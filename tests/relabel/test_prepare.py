@@ -16,7 +16,7 @@ from relabel.classes import ModelClasses, read_class_map
 from relabel.dataset import open_images
 from relabel.label_maps import open_label_maps
 from relabel.label_pooling import pool_labels
-from relabel.model import load_classifier
+from relabel.model import load_trained
 from relabel.networks import build_network
 from relabel.prepare import Options, prepare
 from relabel.teacher import Teacher, local_logits
@@ -218,7 +218,7 @@ def test_a_transformer_gives_a_logit_for_each_patch_and_alexnet_is_refused():
 
 def test_a_teachers_offset_changes_no_target_and_its_temperature_does(trained):
     classifier, pixels = (
-        load_classifier(trained),
+        load_trained(trained),
         torch.randint(256, (3, 32, 32, 3), dtype=torch.uint8),
     )
 
@@ -236,7 +236,7 @@ def test_a_teachers_offset_changes_no_target_and_its_temperature_does(trained):
 def test_a_real_teacher_labels_real_images_and_training_reads_them(real_data, tmp_path):
     data, teacher = real_data / "relabel/imagenet_sample", "timm/resnet18.a1_in1k"
     try:
-        classifier = load_classifier(teacher)
+        classifier = load_trained(teacher)
     except UserError as error:
         pytest.skip(f"needs the model hub: {error}")
     maps = make(data / "train", tmp_path / "maps", teacher=teacher)

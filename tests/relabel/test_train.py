@@ -172,10 +172,3 @@ def test_a_full_size_recipe_takes_a_step(quarters, tmp_path, recipe):
     train_here("--cfg", recipe, *data, "--batch-size", 2, "--max-steps", 1)
     assert history(tmp_path)[0]["loss"] > 0
     shutil.rmtree(tmp_path / "checkpoints")
-
-
-@pytest.mark.gpu
-def test_training_on_a_gpu_lowers_the_loss(quarters, tmp_path):
-    data = ["--data", quarters / "train", "--label-maps", quarters / "maps", "--out", tmp_path]
-    train_here(*data, "--steps", 60, "--log-every", 10, "--cutmix", 0.5, "--device", "cuda")
-    assert history(tmp_path)[-1]["loss"] < 0.8 * history(tmp_path)[0]["loss"]

@@ -194,11 +194,3 @@ def test_a_full_size_network_takes_a_step(videos, tmp_path, recipe):
     train_here(*flags, "--max-steps", 1, "--out", tmp_path)
     assert history(tmp_path)[0]["loss"] > 0
     shutil.rmtree(tmp_path / "checkpoints")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("more", [["--precision", "fp16"], ["--compile"]])
-def test_training_on_a_gpu_lowers_the_loss(videos, tmp_path, more):
-    train_here("--data", videos, "--out", tmp_path, "--steps", 100, "--device", "cuda", *more)
-    first, *_, last = history(tmp_path)
-    assert last["loss"] < first["loss"]

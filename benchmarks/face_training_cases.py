@@ -1,0 +1,95 @@
+"""The face task's whole step and its loader, with MS1MV2's 85,742 people."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import torchvision.transforms.functional as T
+from PIL import Image
+from torch import Tensor, nn
+
+from common.data import Draw
+from common.images import write_image
+from common.normalize import Normalize
+from face.backbones import build_backbone
+from face.heads import CurricularFace, PlainHead
+from face.options import Config
+
+from .face_cases import CLASSES, EMBEDDING_SIZE
+from .loaders import assert_same_pixels, loader_case, photo, training_loader
+from .measure import Case
+from .scripts import ROOT
+from .steps import PlainLoop, Start, StepCase
+
+RECIPE = ROOT / "face/configs/ms1mv2_ir101.py"
+
+
+def face_step(device: torch.device, scratch: Path) -> StepCase:
+    """MobileFaceNet and CurricularFace, at batch 128."""
+    return _step_case("mobilefacenet", 128, device, scratch)
+
+
+def face_step_ir50(device: torch.device, scratch: Path) -> StepCase:
+    """IR-50 and CurricularFace, at batch 32 on a CPU and 128 on a GPU."""
+    return _step_case("ir_50", 32 if device.type == "cpu" else 128, device, scratch)
+
+
+def _step_case(backbone: str, batch: int, device: torch.device, scratch: Path) -> StepCase:
+    def plain_loop(start: Start) -> PlainLoop:
+        model, head = build_backbone(backbone), PlainHead(CLASSES, EMBEDDING_SIZE, CurricularFace())
+        _use_stock_layers(model)
+        model.to(device).load_state_dict(start.states["model"])
+        head.to(device).load_state_dict(start.states["head"])
+        images = Normalize(Config.mean, Config.std)(start.batch[0]).contiguous()
+        parameters = [*model.parameters(), *head.parameters()]
+        return PlainLoop(
+            model,
+            torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=5e-4),
+            lambda: head(model(images.to(device)), start.batch[1].to(device))._asdict(),
+        )
+
+    flags = ["--cfg", RECIPE, "--data", write_people(scratch, CLASSES), "--backbone", backbone]
+    return StepCase("face", [*flags, "--batch-size", batch], plain_loop)
+
+
+def _use_stock_layers(model: nn.Module) -> None:
+    for path, layer in list(model.named_modules()):
+        if isinstance(layer, nn.PReLU):
+            model.set_submodule(path, nn.PReLU(layer.num_parameters))
+        elif isinstance(layer, nn.Dropout):  # so that both sides drop the same features
+            layer.register_forward_pre_hook(
+                lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
+            )
+
+
+def face_loader(device: torch.device, scratch: Path) -> Case:
+    """2,048 aligned JPEG files: decode, flip, and batch."""
+    flags = ["--cfg", RECIPE, "--data", write_people(scratch, 2048), "--batch-size", 64]
+    loader = training_loader("face", scratch, *flags)
+    rows = [row.split() for row in (scratch / "people.txt").read_text().splitlines()]
+
+    def plain_sample(draw: Draw) -> tuple[Tensor, int]:
+        name, label = rows[draw.sample]
+        image = Image.open(f"{scratch}/{name}").convert("RGB")
+        image = T.hflip(image) if draw.rng.random() < 0.5 else image
+        return T.normalize(T.to_tensor(image), Config.mean, Config.std), int(label)
+
+    def check(expected: list[Tensor], actual: list[Tensor]) -> None:
+        images = Normalize(Config.mean, Config.std)(actual[0])
+        assert_same_pixels(expected[0], images, Config.std, levels=0.01)
+        assert actual[1].equal(expected[1])
+
+    return loader_case(loader, plain_sample, check)
+
+
+def write_people(folder: Path, people: int) -> Path:
+    """A list with one face for each person. They share 256 files."""
+    rng = np.random.default_rng(0)
+    for number in range(256):
+        write_image(folder / f"{number}.jpg", photo(rng, 112, 112))
+    (folder / "people.txt").write_text("".join(f"{n % 256}.jpg {n}\n" for n in range(people)))
+    return folder / "people.txt"
+
+
+CASES = [face_step, face_step_ir50]
+CPU_CASES = [face_loader]

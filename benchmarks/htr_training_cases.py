@@ -1,0 +1,99 @@
+"""The htr task's whole step and its loader, at the sizes of IAM's pages."""
+
+import copy
+from pathlib import Path
+
+import cv2
+import numpy as np
+import torch
+import torchvision.transforms.functional as T
+from PIL import Image
+from torch import Tensor
+
+from common.data import Draw
+from common.images import write_image
+from htr.augmentation import draw_corner_moves
+from htr.ctc import ctc_losses
+from htr.dataset import Stack
+from htr.drawing import bundled_fonts, draw_text, load_font
+from htr.options import Config
+from htr.origami import OrigamiNet
+from htr.published import rename
+
+from .htr_cases import CHARACTERS, CLASSES
+from .htr_plain import PlainNet
+from .loaders import assert_same_pixels, loader_case, training_loader
+from .measure import Case
+from .scripts import ROOT
+from .steps import PlainLoop, Start, StepCase
+
+RECIPE = ROOT / "htr/configs/iam_pages.py"
+ALPHABET = [chr(code) for code in range(ord("0"), ord("0") + CLASSES - 1)]
+
+
+def htr_step(device: torch.device, scratch: Path) -> StepCase:
+    """One page of 750 × 750: CTC, Adam and the averaged weights."""
+
+    def plain_loop(start: Start) -> PlainLoop:
+        model, (stack,) = PlainNet(Config().layout, CLASSES), start.batch
+        _load_published_layout(model, start.states["model"])
+        average, images = copy.deepcopy(model.to(device)), stack.images().contiguous()
+
+        def metrics() -> dict[str, Tensor]:
+            logits = model(images.to(device))
+            return {"loss": ctc_losses(logits, stack.targets.to(device), stack.lengths).mean()}
+
+        @torch.no_grad()
+        def update_average() -> None:
+            for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
+                mean.copy_(0.999 * mean + 0.001 * parameter)
+
+        return PlainLoop(model, torch.optim.Adam(model.parameters(), 0.01), metrics, update_average)
+
+    _write_pages(scratch / "pages", 2)
+    flags = ["--cfg", RECIPE, "--data", scratch / "pages", "--batch-size", 1]
+    return StepCase("htr", flags, plain_loop)
+
+
+def _load_published_layout(plain: PlainNet, ours: dict[str, Tensor]) -> None:
+    """`rename` only goes the other way, but what it returns are views of the plain weights."""
+    for name, view in rename(plain.state_dict()).items():
+        view.copy_(ours[name])
+    assert set(ours) == set(OrigamiNet(Config().layout, CLASSES).state_dict())
+
+
+def htr_loader(device: torch.device, scratch: Path) -> Case:
+    """16 grey PNG scans of 2,000 × 1,800: scale, pad, warp, and batch."""
+    texts, cfg = _write_pages(scratch / "pages", 16), Config()
+    loader = training_loader("htr", scratch, "--cfg", RECIPE, "--data", scratch / "pages")
+
+    def plain_sample(draw: Draw) -> tuple[Tensor, Tensor]:
+        scan = Image.open(scratch / f"pages/{draw.sample:02d}.png").convert("L")
+        page = scan.resize((cfg.width, cfg.height), Image.Resampling.BILINEAR)
+        corners = np.array([(0, 0), (cfg.width, 0), (cfg.width, cfg.height), (0, cfg.height)])
+        moved = corners + draw_corner_moves(draw.rng, cfg.height, cfg.width, cfg.warp)
+        moved = (moved - moved.min(0)) / np.ptp(moved, axis=0) * corners[2]
+        page = T.perspective(page, corners.tolist(), moved.tolist(), fill=255)
+        return T.to_tensor(page), torch.tensor([ALPHABET.index(c) + 1 for c in texts[draw.sample]])
+
+    def check(expected: list[Tensor], actual: list[Stack]) -> None:
+        assert_same_pixels(expected[0], actual[0].images(), [1], levels=2)
+        assert actual[0].targets.equal(expected[1].flatten())
+
+    return loader_case(loader, plain_sample, check)
+
+
+def _write_pages(folder: Path, count: int) -> list[str]:
+    rng, font = np.random.default_rng(0), load_font(bundled_fonts()[1], 80)
+    texts = ["".join(rng.permutation(np.resize(ALPHABET, CHARACTERS))) for _ in range(count)]
+    for number, text in enumerate(texts):
+        lines = [text[start : start + 40] for start in range(0, CHARACTERS, 40)]
+        page = draw_text(lines, font, rng, (1800, 2000))
+        grain = cv2.blur(rng.integers(12, size=page.shape, dtype=np.uint8), (3, 3))
+        write_image(folder / f"{number:02d}.png", cv2.subtract(page, grain))
+        (folder / f"{number:02d}.txt").write_text(text)
+    return texts
+
+
+CASES = [htr_step]
+CPU_CASES = [htr_loader]

@@ -1,0 +1,113 @@
+"""The relabel task's whole step and its loader, at ImageNet's sizes."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import torchvision
+import torchvision.transforms.functional as T
+from torch import Tensor
+
+from common.data import Draw
+from common.images import IMAGE_SUFFIXES, write_image
+from common.lists import LabelledFiles, scan_class_folders
+from common.normalize import Normalize
+from relabel.dataset import Batch
+from relabel.options import Config
+from relabel.packing import write_packed_maps
+
+from .loaders import assert_same_pixels, loader_case, photo, training_loader
+from .measure import Case
+from .relabel_cases import BATCH, CLASSES, random_maps
+from .relabel_plain import pool_densely, training_crop
+from .scripts import ROOT
+from .steps import PlainLoop, Start, StepCase
+
+RECIPE = ROOT / "relabel/configs/imagenet_resnet50.py"
+
+
+def relabel_step(device: torch.device, scratch: Path) -> StepCase:
+    """ResNet-50 with label pooling, at batch 32 on a CPU and 128 on a GPU."""
+
+    def plain_loop(start: Start) -> PlainLoop:
+        model, batch = torchvision.models.resnet50().to(device), start.batch
+        model.load_state_dict(start.states["model"])
+        images = _images(batch).contiguous()
+
+        def metrics() -> dict[str, Tensor]:
+            logits = model(images.to(device))
+            targets = pool_densely(batch.maps.to(device), batch.boxes.to(device), CLASSES)
+            hits = (logits.topk(5).indices == batch.labels.to(device)[:, None]).float().mean(0)
+            return {"loss": F.cross_entropy(logits, targets), "top1": hits[0], "top5": hits.sum()}
+
+        optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=1e-4, nesterov=True)
+        return PlainLoop(model, optimizer, metrics)
+
+    flags = [*_write_images(scratch, CLASSES)[1], "--batch-size"]
+    return StepCase("relabel", [*flags, 32 if device.type == "cpu" else 128], plain_loop)
+
+
+def relabel_loader(device: torch.device, scratch: Path) -> Case:
+    """256 JPEG files of 500 × 375 with their maps: crop, flip, jitter, and batch."""
+    files, flags = _write_images(scratch, BATCH)
+    loader = training_loader("relabel", scratch, *flags, "--batch-size", 64)
+    for sample, maps in enumerate(loader.dataset.maps.read(np.arange(BATCH))):  # type: ignore[attr-defined]
+        torch.save(maps.clone(), scratch / f"{sample}.pt")
+
+    def plain_sample(draw: Draw) -> tuple[Tensor, int, Tensor, Tensor]:
+        image, box = training_crop(files.path(draw.sample), draw.rng)
+        maps = torch.load(scratch / f"{draw.sample}.pt", weights_only=True)
+        return T.normalize(image, Config.mean, Config.std), files.labels[draw.sample], box, maps
+
+    def check(expected: list[Tensor], actual: Batch) -> None:
+        # Pillow rounds down after each of three colour changes.
+        assert_same_pixels(expected[0], _images(actual), Config.std, levels=3)
+        torch.testing.assert_close(expected[1:], list(actual[2:]), check_dtype=False)
+
+    return loader_case(loader, plain_sample, check)
+
+
+def relabel_loader_peer(device: torch.device, scratch: Path) -> Case:
+    """The same against timm's loader, which reads no maps and also leaves its batches in uint8."""
+    from timm.data import create_dataset, create_transform
+    from timm.data.loader import fast_collate
+
+    loader = training_loader(
+        "relabel", scratch, *_write_images(scratch, BATCH)[1], "--batch-size", 64
+    )
+    images = create_dataset("", str(scratch / "train"), search_split=False)
+    images.transform = create_transform(224, is_training=True, use_prefetcher=True)
+    # timm's create_loader puts these parts together, but cannot work without a worker process.
+    peer = torch.utils.data.DataLoader(images, 64, shuffle=True, collate_fn=fast_collate)
+
+    def check(expected: list[list[Tensor]], actual: list[Batch]) -> None:
+        """timm draws its own crops, so only the epoch's shapes, labels and brightness agree."""
+        pixels, labels = (torch.cat(each) for each in zip(*expected, strict=True))
+        ours = torch.cat([batch.pixels for batch in actual]).movedim(3, 1)
+        assert ours.shape == pixels.shape and abs(ours.float().mean() - pixels.float().mean()) < 8
+        assert torch.cat([batch.labels for batch in actual]).sort()[0].equal(labels.sort()[0])
+
+    return Case(lambda: list(peer), lambda: [step[0] for step in loader.steps(0, 4)], check, 7)
+
+
+def _images(batch: Batch) -> Tensor:
+    return Normalize(Config.mean, Config.std)(batch.pixels + 255 * batch.light[:, None, None])
+
+
+def _write_images(folder: Path, classes: int) -> tuple[LabelledFiles, list[object]]:
+    """An image of each class with its packed map, and the flags that train on them."""
+    rng, maps = np.random.default_rng(0), random_maps()
+    maps[:, 1] %= classes
+    photos = [photo(rng, 375, 500) for _ in range(16)]
+    for number in range(classes):
+        write_image(folder / f"train/n{number:08d}/{number}.jpg", photos[number % 16])
+    files = scan_class_folders(folder / "train", IMAGE_SUFFIXES)
+    write_packed_maps(
+        folder / "maps", files, {}, lambda some: maps[: len(some)], torch.as_tensor, maps.device
+    )
+    return files, ["--cfg", RECIPE, "--data", folder / "train", "--label-maps", folder / "maps"]
+
+
+CASES = [relabel_step]
+CPU_CASES = [relabel_loader, relabel_loader_peer]

@@ -1,0 +1,55 @@
+"""How long a new user waits: for --help, and from launch.sh to the demo's first step."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+import os
+import subprocess
+import tempfile
+import time
+
+from common.errors import require
+from common.script import run_script
+
+from .scripts import ROOT, run
+
+
+def help_seconds(task: str) -> float:
+    """Of the task's slowest script."""
+    seconds = []
+    for name in ("train", "evaluate", "predict", "prepare", "export"):
+        began = time.perf_counter()
+        run(f"{task}/{name}.py", "--help")
+        seconds.append(time.perf_counter() - began)
+    return max(seconds)
+
+
+def first_step_seconds(task: str, cache: Path, out: Path) -> float:
+    flags = [task, "--max-steps", "1", "--out", str(out)]
+    variables = os.environ | {"PYTHON": sys.executable, "XDG_CACHE_HOME": str(cache)}
+    began = time.perf_counter()
+    with subprocess.Popen(
+        [ROOT / "launch.sh", *flags], env=variables, stderr=subprocess.PIPE
+    ) as job:
+        assert job.stderr is not None
+        done = [time.perf_counter() for line in job.stderr if line.startswith(b"step 1/")]
+    require(done, f"./launch.sh {task} took no step. Run it to see why.")
+    return done[0] - began
+
+
+def main() -> None:
+    print(f"{'seconds':12}{'--help':>8}{'first step':>12}{'with cached data':>18}")
+    for task in sorted(script.parent.name for script in ROOT.glob("*/train.py")):
+        with tempfile.TemporaryDirectory() as folder:
+            cold, warm = (first_step_seconds(task, Path(folder), Path(folder, n)) for n in "ab")
+        print(f"{task:12}{help_seconds(task):8.1f}{cold:12.1f}{warm:18.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    run_script(main)

@@ -1,0 +1,56 @@
+"""Export an OrigamiNet's averaged weights as ONNX or safetensors."""
+
+import sys
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+from common.flags import parse_flags
+from common.options import ExportOptions
+from common.script import run_script
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ExportOptions):
+    """Write a trained network as ONNX or safetensors, with its alphabet in the metadata."""
+
+    alphabet: Path | None = None
+    """For the authors' weights: the list that they were trained on, or a file of the characters."""
+    image_root: Path | None = None
+    """The folder that the paths in that list start from. By default the list's own."""
+
+
+def export(options: Options) -> None:
+    import dataclasses
+
+    from common.export import Exportable, write_export
+
+    from .canvas import Canvas
+    from .model import choose_alphabet, load_trained
+    from .stock_layers import StockNet
+
+    trained = load_trained(options.checkpoint, options.cfg)
+    alphabet = choose_alphabet(trained, options.alphabet, options.image_root)
+    canvas, colours = Canvas.of(trained.cfg), trained.model.layout.colours
+    network = Exportable(
+        model=trained.model,
+        cfg=trained.cfg,
+        shape=(colours, canvas.height, canvas.width),
+        mean=[0.0] * colours,
+        std=[1.0] * colours,
+        preprocessing={"colors": canvas.mode, "pad": "white", **dataclasses.asdict(canvas)},
+        output="logits",
+        facts={"alphabet": alphabet.characters, "blank": 0},
+        traceable=StockNet(trained.model),
+        free_width=bool(canvas.pad_multiple),
+    )
+    write_export(network, options.out)
+
+
+if __name__ == "__main__":
+    run_script(lambda: export(parse_flags(Options)))

@@ -1,0 +1,1 @@
+"""Commands that span the tasks: the installed command, `new` and `compare`."""
