@@ -64,11 +64,20 @@ def _load_published_layout(plain: PlainNet, ours: dict[str, Tensor]) -> None:
 
 def htr_loader(device: torch.device, scratch: Path) -> Case:
     """16 grey PNG scans of 2,000 × 1,800: scale, pad, warp, and batch."""
-    texts, cfg = _write_pages(scratch / "pages", 16), Config()
+    return _loader_case(scratch, "png")
+
+
+def htr_loader_jpeg(device: torch.device, scratch: Path) -> Case:
+    """The same scans as JPEG files."""
+    return _loader_case(scratch, "jpg")
+
+
+def _loader_case(scratch: Path, ending: str) -> Case:
+    texts, cfg = _write_pages(scratch / "pages", 16, ending), Config()
     loader = training_loader("htr", scratch, "--cfg", RECIPE, "--data", scratch / "pages")
 
     def plain_sample(draw: Draw) -> tuple[Tensor, Tensor]:
-        scan = Image.open(scratch / f"pages/{draw.sample:02d}.png").convert("L")
+        scan = Image.open(scratch / f"pages/{draw.sample:02d}.{ending}").convert("L")
         page = scan.resize((cfg.width, cfg.height), Image.Resampling.BILINEAR)
         corners = np.array([(0, 0), (cfg.width, 0), (cfg.width, cfg.height), (0, cfg.height)])
         moved = corners + draw_corner_moves(draw.rng, cfg.height, cfg.width, cfg.warp)
@@ -83,17 +92,17 @@ def htr_loader(device: torch.device, scratch: Path) -> Case:
     return loader_case(loader, plain_sample, check)
 
 
-def _write_pages(folder: Path, count: int) -> list[str]:
+def _write_pages(folder: Path, count: int, ending: str = "png") -> list[str]:
     rng, font = np.random.default_rng(0), load_font(bundled_fonts()[1], 80)
     texts = ["".join(rng.permutation(np.resize(ALPHABET, CHARACTERS))) for _ in range(count)]
     for number, text in enumerate(texts):
         lines = [text[start : start + 40] for start in range(0, CHARACTERS, 40)]
         page = draw_text(lines, font, rng, (1800, 2000))
         grain = cv2.blur(rng.integers(12, size=page.shape, dtype=np.uint8), (3, 3))
-        write_image(folder / f"{number:02d}.png", cv2.subtract(page, grain))
+        write_image(folder / f"{number:02d}.{ending}", cv2.subtract(page, grain))
         (folder / f"{number:02d}.txt").write_text(text)
     return texts
 
 
 CASES = [htr_step]
-CPU_CASES = [htr_loader]
+CPU_CASES = [htr_loader, htr_loader_jpeg]

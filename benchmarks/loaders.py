@@ -1,6 +1,7 @@
 """A task's training loader on one core, against plain per-sample transforms in float32."""
 
 import importlib
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,10 +25,15 @@ class _Built(Exception):
     """Ends train.py once its loader exists."""
 
 
-def training_loader(task: str, scratch: Path, *flags: object) -> StepLoader:
-    """The loader that train.py builds for these flags, working in this process on one core."""
+def use_one_core() -> None:
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # the video scaler has threads too
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
+
+
+def training_loader(task: str, scratch: Path, *flags: object) -> StepLoader:
+    """The loader that train.py builds for these flags, working in this process on one core."""
+    use_one_core()
     script, built = importlib.import_module(f"{task}.train"), []
 
     class LoaderOnly(Run):

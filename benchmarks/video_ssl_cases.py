@@ -24,13 +24,13 @@ from video_ssl.preparation import Preparation
 from video_ssl.retrieval import nearest
 
 from . import video_ssl_plain as plain
+from .loaders import use_one_core
 from .measure import Case
 
 
 def video_clips(device: torch.device, scratch: Path) -> Case:
     """Six augmented RGB clips from a prepared 10-second video, eight times, on one core."""
-    torch.set_num_threads(1)
-    cv2.setNumThreads(0)
+    use_one_core()
     rng, cfg, length = np.random.default_rng(0), Config(), 250
     scene = cv2.resize(rng.integers(256, size=(32, 64, 3), dtype=np.uint8), (1024, 512))
     frames = (np.ascontiguousarray(scene[t // 2 :, t:][:256, :340]) for t in range(length))

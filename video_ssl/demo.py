@@ -12,9 +12,12 @@ if __spec__ is None:  # started by path
 
 import cv2
 import numpy as np
+import torch
 
 from common.cache import cached_folder
+from common.ranks import cores_per_rank
 from common.script import run_script
+from common.workers import load_in_workers
 
 from .preparation import Preparation
 
@@ -39,11 +42,18 @@ def write_videos(folder: Path, counts: dict[str, int]) -> None:
     """What prepare.py makes of `PART/CLASS/*.mp4`."""
     rng, preparation = np.random.default_rng(0), Preparation(folder, SIDE, "dis")
     preparation.claim(folder / "none")
-    for part, count in counts.items():
-        for motion in MOTIONS:
-            for number in range(count):
-                stem = f"{part}/{motion}/{motion}_{number:02d}"
-                preparation.add_flow(preparation.add_video(stem, draw_video(motion, rng), 12))
+    videos = (
+        (f"{part}/{motion}/{motion}_{number:02d}", list(draw_video(motion, rng)))
+        for part, count in counts.items()
+        for motion in MOTIONS
+        for number in range(count)
+    )
+
+    def write(video: tuple[str, list[np.ndarray]]) -> None:
+        preparation.add_flow(preparation.add_video(*video, 12))
+
+    # Encoding and flow take most of the demo's start.
+    list(load_in_workers(write, videos, torch.device("cpu"), min(4, cores_per_rank())))
 
 
 def draw_video(motion: str, rng: np.random.Generator) -> Iterator[np.ndarray]:

@@ -1,0 +1,40 @@
+"""The docs' commands work, and their links lead somewhere."""
+
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from .processes import ROOT, TASKS, run_command
+
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *(ROOT / t / "README.md" for t in TASKS)]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_demos_commands_work_for_a_few_steps(task, tmp_path):
+    for name in ("launch.sh", task):
+        (tmp_path / name).symlink_to(ROOT / name)
+    section = re.search(r"## The demo\n(.*?)\n## ", (ROOT / task / "README.md").read_text(), re.S)
+    commands = "".join(re.findall(r"```bash\n(.*?)```", section[1], re.S))
+    commands, count = re.subn(rf"(?m)^(\./launch.sh {task})$", r"\1 --steps 2", commands)
+    commands = commands.replace("--epochs 5", "--steps 2")
+    assert count == 1
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    env = {"PYTHON": sys.executable, "PATH": path, "NPROC": "1"}
+    run_command(["bash", "-euc", commands], cwd=tmp_path, env=env)
+    assert list(tmp_path.rglob("*.safetensors")) and list(tmp_path.glob("runs/**/plots/*.png"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_tasks_readme_names_each_of_its_files(task):
+    listed = (ROOT / task / "README.md").read_text().partition("## Files")[2]
+    files = {path.name for path in (ROOT / task).glob("*.py")} - {"__init__.py"}
+    assert set(re.findall(r"`(\w+\.py)`", listed)) == files
