@@ -207,7 +207,7 @@ run_script() {
         fail "$task is not a task folder. Choose from: $tasks"
     fi
     [[ -f $folder/$name.py ]] || fail "$task has no $name.py. See --help."
-    [[ $name != export || $* != *.onnx* ]] || requirements=requirements-export.txt
+    [[ $name != export || $* != *.onnx* ]] || requirements="requirements-export.txt"
     find_python "$root/$requirements"
     if [[ " $* " == *" --help "* || " $* " == *" -h "* || $name =~ ^(predict|export|demo)$ ]]; then
         run_alone "$folder/$name.py" "$@"

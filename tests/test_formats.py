@@ -21,8 +21,14 @@ EXPECTED = json.loads((STORED / "expected.json").read_text())
 def resume(task, stored, out):
     script, flags = importlib.import_module(f"{task}.train"), EXPECTED[task]["flags"]
     flags = [flag.replace("STORED", str(STORED)) for flag in flags]
-    flags += ["--resume", str(stored), "--out", str(out), "--max-steps", "4"]
+    flags += ["--resume", str(stored), "--out", str(out), "--max-steps", "32"]
     script.train(load_config(script.Config, args=flags))
+
+
+def distance(one, other):
+    """Between two checkpoints' kernels. It depends on the optimizer's stored state."""
+    kernels = [name for name, value in one["model"].items() if value.ndim >= 4]
+    return float(sum((one["model"][n] - other["model"][n]).square().sum() for n in kernels) ** 0.5)
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -37,9 +43,11 @@ def test_a_stored_network_gives_the_outputs_that_it_gave(task):
 def test_a_stored_run_continues_as_it_did(task, tmp_path):
     resume(task, STORED / task / "last.pt", tmp_path)
     rows = history(tmp_path, "train")
-    assert [row["step"] for row in rows] == [3, 4] and checkpoint(tmp_path)["step"] == 4
-    # The second loss also depends on the optimizer's stored state.
-    assert [row["loss"] for row in rows] == pytest.approx(EXPECTED[task]["losses"], rel=0.01)
+    assert [row["step"] for row in rows] == [31, 32]
+    losses = [row["loss"] for row in rows]
+    assert losses == pytest.approx(EXPECTED[task]["losses"], rel=0.01, abs=1e-4)
+    moved = distance(torch.load(STORED / task / "last.pt"), checkpoint(tmp_path))
+    assert moved == pytest.approx(EXPECTED[task]["distance"], rel=0.01)
 
 
 @pytest.mark.parametrize("task", TASKS)

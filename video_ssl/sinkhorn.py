@@ -46,9 +46,15 @@ def log_assign(
         pull = -prior_epsilon if released_sign else prior_epsilon
         log_shares = (scores + pull * log_prior) / (epsilon + prior_epsilon)
     # The factors 1/K and 1/n are left out, as the next scaling would undo each.
-    for _ in range(iterations):
-        totals_of_ranks = all_gather(log_shares.logsumexp(-2, keepdim=True)[None])
-        log_shares = (log_shares - totals_of_ranks.logsumexp(0)).log_softmax(-1)
+    totals_of_ranks = all_gather(log_shares.logsumexp(-2, keepdim=True)[None])
+    log_shares = log_shares.sub_(totals_of_ranks.logsumexp(0)).log_softmax(-1)
+    # Each column now sums to 1/K or more, so the other rounds are safe without logarithms.
+    shares = log_shares.softmax(-1)  # the rows sum to 1, so this is exp, and quicker on a CPU
+    for _ in range(iterations - 1):
+        columns = all_gather(shares.sum(-2, keepdim=True)[None]).sum(0)
+        rows = shares.div_(columns).sum(-1, keepdim=True)
+        shares.div_(rows)
+        log_shares.sub_(columns.log()).sub_(rows.log())
     return log_shares
 
 
