@@ -58,7 +58,8 @@ class StepCase:
         context = multiprocessing.get_context("spawn")
         script, other_end = context.Pipe()
         arguments = (self.task, list(map(str, flags)), scratch / "start.pt", other_end)
-        context.Process(target=_serve, args=arguments, daemon=True).start()
+        process = context.Process(target=_serve, args=arguments, daemon=True)
+        process.start()
         other_end.close()
         is_exact = script.recv()
         plain = _PlainSteps(self.plain_loop(torch.load(arguments[2], weights_only=False)), steps)
@@ -76,7 +77,9 @@ class StepCase:
                 assert abs(got - want) <= tolerance * want, (expected, actual)
 
         def peaks_mb() -> tuple[float, float]:
-            return plain_peak_mb(), ask(None)
+            peaks = plain_peak_mb(), ask(None)
+            process.join()  # it writes into the scratch folder as it ends
+            return peaks
 
         return Case(plain, lambda: ask(steps), check, self.repeats, peaks_mb=peaks_mb)
 
