@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -89,3 +89,11 @@ def photo(rng: np.random.Generator, height: int, width: int) -> np.ndarray:
         layer = cv2.resize(noise.astype(np.float32), (width, height), interpolation=cv2.INTER_CUBIC)
         pixels += strength * np.atleast_3d(layer)
     return pixels.clip(0, 255).astype(np.uint8)
+
+
+def film(rng: np.random.Generator, length: int, height: int, width: int) -> Iterator[np.ndarray]:
+    """A turning photo. A pan's flow is constant, and BN would magnify its rounding errors."""
+    scene = photo(rng, height, width)
+    for number in range(length):
+        turn = cv2.getRotationMatrix2D((width / 2, height / 2), number, 1)
+        yield cv2.warpAffine(scene, turn, (width, height), borderMode=cv2.BORDER_REFLECT)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -24,7 +23,7 @@ from video_ssl.preparation import Preparation
 from video_ssl.retrieval import nearest
 
 from . import video_ssl_plain as plain
-from .loaders import use_one_core
+from .loaders import film, use_one_core
 from .measure import Case
 
 
@@ -32,9 +31,7 @@ def video_clips(device: torch.device, scratch: Path) -> Case:
     """Six augmented RGB clips from a prepared 10-second video, eight times, on one core."""
     use_one_core()
     rng, cfg, length = np.random.default_rng(0), Config(), 250
-    scene = cv2.resize(rng.integers(256, size=(32, 64, 3), dtype=np.uint8), (1024, 512))
-    frames = (np.ascontiguousarray(scene[t // 2 :, t:][:256, :340]) for t in range(length))
-    path = Preparation(scratch, 256, None).add_video("pan", frames, 25)
+    path = Preparation(scratch, 256, None).add_video("film", film(rng, length, 256, 340), 25)
     shape, chances, groups = clip_shape(cfg), Augmentation(), [(2, 32), (4, 16)]
     clips = TrainingClips(
         Catalogue.of(path.parent, {path.name: ""}), ["rgb"], groups, shape, chances

@@ -18,7 +18,7 @@ from video_ssl.options import Config
 from video_ssl.preparation import Preparation
 
 from . import video_ssl_plain as plain
-from .loaders import assert_same_pixels, loader_case, photo, training_loader
+from .loaders import assert_same_pixels, film, loader_case, training_loader
 from .measure import Case
 from .scripts import ROOT
 from .steps import PlainLoop, Start, StepCase
@@ -107,8 +107,7 @@ def _write_videos(folder: Path, count: int, length: int) -> list[object]:
     rng, preparation = np.random.default_rng(0), Preparation(folder / "data", 240, "dis")
     preparation.claim(folder / "none")
     for number in range(count):
-        scene = photo(rng, 240 + length, 320 + length)
-        frames = (np.ascontiguousarray(scene[t // 2 :, t:][:240, :320]) for t in range(length))
+        frames = film(rng, length, 240, 320)
         preparation.add_flow(preparation.add_video(str(number), frames, 25))
     return ["--cfg", RECIPE, "--data", folder / "data"]
 
