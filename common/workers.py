@@ -1,6 +1,7 @@
 """Loader processes, and moving what they load to the device."""
 
 import functools
+import gc
 import signal
 import sys
 import warnings
@@ -99,5 +100,6 @@ def _start_worker(_: int) -> None:
     # A scheduler signals workers too. They must outlive it, or their rank dies before it saves.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    gc.freeze()  # a full collection would write to each inherited object, and so copy its page
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)
