@@ -1,7 +1,8 @@
-"""Telling the C library to reuse a step's memory in the next one."""
+"""Telling the C library and Python's collector which memory to leave alone during a run."""
 
 import contextlib
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
@@ -29,3 +30,13 @@ def keeping_freed_memory(large_blocks: bool = True) -> Iterator[None]:
         libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def freezing_live_objects() -> Iterator[None]:
+    """A full collection writes to each object, and so copies the pages that workers share."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from . import distributed, launcher, slurm
-from .allocator import keeping_freed_memory
+from .allocator import freezing_live_objects, keeping_freed_memory
 from .checkpointer import Checkpointer
 from .data import StepLoader, TrainingSet
 from .errors import UserError, require
@@ -191,6 +191,7 @@ class Run:
         loader.unreadable = self._reporter.unreadable = set(self._checkpointer.facts["unreadable"])
         self._reporter.begin(per_epoch, total)
         self._checkpointer.adopt(self._lasting_copies())
+        self._stack.enter_context(freezing_live_objects())
 
         progress = TrainingProgress(self.step, stop, cfg.batch_size)
         batches = loader.steps(self.step, stop)

@@ -100,6 +100,6 @@ def _start_worker(_: int) -> None:
     # A scheduler signals workers too. They must outlive it, or their rank dies before it saves.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    gc.freeze()  # a full collection would write to each inherited object, and so copy its page
+    gc.freeze()  # or a full collection would copy every page that it shares with its rank
     if "cv2" in sys.modules:
         sys.modules["cv2"].setNumThreads(0)
