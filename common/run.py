@@ -137,7 +137,9 @@ class Run:
         replicated = [p for p in model.parameters() if not is_sharded(p)]
         distributed.copy_from_main([*replicated, *model.buffers()])
         if self.cfg.compile:
-            model.compile()  # in place, so the state dict keeps its names
+            # Without a frame around it, torch 2.11 does not trace an nn.Sequential.
+            with torch._dynamo.config.patch(wrap_top_frame=True):
+                model.compile()  # in place, so the state dict keeps its names
         return model
 
     def restore(self, *, model: nn.Module, **parts: Stateful) -> None:
