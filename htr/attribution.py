@@ -32,13 +32,24 @@ def trace_characters(reader: Reader, fitted: np.ndarray) -> list[Origin]:
         leads = logits[positions, classes] - logits[positions].mean(1)
         characters = list(zip(reader.alphabet.decode(classes), leads, strict=True))
     blur = max(1.5, len(fitted) / 100)
-    origins = []
+    total, claims = np.zeros(fitted.shape[:2]), []
     for character, lead in progress_bar(characters, unit="character"):
         if not character.isspace():
             (gradient,) = torch.autograd.grad(lead, images, retain_graph=True)
             energy = cv2.GaussianBlur(gradient[0].square().sum(0).cpu().numpy(), (0, 0), blur)
-            rows, columns = np.nonzero(energy >= energy.max() / 2)
-            origins.append(Origin(character, float(np.median(columns)), float(np.median(rows))))
+            energy = energy.astype(float) + 1e-40  # never all zero
+            energy /= energy.sum()
+            total += energy
+            pixels = np.nonzero(energy >= energy.max() / 10)  # whole maps would take gigabytes
+            claims.append((character, pixels, energy[pixels]))
+
+    origins = []
+    for character, (rows, columns), energy in claims:
+        # Through the norms it also depends on others' ink, so weigh each pixel by its share.
+        own = energy * energy / total[rows, columns]
+        peak = own >= own.max() / 2
+        x, y = float(np.median(columns[peak])), float(np.median(rows[peak]))
+        origins.append(Origin(character, x, y))
     return origins
 
 
