@@ -4,6 +4,7 @@ import functools
 import gc
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
@@ -49,6 +50,10 @@ def load_in_workers(
             if isinstance(item, UserError):
                 raise item
             yield item
+    except (ConnectionError, EOFError):
+        # A dying worker's socket closes first. Its SIGCHLD follows, and raises the real cause here.
+        time.sleep(5 if workers else 0)
+        raise
     finally:
         del loaded  # ends the workers now, although an error's traceback keeps this frame
 

@@ -1,5 +1,9 @@
 import gc
+import os
+import signal
+import threading
 
+import pytest
 import torch
 
 from common.allocator import freezing_live_objects
@@ -22,3 +26,22 @@ def test_a_ranks_collector_leaves_it_shared_until_the_run_ends():
     with freezing_live_objects():
         assert not collector_visits_index(0)
     assert collector_visits_index(0)
+
+
+def reset_connection():
+    raise ConnectionResetError
+
+
+class LastBatch:
+    """Its worker's socket has closed when it arrives, and the worker ends a moment later."""
+
+    def __init__(self, _):
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGKILL)).start()
+
+    def __reduce__(self):
+        return reset_connection, ()
+
+
+def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named_as_the_cause():
+    with pytest.raises(RuntimeError, match=r"DataLoader worker \(pid"):
+        list(load_in_workers(LastBatch, [0], torch.device("cpu"), workers=1))
