@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from .forked import run_forked
+
 ROOT = Path(__file__).resolve().parents[1]
 TASKS = sorted(script.parent.name for script in ROOT.glob("*/train.py"))
 
@@ -22,16 +24,19 @@ def command(*arguments, ranks=None):
     return [sys.executable, *launcher, *map(str, arguments)]
 
 
+def _variables(env=None, gpus=False):
+    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+    # Several ranks need as many GPUs, so only a test that asks for them gets any.
+    return os.environ | loopback | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
+
+
 @contextlib.contextmanager
 def started(arguments, cwd=ROOT, env=None, gpus=False):
     """A running process whose standard error joins its output. It does not outlive the block."""
-    loopback = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    # Several ranks need as many GPUs, so only a test that asks for them gets any.
-    variables = os.environ | loopback | ({} if gpus else {"CUDA_VISIBLE_DEVICES": ""}) | (env or {})
     with subprocess.Popen(
         list(map(str, arguments)),
         cwd=cwd,
-        env=variables,
+        env=_variables(env, gpus),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -48,8 +53,18 @@ def started(arguments, cwd=ROOT, env=None, gpus=False):
                     os.killpg(process.pid, signal.SIGKILL)
 
 
-def run(*arguments, ranks=None, succeeds=True, timeout=600, **options):
-    """Run a Python script to its end, check its exit status, and return its output."""
+def run(*arguments, ranks=None, succeeds=True, timeout=600, cwd=ROOT):
+    """Run a Python script to its end, check its exit status, and return its output.
+
+    Its processes are forked, which saves each the seconds of importing torch.
+    """
+    succeeded, output = run_forked(list(map(str, arguments)), ranks, cwd, _variables(), timeout)
+    assert succeeded == succeeds, output
+    return output
+
+
+def run_fresh(*arguments, ranks=None, succeeds=True, timeout=600, **options):
+    """`run` in a new interpreter, or under the real torchrun."""
     return run_command(command(*arguments, ranks=ranks), succeeds, timeout, **options)
 
 

@@ -12,7 +12,7 @@ import pytest
 from common.errors import UserError
 from tools.new import write_project
 
-from .processes import ROOT, TASKS, run, run_command, summary
+from .processes import ROOT, TASKS, run_command, run_fresh, summary
 
 HERE = {"PYTHON": sys.executable, "NPROC": "1"}
 
@@ -23,7 +23,7 @@ def wheel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wheel")
     litter = shutil.ignore_patterns(".*", "runs", "build", "__pycache__", "*.egg-info")
     source = shutil.copytree(ROOT, folder / "source", ignore=litter)
-    run("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", folder, source)
+    run_fresh("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", folder, source)
     return next(folder.glob("vision_recipes-*.whl"))
 
 
@@ -31,8 +31,8 @@ def wheel(tmp_path_factory):
 def installed(wheel, tmp_path_factory):
     """A new environment that holds the wheel, and borrows the requirements from this one."""
     venv = tmp_path_factory.mktemp("venv")
-    run("-m", "venv", "--without-pip", venv)
-    run("-m", "pip", "--python", venv / "bin/python", "install", "--no-deps", wheel)
+    run_fresh("-m", "venv", "--without-pip", venv)
+    run_fresh("-m", "pip", "--python", venv / "bin/python", "install", "--no-deps", wheel)
     (packages,) = venv.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     return venv / "bin/vision-recipes", packages
@@ -60,9 +60,8 @@ SAMPLES = {
 }
 
 
-@pytest.mark.parametrize(
-    "task", [pytest.param(t, marks=[] if t == "relabel" else pytest.mark.slow) for t in TASKS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS)
 def test_the_command_trains_evaluates_predicts_and_exports(task, installed, tmp_path):
     command, packages = installed
     before, last = files_in(packages), f"runs/{task}/demo/checkpoints/last.pt"

@@ -10,7 +10,7 @@ from torch.distributed.run import get_args_parser
 from common.config import config_from_recipe
 from common.options import flag
 
-from .processes import ROOT, TASKS, run
+from .processes import ROOT, TASKS, run_fresh
 
 SCRIPTS = [
     f"{task}/{name}.py"
@@ -55,6 +55,6 @@ def test_torchrun_passes_every_flag_on(script):
 
 @pytest.mark.parametrize("script", SCRIPTS)
 def test_help_works_from_anywhere_without_importing_torch(script, tmp_path):
-    output = run("-X", "importtime", ROOT / script, "--help", cwd=tmp_path)
+    output = run_fresh("-X", "importtime", ROOT / script, "--help", cwd=tmp_path)
     assert "usage:" in output
     assert "torch" not in [line.split("|")[-1].strip() for line in output.splitlines()]

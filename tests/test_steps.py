@@ -17,7 +17,7 @@ from relabel.label_pooling import pool_labels
 from video_ssl.goca import SwappedPrediction
 from video_ssl.prototypes import prototype_spread_loss
 
-from .processes import TASKS, history, run, summary
+from .processes import TASKS, history, run, run_fresh, summary
 
 # Each demo, with the options that lead into further code.
 DEMOS = [
@@ -216,11 +216,11 @@ def test_a_demo_learns_on_up_to_two_gpus(task, flags, tmp_path):
     """Two ranks use NCCL. One card can only show that it starts: see the next test."""
     ranks = min(2, torch.cuda.device_count())
     more = ["--device", "cuda", "--steps", 200, "--log-every", 20, "--out", tmp_path]
-    run(f"{task}/train.py", *flags.split(), *more, ranks=ranks, gpus=True)
+    run_fresh(f"{task}/train.py", *flags.split(), *more, ranks=ranks, gpus=True)
     first, *_, last = history(tmp_path, "train")
     assert last["loss"] < first["loss"]
 
 
 @pytest.mark.gpu
 def test_nccl_and_gloo_work_side_by_side():
-    assert "holds" in run("-m", "tests.common.on_gpus", ranks=1, gpus=True)
+    assert "holds" in run_fresh("-m", "tests.common.on_gpus", ranks=1, gpus=True)

@@ -26,7 +26,8 @@ _SHARED = (
     *("launch.sh", "requirements*.txt", "LICENSE", "common/*.py"),
     *("tools/__init__.py", "tools/compare.py", "docs/*.md", "docs/pictures/compare.png"),
     *("tests/__init__.py", "tests/conftest.py", "tests/processes.py", "tests/saved_as.py"),
-    *("tests/mutations.py", "tests/exports.py", "tests/common/*.py", "tests/reference/*.py"),
+    *("tests/forked.py", "tests/mutations.py", "tests/exports.py"),
+    *("tests/common/*.py", "tests/reference/*.py"),
     *("benchmarks/__init__.py", "benchmarks/measure.py"),
 )
 _OF_A_TASK = (

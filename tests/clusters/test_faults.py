@@ -34,8 +34,10 @@ every_task = pytest.mark.parametrize("task", TASKS)
 ON_TWO = {"PYTHON": sys.executable, "NPROC": "2"}
 
 
-@every_task
-@pytest.mark.parametrize("kills", [2, pytest.param(20, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("task", "kills"),
+    [("relabel", 2), *(pytest.param(task, 20, marks=pytest.mark.slow) for task in TASKS)],
+)
 def test_kills_at_random_moments_change_no_bit(task, kills):
     kill_repeatedly(task, kills)
 

@@ -8,7 +8,7 @@ from common.config import config_from_recipe
 from common.errors import UserError
 from deepfake.options import Config
 from deepfake.train import build_schedule
-from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, summary
+from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, run_fresh, summary
 
 from .conftest import train_here
 
@@ -130,7 +130,9 @@ def test_the_demo_learns(tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_runs_on_eight_ranks(tmp_path):
-    run("deepfake/train.py", "--cfg", "deepfake/cfg.py", "--steps", 3, "--out", tmp_path, ranks=8)
+    run_fresh(
+        "deepfake/train.py", "--cfg", "deepfake/cfg.py", "--steps", 3, "--out", tmp_path, ranks=8
+    )
     assert summary(tmp_path)["last"]["count"] == 16 * 3 * 6
 
 

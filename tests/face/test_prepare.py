@@ -12,7 +12,7 @@ from common.images import read_image, write_image
 from face.alignment import TEMPLATE, align, similarity_transform
 from face.dataset import open_people
 from face.prepare import Options, prepare
-from tests.processes import run
+from tests.processes import run, run_fresh
 
 from .test_evaluate import predictions
 
@@ -112,7 +112,7 @@ def test_a_detector_that_cannot_be_had_names_the_flag(people, tmp_path):
         prepare(Options(data=people, out=tmp_path / "out", detector=tmp_path / "cut.onnx"))
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     flags = ["--data", people, "--out", tmp_path / "out"]
-    (line,) = run("face/prepare.py", *flags, succeeds=False, env=offline).splitlines()
+    (line,) = run_fresh("face/prepare.py", *flags, succeeds=False, env=offline).splitlines()
     assert line.endswith("pass it as --detector.")
 
 

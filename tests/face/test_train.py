@@ -18,6 +18,7 @@ from tests.processes import (
     our_errors,
     run,
     run_command,
+    run_fresh,
     started,
     summary,
     wait_for_step,
@@ -35,7 +36,7 @@ def test_three_ranks_resume_exactly_and_on_other_numbers(people, tmp_path):
         data = ["--data", people, "--val-fraction", 0.2, "--validate-every", 6]
         return [*data, *options, "--out", tmp_path / out, *more]
 
-    run("face/train.py", *flags("straight"), ranks=3)
+    run_fresh("face/train.py", *flags("straight"), ranks=3)
     run("face/train.py", *flags("resumed", "--max-steps", 4), ranks=3)
     with started(command("face/train.py", *flags("resumed"), ranks=3)) as process:
         wait_for_step(process, tmp_path / "resumed", 7)
@@ -45,7 +46,7 @@ def test_three_ranks_resume_exactly_and_on_other_numbers(people, tmp_path):
     for copy in ("on_one", "on_two"):
         shutil.copytree(tmp_path / "resumed", tmp_path / copy)
     interrupted = checkpoint(tmp_path / "resumed")
-    run("face/train.py", *flags("resumed"), ranks=3)
+    run_fresh("face/train.py", *flags("resumed"), ranks=3)
     assert_same_bits(checkpoint(tmp_path / "resumed"), checkpoint(tmp_path / "straight"), *STATE)
     assert history(tmp_path / "resumed") == history(tmp_path / "straight")
 
@@ -148,7 +149,7 @@ def test_sampling_resumes_exactly_on_three_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_learns_on_eight_ranks(tmp_path):
-    run("face/train.py", "--cfg", "face/cfg.py", "--out", tmp_path, ranks=8, timeout=1800)
+    run_fresh("face/train.py", "--cfg", "face/cfg.py", "--out", tmp_path, ranks=8, timeout=1800)
     first, *_, last = (row["accuracy"] for row in history(tmp_path, "val"))
     assert summary(tmp_path)["status"] == "finished"
     assert last > max(0.9, first + 0.05)

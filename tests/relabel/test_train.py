@@ -12,7 +12,7 @@ from relabel.dataset import hold_out, open_images
 from relabel.model import load_model
 from relabel.options import Config
 from relabel.prepare import Options, prepare
-from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, summary
+from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, run_fresh, summary
 
 from .conftest import train_here
 
@@ -159,7 +159,7 @@ def test_the_demo_learns(tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_runs_on_eight_ranks(tmp_path):
-    run("relabel/train.py", "--epochs", 1, "--out", tmp_path, ranks=8)
+    run_fresh("relabel/train.py", "--epochs", 1, "--out", tmp_path, ranks=8)
     assert summary(tmp_path)["status"] == "finished"
 
 

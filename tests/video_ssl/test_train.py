@@ -7,7 +7,7 @@ import torch
 
 from common.config import config_from_recipe, load_config
 from common.errors import UserError
-from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, summary
+from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, run_fresh, summary
 from video_ssl.finetune import finetune
 from video_ssl.options import Config, FinetuneConfig
 from video_ssl.train import build_schedule
@@ -181,7 +181,9 @@ def test_the_demo_learns_to_retrieve_unseen_videos(tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_runs_on_eight_ranks(tmp_path):
-    run("video_ssl/train.py", "--cfg", "video_ssl/cfg.py", "--steps", 3, "--out", tmp_path, ranks=8)
+    run_fresh(
+        "video_ssl/train.py", "--cfg", "video_ssl/cfg.py", "--steps", 3, "--out", tmp_path, ranks=8
+    )
     assert summary(tmp_path)["status"] == "finished"
 
 

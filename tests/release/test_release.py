@@ -1,0 +1,90 @@
+"""Programs that were written against a release keep working."""
+
+import io
+import json
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.processes import ROOT, TASKS, assert_same_bits, checkpoint, run, summary
+
+from .surface import broken_calls, flags_of, parameters_of, resolve
+
+RELEASES = sorted(Path(__file__).parent.glob("*.txt"))
+every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
+
+
+def pinned(release, kind):
+    rows = map(json.loads, release.read_text().splitlines())
+    found = {name: details for its_kind, name, details in rows if its_kind == kind}
+    assert found
+    return found
+
+
+@every_release
+def test_every_public_name_takes_the_calls_that_it_took(release):
+    faults = {}
+    for name, before in pinned(release, "name").items():
+        try:
+            now = parameters_of(resolve(name))
+        except (ImportError, AttributeError):
+            faults[name] = "is gone"
+            continue
+        if before is not None and (broken := ["all"] if now is None else broken_calls(before, now)):
+            faults[name] = broken
+    assert faults == {}
+
+
+@pytest.mark.parametrize(
+    ("now", "broken"),
+    [
+        (lambda a, b=1, d=0, *, c=2, e=3: 0, []),
+        (lambda a=0, b=1, c=2: 0, []),
+        (lambda b, a=1, *, c=2: 0, ["a", "b"]),
+        (lambda a, b=2, *, c=2: 0, ["b"]),
+        (lambda a, *, b=1, c=2: 0, ["b"]),
+        (lambda a, b=1, *, see=2: 0, ["c"]),
+        (lambda a, b=1, *, c=2, d: 0, ["d"]),
+    ],
+)
+def test_that_check_tells_a_break_from_an_addition(now, broken):
+    before = parameters_of(lambda a, b=1, *, c=2: 0)
+    assert broken_calls(before, parameters_of(now)) == broken
+
+
+@every_release
+def test_every_flag_choice_and_recipe_is_still_there(release):
+    for script, flags in pinned(release, "flags").items():
+        assert set(flags) <= set(flags_of(script)), script
+    assert [name for name in pinned(release, "recipe") if not (ROOT / name).is_file()] == []
+
+
+def unpack(release, folder, *paths):
+    archive = subprocess.run(
+        ["git", "archive", release.stem, *paths], cwd=ROOT, capture_output=True
+    )
+    if archive.returncode:
+        pytest.skip(f"needs a clone that has the commit {release.stem}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+
+
+@pytest.mark.slow
+@every_release
+@pytest.mark.parametrize("task", TASKS)
+def test_a_copy_of_a_released_task_trains_and_resumes_on_todays_common(release, task, tmp_path):
+    unpack(release, tmp_path, task)
+    (tmp_path / task).rename(tmp_path / "mine")
+    (tmp_path / "common").symlink_to(ROOT / "common")
+    flags = ["mine/train.py", "--steps", 4, "--batch-size", 6, "--out"]
+    run(*flags, "straight", ranks=3, cwd=tmp_path)
+    run(*flags, "resumed", "--max-steps", 2, ranks=3, cwd=tmp_path)
+    run(*flags, "resumed", ranks=3, cwd=tmp_path)
+    assert summary(tmp_path / "resumed")["status"] == "finished"
+    assert summary(tmp_path / "resumed")["last"]["loss"] > 0  # it was validated
+    resumed, straight = checkpoint(tmp_path / "resumed"), checkpoint(tmp_path / "straight")
+    assert_same_bits(resumed, straight, "model", "optimizer")
+    last = "resumed/checkpoints/last.pt"
+    run("mine/export.py", "--checkpoint", last, "--out", "net.safetensors", cwd=tmp_path)
