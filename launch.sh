@@ -3,6 +3,7 @@
 #
 #   ./launch.sh TASK [flags]           train; TASK is a task folder, such as face, or a copy of one
 #   ./launch.sh SCRIPT TASK [flags]    train, evaluate, predict, prepare, export, finetune or demo
+#   ./launch.sh doctor [TASK flags]    in a few minutes: will this job work here, and how fast?
 #   ./launch.sh compare RUN...         the options that differ, the best metrics and the curves
 #   ./launch.sh new TASK DIR           write a starting point that stands alone
 #   ./launch.sh test [--slow]          other arguments go to pytest
@@ -65,27 +66,48 @@ find_python() {
     )
 }
 
+# One for each GPU that the interpreter $1 sees, unless the arguments after it choose the CPU.
 count_processes() {
-    local gpus=0
+    local count=0
     if [[ " $* " != *" --device"[\ =]"cpu "* ]] && command -v nvidia-smi >/dev/null; then
-        gpus=$("$python" -c 'import torch; print(torch.cuda.device_count())') ||
-            gpus=$(nvidia-smi --list-gpus | wc -l) # a dry run, before anything is installed
+        count=$("$1" -c 'import torch; print(torch.cuda.device_count())') ||
+            count=$(nvidia-smi --list-gpus | wc -l) # a dry run, before anything is installed
     fi
-    echo $((gpus > 0 ? gpus : 1))
+    echo $((count > 0 ? count : 1))
+}
+
+# What srun starts on each node. Only there can the GPUs be counted: salloc's shell may have none.
+run_on_node() {
+    PET_NPROC_PER_NODE=${NPROC:-$(count_processes "$@")} # torchrun reads PET_* as its flags
+    export PET_NPROC_PER_NODE PET_NODE_RANK=$SLURM_NODEID
+    exec "$@"
 }
 
 # Sets $command to what starts the script and flags in $@ on every node.
 build_command() {
-    local nodes=1 processes=$NPROC meet srun=() first address
-    [[ $processes =~ ^[1-9][0-9]*$ ]] || fail "NPROC must be a positive number, not $processes."
-    ((${SLURM_STEP_NUM_TASKS:-1} == 1)) ||
-        fail "srun started launch.sh several times. Use sbatch launch.sh, or srun python $1."
+    local nodes=1 meet srun=() processes=() gpus=() tasks first address
+    [[ ${NPROC:-1} =~ ^[1-9][0-9]*$ ]] || fail "NPROC must be a positive number, not $NPROC."
+    [[ -z ${NPROC:-} ]] || processes=(--nproc-per-node "$NPROC")
     if [[ -n $in_job ]]; then
         nodes=${SLURM_JOB_NUM_NODES:-${SLURM_NNODES:-1}}
-        # One task on each node, with all that the job has there.
-        unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_CPUS_PER_GPU
+        if [[ -n ${SLURM_GPUS_PER_TASK:-} ]]; then # our one task would get one task's share
+            [[ ${SLURM_TASKS_PER_NODE:-1} != *,* ]] ||
+                fail "This job's nodes have unlike numbers of tasks ($SLURM_TASKS_PER_NODE)." \
+                    "Add --ntasks-per-node, or ask for --gpus-per-node instead of --gpus-per-task."
+            tasks=${SLURM_TASKS_PER_NODE:-1}
+            tasks=${tasks%%[^0-9]*} # as in 8(x2)
+            gpus=(--gpus-per-node $((${SLURM_GPUS_PER_TASK##*:} * tasks)))
+        fi
+        # One task on each node, with all that the job has there. srun would read these as limits.
+        unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_BIND \
+            SLURM_GPUS_PER_TASK SLURM_GPU_BIND SLURM_NTASKS_PER_GPU SLURM_NTASKS_PER_TRES
         srun=(srun --nodes "$nodes" --ntasks "$nodes" --ntasks-per-node 1 --whole --cpu-bind none
-            --kill-on-bad-exit=1 --export ALL)
+            "${gpus[@]}" --kill-on-bad-exit=1 --export ALL bash "$root/launch.sh" --on-node)
+    elif [[ -n ${SLURM_PTY_PORT:-} ]]; then # the other tasks of `srun --pty` have no shell
+        ((${SLURM_JOB_NUM_NODES:-1} == 1)) ||
+            echo "warning: A shell from srun --pty uses only its own node. For all, use salloc." >&2
+    elif ((${SLURM_STEP_NUM_TASKS:-1} > 1)); then
+        fail "srun started launch.sh several times. Use sbatch launch.sh, or srun python $1."
     fi
     if ((nodes == 1)); then
         meet=(--standalone --local-addr 127.0.0.1)
@@ -97,13 +119,10 @@ build_command() {
         address=$(scontrol show node "$first" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
         meet=(--nnodes "$nodes" --master-addr "${MASTER_ADDR:-$address}"
             --master-port "${MASTER_PORT:-$((15000 + SLURM_JOB_ID % 15000))}")
-        # shellcheck disable=SC2016 # each node expands it. torchrun reads it as --node-rank.
-        srun+=(bash -c 'PET_NODE_RANK=$SLURM_NODEID exec "$@"' node)
     fi
     # Not SIGINT: torchrun would answer Ctrl-C with a traceback, so supervise does.
     command=("${srun[@]}" "$python" -m torch.distributed.run "${meet[@]}"
-        --signals-to-handle "SIGTERM,SIGHUP,SIGQUIT"
-        --nproc-per-node "$processes" -- "$@")
+        --signals-to-handle "SIGTERM,SIGHUP,SIGQUIT" "${processes[@]}" -- "$@")
 }
 
 # Runs $command, and sets $status to how the run ended. common/launcher.py is the other side.
@@ -166,6 +185,7 @@ is_preempted() {
 }
 
 run_on_all_ranks() {
+    [[ -n $in_job ]] || NPROC=${NPROC:-$(count_processes "$python" "$@")}
     build_command "$@"
     if [[ -n $dry_run ]]; then
         printf '%q ' "${command[@]}"
@@ -196,30 +216,62 @@ run_alone() {
     fi
 }
 
+asks_for_help() {
+    [[ " $* " == *" --help "* || " $* " == *" -h "* ]]
+}
+
+# Sets $folder to that of the task $2, which followed the word $1.
+find_task() {
+    local tasks
+    folder=$2
+    [[ -f $folder/train.py ]] || folder=$root/$2
+    [[ ! -f $folder/train.py ]] || return 0
+    tasks=$(cd "$root" && dirname ./*/train.py | cut -c3- | paste -sd ' ')
+    [[ -n $2 && $2 != -* ]] || fail "Name a task after $1. Choose from: $tasks"
+    fail "$2 is not a task folder. Choose from: $tasks"
+}
+
+find_tool() {
+    [[ -f $root/tools/$1.py ]] || fail "This folder has no tools/$1.py. Use a clone's launch.sh."
+    find_python "$root/requirements.txt"
+}
+
 # Runs the script $1 of the task $2 with the remaining flags.
 run_script() {
-    local name=$1 task=${2:-} folder=${2:-} requirements=requirements.txt tasks
+    local name=$1 task=${2:-} requirements=requirements.txt
     shift $(($# < 2 ? $# : 2))
-    [[ -f $folder/train.py ]] || folder=$root/$task
-    if [[ ! -f $folder/train.py ]]; then
-        tasks=$(cd "$root" && dirname ./*/train.py | cut -c3- | paste -sd ' ')
-        [[ -n $task && $task != -* ]] || fail "Name a task after $name. Choose from: $tasks"
-        fail "$task is not a task folder. Choose from: $tasks"
-    fi
+    find_task "$name" "$task"
     [[ -f $folder/$name.py ]] || fail "$task has no $name.py. See --help."
     [[ $name != export || $* != *.onnx* ]] || requirements="requirements-export.txt"
     find_python "$root/$requirements"
-    if [[ " $* " == *" --help "* || " $* " == *" -h "* || $name =~ ^(predict|export|demo)$ ]]; then
+    if asks_for_help "$@" || [[ $name =~ ^(predict|export|demo)$ ]]; then
         run_alone "$folder/$name.py" "$@"
         return
     fi
-    NPROC=${NPROC:-$(count_processes "$@")}
-    if [[ $name =~ ^(evaluate|prepare)$ && $NPROC == 1 && -z $in_job ]]; then
+    [[ -n $in_job ]] || NPROC=${NPROC:-$(count_processes "$python" "$@")}
+    if [[ $name =~ ^(evaluate|prepare)$ && -z $in_job && $NPROC == 1 ]]; then
         run_alone "$folder/$name.py" "$@"
     else
         run_on_all_ranks "$folder/$name.py" "$@"
     fi
 }
+
+run_doctor() {
+    local script=()
+    find_tool doctor
+    if asks_for_help "$@"; then
+        run_alone "$root/tools/doctor.py" --help
+        return
+    fi
+    if [[ ${1:--} != -* ]]; then
+        find_task doctor "$1"
+        script=("$folder/train.py")
+        shift
+    fi
+    run_on_all_ranks "$root/tools/doctor.py" "${script[@]}" "$@"
+}
+
+[[ ${1:-} != --on-node ]] || run_on_node "${@:2}"
 
 in_job='' dry_run='' warned='' arguments=()
 trap 'warned=yes' USR1 # it may come while the requirements are installed
@@ -228,7 +280,8 @@ for argument in "$@"; do
 done
 set -- "${arguments[@]}"
 find_root
-if [[ -n ${SLURM_JOB_ID:-} && -z ${SLURM_STEP_ID:-} ]]; then in_job=yes; fi
+# Some clusters run salloc's shell as a step of its own, with this number.
+if [[ -n ${SLURM_JOB_ID:-} && ${SLURM_STEP_ID:-4294967290} == 4294967290 ]]; then in_job=yes; fi
 
 case ${1:---help} in
 -h | --help)
@@ -246,10 +299,10 @@ test)
     run_alone -m pytest -n auto --maxprocesses 4 --dist worksteal "${@:2}"
     ;;
 compare | new)
-    [[ -f $root/tools/$1.py ]] || fail "This folder has no tools/$1.py. Use a clone's launch.sh."
-    find_python "$root/requirements.txt"
+    find_tool "$1"
     run_alone "$root/tools/$1.py" "${@:2}"
     ;;
+doctor) run_doctor "${@:2}" ;;
 train | finetune | evaluate | predict | prepare | export | demo) run_script "$@" ;;
 *) run_script train "$@" ;;
 esac

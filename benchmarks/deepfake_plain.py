@@ -25,7 +25,7 @@ class PlainNetwork(nn.Module):
                 self.net.set_submodule(path, _stock_convolution(layer))
             elif isinstance(layer, SqueezeExcite):
                 self.net.set_submodule(path, _PlainSqueezeExcite(layer))
-        self.centres = ours.independence.centres.clone()
+        self.centres = nn.Buffer(ours.independence.centres.clone())
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the attention maps and the regional features."""
@@ -64,7 +64,7 @@ class PlainNetwork(nn.Module):
         real = (labels == 0).float()[:, None, None]
         centres = self.centres + alpha * ((regional - self.centres) * real).mean(0)
         self.centres = centres.detach()
-        margins = regional.new_tensor([0.2, -0.8])[labels.clamp(max=1)]
+        margins = torch.where(labels == 0, 0.2, -0.8)
         loss = F.relu((regional - centres).norm(dim=(1, 2)) * margins.sign() - margins).mean()
         for j in range(len(centres)):
             for k in range(j + 1, len(centres)):
@@ -79,7 +79,7 @@ class PlainNetwork(nn.Module):
         degraded, drawn = agda.augment(images, attention, "soft")
         degraded_logits, _, degraded_regional = self(degraded)
         self.independence(degraded_regional, labels)
-        others = 1 - F.one_hot(drawn, attention.shape[1])
+        others = drawn[:, None] != torch.arange(attention.shape[1], device=drawn.device)
         return {
             "class_loss": F.cross_entropy(logits, labels),
             "independence_loss": independence,

@@ -8,59 +8,68 @@ import torchvision.transforms.functional as T
 from PIL import Image
 from torch import Tensor
 
-from common.data import Draw
+from common.data import Draw, StepLoader
 from common.images import write_image
 from deepfake.model import build_network, build_normalize
 from deepfake.networks import MultiAttentionNetwork
-from deepfake.options import Config
 
-from .deepfake_cases import WEIGHTS
 from .deepfake_plain import PlainNetwork
-from .loaders import assert_same_pixels, loader_case, photo, training_loader
+from .loaders import assert_same_pixels, decoding_case, loader_case, photo, training_loader
 from .measure import Case
+from .plain_loop import PlainLoop, Start
 from .scripts import ROOT
-from .steps import PlainLoop, Start, StepCase
+from .steps import StepCase
 
 RECIPE = ROOT / "deepfake/configs/ffpp_efficientnet_b4.py"
+WEIGHTS = {"class_loss": 1, "independence_loss": 0.5, "augmented_loss": 1, "match_loss": 0.1}
 
 
 def deepfake_step(device: torch.device, scratch: Path) -> StepCase:
     """B4 at 380 pixels with AGDA's second pass, at batch 4 on a CPU and 15 on a GPU."""
-
-    def plain_loop(start: Start) -> PlainLoop:
-        ours = build_network(Config()).to(device)
-        assert isinstance(ours, MultiAttentionNetwork)
-        ours.load_state_dict(start.states["model"])
-        model, images = PlainNetwork(ours), build_normalize()(start.batch[0]).contiguous()
-
-        def metrics() -> dict[str, Tensor]:
-            terms = model.loss_terms(images.to(device), start.batch[1].to(device))
-            return terms | {"loss": torch.stack([WEIGHTS[n] * terms[n] for n in terms]).sum()}
-
-        optimizer = torch.optim.AdamW(model.parameters(), Config.lr, weight_decay=1e-6)
-        return PlainLoop(model, optimizer, metrics)
-
     flags = [*_write_crops(scratch, 4), "--no-pretrained", "--batch-size"]
     return StepCase("deepfake", [*flags, 4 if device.type == "cpu" else 15], plain_loop)
 
 
+def plain_loop(start: Start) -> PlainLoop:
+    ours = build_network(start.cfg)
+    assert isinstance(ours, MultiAttentionNetwork)
+    ours.load_state_dict({name: value.cpu() for name, value in start.states["model"].items()})
+    model, normalize = start.prepare(PlainNetwork(ours)), build_normalize().to(start.device)
+
+    def metrics(batch: list[Tensor]) -> dict[str, Tensor]:
+        terms = model.loss_terms(start.laid_out(normalize(batch[0])), batch[1])
+        return terms | {"loss": torch.stack([WEIGHTS[n] * terms[n] for n in terms]).sum()}
+
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4, weight_decay=1e-6, fused=start.fused)
+    return PlainLoop(model, optimizer, metrics)
+
+
 def deepfake_loader(device: torch.device, scratch: Path) -> Case:
     """180 face crops as prepare.py writes them, from videos of 100: decode, flip, and batch."""
-    flags = [*_write_crops(scratch, 100), "--frames-per-video", 45, "--batch-size", 15]
-    loader = training_loader("deepfake", scratch, *flags)
-    files = [loader.dataset.locate(n, 0) for n in range(len(loader.dataset))]  # type: ignore[attr-defined]
+    loader, files = _loader(scratch)
 
     def plain_sample(draw: Draw) -> tuple[Tensor, int]:
         file, label = files[draw.sample]
         image = T.resize(Image.open(file).convert("RGB"), [380, 380])
-        image = T.hflip(image) if draw.rng.random() < 0.5 else image
-        return T.normalize(T.to_tensor(image), [0.5] * 3, [0.5] * 3), label
+        return T.pil_to_tensor(T.hflip(image) if draw.rng.random() < 0.5 else image), label
 
     def check(expected: list[Tensor], actual: list[Tensor]) -> None:
-        assert_same_pixels(expected[0], build_normalize()(actual[0]), [0.5], levels=0.5)
+        assert_same_pixels(expected[0], actual[0].movedim(3, 1), levels=0.5)
         assert actual[1].equal(expected[1])
 
     return loader_case(loader, plain_sample, check)
+
+
+def deepfake_loader_limit(device: torch.device, scratch: Path) -> Case:
+    """The same against OpenCV's decoding of those files, and nothing else."""
+    loader, files = _loader(scratch)
+    return decoding_case(loader, [str(file) for file, _ in files])
+
+
+def _loader(scratch: Path) -> tuple[StepLoader, list[tuple[Path, int]]]:
+    flags = [*_write_crops(scratch, 100), "--frames-per-video", 45, "--batch-size", 15]
+    loader = training_loader("deepfake", scratch, *flags)
+    return loader, [loader.dataset.locate(n, 0) for n in range(len(loader.dataset))]  # type: ignore[attr-defined]
 
 
 def _write_crops(folder: Path, frames: int) -> list[object]:
@@ -72,4 +81,4 @@ def _write_crops(folder: Path, frames: int) -> list[object]:
 
 
 CASES = [deepfake_step]
-CPU_CASES = [deepfake_loader]
+CPU_CASES = [deepfake_loader, deepfake_loader_limit]

@@ -8,7 +8,8 @@ import torchvision.transforms.functional as T
 from PIL import Image
 from torch import Tensor, nn
 
-from common.data import Draw
+from common.data import Draw, StepLoader
+from common.distributed import world_size
 from common.images import write_image
 from common.normalize import Normalize
 from face.backbones import build_backbone
@@ -16,40 +17,45 @@ from face.heads import CurricularFace, PlainHead
 from face.options import Config
 
 from .face_cases import CLASSES, EMBEDDING_SIZE
-from .loaders import assert_same_pixels, loader_case, photo, training_loader
+from .loaders import assert_same_pixels, decoding_case, loader_case, photo, training_loader
 from .measure import Case
+from .plain_loop import PlainLoop, Start
 from .scripts import ROOT
-from .steps import PlainLoop, Start, StepCase
+from .steps import StepCase
 
 RECIPE = ROOT / "face/configs/ms1mv2_ir101.py"
 
 
 def face_step(device: torch.device, scratch: Path) -> StepCase:
     """MobileFaceNet and CurricularFace, at batch 128."""
-    return _step_case("mobilefacenet", 128, device, scratch)
+    return _step_case("mobilefacenet", 128, scratch)
 
 
 def face_step_ir50(device: torch.device, scratch: Path) -> StepCase:
     """IR-50 and CurricularFace, at batch 32 on a CPU and 128 on a GPU."""
-    return _step_case("ir_50", 32 if device.type == "cpu" else 128, device, scratch)
+    return _step_case("ir_50", 32 if device.type == "cpu" else 128, scratch)
 
 
-def _step_case(backbone: str, batch: int, device: torch.device, scratch: Path) -> StepCase:
-    def plain_loop(start: Start) -> PlainLoop:
-        model, head = build_backbone(backbone), PlainHead(CLASSES, EMBEDDING_SIZE, CurricularFace())
-        _use_stock_layers(model)
-        model.to(device).load_state_dict(start.states["model"])
-        head.to(device).load_state_dict(start.states["head"])
-        images = Normalize(Config.mean, Config.std)(start.batch[0]).contiguous()
-        parameters = [*model.parameters(), *head.parameters()]
-        return PlainLoop(
-            model,
-            torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=5e-4),
-            lambda: head(model(images.to(device)), start.batch[1].to(device))._asdict(),
-        )
-
+def _step_case(backbone: str, batch: int, scratch: Path) -> StepCase:
     flags = ["--cfg", RECIPE, "--data", write_people(scratch, CLASSES), "--backbone", backbone]
     return StepCase("face", [*flags, "--batch-size", batch], plain_loop)
+
+
+def plain_loop(start: Start) -> PlainLoop:
+    model = build_backbone(start.cfg.backbone)
+    head = PlainHead(CLASSES, EMBEDDING_SIZE, CurricularFace())
+    _use_stock_layers(model)
+    model, head = start.prepare(model), start.prepare(head)
+    model.load_state_dict(start.states["model"])
+    if world_size() == 1:  # or ours holds only its share
+        head.load_state_dict(start.states["head"])
+    normalize = Normalize(Config.mean, Config.std).to(start.device)
+    parameters = [*model.parameters(), *head.parameters()]
+    return PlainLoop(
+        model,
+        torch.optim.SGD(parameters, 0.1, momentum=0.9, weight_decay=5e-4, fused=start.fused),
+        lambda batch: head(model(start.laid_out(normalize(batch[0]))), batch[1])._asdict(),
+    )
 
 
 def _use_stock_layers(model: nn.Module) -> None:
@@ -64,22 +70,31 @@ def _use_stock_layers(model: nn.Module) -> None:
 
 def face_loader(device: torch.device, scratch: Path) -> Case:
     """2,048 aligned JPEG files: decode, flip, and batch."""
-    flags = ["--cfg", RECIPE, "--data", write_people(scratch, 2048), "--batch-size", 64]
-    loader = training_loader("face", scratch, *flags)
-    rows = [row.split() for row in (scratch / "people.txt").read_text().splitlines()]
+    loader, rows = _loader(scratch)
 
     def plain_sample(draw: Draw) -> tuple[Tensor, int]:
         name, label = rows[draw.sample]
-        image = Image.open(f"{scratch}/{name}").convert("RGB")
-        image = T.hflip(image) if draw.rng.random() < 0.5 else image
-        return T.normalize(T.to_tensor(image), Config.mean, Config.std), int(label)
+        image = Image.open(name).convert("RGB")
+        return T.pil_to_tensor(T.hflip(image) if draw.rng.random() < 0.5 else image), label
 
     def check(expected: list[Tensor], actual: list[Tensor]) -> None:
-        images = Normalize(Config.mean, Config.std)(actual[0])
-        assert_same_pixels(expected[0], images, Config.std, levels=0.01)
+        assert_same_pixels(expected[0], actual[0].movedim(3, 1), levels=0.01)
         assert actual[1].equal(expected[1])
 
     return loader_case(loader, plain_sample, check)
+
+
+def face_loader_limit(device: torch.device, scratch: Path) -> Case:
+    """The same against OpenCV's decoding of those files, and nothing else."""
+    loader, rows = _loader(scratch)
+    return decoding_case(loader, [name for name, _ in rows])
+
+
+def _loader(scratch: Path) -> tuple[StepLoader, list[tuple[str, int]]]:
+    flags = ["--cfg", RECIPE, "--data", write_people(scratch, 2048), "--batch-size", 64]
+    rows = map(str.split, (scratch / "people.txt").read_text().splitlines())
+    listed = [(f"{scratch}/{name}", int(label)) for name, label in rows]
+    return training_loader("face", scratch, *flags), listed
 
 
 def write_people(folder: Path, people: int) -> Path:
@@ -92,4 +107,4 @@ def write_people(folder: Path, people: int) -> Path:
 
 
 CASES = [face_step, face_step_ir50]
-CPU_CASES = [face_loader]
+CPU_CASES = [face_loader, face_loader_limit]

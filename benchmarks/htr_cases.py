@@ -11,7 +11,7 @@ from htr.augmentation import draw_corner_moves, warp
 from htr.ctc import ctc_losses
 from htr.drawing import bundled_fonts, draw_text, load_font
 from htr.options import Config
-from htr.origami import Checkpointing, OrigamiNet
+from htr.origami import OrigamiNet
 from htr.published import rename
 
 from .htr_plain import PlainNet, plain_warp
@@ -21,20 +21,14 @@ CLASSES, CHARACTERS = 80, 400
 Result = tuple[Tensor, dict[str, Tensor]]
 
 
-def htr_net(device: torch.device, scratch: Path) -> Case:
-    """One page's forward pass, CTC and backward pass, against torch's stock layers."""
-    return _net_case(device, "none")
+def htr_checkpointing(device: torch.device, scratch: Path) -> Case:
+    """One page's forward pass, CTC and backward pass, against torch's stock layers.
 
-
-def htr_net_checkpointed(device: torch.device, scratch: Path) -> Case:
-    """The same baseline, against ours with each block computed again in the backward pass."""
-    return _net_case(device, "blocks")
-
-
-def _net_case(device: torch.device, checkpointing: Checkpointing) -> Case:
+    Ours computes each block again in the backward pass, to save memory.
+    """
     cfg = Config()
     plain = PlainNet(cfg.layout, CLASSES).to(device)
-    ours = OrigamiNet(cfg.layout, CLASSES, checkpointing).to(device)
+    ours = OrigamiNet(cfg.layout, CLASSES, "blocks").to(device)
     ours.load_state_dict(rename(plain.state_dict()))
     page = torch.from_numpy(_page(cfg)).to(device)[None, None] / 255
     target = torch.randint(1, CLASSES, (CHARACTERS,), device=device)
@@ -57,7 +51,8 @@ def _net_case(device: torch.device, checkpointing: Checkpointing) -> Case:
         # Rounding decides near ties in max pooling, which sends some gradient another way.
         assert (got - want).norm() <= 0.05 * want.norm(), (got - want).norm() / want.norm()
 
-    return Case(step(plain), step(ours), check, repeats=1 if device.type == "cpu" else 5)
+    repeats = 1 if device.type == "cpu" else 5
+    return Case(step(plain), step(ours), check, repeats, saves_memory=True)
 
 
 def htr_augment(device: torch.device, scratch: Path) -> Case:
@@ -83,5 +78,5 @@ def _page(cfg: Config) -> np.ndarray:
     return draw_text(lines, font, rng, (cfg.height, cfg.width))
 
 
-CASES = [htr_net, htr_net_checkpointed]
+CASES = [htr_checkpointing]
 CPU_CASES = [htr_augment]

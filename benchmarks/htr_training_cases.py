@@ -1,6 +1,5 @@
 """The htr task's whole step and its loader, at the sizes of IAM's pages."""
 
-import copy
 from pathlib import Path
 
 import cv2
@@ -24,8 +23,9 @@ from .htr_cases import CHARACTERS, CLASSES
 from .htr_plain import PlainNet
 from .loaders import assert_same_pixels, loader_case, training_loader
 from .measure import Case
+from .plain_loop import PlainLoop, Start
 from .scripts import ROOT
-from .steps import PlainLoop, Start, StepCase
+from .steps import StepCase
 
 RECIPE = ROOT / "htr/configs/iam_pages.py"
 ALPHABET = [chr(code) for code in range(ord("0"), ord("0") + CLASSES - 1)]
@@ -33,26 +33,27 @@ ALPHABET = [chr(code) for code in range(ord("0"), ord("0") + CLASSES - 1)]
 
 def htr_step(device: torch.device, scratch: Path) -> StepCase:
     """One page of 750 × 750: CTC, Adam and the averaged weights."""
-
-    def plain_loop(start: Start) -> PlainLoop:
-        model, (stack,) = PlainNet(Config().layout, CLASSES), start.batch
-        _load_published_layout(model, start.states["model"])
-        average, images = copy.deepcopy(model.to(device)), stack.images().contiguous()
-
-        def metrics() -> dict[str, Tensor]:
-            logits = model(images.to(device))
-            return {"loss": ctc_losses(logits, stack.targets.to(device), stack.lengths).mean()}
-
-        @torch.no_grad()
-        def update_average() -> None:
-            for mean, parameter in zip(average.parameters(), model.parameters(), strict=True):
-                mean.copy_(0.999 * mean + 0.001 * parameter)
-
-        return PlainLoop(model, torch.optim.Adam(model.parameters(), 0.01), metrics, update_average)
-
     _write_pages(scratch / "pages", 2)
     flags = ["--cfg", RECIPE, "--data", scratch / "pages", "--batch-size", 1]
     return StepCase("htr", flags, plain_loop)
+
+
+def plain_loop(start: Start) -> PlainLoop:
+    model = PlainNet(start.cfg.layout, len(start.states["model"]["output.scale"])).to(start.device)
+    _load_published_layout(model, start.states["model"])
+    average = [parameter.detach().clone() for parameter in model.parameters()]
+    model = start.prepare(model, channels_last=False)
+
+    def metrics(stacks: list[Stack]) -> dict[str, Tensor]:
+        (stack,) = stacks
+        return {"loss": ctc_losses(model(stack.images()), stack.targets, stack.lengths).mean()}
+
+    @torch.no_grad()
+    def update_average() -> None:
+        torch._foreach_lerp_(average, list(model.parameters()), 0.001)
+
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=start.fused)
+    return PlainLoop(model, optimizer, metrics, update_average)
 
 
 def _load_published_layout(plain: PlainNet, ours: dict[str, Tensor]) -> None:
@@ -83,10 +84,11 @@ def _loader_case(scratch: Path, ending: str) -> Case:
         moved = corners + draw_corner_moves(draw.rng, cfg.height, cfg.width, cfg.warp)
         moved = (moved - moved.min(0)) / np.ptp(moved, axis=0) * corners[2]
         page = T.perspective(page, corners.tolist(), moved.tolist(), fill=255)
-        return T.to_tensor(page), torch.tensor([ALPHABET.index(c) + 1 for c in texts[draw.sample]])
+        target = [ALPHABET.index(character) + 1 for character in texts[draw.sample]]
+        return T.pil_to_tensor(page), torch.tensor(target)
 
     def check(expected: list[Tensor], actual: list[Stack]) -> None:
-        assert_same_pixels(expected[0], actual[0].images(), [1], levels=2)
+        assert_same_pixels(expected[0], actual[0].pixels.movedim(3, 1), levels=2)
         assert actual[0].targets.equal(expected[1].flatten())
 
     return loader_case(loader, plain_sample, check)

@@ -1,4 +1,4 @@
-"""A task's training loader on one core, against plain per-sample transforms in float32."""
+"""A task's training loader on one core. Both sides end where ours does: at batches of uint8."""
 
 import importlib
 import os
@@ -72,12 +72,31 @@ def loader_case(
     return Case(plain, ours, check_first_batch, repeats=7)
 
 
-def assert_same_pixels(
-    expected: Tensor, actual: Tensor, std: Sequence[float], levels: float
-) -> None:
-    """Normalised batches differ by at most this many of 255 levels, on average in each sample."""
-    assert actual.shape == expected.shape
-    differences = 255 * max(std) * (actual - expected).abs().flatten(1).mean(1)
+def decoding_case(loader: StepLoader, files: Sequence[str]) -> Case:
+    """An epoch, against decoding each sample's file and dropping the pixels."""
+    batches = list(loader.sampler.micro_batches(0, loader.steps_per_epoch))
+    in_order = [files[sample] for slots in batches for _, _, sample in slots]
+
+    def decode() -> Any:
+        for file in in_order:
+            pixels = cv2.imread(file)
+        return pixels
+
+    def ours() -> Tensor:
+        for ((pixels, _),) in loader.steps(0, loader.steps_per_epoch):
+            last = pixels[-1]
+        return last
+
+    def check(bgr: np.ndarray, rgb: Tensor) -> None:
+        assert any(np.array_equal(each.flip(2), bgr) for each in (rgb, rgb.flip(1)))
+
+    return Case(decode, ours, check, repeats=21)
+
+
+def assert_same_pixels(expected: Tensor, actual: Tensor, levels: float) -> None:
+    """Batches of uint8 differ by at most this many levels, on average in each sample."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    differences = (actual.float() - expected).abs().flatten(1).mean(1)
     assert differences.max() <= levels, differences
 
 

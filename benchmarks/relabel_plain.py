@@ -16,13 +16,13 @@ def pool_densely(maps: Tensor, boxes: Tensor, classes: int) -> Tensor:
     batch, _, _, height, width = maps.shape
     dense = maps.new_zeros(batch, classes, height, width)
     dense.scatter_(1, maps[:, 1].long(), maps[:, 0])
-    cells = boxes * boxes.new_tensor([width, height] * 2) - 0.5
+    cells = torch.stack([boxes[:, ::2] * width, boxes[:, 1::2] * height], dim=2).flatten(1) - 0.5
     regions = torch.cat([torch.arange(batch, device=maps.device)[:, None], cells], 1)
     return roi_align(dense, regions, output_size=1).flatten(1).softmax(1)
 
 
-def training_crop(path: Path, rng: np.random.Generator, size: int = 224) -> tuple[Tensor, Tensor]:
-    """RGB in [0, 1], and its box. It draws from `rng` as ours does, so both make the same crop."""
+def training_crop(path: Path, rng: np.random.Generator, size: int = 224) -> tuple[Tensor, ...]:
+    """uint8 RGB, its light and its box. It draws from `rng` as ours does, to make the same crop."""
     image = Image.open(path).convert("RGB")
     box = random_box(*image.size, 0.08, rng)
     crop = image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
@@ -32,6 +32,4 @@ def training_crop(path: Path, rng: np.random.Generator, size: int = 224) -> tupl
         adjust = (T.adjust_brightness, T.adjust_contrast, T.adjust_saturation)[which]
         crop = adjust(crop, 1 + rng.uniform(-0.4, 0.4))
     light = torch.from_numpy(draw_light(0.1, rng))
-    return T.to_tensor(crop) + light[:, None, None], torch.tensor(box) / torch.tensor(
-        image.size * 2
-    )
+    return T.pil_to_tensor(crop), light, torch.tensor(box) / torch.tensor(image.size * 2)

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import torchvision
-import torchvision.transforms.functional as T
 from torch import Tensor
 
 from common.data import Draw
@@ -19,33 +18,38 @@ from relabel.packing import write_packed_maps
 
 from .loaders import assert_same_pixels, loader_case, photo, training_loader
 from .measure import Case
+from .plain_loop import PlainLoop, Start
 from .relabel_cases import BATCH, CLASSES, random_maps
 from .relabel_plain import pool_densely, training_crop
 from .scripts import ROOT
-from .steps import PlainLoop, Start, StepCase
+from .steps import StepCase
 
 RECIPE = ROOT / "relabel/configs/imagenet_resnet50.py"
 
 
 def relabel_step(device: torch.device, scratch: Path) -> StepCase:
     """ResNet-50 with label pooling, at batch 32 on a CPU and 128 on a GPU."""
-
-    def plain_loop(start: Start) -> PlainLoop:
-        model, batch = torchvision.models.resnet50().to(device), start.batch
-        model.load_state_dict(start.states["model"])
-        images = _images(batch).contiguous()
-
-        def metrics() -> dict[str, Tensor]:
-            logits = model(images.to(device))
-            targets = pool_densely(batch.maps.to(device), batch.boxes.to(device), CLASSES)
-            hits = (logits.topk(5).indices == batch.labels.to(device)[:, None]).float().mean(0)
-            return {"loss": F.cross_entropy(logits, targets), "top1": hits[0], "top5": hits.sum()}
-
-        optimizer = torch.optim.SGD(model.parameters(), 1e-3, 0.9, weight_decay=1e-4, nesterov=True)
-        return PlainLoop(model, optimizer, metrics)
-
     flags = [*_write_images(scratch, CLASSES)[1], "--batch-size"]
     return StepCase("relabel", [*flags, 32 if device.type == "cpu" else 128], plain_loop)
+
+
+def plain_loop(start: Start) -> PlainLoop:
+    classes = len(start.states["model"]["fc.bias"])
+    model = start.prepare(torchvision.models.resnet50(num_classes=classes))
+    model.load_state_dict(start.states["model"])
+    normalize = Normalize(Config.mean, Config.std).to(start.device)
+    pool = start.compile(pool_densely)
+
+    def metrics(batch: Batch) -> dict[str, Tensor]:
+        logits = model(start.laid_out(normalize(batch.pixels + 255 * batch.light[:, None, None])))
+        targets = pool(batch.maps, batch.boxes, classes)
+        hits = (logits.topk(5).indices == batch.labels[:, None]).float().mean(0)
+        return {"loss": F.cross_entropy(logits, targets), "top1": hits[0], "top5": hits.sum()}
+
+    optimizer = torch.optim.SGD(
+        model.parameters(), 1e-3, 0.9, weight_decay=1e-4, nesterov=True, fused=start.fused
+    )
+    return PlainLoop(model, optimizer, metrics)
 
 
 def relabel_loader(device: torch.device, scratch: Path) -> Case:
@@ -55,15 +59,15 @@ def relabel_loader(device: torch.device, scratch: Path) -> Case:
     for sample, maps in enumerate(loader.dataset.maps.read(np.arange(BATCH))):  # type: ignore[attr-defined]
         torch.save(maps.clone(), scratch / f"{sample}.pt")
 
-    def plain_sample(draw: Draw) -> tuple[Tensor, int, Tensor, Tensor]:
-        image, box = training_crop(files.path(draw.sample), draw.rng)
+    def plain_sample(draw: Draw) -> Batch:
+        pixels, light, box = training_crop(files.path(draw.sample), draw.rng)
         maps = torch.load(scratch / f"{draw.sample}.pt", weights_only=True)
-        return T.normalize(image, Config.mean, Config.std), files.labels[draw.sample], box, maps
+        return Batch(pixels, light, files.labels[draw.sample], box, maps)
 
-    def check(expected: list[Tensor], actual: Batch) -> None:
+    def check(expected: Batch, actual: Batch) -> None:
         # Pillow rounds down after each of three colour changes.
-        assert_same_pixels(expected[0], _images(actual), Config.std, levels=3)
-        torch.testing.assert_close(expected[1:], list(actual[2:]), check_dtype=False)
+        assert_same_pixels(expected.pixels, actual.pixels.movedim(3, 1), levels=3)
+        torch.testing.assert_close(expected[1:], actual[1:], check_dtype=False)
 
     return loader_case(loader, plain_sample, check)
 
@@ -89,10 +93,6 @@ def relabel_loader_peer(device: torch.device, scratch: Path) -> Case:
         assert torch.cat([batch.labels for batch in actual]).sort()[0].equal(labels.sort()[0])
 
     return Case(lambda: list(peer), lambda: [step[0] for step in loader.steps(0, 4)], check, 7)
-
-
-def _images(batch: Batch) -> Tensor:
-    return Normalize(Config.mean, Config.std)(batch.pixels + 255 * batch.light[:, None, None])
 
 
 def _write_images(folder: Path, classes: int) -> tuple[LabelledFiles, list[object]]:

@@ -22,12 +22,13 @@ from typing import Any
 import torch
 from tyro.conf import Positional
 
+from common.allocator import keeping_freed_memory
 from common.distributed import pick_device
 from common.errors import require, suggest
 from common.files import write_json
 from common.flags import parse_flags
 from common.logs import log
-from common.options import DeviceName, PrecisionName
+from common.options import CompileMode, DeviceName, PrecisionName
 from common.script import run_script
 
 from .measure import Case, measure
@@ -46,11 +47,15 @@ class Options:
     """Write the rows to this file."""
     device: DeviceName = "auto"
     """Where to compute. auto takes a GPU if there is one."""
-    precision: PrecisionName = "auto"
-    """train.py's flag, for the whole steps. Their baselines stay in float32."""
+    precision: PrecisionName | None = None
+    """train.py's flag, for both sides of the whole steps. By default the recipe's."""
     compile: bool = False
-    """train.py's flag, for the whole steps. Their baselines stay eager."""
-    memory_gb: float = 12
+    """train.py's flag, for both sides of the whole steps."""
+    compile_mode: CompileMode = "default"
+    """train.py's flag, for both sides of the whole steps."""
+    fair: bool = True
+    """With --no-fair, the whole steps' baselines run as the papers' code does: eager float32."""
+    memory_gb: float = 14
     """On a CPU, a case fails if one of its processes asks for more."""
 
 
@@ -71,9 +76,12 @@ def run_case(build: Builder, device: torch.device, options: Options) -> dict[str
     with tempfile.TemporaryDirectory() as scratch:
         case = build(device, Path(scratch))
         if isinstance(case, StepCase):
-            row["flags"] = ["--precision", options.precision] + ["--compile"] * options.compile
-            case = case.start(device, Path(scratch), row["flags"])
-        return row | measure(case, device)
+            flags = ["--precision", options.precision] if options.precision else []
+            flags += ["--compile", "--compile-mode", options.compile_mode] * options.compile
+            row |= {"flags": flags, "fair": options.fair}
+            case = case.start(device, Path(scratch), flags, options.fair)
+        with keeping_freed_memory(large_blocks=not case.saves_memory):  # as `Run` does, for both
+            return row | measure(case, device)
 
 
 def main(options: Options) -> None:

@@ -1,5 +1,7 @@
 """A task's whole training step: its real train.py, against a plain loop."""
 
+import contextlib
+import dataclasses
 import logging
 import multiprocessing
 import runpy
@@ -8,34 +10,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data._utils.pin_memory import pin_memory
 
 import common.run
 from common.logs import log
-from common.seeds import Stream, seed_globals
 from common.workers import to_device
 
 from .measure import Case, synchronize, watch_memory
+from .plain_loop import PlainLoop, PlainSteps, Start, gradient_norm
 
 _ENDLESS = 1_000_000
-
-
-class Start(NamedTuple):
-    """What train.py has before its first step."""
-
-    states: dict[str, dict[str, Tensor]]
-    batch: Any
-
-
-class PlainLoop(NamedTuple):
-    model: nn.Module
-    optimizer: torch.optim.Optimizer
-    metrics: Callable[[], dict[str, Tensor]]
-    """Takes the batch from the CPU through the model. The loss is under "loss"."""
-    after_update: Callable[[], None] = lambda: None
 
 
 @dataclass(frozen=True)
@@ -45,14 +33,12 @@ class StepCase:
     task: str
     flags: Sequence[object]
     plain_loop: Callable[[Start], PlainLoop]
-    repeats: int = 3
-    steps: int = 1
-    """How many make one timed call."""
+    repeats: int = 5
 
-    def start(self, device: torch.device, scratch: Path, more_flags: Sequence[str]) -> Case:
-        steps = self.steps * (1 if device.type == "cpu" else 5)
+    def start(self, device: torch.device, scratch: Path, more: Sequence[str], fair: bool) -> Case:
+        steps = 1 if device.type == "cpu" else 10
         # These do not validate, and log once in each call.
-        flags = [*self.flags, *more_flags, "--device", device.type, "--out", scratch / "run"]
+        flags = [*self.flags, *more, "--device", device.type, "--out", scratch / "run"]
         flags += ["--steps", _ENDLESS, "--checkpoint-every", _ENDLESS, "--log-every", steps]
         flags += ["--workers", 0, "--val-data"]
         context = multiprocessing.get_context("spawn")
@@ -62,7 +48,9 @@ class StepCase:
         process.start()
         other_end.close()
         is_exact = script.recv()
-        plain = _PlainSteps(self.plain_loop(torch.load(arguments[2], weights_only=False)), steps)
+        start = torch.load(arguments[2], weights_only=False)
+        batch = _pinned(start.batch, device)
+        plain = PlainSteps(self.plain_loop, dataclasses.replace(start, batch=batch, fair=fair))
         torch.backends.cudnn.benchmark = True
         plain_peak_mb = watch_memory(device)
 
@@ -81,34 +69,12 @@ class StepCase:
             process.join()  # it writes into the scratch folder as it ends
             return peaks
 
-        return Case(plain, lambda: ask(steps), check, self.repeats, peaks_mb=peaks_mb)
+        sides = (lambda: plain.take(steps), lambda: ask(steps))
+        return Case(*sides, check, self.repeats, peaks_mb=peaks_mb)
 
 
-class _PlainSteps:
-    """Eager float32 steps, which read each metric as soon as it is computed."""
-
-    def __init__(self, loop: PlainLoop, steps: int) -> None:
-        self.loop, self.steps, self.done = loop, steps, 0
-
-    def __call__(self) -> tuple[float, float]:
-        model, optimizer, metrics, after_update = self.loop
-        for _ in range(self.steps):
-            seed_globals(0, Stream.STEP, self.done, 0)
-            optimizer.zero_grad()
-            computed = metrics()
-            values = {name: value.item() for name, value in computed.items()}
-            computed["loss"].backward()
-            if not self.done:
-                self.first = values["loss"], _gradient_norm(model)
-            optimizer.step()
-            after_update()
-            self.done += 1
-        return self.first
-
-
-def _gradient_norm(model: nn.Module) -> float:
-    gradients = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
-    return float(torch.nn.utils.get_total_norm(gradients))
+def _pinned(batch: Any, device: torch.device) -> Any:
+    return pin_memory(batch) if device.type == "cuda" else batch
 
 
 def _serve(task: str, flags: list[str], start_file: Path, orders: Connection) -> None:
@@ -124,19 +90,17 @@ def _serve(task: str, flags: list[str], start_file: Path, orders: Connection) ->
             super().backward(loss)
             if not self.first:
                 scale = self._updater.state_dict().get("scale", 1)
-                self.first = [loss.item(), _gradient_norm(self.networks["model"]) / scale]
+                self.first = [loss.item(), gradient_norm(self.networks["model"]) / scale]
 
         def steps(self, loader: Any) -> Iterator[common.run.Step]:
-            (batch,) = next(loader.steps(0, 1))
-            batch = to_device(batch, torch.device("cpu"))
+            with contextlib.closing(loader.steps(0, 1)) as batches:
+                batch = to_device(next(batches)[0], torch.device("cpu"))
             states = {name: network.state_dict() for name, network in self.networks.items()}
-            torch.save(Start(states, batch), start_file)
-            loader.steps = lambda start, stop: self._repeat(batch)
+            torch.save(Start(self.cfg, self.device, states, batch), start_file)
+            loader.steps = lambda start, stop: self._repeat(_pinned(batch, self.device))
             return super().steps(loader)
 
         def _repeat(self, batch: Any) -> Iterator[list[Any]]:
-            if self.device.type == "cuda":
-                batch = torch.utils.data._utils.pin_memory.pin_memory(batch)
             peak_mb = watch_memory(self.device)
             is_float32 = self._precision.name == "fp32" and self.device.type == "cpu"
             orders.send(is_float32 and not self.cfg.compile)

@@ -40,8 +40,8 @@ def video_clips(device: torch.device, scratch: Path) -> Case:
     def load_plainly(rng: np.random.Generator) -> list[Tensor]:
         video = plain.decode_whole(path)
         drawn = [chances.draw_clip(shape, n, len(video), rng) for c, n in groups for _ in range(c)]
-        cut = (plain.cut_in_float(video, clip, cfg.crop_size) for clip in drawn)
-        return [plain.recolor_in_float(frames, chances, rng) for frames in cut]
+        cut = (plain.cut(video, clip, cfg.crop_size) for clip in drawn)
+        return [plain.recolor(frames, chances, rng) for frames in cut]
 
     def load(rng: np.random.Generator) -> list[np.ndarray]:
         return [clip for group in clips.load(Draw(0, 0, rng))[0]["rgb"] for clip in group]
@@ -50,7 +50,7 @@ def video_clips(device: torch.device, scratch: Path) -> Case:
         for one, other in zip(expected, actual, strict=True):
             for want, got in zip(one, other, strict=True):
                 # The windows lie up to half a pixel apart.
-                assert np.abs(255 * want.movedim(1, 3).numpy() - got).mean() < 8
+                assert np.abs(want.movedim(1, 3).float().numpy() - got).mean() < 8
 
     return Case(
         lambda: [load_plainly(np.random.default_rng(seed)) for seed in range(8)],

@@ -8,6 +8,7 @@ import av
 import numpy as np
 import torch
 import torchvision.transforms.v2.functional as T
+from av.video.reformatter import VideoReformatter
 from torch import Tensor
 
 from common.distributed import sum_in_place, world_size
@@ -53,14 +54,11 @@ class LARC(torch.optim.SGD):
     @torch.no_grad()
     def step(self, closure: Any = None, trust: float = 0.001, decay: float = 1e-4) -> Any:
         for weight in self.param_groups[0]["params"]:
-            if (
-                weight.grad is not None
-                and (size := weight.norm())
-                and (slope := weight.grad.norm())
-            ):
-                weight.grad.add_(weight, alpha=decay).mul_(
-                    trust * size / (slope + decay * size + 1e-8)
-                )
+            if weight.grad is not None:
+                size, slope = weight.norm(), weight.grad.norm()
+                rate = trust * size / (slope + decay * size + 1e-8)
+                adapted = weight.grad.add(weight, alpha=decay) * rate
+                weight.grad.copy_(adapted.where(size * slope > 0, weight.grad))
         return super().step(closure)
 
 
@@ -68,26 +66,28 @@ def decode_whole(path: Path) -> Tensor:
     """uint8 (T, 3, H, W)."""
     with av.open(path) as container:
         container.streams.video[0].codec_context.thread_count = 1
-        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)]
+        convert = VideoReformatter().reformat  # one for all frames, or each builds its own tables
+        frames = [convert(each, format="rgb24").to_ndarray() for each in container.decode(video=0)]
     return torch.from_numpy(np.stack(frames)).movedim(3, 1)
 
 
-def cut_in_float(video: Tensor, clip: Clip, size: int) -> Tensor:
-    frames = T.resize(video[clip.numbers].float() / 255, [clip.short_side])
-    top, left = (round(at * (n - size)) for at, n in zip(clip.place, frames.shape[2:], strict=True))
-    frames = T.crop(frames, top, left, size, size)
+def cut(video: Tensor, clip: Clip, size: int) -> Tensor:
+    """Only the window is scaled, and in uint8, as torchvision advises."""
+    side = round(min(video.shape[2:]) * size / clip.short_side)
+    top, left = (round(at * (n - side)) for at, n in zip(clip.place, video.shape[2:], strict=True))
+    frames = T.resize(T.crop(video, top, left, side, side)[clip.numbers], [size, size])
     return T.horizontal_flip(frames) if clip.flipped else frames
 
 
-def cut_flow_in_float(flow: Tensor, clip: Clip, shape: ClipShape) -> Tensor:
+def cut_flow(flow: Tensor, clip: Clip, shape: ClipShape) -> Tensor:
     """Scaling and mirroring a frame do the same to its motion."""
     clip = clip._replace(numbers=np.minimum(clip.numbers, len(flow) - 1))
     factors = torch.tensor([-1 if clip.flipped else 1, 1]) * clip.short_side / shape.short_side[0]
-    motion = cut_in_float(flow[:, :2], clip, shape.crop_size) - 0.5
-    return (motion * factors[:, None, None] + 0.5).clamp(0, 1)
+    motion = cut(flow, clip, shape.crop_size)[:, :2] - 127.5
+    return (motion * factors[:, None, None] + 127.5).round().clamp(0, 255).byte()
 
 
-def recolor_in_float(frames: Tensor, chances: Augmentation, rng: np.random.Generator) -> Tensor:
+def recolor(frames: Tensor, chances: Augmentation, rng: np.random.Generator) -> Tensor:
     """It draws from `rng` as ours does, so that both make the same clip."""
     if rng.random() < chances.color_jitter:
         changes = [T.adjust_brightness, T.adjust_contrast, T.adjust_saturation, T.adjust_hue]

@@ -1,8 +1,10 @@
 """A training run's options: the defaults, then the recipe, then the flags."""
 
 import argparse
+import contextlib
 import dataclasses
 import inspect
+import json
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -11,8 +13,10 @@ from typing import Any, TypeVar
 from . import slurm
 from .errors import UserError, require
 from .flags import given_flags, parse_flags
+from .logs import log_later
 from .options import CommonConfig, flag
-from .recipes import read_recipe, typed_values
+from .recipes import former_values, read_recipe, typed_values
+from .run_folder import RunFolder
 from .script import run_script
 
 AnyConfig = TypeVar("AnyConfig", bound=CommonConfig)
@@ -45,7 +49,29 @@ def load_config(
         values["out"] = Path("runs", task_folder(config).name, name)
     cfg = config(**values)
     cfg.check_best_metric_set()
-    return cfg
+    former = {name: value for name, value in former_values(recipe).items() if name not in given}
+    return _as_it_started(cfg, former) if former else cfg
+
+
+def _as_it_started(cfg: AnyConfig, former: dict[str, Any]) -> AnyConfig:
+    """A run that began before its recipe was corrected continues with the former values."""
+    assert cfg.out and cfg.cfg
+    folder, started_with = RunFolder(cfg.out), {}
+    with contextlib.suppress(OSError, ValueError, KeyError, UserError):  # resuming names the fault
+        if folder.holds_run() and folder.config.exists():
+            started_with = json.loads(folder.config.read_bytes())["config"]
+        elif folder.holds_run() or cfg.resume not in ("auto", "never"):
+            from .checkpoint import load_checkpoint
+
+            path = folder.last if folder.holds_run() else Path(cfg.resume)
+            started_with = load_checkpoint(path, cfg.TASK)["config"]
+    kept = {name: value for name, value in former.items() if started_with.get(name, ...) == value}
+    for name, value in kept.items():
+        log_later(
+            f"This run keeps the {flag(name)} {value} that it started with. "
+            f"For new runs, its recipe now says {getattr(cfg, name)}."
+        )
+    return dataclasses.replace(cfg, **typed_values(kept, type(cfg), cfg.cfg))
 
 
 def answer_help(config: type[CommonConfig]) -> None:

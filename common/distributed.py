@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import os
+import socket
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,36 +14,30 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import slurm
-from .errors import require
+from .devices import pick_device, require_working
+from .errors import UserError, require
 from .options import DeviceName
-from .ranks import launched_rank, launched_world_size, local_rank, local_world_size
+from .ranks import launched_rank, launched_world_size
 
 Value = TypeVar("Value")
 
 GPU_BACKENDS = "cpu:gloo,cuda:nccl"
 """With gloo beside NCCL, the ranks can agree on things without waiting for the GPU."""
 
-
-def pick_device(name: DeviceName) -> torch.device:
-    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    require(gpus or name != "cuda", "--device cuda: torch sees no GPU here. Use --device cpu.")
-    if not gpus:
-        return torch.device("cpu")
-    if gpus == 1 and slurm.started_by_srun():  # with --gpus-per-task, each sees only its own
-        return torch.device("cuda", 0)
-    require(
-        gpus >= local_world_size(),
-        f"{local_world_size()} processes were started on a machine with {gpus} GPU(s). "
-        f"Use --nproc_per_node={gpus}, or --device cpu.",
-    )
-    torch.cuda.set_device(local_rank())
-    return torch.device("cuda", local_rank())
+# torch 2.14 renames it.
+_gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_is_alone = False
 
 
 @functools.cache
 def shared_store() -> dist.Store:
     """The key-value store in which the ranks meet. Each restart by torchrun gets a clean one."""
     url = slurm.rendezvous_url() if slurm.started_by_srun() else "env://"
+    require(
+        url != "env://" or {"MASTER_ADDR", "MASTER_PORT"} <= set(os.environ),
+        "WORLD_SIZE is set, but the ranks do not know where to meet. Export MASTER_ADDR and "
+        "MASTER_PORT too, or start them with torchrun.",
+    )
     store, _, _ = next(dist.rendezvous(url, launched_rank(), launched_world_size()))
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
@@ -52,33 +47,87 @@ def process_group(
     device_name: DeviceName = "auto", timeout: timedelta = timedelta(minutes=30)
 ) -> Iterator[torch.device]:
     """Join the ranks that torchrun or srun started, if several, and yield this one's device."""
+    require(
+        launched_rank() < launched_world_size(),
+        f"RANK is {launched_rank()}, but WORLD_SIZE is {os.environ.get('WORLD_SIZE', 'not set')}. "
+        "Export both, or start the ranks with torchrun.",
+    )
     device = pick_device(device_name)
+    require_working(device)
     joins = launched_world_size() > 1 and not dist.is_initialized()
     if joins:
         if slurm.started_by_srun() and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # as torchrun does
-        # Imported later, as optimizers do, it would hold on to the group in its default arguments.
-        # gloo's threads would then outlive the group's end, and now and then abort the exit.
-        importlib.import_module("torch.distributed.nn.functional")
-        dist.init_process_group(
-            GPU_BACKENDS if device.type == "cuda" else "gloo",
-            store=dist.PrefixStore("group", shared_store()),
-            rank=launched_rank(),
-            world_size=launched_world_size(),
-            timeout=timeout,
-        )
+        _join(device, timeout)
+        if device.type == "cuda":
+            _connect_gpus(device)
     yield device
     if joins:  # not after an error, when the other ranks may never come
         barrier()
         dist.destroy_process_group()
 
 
+def _join(device: torch.device, timeout: timedelta) -> None:
+    # Imported later, as optimizers do, it would hold on to the group in its default arguments.
+    # gloo's threads would then outlive the group's end, and now and then abort the exit.
+    importlib.import_module("torch.distributed.nn.functional")
+    store = dist.PrefixStore("group", shared_store())
+    try:
+        dist.init_process_group(
+            GPU_BACKENDS if device.type == "cuda" else "gloo",
+            store=store,
+            rank=launched_rank(),
+            world_size=launched_world_size(),
+            timeout=timeout,
+        )
+    except RuntimeError as error:
+        if "Connection refused" not in str(error):
+            raise
+        raise UserError(
+            "The ranks met, but cannot connect to each other. Most often a node's name resolves "
+            "to 127.0.1.1. Set GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME to the interface that "
+            "joins the nodes; `ip route` names it."
+        ) from None
+
+
+def _connect_gpus(device: torch.device) -> None:
+    """NCCL connects at its first use, and its own words for a wrong allocation name no fix."""
+    fix = "Start one task for each GPU, with --ntasks-per-node and --gpus-per-node alike."
+    cards = gather_objects(
+        f"{torch.cuda.get_device_properties(device).uuid} on {socket.gethostname()}"
+    )
+    for later, card in enumerate(cards):
+        require(
+            cards.index(card) == later,
+            f"Ranks {cards.index(card)} and {later} share the GPU {card}. {fix}",
+        )
+    try:
+        sum_in_place(torch.zeros(1, device=device))
+    except RuntimeError as error:
+        raise UserError(
+            f"NCCL cannot connect the GPUs ({' '.join(str(error).split())[-200:]}). Under SLURM, "
+            f"--gpus-per-task may hide them from each other. {fix} Otherwise set "
+            "NCCL_SOCKET_IFNAME, and NCCL_DEBUG=INFO to see more."
+        ) from None
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Inside, this process is rank 0 of one, and the collectives here reach no other."""
+    global _is_alone
+    before, _is_alone = _is_alone, True
+    try:
+        yield
+    finally:
+        _is_alone = before
+
+
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if dist.is_initialized() and not _is_alone else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if dist.is_initialized() and not _is_alone else 1
 
 
 def is_main() -> bool:
@@ -154,9 +203,37 @@ class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         joined = tensor.new_empty(world_size() * len(tensor), *tensor.shape[1:])
-        dist.all_gather(list(joined.chunk(world_size())), tensor.contiguous())
+        _gather_into(joined, tensor.contiguous())
         return joined
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return all_sum(gradient).chunk(world_size())[rank()]
+
+
+class Ballot:
+    """Yes-or-no questions for all ranks. A count arrives a round later, so that nobody waits."""
+
+    def __init__(self) -> None:
+        self._open: tuple[Tensor, Any] | None = None
+
+    def cast(self, *votes: bool, wait: bool = False) -> list[bool]:
+        """For each question, whether any rank said yes in the round before.
+
+        This round counts too if one did, or with `wait`, which must be the same on every rank.
+        """
+        if world_size() == 1:
+            return list(votes)
+        ayes = self._count() or [0] * len(votes)
+        tally = torch.tensor(votes, dtype=torch.int32)
+        self._open = tally, dist.all_reduce(tally, async_op=True)
+        if wait or any(ayes):
+            ayes = [before + now for before, now in zip(ayes, self._count(), strict=True)]
+        return [count > 0 for count in ayes]
+
+    def _count(self) -> list[int]:
+        if not self._open:
+            return []
+        (tally, work), self._open = self._open, None
+        work.wait()
+        return tally.tolist()

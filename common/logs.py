@@ -12,6 +12,7 @@ from .ranks import launched_rank
 log = logging.getLogger("vision_recipes")
 log.setLevel(logging.INFO)
 log.addFilter(lambda record: launched_rank() == 0)
+_for_later: list[str] = []
 
 
 class _Formatter(logging.Formatter):
@@ -48,7 +49,14 @@ def log_to_file(path: Path) -> logging.Handler:
     handler = _LogFile(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Formatter("%(asctime)s  %(message)s", "%Y-%m-%d %H:%M:%S"))
     log.addHandler(handler)
+    while _for_later:
+        log.info(_for_later.pop(0))
     return handler
+
+
+def log_later(message: str) -> None:
+    """Log once a file is open, for what is known before the run and belongs in its log."""
+    _for_later.append(message)
 
 
 def stop_logging_to(handler: logging.Handler) -> None:

@@ -10,6 +10,7 @@ from .results import name_sets
 
 DeviceName = Literal["auto", "cpu", "cuda"]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 
 def flag(name: str) -> str:
@@ -38,7 +39,7 @@ class CommonConfig:
         {"cfg", "demo", "data", "val_data", "out", "resume", "force"}  # where things lie
         | {"log_every", "validate_every", "checkpoint_every", "checkpoint_minutes", "keep_every"}
         | {"max_steps", "accumulate", "workers", "device", "compile", "deterministic"}
-        | {"profile", "wandb"}
+        | {"profile", "wandb", "compile_mode", "exchange_precision"}
     )
     """The options that a resume may change."""
     STARTING_FILES: ClassVar[tuple[str, ...]] = ("init",)
@@ -91,14 +92,18 @@ class CommonConfig:
     """Where to compute. auto takes a GPU if there is one."""
     precision: PrecisionName = "auto"
     """auto is bf16 where the GPU has it, fp16 on older GPUs, and fp32 on a CPU."""
+    exchange_precision: Literal["fp32", "bf16"] = "fp32"
+    """How gradients travel between the ranks. bf16 halves the bytes, for slow links."""
     compile: bool = False
-    """Compile the network with torch.compile."""
+    """Compile the networks and the losses with torch.compile."""
+    compile_mode: CompileMode = "default"
+    """torch.compile's mode. reduce-overhead replays CUDA graphs, which suits small batches."""
     profile: bool = False
     """Trace a few early steps into trace.json, and print where their time goes."""
     deterministic: bool = False
     """Trade GPU speed for exact repeats. CPU runs always repeat."""
     workers: int | None = None
-    """Loader processes for each rank. By default its spare cores, up to 8."""
+    """Loader processes for each rank. By default its spare cores."""
 
     init: Path | None = None
     """Start from these weights, ours or the authors'."""
@@ -119,6 +124,11 @@ class CommonConfig:
             0 <= self.val_fraction < 1,
             f"--val-fraction is a share from 0 to below 1, such as 0.1, not {self.val_fraction}.",
         )
+        require(
+            not (self.uses_cuda_graphs and self.accumulate > 1),
+            f"--compile-mode {self.compile_mode} replays CUDA graphs, which overwrite the "
+            "gradients that --accumulate sums. Use max-autotune-no-cudagraphs instead.",
+        )
         metric = self.best_metric.rpartition("/")[2]
         require(
             metric in self.METRICS,
@@ -129,6 +139,10 @@ class CommonConfig:
     @property
     def validates(self) -> bool:
         return bool(self.val_data or self.val_fraction)
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return self.compile and self.compile_mode in ("reduce-overhead", "max-autotune")
 
     @property
     def saves_memory(self) -> bool:
@@ -161,7 +175,7 @@ class InferenceOptions:
     batch_size: int = 64
     """Samples in one pass, on each rank."""
     workers: int | None = None
-    """Loader processes for each rank. By default its spare cores, up to 8."""
+    """Loader processes for each rank. By default its spare cores."""
     device: DeviceName = "auto"
     """Where to compute. auto takes a GPU if there is one."""
 

@@ -26,8 +26,18 @@ def local_world_size() -> int:
     return _variable("LOCAL_WORLD_SIZE", 1)
 
 
+def may_see_only_its_own_gpu() -> bool:
+    """srun or a user's script may give each process its own GPU, as device 0. torchrun does not."""
+    return slurm.started_by_srun() or "LOCAL_WORLD_SIZE" not in os.environ
+
+
 def cores_per_rank() -> int:
-    if slurm.started_by_srun() and (given := os.environ.get("SLURM_CPUS_PER_TASK")):
-        return int(given)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, (cores or 1) // local_world_size())
+    cores = cores or 1
+    # Without cgroups, a job sees the node's other cores too.
+    of_job = int(os.environ.get("SLURM_CPUS_ON_NODE", cores))
+    if not slurm.started_by_srun():
+        return max(1, min(cores, of_job) // local_world_size())
+    if given := os.environ.get("SLURM_CPUS_PER_TASK"):
+        return int(given)
+    return max(1, min(cores, of_job // local_world_size()))  # srun may bind a task to its share

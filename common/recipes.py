@@ -14,6 +14,19 @@ from .errors import UserError, require, suggest
 
 def read_recipe(path: Path, config: type, _above: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
     """The typed values that a recipe and its bases set: a dictionary each, the deepest first."""
+    return [typed_values(_public(names), config, file) for file, names in _run_layers(path, _above)]
+
+
+def former_values(path: Path) -> dict[str, Any]:
+    """What a corrected recipe said before: its `_formerly`, less the options that are set above."""
+    former: dict[str, Any] = {}
+    for _, names in _run_layers(path):
+        former = {name: value for name, value in former.items() if name not in names}
+        former |= names.get("_formerly", {})
+    return former
+
+
+def _run_layers(path: Path, _above: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Any]]]:
     named_by = f" (the base of {_above[-1]})" if _above else ""
     require(
         path.is_file(),
@@ -26,13 +39,13 @@ def read_recipe(path: Path, config: type, _above: tuple[Path, ...] = ()) -> list
     assignments = _run(path)
     base = assignments.pop("base", None)
     require(isinstance(base, str | Path | None), f"{path}: `base` must be a file's name.")
-    layers = read_recipe(path.parent / base, config, (*_above, path)) if base else []
-    return [*layers, typed_values(assignments, config, path)]
+    layers = _run_layers(path.parent / base, (*_above, path)) if base else []
+    return [*layers, (path, assignments)]
 
 
 def _run(path: Path) -> dict[str, Any]:
     try:
-        names = runpy.run_path(str(path))
+        return runpy.run_path(str(path))
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         lines = [frame.lineno for frame in frames if frame.filename == str(path)]
@@ -41,6 +54,9 @@ def _run(path: Path) -> dict[str, Any]:
             f"{path}, line {line}: {getattr(error, 'msg', error)}. A recipe is Python "
             'assignments, such as batch_size = 512 or data = "faces/train", saved as UTF-8.'
         ) from None
+
+
+def _public(names: dict[str, Any]) -> dict[str, Any]:
     return {
         name: value
         for name, value in names.items()

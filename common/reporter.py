@@ -12,7 +12,7 @@ import torch
 from . import launcher
 from .cache import is_cached
 from .config import task_folder
-from .distributed import is_main, world_size
+from .distributed import gather_objects, is_main, world_size
 from .errors import UserError
 from .history import History
 from .logs import log, log_to_console, log_to_file, stop_logging_to
@@ -20,14 +20,18 @@ from .options import CommonConfig
 from .precision import Precision
 from .progress import TrainingProgress
 from .provenance import record_provenance
+from .ranks import cores_per_rank
 from .recipes import plain_values
 from .results import format_metrics, mean_over_sets
 from .run_folder import RunFolder, Status
 from .scores import Scores
 from .script import describe_error, is_first_to_fail
 from .wandb_board import WandbBoard, require_wandb
+from .workers import default_workers
 
 _SECONDS_BETWEEN_DRAWINGS = 300
+_STARVING = 0.15
+_MORE_CORES = "Give each GPU 8 cores or more (sbatch --cpus-per-gpu 8), and leave --workers unset."
 
 
 class Reporter:
@@ -37,7 +41,7 @@ class Reporter:
         self.unreadable: set[int] = set()
         self._stack = contextlib.ExitStack()
         self._history: History | None = None
-        self._owns_summary = False
+        self._owns_summary = self._watches_loading = self._has_logged = False
 
     def __enter__(self) -> Self:
         log_to_console()
@@ -79,6 +83,14 @@ class Reporter:
             f"{cfg.accumulate} micro-batch(es) of {cfg.batch_size // cfg.accumulate}, "
             f"{cfg.batch_size // cfg.accumulate // world_size()} on each rank."
         )
+        cores = cores_per_rank()
+        workers = default_workers(device) if cfg.workers is None else cfg.workers
+        log.info(f"Each rank has {cores} core(s) and {workers} loader worker(s).")
+        self._watches_loading = device.type == "cuda"
+        if self._watches_loading and not workers:
+            log.warning(f"Without loader workers, the GPUs wait for every batch. {_MORE_CORES}")
+        if cfg.compile_mode != "default" and not cfg.compile:
+            log.warning(f"--compile-mode {cfg.compile_mode} has no effect without --compile.")
         if not cfg.validates:
             log.info("With no --val-data or --val-fraction, nothing is validated: no best.pt.")
         if resumed_from:
@@ -103,7 +115,19 @@ class Reporter:
             self._history.show(self.step, "speed", progress.speed())
         position = f"step {self.step}/{self._total_steps}  epoch {self._epoch()}"
         log.info(f"{position}  {format_metrics(metrics)}  ({progress.describe()})")
+        if self._watches_loading and self._has_logged:  # the first window starts the workers
+            self._warn_of_starving(progress.speed()["data_wait"])
+        self._has_logged = True
         progress.start_window()
+
+    def _warn_of_starving(self, share: float) -> None:
+        shares = gather_objects(share)  # all ranks wait for the slowest
+        if (worst := max(shares)) > _STARVING:
+            self._watches_loading = False
+            log.warning(
+                f"The GPUs wait for data: rank {shares.index(worst)} spent {worst:.0%} of its time "
+                f"on it. {_MORE_CORES} If they have that, copy the data to each node's own disk."
+            )
 
     def validation(self, metrics: Mapping[str, float]) -> bool:
         """Record a validation, and return whether it is the best so far."""

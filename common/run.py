@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, ParamSpec, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -17,10 +17,11 @@ from .allocator import freezing_live_objects, keeping_freed_memory
 from .checkpointer import Checkpointer
 from .data import StepLoader, TrainingSet
 from .errors import UserError, require
+from .exchange import Exchange
 from .logs import log
 from .meters import Averager
 from .options import CommonConfig
-from .precision import Precision, choose_algorithms, use_channels_last
+from .precision import Precision, choose_algorithms, synchronise_batch_norm, use_channels_last
 from .profiling import StepProfiler
 from .progress import TrainingProgress
 from .reporter import Reporter
@@ -30,9 +31,11 @@ from .scores import Scores
 from .seeds import Stream, seed_globals
 from .shards import Stateful, is_sharded
 from .stopping import catch_stop_signals
-from .updates import Updater
+from .updates import Updater, replicated_parameters
 
 Network = TypeVar("Network", bound=nn.Module)
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Run:
         assert cfg.out is not None
         self.cfg, self.folder = cfg, RunFolder(cfg.out)
         self.scores = Scores(cfg.best_metric, cfg.METRICS[cfg.best_metric.rpartition("/")[2]])
-        self._averager = Averager()
+        self._averager, self._ballot = Averager(), distributed.Ballot()
         self._status: Status = "running"
 
     def __enter__(self) -> Self:
@@ -73,7 +76,12 @@ class Run:
                 stack.enter_context(keeping_freed_memory(large_blocks=not cfg.saves_memory))
             choose_algorithms(self.device, cfg.deterministic)
             self._precision = Precision(cfg.precision, self.device)
-            self._updater = Updater(self._precision, cfg.accumulate)
+            self._exchange = None
+            if distributed.world_size() > 1:
+                half = cfg.exchange_precision == "bf16"
+                self._exchange = Exchange(self._replicated, self.device, cfg.accumulate, half)
+                stack.callback(self._exchange.close)
+            self._updater = Updater(self._precision, cfg.accumulate, self._exchange)
 
             self._reporter = stack.enter_context(Reporter(cfg, self.folder, self.scores))
             self._checkpointer = Checkpointer(cfg, self.folder)
@@ -128,7 +136,7 @@ class Run:
         """Put a network on the device, equal on all ranks, and compile it if that was asked."""
         if sync_bn and distributed.world_size() > 1:
             if self.device.type == "cuda":
-                model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+                model = cast(Network, synchronise_batch_norm(model))
             else:
                 log.info("Synchronised BN needs GPUs, so each rank keeps its own statistics.")
         model.to(self.device)
@@ -139,8 +147,16 @@ class Run:
         if self.cfg.compile:
             # Without a frame around it, torch 2.11 does not trace an nn.Sequential.
             with torch._dynamo.config.patch(wrap_top_frame=True):
-                model.compile()  # in place, so the state dict keeps its names
+                model.compile(**self._compile_options)  # in place: the state dict keeps its names
         return model
+
+    def compile(self, loss: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+        """A function to call in place of a loss or its module: compiled, if --compile asks."""
+        return torch.compile(loss, **self._compile_options) if self.cfg.compile else loss
+
+    @property
+    def _compile_options(self) -> dict[str, Any]:
+        return {} if self.cfg.compile_mode == "default" else {"mode": self.cfg.compile_mode}
 
     def restore(self, *, model: nn.Module, **parts: Stateful) -> None:
         """Put these parts into every checkpoint, and load them if the run is resumed."""
@@ -208,19 +224,20 @@ class Run:
             done = index + 1
             validates = done % (cfg.validate_every or per_epoch) == 0 or done == total
             self._validation = {}
-            seed_globals(cfg.seed, Stream.STEP, index, distributed.rank())
+            self._begin_step(index)
             yield Step(index, index // per_epoch, cfg.validates and validates, micro_batches)
 
             self.step = self._reporter.step = done
             progress.advance()
             profiler.reach(done)
-            interrupted, overdue = self._agree()
+            logs = done == stop or bool(self._validation) or done % cfg.log_every == 0
+            due = done % (cfg.checkpoint_every or per_epoch) == 0 or self._is_snapshot()
+            interrupted, overdue = self._agree(wait=logs or due)
             ends = interrupted or done == stop
-            if ends or self._validation or done % cfg.log_every == 0:
+            if logs or interrupted:
                 self._require_finite_losses()
                 self._reporter.training(self._averager.result(), progress)
             improved = bool(self._validation) and self._reporter.validation(self._validation)
-            due = done % (cfg.checkpoint_every or per_epoch) == 0 or self._is_snapshot()
             if ends or due or overdue or improved:
                 self._save()
             if interrupted:
@@ -235,16 +252,29 @@ class Run:
         self._status = "finished" if self.step >= total else cut_short
         self._reporter.end(self._status)
 
-    def _agree(self) -> tuple[bool, bool]:
-        """Whether to stop, and whether the clock asks for a checkpoint: on any rank, so on all."""
+    def _begin_step(self, index: int) -> None:
+        seed_globals(self.cfg.seed, Stream.STEP, index, distributed.rank())
+        if self._exchange:
+            self._exchange.begin_step()
+        if self.cfg.uses_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+
+    def _replicated(self) -> list[Tensor]:
+        return replicated_parameters(self._checkpointer.parts.values())
+
+    def _agree(self, wait: bool) -> tuple[bool, bool]:
+        """Whether to stop, and whether the clock asks for a checkpoint: on any rank, so on all.
+
+        The answer is a step late, unless the ranks are about to wait for each other anyway.
+        """
         self._checkpointer.check()
         asked = self._stop_request.received or launcher.asks_to_stop()
         overdue = time.monotonic() - self._saved_at >= 60 * self.cfg.checkpoint_minutes
-        votes = [asked, overdue, bool(self._loader.unreported)]
-        stops, saves, failed = distributed.sum_in_place(torch.tensor(votes).int()).tolist()
+        votes = (asked, overdue, bool(self._loader.unreported))
+        stops, saves, failed = self._ballot.cast(*votes, wait=wait)
         if failed:
             self._loader.report_unreadable()
-        return bool(stops), bool(saves)
+        return stops, saves
 
     def _require_finite_losses(self) -> None:
         if self._updater.losses_were_finite():

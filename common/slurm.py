@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import subprocess
+from pathlib import Path
 
 from .errors import require
 
@@ -15,12 +16,43 @@ def job_name() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
+def has_gpus() -> bool:
+    """Whether this job asked for GPUs, or was given some."""
+    if not (job := job_name()):
+        return False
+    asked = ("GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "GPUS_ON_NODE")
+    counts = {os.environ.get(f"SLURM_{name}", "0").rpartition(":")[2] for name in asked}
+    if counts != {"0"} or "SLURM_JOB_GPUS" in os.environ:
+        return True
+    # Of --gres, salloc's shell on a login node has no variable.
+    fields = {} if "SLURMD_NODENAME" in os.environ else _fields("job", job)
+    return bool(re.search(r"\bgpu\b(?!:0)", fields.get("TresPerNode", "")))
+
+
 def started_by_srun() -> bool:
     """Whether srun started this process as one of several, with no torchrun between.
 
     SLURM_NTASKS would not do: a batch script has it too, though it is one process.
     """
-    return "RANK" not in os.environ and int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) > 1
+    variables, tasks = os.environ, os.environ.get("SLURM_STEP_NUM_TASKS", "1")
+    if int(tasks) == 1 or "TORCHELASTIC_RUN_ID" in variables or _is_in_a_terminal():
+        return False
+    # A user's script may have copied srun's numbers under torchrun's names.
+    task = variables.get("SLURM_PROCID")
+    return (variables.get("RANK", task), variables.get("WORLD_SIZE", tasks)) == (task, tasks)
+
+
+def _is_in_a_terminal() -> bool:
+    """Below `srun -n 4 --pty bash`, whose other tasks never run our script.
+
+    An srun from that shell hands the variable down, but its tasks have no terminal.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    with contextlib.suppress(OSError, KeyError):
+        task = Path("/proc", os.environ["SLURM_TASK_PID"], "stat").read_text()
+        return task.rpartition(")")[2].split()[4] != "0"
+    return True
 
 
 def task_variables() -> dict[str, str]:

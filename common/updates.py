@@ -1,13 +1,16 @@
 """From a loss to new weights: accumulation, the exchange of gradients, and overflow."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import Optimizer
 
 from .distributed import sum_in_place, world_size
+from .exchange import Exchange
 from .precision import Precision
 from .shards import is_sharded
 
@@ -15,9 +18,7 @@ from .shards import is_sharded
 def average_gradients(parameters: Iterable[Tensor]) -> None:
     """Replace each gradient with its mean over the ranks, in one flat all-reduce.
 
-    DistributedDataParallel regroups its sums after the first step, so from three ranks up a
-    resumed run differs in the last bits. One flat sum has the same order at every step, needs no
-    wrapper, and lets a step pass through the network as often as it likes.
+    It needs no preparation, but it holds up the host and overlaps nothing, as `Exchange` does.
     """
     if world_size() == 1:
         return
@@ -27,7 +28,8 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
             replicated.append(parameter)
         elif parameter.grad is not None:  # it already sums what every rank's loss contributed
             parameter.grad.div_(world_size())
-
+    if not replicated:
+        return
     # A branch may run on some ranks only. What no rank used keeps no gradient.
     users = sum_in_place(torch.tensor([p.grad is not None for p in replicated], dtype=torch.int32))
     gradients = []
@@ -45,28 +47,41 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
 class Updater:
     """Sums gradients over a step's micro-batches, then applies their mean over all ranks."""
 
-    def __init__(self, precision: Precision, accumulate: int = 1) -> None:
-        self._accumulate = accumulate
+    def __init__(
+        self, precision: Precision, accumulate: int = 1, exchange: Exchange | None = None
+    ) -> None:
+        self._accumulate, self._exchange = accumulate, exchange
         self._scaler = torch.amp.GradScaler(precision.device.type, enabled=precision.name == "fp16")
         self._all_finite = torch.ones((), dtype=torch.bool, device=precision.device)
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of one micro-batch's mean loss."""
         self._all_finite &= loss.detach().isfinite().all()
-        self._scaler.scale(loss / self._accumulate).backward()
+        scaled = self._scaler.scale(loss / self._accumulate)
+        if self._exchange:
+            self._exchange.backward(scaled)
+        else:
+            scaled.backward()
 
     def update(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
         """Take the step and clear the gradients. An fp16 overflow skips it, on all ranks."""
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        if self._scaler.is_enabled():
-            _share_overflow(parameters)
-        average_gradients(parameters)
-        self._scaler.unscale_(optimizer)  # a fused kernel could, but LARC reads gradients first
-        if clip_norm is not None:
-            torch.nn.utils.clip_grad_norm_([p for p in parameters if not is_sharded(p)], clip_norm)
-        self._scaler.step(optimizer)
-        self._scaler.update()
-        optimizer.zero_grad()
+        parameters = parameters_of(optimizer)
+        with self._averaged(parameters):
+            if self._scaler.is_enabled():
+                _share_overflow(parameters)
+            self._scaler.unscale_(optimizer)  # a fused kernel could, but LARC reads gradients first
+            if clip_norm is not None:
+                clip_grad_norm_([p for p in parameters if not is_sharded(p)], clip_norm)
+            self._scaler.step(optimizer)
+            self._scaler.update()
+            optimizer.zero_grad()
+
+    @contextlib.contextmanager
+    def _averaged(self, parameters: list[Tensor]) -> Iterator[None]:
+        with self._exchange.averaged() if self._exchange else contextlib.nullcontext():
+            done = set(map(id, self._exchange.parameters)) if self._exchange else set()
+            average_gradients(p for p in parameters if p.requires_grad and id(p) not in done)
+            yield
 
     def losses_were_finite(self) -> bool:
         """Whether all losses so far were, on all ranks. It waits for the device."""
@@ -80,10 +95,27 @@ class Updater:
             self._scaler.load_state_dict(state)
 
 
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def replicated_parameters(parts: Iterable[object]) -> list[Tensor]:
+    """What every rank trains a copy of, in the order of the networks among `parts`."""
+    parts = list(parts)
+    of_networks = [p for part in parts if isinstance(part, nn.Module) for p in part.parameters()]
+    optimized = [p for part in parts if isinstance(part, Optimizer) for p in parameters_of(part)]
+    trained = {id(p) for p in optimized or of_networks if p.requires_grad and not is_sharded(p)}
+    return list({id(p): p for p in (*of_networks, *optimized) if id(p) in trained}.values())
+
+
 def _share_overflow(parameters: list[Tensor]) -> None:
-    """Let an overflow in one rank's shard spoil a gradient that all ranks are about to sum."""
-    shards = [p.grad for p in parameters if p.grad is not None and is_sharded(p)]
-    shared = [p.grad for p in parameters if p.grad is not None and not is_sharded(p)]
-    if shards and shared:
-        for shard in shards:
-            shared[0] += 0 * (shard._values() if shard.is_sparse else shard).sum()
+    """Let an overflow in one rank's shard spoil a gradient on every rank."""
+    if world_size() == 1 or not any(map(is_sharded, parameters)):
+        return
+    values = {p: g._values() if g.is_sparse else g for p in parameters if (g := p.grad) is not None}
+    zero_or_nan = torch.zeros((), device=parameters[0].device)
+    for shard in filter(is_sharded, values):
+        zero_or_nan += 0 * values[shard].sum()
+    sum_in_place(zero_or_nan)
+    if values:
+        next(iter(values.values())).add_(zero_or_nan)

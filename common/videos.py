@@ -204,7 +204,7 @@ class _Converter:
             scale = self._short_side / min(frame.width, frame.height) if self._short_side else 1
             self._size = round(frame.width * scale), round(frame.height * scale)
             self._quarter_turns = round(frame.rotation / 90)
-        pixels = self._reformatter.reformat(frame, *self._size, "rgb24").to_ndarray()
+        pixels = self._reformatter.reformat(frame, *self._size, "rgb24", threads=1).to_ndarray()
         return np.ascontiguousarray(np.rot90(pixels, self._quarter_turns))
 
 

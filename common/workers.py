@@ -6,9 +6,10 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sized
 from typing import Any
 
+import cv2
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -20,7 +21,7 @@ from .stopping import STOP_SIGNALS
 
 def default_workers(device: torch.device) -> int:
     """On a CPU the network needs the cores; beside a GPU all but one are spare."""
-    return min(8, cores_per_rank() - 1 if device.type == "cuda" else cores_per_rank() // 4)
+    return cores_per_rank() - 1 if device.type == "cuda" else cores_per_rank() // 4
 
 
 def load_in_workers(
@@ -28,6 +29,8 @@ def load_in_workers(
 ) -> Generator[Any, None, None]:
     """Yield `load(key)` for each key, in order, computed ahead of time by worker processes."""
     workers = default_workers(device) if workers is None else workers
+    if isinstance(keys, Sized):
+        workers = min(workers, len(keys))
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loaded = iter(
@@ -106,5 +109,7 @@ def _start_worker(_: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     gc.freeze()  # or a full collection would copy every page that it shares with its rank
-    if "cv2" in sys.modules:
-        sys.modules["cv2"].setNumThreads(0)
+    # The workers are the threads. By default, each decoder starts one for each core of the node.
+    cv2.setNumThreads(0)
+    if avif := sys.modules.get("PIL.AvifImagePlugin"):
+        avif.DEFAULT_MAX_THREADS = 1  # type: ignore[attr-defined]

@@ -19,18 +19,27 @@ class GroupedConv(nn.Conv2d):
         super().__init__(inputs, outputs, kernel, padding=kernel // 2, groups=groups)
 
     def forward(self, features: Tensor) -> Tensor:
-        if self.training and is_eager_cpu(features):
+        if _is_plain_case(self, features) and self.bias is not None:
             return _SlicedBackward.apply(features, self.weight, self.bias, self.groups)
         return super().forward(features)
 
 
 class DepthwiseConv(nn.Conv2d):
-    """Stride 1 and no bias; keeps the size of its input. It pays from 5 × 5 on."""
+    """It pays from 5 × 5 on."""
 
     def forward(self, features: Tensor) -> Tensor:
-        if self.training and is_eager_cpu(features):
+        is_depthwise = self.groups == self.in_channels == self.out_channels
+        if _is_plain_case(self, features) and is_depthwise and self.bias is None:
             return _ConvolvedBackward.apply(features, self.weight)
         return super().forward(features)
+
+
+def _is_plain_case(conv: nn.Conv2d, features: Tensor) -> bool:
+    """The gradients below are written for an odd, square kernel that keeps the size."""
+    reach = conv.kernel_size[0] // 2
+    geometry = (conv.kernel_size, conv.padding, conv.stride, conv.dilation, conv.padding_mode)
+    is_plain = geometry == ((2 * reach + 1,) * 2, (reach, reach), (1, 1), (1, 1), "zeros")
+    return is_plain and conv.training and features.ndim == 4 and is_eager_cpu(features)
 
 
 class _ConvolvedBackward(torch.autograd.Function):

@@ -15,7 +15,6 @@ from common.weights import load_exactly, load_matching
 
 from . import published
 from .backbones import build_backbone, timm_name
-from .independence import IndependenceLoss
 from .networks import MultiAttentionNetwork, Network, PlainClassifier, Trunk
 from .options import Config
 
@@ -29,14 +28,11 @@ def build_network(cfg: Config) -> Network:
         return PlainClassifier(backbone, cfg.classes, cfg.dropout)
     if cfg.network == "trunk":
         return Trunk(backbone, cfg.feature_layer, cfg.classes)
-    layers = (cfg.feature_layer, cfg.attention_layer)
-    model = MultiAttentionNetwork(
-        backbone, *layers, cfg.maps, cfg.classes, cfg.dropout, cfg.map_dropout
+    return MultiAttentionNetwork(
+        backbone,
+        *(cfg.feature_layer, cfg.attention_layer, cfg.maps, cfg.classes),
+        *(cfg.dropout, cfg.map_dropout, cfg.alpha, cfg.class_margins, cfg.centre_margin),
     )
-    model.independence = IndependenceLoss(
-        cfg.maps, backbone.channels(layers[0]), cfg.alpha, cfg.class_margins, cfg.centre_margin
-    )
-    return model
 
 
 def build_normalize() -> Normalize:

@@ -35,6 +35,9 @@ class MultiAttentionNetwork(nn.Module):
         classes: int = 2,
         dropout: float = 0.5,
         map_dropout: float = 0.25,
+        alpha: float = 0.05,
+        class_margins: tuple[float, float] = (0.2, -0.8),
+        centre_margin: float = 0.8,
     ) -> None:
         super().__init__()
         self.backbone, self.taps = backbone, (feature_layer, attention_layer, "final")
@@ -53,7 +56,7 @@ class MultiAttentionNetwork(nn.Module):
         self.classifier = nn.Sequential(
             nn.Linear(2 * HIDDEN, HIDDEN), nn.Hardswish(), nn.Linear(HIDDEN, classes)
         )
-        self.independence = IndependenceLoss(maps, channels)
+        self.independence = IndependenceLoss(maps, channels, alpha, class_margins, centre_margin)
 
     def forward(self, images: Tensor, details: bool = False) -> Tensor | Details:
         """RGB in [-1, 1] to logits, or to the `Details` that the losses and pictures need."""

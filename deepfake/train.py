@@ -17,8 +17,12 @@ if __name__ == "__main__":
     answer_help(Config)  # before the slow imports
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from common import schedules
 from common.inference import Inference
@@ -27,14 +31,14 @@ from common.results import join_sets, name_sets
 from common.run import Run
 from common.script import run_script
 
+from . import agda
 from .augmentation import Augmentation
 from .catalogue import Catalogue
 from .dataset import EvaluationFrames, TrainingFrames, class_names, refuse_shared_videos
 from .demo import demo_data
 from .freezing import freeze
-from .losses import loss_terms
 from .model import build_network, build_normalize, init_network
-from .networks import MultiAttentionNetwork
+from .networks import MultiAttentionNetwork, Network
 from .scoring import score
 from .selection import Selection
 
@@ -66,13 +70,7 @@ def train(cfg: Config) -> None:
 
         normalize = build_normalize().to(run.device)
         inference = Inference(run.device, 32, cfg.workers, cfg.skip_unreadable)
-        agda = cfg.agda if cfg.augmented_weight else None
-        weights = {
-            "class_loss": cfg.class_weight,
-            "independence_loss": cfg.independence_weight,
-            "augmented_loss": cfg.augmented_weight,
-            "match_loss": cfg.match_weight,
-        }
+        training_loss = TrainingLoss(model, cfg, run.compile)
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
@@ -81,8 +79,7 @@ def train(cfg: Config) -> None:
                 run.log(alpha=model.independence.alpha)
             for pixels, labels in step.micro_batches():
                 with run.autocast():
-                    terms, logits = loss_terms(model, normalize(pixels), labels, agda)
-                loss = torch.stack([weights[name] * term for name, term in terms.items()]).sum()
+                    loss, terms, logits = training_loss(normalize(pixels), labels)
                 run.backward(loss)
                 run.log(loss=loss, **terms, accuracy=(logits.argmax(1) == labels).float().mean())
             run.update(optimizer)
@@ -92,6 +89,37 @@ def train(cfg: Config) -> None:
                 with run.evaluating(model):
                     scored = {n: score(model, s, inference) for n, s in validation_sets.items()}
                 run.report(join_sets({name: one.summary() for name, one in scored.items()}))
+
+
+class TrainingLoss:
+    """Gives the weighted loss, its terms for the log, and the logits."""
+
+    def __init__(self, model: Network, cfg: Config, compiled: Callable[[Any], Any]) -> None:
+        self.model, self.cfg = model, cfg
+        self.cross_entropy, self.match_loss = compiled(F.cross_entropy), compiled(agda.match_loss)
+        if isinstance(model, MultiAttentionNetwork):
+            self.independence = compiled(model.independence)
+
+    def __call__(self, images: Tensor, labels: Tensor) -> tuple[Tensor, dict[str, Tensor], Tensor]:
+        model, cfg = self.model, self.cfg
+        if not isinstance(model, MultiAttentionNetwork):
+            class_loss = self.cross_entropy(logits := model(images), labels)
+            return cfg.class_weight * class_loss, {"class_loss": class_loss}, logits
+
+        first = model(images, details=True)
+        class_loss = self.cross_entropy(first.logits, labels)
+        independence_loss = self.independence(first.regional, labels)
+        loss = cfg.class_weight * class_loss + cfg.independence_weight * independence_loss
+        terms = {"class_loss": class_loss, "independence_loss": independence_loss}
+        if cfg.augmented_weight:
+            degraded, drawn = agda.augment(images, first.attention, cfg.agda)
+            second = model(degraded, details=True)
+            model.independence.move_centres(second.regional.detach(), labels)
+            augmented_loss = self.cross_entropy(second.logits, labels)
+            match_loss = self.match_loss(first.regional, second.regional, drawn)
+            loss = loss + cfg.augmented_weight * augmented_loss + cfg.match_weight * match_loss
+            terms |= {"augmented_loss": augmented_loss, "match_loss": match_loss}
+        return loss, terms, first.logits
 
 
 def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:

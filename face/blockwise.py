@@ -1,16 +1,22 @@
 """Comparing embeddings with the classes that are not theirs, one block of classes at a time.
 
 Any margin goes through autograd, and each block is computed again in the backward pass. The
-margins that we ship take a faster road with the derivative written out.
+margins that we ship take a faster road with the derivative written out, as long as a probe finds
+that it gives what `heads.py` says.
 """
 
+import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from common.distributed import alone
+from common.logs import log
 
 from .heads import CurricularFace, Margin
 
@@ -29,15 +35,18 @@ def compare_with_others(
     true_cosine: Tensor,
     norms: Tensor,
     block_size: int | None = None,
+    by_hand: bool | None = None,
 ) -> tuple[Tensor, Tensor]:
     """For each sample, over all `centres` (K, D) but its own, which is `true_rows` (B,) or absent:
     the log-sum-exp of the logits, and the number of centres that are closer than the true one.
+
+    `by_hand` is the answer of `can_go_by_hand`, from a caller who keeps it.
     """
     block_size = block_size or _BLOCK_SIZES[directions.device.type]
-    # Chosen by the method, not the class, so that a subclass that overrides it is obeyed.
-    if by_hand := _BY_HAND.get(type(margin).other_logits):
+    by_hand = can_go_by_hand(margin) if by_hand is None else by_hand
+    if by_hand and (written_out := _BY_HAND.get(type(margin).other_logits)):
         fixed = true_cosine.detach()
-        reshape = by_hand(margin, fixed)
+        reshape = written_out(margin, fixed)
         return _ByHand.apply(
             directions, centres, true_rows, fixed, reshape, margin.scale, block_size
         )
@@ -56,6 +65,51 @@ def compare_with_others(
     ]
     totals, closer = (torch.stack(each) for each in zip(*results, strict=True))
     return totals.logsumexp(0), closer.sum(0)
+
+
+def can_go_by_hand(margin: Margin) -> bool:
+    """Whether a derivative is written out for this margin, and still fits its `other_logits`."""
+    if type(margin).other_logits not in _BY_HAND:
+        return False
+
+    def compare(margin: Margin, by_hand: bool) -> list[Tensor]:
+        # Few classes in few dimensions: every cosine from -1 to 1 decides some sample's result.
+        directions = F.normalize(torch.randn(400, 3, dtype=torch.float64)).requires_grad_()
+        centres = torch.randn(3, 3, dtype=torch.float64).requires_grad_()
+        true_cosine, norms = torch.rand(2, 400, 1, dtype=torch.float64).requires_grad_()
+        true_cosine, norms = 2 * true_cosine - 1, 50 * norms
+        inputs = (directions, centres, torch.randint(3, (400,)), true_cosine, norms)
+        others, closer = compare_with_others(margin, *inputs, by_hand=by_hand)
+        wanted = [directions, centres, true_cosine, norms]
+        return [others, closer, *torch.autograd.grad(others.sum(), wanted, materialize_grads=True)]
+
+    if agree_on_probe(margin, partial(compare, by_hand=False), partial(compare, by_hand=True)):
+        return True
+    log.info(
+        f"{type(margin).__name__}.other_logits differs from the copy in blockwise.py, so it runs "
+        "as it is written, through autograd. That is slower."
+    )
+    return False
+
+
+def agree_on_probe(margin: Margin, *ways: Callable[[Margin], list[Tensor]]) -> bool:
+    """Whether two ways give the same tensors, with the margin's state as it is and later on."""
+
+    def results(way: Callable[[Margin], list[Tensor]], state: float | None) -> list[Tensor]:
+        probed = copy.deepcopy(margin).to("cpu", torch.float64).train()
+        for buffer in probed.buffers() if state is not None else ():
+            buffer.fill_(state)
+        torch.default_generator.manual_seed(0)
+        return way(probed)
+
+    with alone(), torch.random.fork_rng(devices=[]), torch.enable_grad():
+        for state in (None, 0.2, 0.9):
+            try:
+                expected, actual = (results(way, state) for way in ways)
+                torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-7)
+            except (AssertionError, RuntimeError):  # an edit may not fit the probe's sizes at all
+                return False
+    return True
 
 
 def _unchanged(margin: Margin, true_cosine: Tensor) -> Reshape:
@@ -77,6 +131,7 @@ def _curricular(margin: CurricularFace, true_cosine: Tensor) -> Reshape:
     return reshape
 
 
+# By the method, not the class: a subclass keeps the road until it overrides the method.
 _BY_HAND: dict[Callable[..., Tensor], Callable[[Any, Tensor], Reshape]] = {
     Margin.other_logits: _unchanged,
     CurricularFace.other_logits: _curricular,

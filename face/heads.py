@@ -72,7 +72,7 @@ class CurricularFace(ArcFace):
         self.register_buffer("t", torch.zeros(1))
 
     def observe(self, true_cosine: Tensor, norms: Tensor) -> None:
-        self.t = 0.01 * true_cosine.mean() + 0.99 * self.t
+        self.t.copy_(0.01 * true_cosine.mean() + 0.99 * self.t)
 
     def other_logits(self, cosines: Tensor, true_cosine: Tensor, norms: Tensor) -> Tensor:
         hard = cosines > self.add_angle(true_cosine)

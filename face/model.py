@@ -24,7 +24,7 @@ from . import published
 from .backbones import build_backbone
 from .heads import MARGINS, Margin, PlainHead
 from .options import Config
-from .sharded_head import ShardedHead
+from .sharded_head import ShardedHead, matches_plain_head
 
 Head = PlainHead | ShardedHead
 
@@ -47,7 +47,12 @@ def build_head(
     sample_rate: float = 1.0,
 ) -> Head:
     if sharded and classes >= world_size():  # else some rank would have no class
-        return ShardedHead(classes, embedding_size, margin, focal_gamma, sample_rate)
+        if matches_plain_head(margin, focal_gamma):
+            return ShardedHead(classes, embedding_size, margin, focal_gamma, sample_rate)
+        differs = "The sharded head does not give what PlainHead in heads.py gives"
+        remedy = "make the same edit in sharded_head.py"
+        require(sample_rate == 1, f"{differs}. Drop --sample-rate, or {remedy}.")
+        log.warning(f"{differs}, so PlainHead runs. For speed and memory, {remedy}.")
     return PlainHead(classes, embedding_size, margin, focal_gamma)
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from common.distributed import all_gather, all_sum, rank, share_of, world_size
 from common.shards import sharded_parameter
 
-from .blockwise import compare_with_others
-from .heads import HeadOutput, Margin, initial_centres, summarise
+from .blockwise import agree_on_probe, can_go_by_hand, compare_with_others
+from .heads import HeadOutput, Margin, PlainHead, initial_centres, summarise
 
 
 class ShardedHead(nn.Module):
@@ -29,10 +29,12 @@ class ShardedHead(nn.Module):
         focal_gamma: float = 0.0,
         sample_rate: float = 1.0,
         block_size: int | None = None,
+        by_hand: bool | None = None,
     ) -> None:
         super().__init__()
         self.classes, self.margin, self.focal_gamma = classes, margin, focal_gamma
         self.sample_rate, self.block_size = sample_rate, block_size
+        self.by_hand = can_go_by_hand(margin) if by_hand is None else by_hand
         self.shard = share_of(classes)
         self.centres = sharded_parameter(initial_centres(self.shard, embedding_size), classes)
 
@@ -52,7 +54,9 @@ class ShardedHead(nn.Module):
                     self.margin.observe(true_cosine.detach(), norms.detach())
 
             here = compare_with_others(
-                self.margin, directions, centres, true_rows, true_cosine, norms, self.block_size
+                *(self.margin, directions, centres, true_rows, true_cosine, norms),
+                block_size=self.block_size,
+                by_hand=self.by_hand,
             )
             others, closer = all_gather(torch.stack(here)[None])[..., mine].unbind(1)
             true_logit = self.margin.true_logit(true_cosine[mine], norms[mine])[:, 0]
@@ -82,6 +86,23 @@ class ShardedHead(nn.Module):
         chosen = priority.topk(size, sorted=False).indices.sort().values
         centres = F.embedding(chosen, self.centres, sparse=True)
         return centres, torch.searchsorted(chosen, rows).where(held, -1)
+
+
+def matches_plain_head(margin: Margin, focal_gamma: float) -> bool:
+    """Whether both heads still give the same loss, gradients and state. An edit may part them."""
+
+    def step(head: nn.Module) -> list[Tensor]:
+        embeddings = torch.randn(200, 4, dtype=torch.float64).requires_grad_()
+        output = head.double()(10 * embeddings, torch.randint(20, (200,)))
+        wanted = [embeddings, *(p for p in head.parameters() if p.requires_grad)]
+        gradients = torch.autograd.grad(output.loss, wanted, materialize_grads=True)
+        return [*output, *gradients, *head.buffers()]
+
+    return agree_on_probe(
+        margin,
+        lambda copy: step(PlainHead(20, 4, copy, focal_gamma)),
+        lambda copy: step(ShardedHead(20, 4, copy, focal_gamma, block_size=8, by_hand=False)),
+    )
 
 
 class _PickRows(torch.autograd.Function):

@@ -71,12 +71,13 @@ def train(cfg: Config) -> None:
         normalize = Normalize(cfg.mean, cfg.std).to(run.device)
         inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)
         embed = Embedder(model, normalize, inference)
+        loss_of = run.compile(head)
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
             for pixels, labels in step.micro_batches():
                 with run.autocast():
-                    loss, top1, top5 = head(model(normalize(pixels)), labels)
+                    loss, top1, top5 = loss_of(model(normalize(pixels)), labels)
                 run.backward(loss)
                 run.log(loss=loss, top1=top1, top5=top5)
             run.update(optimizer)

@@ -12,7 +12,7 @@ from torch import Tensor
 _CERTAIN_LEAD = 10.0
 
 
-def ctc_losses(logits: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tensor:
+def ctc_losses(logits: Tensor, targets: Tensor, lengths: Sequence[int] | Tensor) -> Tensor:
     """Each sample's −log P(target), from logits (B, T, K) and the B targets joined end to end."""
     samples, positions, _ = logits.shape
     log_probabilities = logits.float().log_softmax(2).transpose(0, 1)
@@ -20,7 +20,7 @@ def ctc_losses(logits: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tenso
         log_probabilities,
         targets,
         torch.full((samples,), positions),
-        torch.tensor(lengths),
+        torch.as_tensor(lengths),
         reduction="none",
     )
 

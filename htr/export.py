@@ -32,7 +32,6 @@ def export(options: Options) -> None:
 
     from .canvas import Canvas
     from .model import choose_alphabet, load_trained
-    from .stock_layers import StockNet
 
     trained = load_trained(options.checkpoint, options.cfg)
     alphabet = choose_alphabet(trained, options.alphabet, options.image_root)
@@ -46,7 +45,6 @@ def export(options: Options) -> None:
         preprocessing={"colors": canvas.mode, "pad": "white", **dataclasses.asdict(canvas)},
         output="logits",
         facts={"alphabet": alphabet.characters, "blank": 0},
-        traceable=StockNet(trained.model),
         free_width=bool(canvas.pad_multiple),
     )
     write_export(network, options.out)

@@ -8,10 +8,39 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .layers import Depthwise, Pointwise, elu_, layer_norm, layer_norm_pixels, to_folded, to_pixels
+from .cpu_layers import conv2d, elu, instance_norm
 from .layout import Layout, Resize
 
 Checkpointing = Literal["none", "blocks", "segments"]
+
+
+def layer_norm(batch: Tensor) -> Tensor:
+    """Normalise each sample of (B, ...) over all its other axes, in float32 at least.
+
+    On a GPU, `F.layer_norm` would leave a page's millions of values to one block of threads.
+    """
+
+    def mean(x: Tensor) -> Tensor:  # rows first: in an export, one sum over a whole page drifts
+        return x.mean(-1, keepdim=True).mean(tuple(range(1, x.ndim - 1)), keepdim=True)
+
+    batch = batch.to(torch.promote_types(batch.dtype, torch.float32))
+    centred = batch - mean(batch)
+    return centred * (mean(centred * centred) + 1e-5).rsqrt()
+
+
+class _NormedConv(nn.Module):
+    """A convolution without bias that keeps the size, and an affine instance norm."""
+
+    def __init__(self, inputs: int, outputs: int, size: int = 1, groups: int = 1) -> None:
+        super().__init__()
+        self.groups = groups
+        kernel = torch.empty(outputs, inputs // groups, size, size)
+        self.kernel = nn.Parameter(nn.init.kaiming_uniform_(kernel))
+        self.scale = nn.Parameter(torch.ones(outputs))
+        self.shift = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return instance_norm(conv2d(x, self.kernel, self.groups), self.scale, self.shift)
 
 
 class Stem(nn.Module):
@@ -19,24 +48,22 @@ class Stem(nn.Module):
 
     def __init__(self, colours: int, channels: int) -> None:
         super().__init__()
-        self.channels = channels
-        self.point, self.depth = Pointwise(colours, channels), Depthwise(channels, 11)
+        self.point = _NormedConv(colours, channels)
+        self.depth = _NormedConv(channels, channels, 11, groups=channels)
 
     def forward(self, images: Tensor) -> Tensor:
-        pixels = layer_norm(images).permute(2, 3, 0, 1)
-        shades = to_pixels(self.point(to_folded(pixels)), self.channels)
-        shades = shades.movedim(3, 0).softmax(0).movedim(0, 3)  # slow along a short last axis
-        filtered = to_pixels(self.depth(to_folded(shades)), self.channels)
-        return to_folded(torch.cat([layer_norm_pixels(filtered), pixels], -1))
+        x = layer_norm(images)
+        return torch.cat([layer_norm(self.depth(self.point(x).softmax(1))), x], dim=1)
 
 
 class Separable(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.point, self.depth = Pointwise(inputs, outputs), Depthwise(outputs, 3)
+        self.point = _NormedConv(inputs, outputs)
+        self.depth = _NormedConv(outputs, outputs, 3, groups=outputs)
 
     def forward(self, x: Tensor, offset: float = 0.0) -> Tensor:
-        return self.depth(self.point(x), offset)
+        return self.depth(self.point(x)) + offset if offset else self.depth(self.point(x))
 
 
 class GateBlock(nn.Module):
@@ -50,9 +77,9 @@ class GateBlock(nn.Module):
         self.expand = Separable(half, channels)
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = elu_(self.reduce(x))
-        gated = self.signal(hidden).tanh_() * self.gate(hidden, offset=-2.0).sigmoid_()
-        return x + elu_(self.expand(gated))
+        hidden = elu(self.reduce(x))
+        gated = self.signal(hidden).tanh() * (self.gate(hidden) - 2).sigmoid()
+        return x + elu(self.expand(gated))
 
 
 class Transition(nn.Module):
@@ -60,7 +87,7 @@ class Transition(nn.Module):
 
     def __init__(self, inputs: int, outputs: int | None, resize: Resize | None) -> None:
         super().__init__()
-        self.point = Pointwise(inputs, outputs) if outputs else None
+        self.point = _NormedConv(inputs, outputs) if outputs else None
         self.resize = resize
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,7 +98,7 @@ class Transition(nn.Module):
         elif self.resize == "narrow":
             x = F.max_pool2d(F.pad(x, (0, 0, 0, 1)), 2, stride=(1, 2))
         if self.point:
-            x = elu_(x)  # it rises and keeps zero, so it can wait until pooling has left less
+            x = elu(x)  # it rises and keeps zero, so it can wait until pooling has left less
         if isinstance(self.resize, tuple):
             x = F.interpolate(x, self.resize, mode="bilinear", align_corners=True)
         return x
@@ -93,13 +120,12 @@ class OrigamiNet(nn.Module):
                 transition = Transition(self.channels, outputs, resize)
                 self.body.add_module(f"transition{layer}", transition)
             self.channels = outputs or self.channels
-        self.output = Pointwise(self.channels, classes)
+        self.output = _NormedConv(self.channels, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        features = layer_norm_pixels(to_pixels(self._features(images), self.channels))
-        scores = to_pixels(elu_(self.output(to_folded(features))), self.classes)
-        across = 1 if self.layout.reads_pages else 0
-        return layer_norm(scores.float().mean(across).transpose(0, 1))
+        scores = elu(self.output(layer_norm(self._features(images))))
+        across = 3 if self.layout.reads_pages else 2
+        return layer_norm(scores.to(images.dtype).mean(across)).transpose(1, 2)
 
     def _features(self, images: Tensor) -> Tensor:
         parts = [self.stem, *self.body]

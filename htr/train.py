@@ -43,7 +43,7 @@ def train(cfg: Config) -> None:
         model = OrigamiNet(cfg.layout, alphabet.classes, cfg.activation_checkpointing)
         if cfg.init and not run.resumed:
             init_weights(model, alphabet, cfg)
-        model = run.prepare(model, channels_last=False)  # it lays out its own activations
+        model = run.prepare(model, channels_last=False)  # instance norm would undo it
         average = averaged_copy(model)
 
         optimizer = torch.optim.Adam(model.parameters(), fused=True)
@@ -53,12 +53,16 @@ def train(cfg: Config) -> None:
 
         inference = Inference(run.device, 16, cfg.workers, cfg.skip_unreadable)
         reader = Reader(average, alphabet, images.canvas, inference)
+        losses_of = run.compile(ctc_losses)
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
             for stacks in step.micro_batches():  # one stack, unless the lines' widths differ
                 with run.autocast():
-                    losses = [ctc_losses(model(s.images()), s.targets, s.lengths) for s in stacks]
+                    losses = [
+                        losses_of(model(stack.images()), stack.targets, torch.tensor(stack.lengths))
+                        for stack in stacks
+                    ]
                 loss = torch.cat(losses).mean()
                 run.backward(loss)
                 run.log(loss=loss)

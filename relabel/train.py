@@ -60,17 +60,18 @@ def train(cfg: Config) -> None:
 
         normalize = Normalize(cfg.mean, cfg.std).to(run.device)
         inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)
+        targets_of, cross_entropy = run.compile(make_targets), run.compile(F.cross_entropy)
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
             for batch in step.micro_batches():
                 images = normalize(batch.pixels + 255 * batch.light[:, None, None])
-                targets = make_targets(batch, len(classes), cfg.transpose_maps)
+                targets = targets_of(batch, len(classes), cfg.transpose_maps)
                 if step.index < cutmix_ends and np.random.random() < cfg.cutmix:
                     images, targets = cutmix(images, targets, cfg.cutmix_beta)
                 with run.autocast():
                     logits = model(images)
-                loss = F.cross_entropy(logits.float(), targets, label_smoothing=cfg.label_smoothing)
+                loss = cross_entropy(logits.float(), targets, label_smoothing=cfg.label_smoothing)
                 run.backward(loss)
                 run.log(loss=loss, **top_accuracies(logits, batch.labels))
             run.update(optimizer)

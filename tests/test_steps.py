@@ -8,6 +8,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.config import load_config
+from common.errors import UserError
 from common.run import Run
 from deepfake import agda
 from deepfake.independence import IndependenceLoss
@@ -112,15 +113,22 @@ def test_that_audit_sees_a_step_that_waits(tmp_path, monkeypatch):
 def whole_graphs(monkeypatch):
     """--compile fails at any graph break. It traces, but generates no code."""
     torch.compiler.reset()
-    graphs, compile_in_place = [], torch.nn.Module.compile
+    graphs, compile_ = {"network": [], "loss": []}, torch.compile
 
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
+    def tracing(kind, **options):
+        def backend(graph, _, **__):
+            graphs[kind].append(graph)
+            return graph
 
-    monkeypatch.setattr(
-        torch.nn.Module, "compile", lambda m: compile_in_place(m, fullgraph=True, backend=backend)
-    )
+        return lambda function, **ours: compile_(function, backend=backend, **options, **ours)
+
+    def compile_in_place(module, **options):
+        module._compiled_call_impl = tracing("network", fullgraph=True)(
+            module._call_impl, **options
+        )
+
+    monkeypatch.setattr(torch.nn.Module, "compile", compile_in_place)
+    monkeypatch.setattr(torch, "compile", tracing("loss"))
     return graphs
 
 
@@ -142,9 +150,20 @@ def whole_graphs(monkeypatch):
     ],
     ids=" ".join,
 )
-def test_a_network_compiles_once_and_whole(demo, tmp_path, whole_graphs):
+def test_a_network_compiles_once_and_whole_and_so_do_the_losses(demo, tmp_path, whole_graphs):
     train_demo(*demo, "--device", "cpu", "--compile", out=tmp_path)
-    assert len(whole_graphs) == 1
+    assert len(whole_graphs["network"]) == 1
+    assert len(whole_graphs["loss"]) == {"relabel": 2, "deepfake": 3}.get(demo[0], 1)
+
+
+def test_the_compile_mode_reaches_the_network_and_the_loss(tmp_path, monkeypatch):
+    modes = []
+    monkeypatch.setattr(torch, "compile", lambda function, mode: modes.append(mode) or function)
+    flags = ["--device", "cpu", "--compile", "--compile-mode", "reduce-overhead"]
+    train_demo("face", *flags, out=tmp_path, steps=1)
+    assert modes == ["reduce-overhead"] * 2
+    with pytest.raises(UserError, match="Use max-autotune-no-cudagraphs"):
+        train_demo("face", *flags, "--accumulate", 3, out=tmp_path)
 
 
 def losses():
@@ -181,7 +200,7 @@ def test_a_loss_compiles_whole_to_the_same_value_and_gradient(number):
 @pytest.mark.parametrize("task", TASKS)
 def test_generated_code_trains_and_validates(task, tmp_path):
     flags = ["--steps", 2, "--batch-size", 6, "--log-every", 1, "--compile", "--out", tmp_path]
-    run(f"{task}/train.py", *flags)
+    run(f"{task}/train.py", *flags, ranks=2)
     assert summary(tmp_path)["status"] == "finished" and summary(tmp_path)["last"]["loss"] > 0
 
 
@@ -211,7 +230,13 @@ def test_a_step_never_synchronises_a_gpu(demo, precision, tmp_path, monkeypatch)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("task", TASKS)
-@pytest.mark.parametrize("flags", ["--precision bf16", "--precision fp16", "--compile"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *("--precision bf16", "--precision fp16 --exchange-precision bf16"),
+        *("--compile", "--compile --compile-mode reduce-overhead"),
+    ],
+)
 def test_a_demo_learns_on_up_to_two_gpus(task, flags, tmp_path):
     """Two ranks use NCCL. One card can only show that it starts: see the next test."""
     ranks = min(2, torch.cuda.device_count())

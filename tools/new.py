@@ -24,6 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 _SHARED = (
     *("launch.sh", "requirements*.txt", "LICENSE", "common/*.py"),
+    *("tools/doctor.py", "tools/machines.py", "tools/trial_run.py"),
     *("tools/__init__.py", "tools/compare.py", "docs/*.md", "docs/pictures/compare.png"),
     *("tests/__init__.py", "tests/conftest.py", "tests/processes.py", "tests/saved_as.py"),
     *("tests/forked.py", "tests/mutations.py", "tests/exports.py"),

@@ -68,6 +68,7 @@ def finetune(cfg: FinetuneConfig) -> None:
 
         inference = Inference(run.device, run.micro_batch_size, cfg.workers, cfg.skip_unreadable)
         views = views_of(start.cfg, [modality], cfg.val_clips)
+        cross_entropy = run.compile(F.cross_entropy)
 
         def score(unseen: Features) -> Metrics:
             labels = unseen.videos.labels_among(videos.classes, "the training set")
@@ -79,7 +80,7 @@ def finetune(cfg: FinetuneConfig) -> None:
             for clips, labels in step.micro_batches():
                 with run.autocast():
                     logits = model(*clips[modality])
-                loss = F.cross_entropy(logits.float(), labels)
+                loss = cross_entropy(logits.float(), labels)
                 run.backward(loss)
                 run.log(loss=loss, top1=(logits.argmax(1) == labels).float().mean())
             run.update(optimizer)

@@ -1,9 +1,9 @@
 """The loss: every clip predicts the assignments of its video's long clips."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .options import Mode
@@ -28,8 +28,12 @@ class SwappedPrediction:
         (modality, long clip, slot, K). Every rank must call it.
         """
         targets = self.targets(scores[:, : self.long_clips].detach(), queued)
-        together = (0, 1) if self.mode == "mixed" else (1,)
-        return _CrossEntropyOfPairs.apply(scores, targets, together, self.temperature)
+        log_predictions = (scores / self.temperature).log_softmax(-1)
+        # The loss is linear in q, so each clip meets the sum of the other clips' targets once.
+        total = targets.sum((0, 1) if self.mode == "mixed" else 1, keepdim=True)
+        of_others = total - F.pad(targets, (0, 0, 0, 0, 0, scores.shape[1] - self.long_clips))
+        pairs = targets.shape[:-1].numel() * (scores.numel() // total.numel() - 1)
+        return -(of_others * log_predictions).sum() / pairs
 
     def targets(self, scores: Tensor, queued: Tensor | None = None) -> Tensor:
         """The long clips' assignments, in the shape of their scores."""
@@ -47,32 +51,3 @@ class SwappedPrediction:
                 released_sign=self.released_sign,
             )
         return assigned[:, :, :videos].softmax(-1)
-
-
-class _CrossEntropyOfPairs(torch.autograd.Function):
-    """The loss is linear in q, so each clip meets the sum of the other clips' targets once.
-
-    The gradient is written into one buffer on the way, where autograd would fill several.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, scores: Tensor, targets: Tensor, together: tuple[int, ...], temperature: float
-    ) -> Tensor:
-        total, long_clips = targets.sum(together, keepdim=True), targets.shape[1]
-        others = scores.numel() // total.numel() - 1
-        pairs = targets.shape[:-1].numel() * others
-        gradient, terms = torch.empty_like(scores), []
-        for clip in range(scores.shape[1]):
-            wanted = total[:, 0] - targets[:, clip] if clip < long_clips else total[:, 0]
-            logits = scores[:, clip] / temperature
-            terms.append(logits.log_softmax(-1).mul_(wanted).sum())
-            predicted = logits.softmax(-1).mul_(wanted.sum(-1, keepdim=True))
-            gradient[:, clip] = predicted.sub_(wanted)
-        ctx.save_for_backward(gradient)
-        ctx.divisor = pairs * temperature
-        return -torch.stack(terms).sum() / pairs
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.saved_tensors[0] * (upstream / ctx.divisor), None, None, None

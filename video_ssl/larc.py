@@ -28,11 +28,10 @@ class LARC(FusedSGD):
         gradients = [weight.grad for weight in weights]
         weight_norms = torch.stack(torch._foreach_norm(weights))
         gradient_norms = torch.stack(torch._foreach_norm(gradients))
-        adapts = (weight_norms != 0) & (gradient_norms != 0)
         rates = (
             self.trust * weight_norms / (gradient_norms + self.weight_decay * weight_norms + 1e-8)
         )
-        decays = (self.weight_decay * adapts).unbind()
-        torch._foreach_add_(gradients, torch._foreach_mul(weights, decays))
-        torch._foreach_mul_(gradients, rates.where(adapts, 1).unbind())
+        rates = rates.where(weight_norms != 0, 1).where(gradient_norms != 0, 0)
+        torch._foreach_add_(gradients, weights, alpha=self.weight_decay)
+        torch._foreach_mul_(gradients, rates.unbind())
         return super().step(closure)

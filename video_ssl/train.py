@@ -19,6 +19,7 @@ if __name__ == "__main__":
 import dataclasses
 
 import torch
+from torch import Tensor
 
 from common import schedules
 from common.inference import Inference
@@ -63,20 +64,19 @@ def train(cfg: Config) -> None:
         inference = Inference(run.device, run.micro_batch_size, cfg.workers, cfg.skip_unreadable)
         views = views_of(cfg, cfg.modalities, cfg.val_clips)
         validate = Validator(validation_sets, videos, cfg.gallery_size, views, inference)
+        loss_of = run.compile(training_loss)
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
             criterion = build_criterion(cfg, step.epoch)
             learns = cfg.learn_prototypes and step.epoch > 0
-            prototypes = model.prototypes if learns else model.prototypes.detach()
+            prototypes = model.prototypes.requires_grad_(learns)
             for clips, _ in step.micro_batches():
                 with run.autocast():
                     embeddings = model(clips)
-                # float32 from here: the assignment magnifies a cosine's error fifty times
-                scores, queued = embeddings @ prototypes.T, queue.share()
-                loss = criterion(scores, None if queued is None else queued @ prototypes.detach().T)
-                spread = prototype_spread_loss(prototypes)
-                loss = loss + cfg.spread_weight * spread
+                loss, spread, scores = loss_of(
+                    criterion, embeddings, queue.share(), prototypes, cfg.spread_weight
+                )
                 run.backward(loss)
                 if step.epoch >= cfg.queue_epoch:
                     queue.push(embeddings[:, : cfg.long_clips])
@@ -92,6 +92,21 @@ def train(cfg: Config) -> None:
             if step.validates:
                 with run.evaluating(model):
                     run.report(validate(model, criterion, together))
+
+
+def training_loss(
+    criterion: SwappedPrediction,
+    embeddings: Tensor,
+    queued: Tensor | None,
+    prototypes: Tensor,
+    spread_weight: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The loss, its term for the prototypes' spread, and the scores (modality, clip, video, K)."""
+    # float32 here: the assignment magnifies a cosine's error fifty times
+    scores = embeddings @ prototypes.T
+    loss = criterion(scores, None if queued is None else queued @ prototypes.detach().T)
+    spread = prototype_spread_loss(prototypes)
+    return loss + spread_weight * spread, spread, scores
 
 
 def build_criterion(cfg: Config, epoch: int) -> SwappedPrediction:

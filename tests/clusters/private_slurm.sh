@@ -40,13 +40,16 @@ SchedulerParameters=sched_interval=1,bf_interval=2,batch_sched_delay=0
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 ReturnToService=2
-NodeName=one NodeHostname=localhost NodeAddr=127.0.0.1 Port=7001 CPUs=2
-NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port=7002 CPUs=2
+GresTypes=gpu
+NodeName=one NodeHostname=localhost NodeAddr=127.0.0.1 Port=7001 CPUs=2 Gres=gpu:2
+NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port=7002 CPUs=2 Gres=gpu:2
 PartitionName=low Nodes=ALL Default=YES PriorityTier=1
 PartitionName=grace Nodes=ALL PriorityTier=1 GraceTime=120
 PartitionName=high Nodes=ALL PriorityTier=2 PreemptMode=OFF
 EOF
 printf 'CgroupPlugin=cgroup/v1\nCgroupAutomount=no\n' >"$folder/cgroup.conf"
+# Two harmless devices stand in for each node's GPUs. SLURM then sets CUDA_VISIBLE_DEVICES.
+printf 'Name=gpu File=/dev/%s\n' null zero >"$folder/gres.conf"
 mkdir -p "$folder"/{state,spool-one,spool-two}
 [[ -e $folder/munge.key ]] || mungekey --create --keyfile "$folder/munge.key"
 

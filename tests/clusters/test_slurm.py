@@ -186,3 +186,63 @@ def test_each_index_of_an_array_has_its_own_folder_and_requeue(slurm):
     assert slurm.outcome(f"{job}_3") == ("COMPLETED", 0)
     assert [checkpoint(out)["config"]["seed"] for out in (first, last)] == [3, 4]
     assert [summary(out)["status"] for out in (first, last)] == ["finished"] * 2
+
+
+REPORTING_PYTHON = """#!/bin/bash
+case "$*" in
+*device_count*) tr , '\\n' <<<"$CUDA_VISIBLE_DEVICES" | grep -c . ;;
+*torch.distributed.run*) echo "node $PET_NODE_RANK starts $PET_NPROC_PER_NODE" ;;
+esac
+"""
+
+
+@pytest.fixture
+def with_gpus(tmp_path):
+    """Variables under which the nodes seem to have a driver, and torchrun only reports."""
+    for name, text in (("python", REPORTING_PYTHON), ("nvidia-smi", "#!/bin/sh\n")):
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    return ["env", f"PYTHON={tmp_path}/python", f"PATH={tmp_path}:{os.environ['PATH']}"]
+
+
+@pytest.mark.parametrize("start", ["sbatch", "salloc"])
+@pytest.mark.parametrize(
+    ("request_", "processes"),
+    [
+        ("--nodes 2 --gpus-per-node 2 --cpus-per-gpu 1", [2, 2]),
+        ("--nodes 2 --ntasks-per-node 2 --gpus-per-task 1", [2, 2]),
+        ("--nodes 2 --gpus-per-node 2 --ntasks-per-gpu 1", [2, 2]),
+        ("--nodes 2 --gpus 3", [2, 1]),
+        ("--nodes 1 --gres gpu:2", [2]),
+        ("--ntasks 3 --gpus-per-task 1", []),
+    ],
+)
+def test_every_gpu_of_a_job_gets_a_process(slurm, with_gpus, tmp_path, start, request_, processes):
+    output = tmp_path / "output"
+    waiting = f"--wait --output {output}" if start == "sbatch" else ""
+    line = f"{start} {waiting} {request_} {LAUNCH} {TASK} >>{output} 2>&1; cat {output}"
+    said = slurm(*with_gpus, "sh", "-c", line)
+    expected = [f"node {node} starts {count}" for node, count in enumerate(processes)]
+    assert sorted(re.findall(r"node \d starts \d", said)) == expected, said
+    assert processes or "Add --ntasks-per-node" in said
+
+
+def test_a_shell_from_srun_pty_trains_alone_and_can_start_tasks(slurm, tmp_path):
+    def flags(name):
+        return shlex.join(map(str, short_run(tmp_path / name, 2)))
+
+    train = f"{sys.executable} {ROOT / TASK}/train.py"
+    (script := tmp_path / "typed.sh").write_text(
+        f"{train} {flags('bare')}; {LAUNCH} {TASK} {flags('launched')}\n"
+        f"srun --overlap --ntasks 2 {train} {flags('tasks')}"
+    )
+    said = slurm("script", "-qec", f"srun --ntasks 4 --pty bash {script}", "/dev/null")
+    assert re.findall(r"(\d) rank\(s\)", said) == ["1", "1", "2"], said
+    assert {summary(tmp_path / n)["status"] for n in ("bare", "launched", "tasks")} == {"finished"}
+
+
+def test_the_doctor_examines_every_node_and_leaves_no_run(slurm):
+    job = slurm.submit(LAUNCH, "doctor", TASK)
+    assert slurm.outcome(job) == ("COMPLETED", 0), slurm.output(job)
+    assert re.search(r"rank 1 .*all-reduce .*whole run .*Advice:", slurm.output(job), re.S)
+    assert not list(slurm.folder.glob(f"runs/*/*-{job}"))

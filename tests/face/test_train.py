@@ -36,7 +36,7 @@ def test_three_ranks_resume_exactly_and_on_other_numbers(people, tmp_path):
         data = ["--data", people, "--val-fraction", 0.2, "--validate-every", 6]
         return [*data, *options, "--out", tmp_path / out, *more]
 
-    run_fresh("face/train.py", *flags("straight"), ranks=3)
+    run("face/train.py", *flags("straight"), ranks=3)
     run("face/train.py", *flags("resumed", "--max-steps", 4), ranks=3)
     with started(command("face/train.py", *flags("resumed"), ranks=3)) as process:
         wait_for_step(process, tmp_path / "resumed", 7)

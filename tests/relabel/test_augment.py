@@ -71,7 +71,8 @@ def test_a_training_crop_is_torchvisions(tmp_path, name):
     write_image(tmp_path / name, np.array(coarse.resize(size, Image.Resampling.BICUBIC)))
     for seed in range(20):
         crop = Augmentation(32)(StoredImage(tmp_path / name), np.random.default_rng(seed))
-        expected, box = training_crop(tmp_path / name, np.random.default_rng(seed), 32)
+        expected, light, box = training_crop(tmp_path / name, np.random.default_rng(seed), 32)
         np.testing.assert_allclose(crop.box, box, rtol=1e-6)
         # Pillow rounds down after each of three colour changes.
-        assert np.abs(crop.pixels + 255 * (crop.light - expected.movedim(0, 2).numpy())).mean() < 3
+        assert np.abs(crop.pixels - expected.movedim(0, 2).float().numpy()).mean() < 3
+        np.testing.assert_array_equal(crop.light, light)

@@ -76,7 +76,7 @@ def flags_of(script):
         module = script.removesuffix(".py").replace("/", ".")
         runpy.run_module(module, run_name="__main__", alter_sys=True)
     flags = set()
-    rows = re.findall(r"(?m)^\W{1,2}(--[\w-]+)(?:, (--[\w-]+))?(?: \{(.*?)\})?", text.getvalue())
+    rows = re.findall(r"(?m)^\W{1,2}(--\w[\w-]*)(?:, (--[\w-]+))?(?: \{(.*?)\})?", text.getvalue())
     for flag, negation, choices in rows:
         flags |= {flag, negation or flag, *(f"{flag} {c}" for c in choices.split(",") if c)}
     return sorted(flags)

@@ -23,7 +23,7 @@ def check():
 
     queue = EmbeddingQueue(reference["queue"], filled=16)
     with (
-        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
+        mock.patch.object(distributed, "_gather_into", wraps=distributed._gather_into) as gathers,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,
     ):
         loss = SwappedPrediction()(scores[:, :, mine], queue.share() @ prototypes.T)

@@ -107,7 +107,10 @@ def test_tv_l1_finds_the_motion_or_names_the_build_that_it_needs(tmp_path):
 
 
 def test_the_real_videos_go_through_preparing_training_and_predicting(real_data, tmp_path):
-    raw, flags = real_data / "video", ["--short-side", 64, "--segment-seconds", 4]
+    (raw := tmp_path / "raw").mkdir()
+    for name in ("bikes.mp4", "carphone_pristine.mp4", "tree.avi"):
+        shutil.copy(real_data / "video" / name, raw)
+    flags = ["--short-side", 64, "--segment-seconds", 4]
     out = prepare_here(raw, tmp_path / "out", *flags)
     assert sum(lengths(out / "videos").values()) == 250 + 120 + 68
     train_here("--data", out, "--val-fraction", 0.3, "--steps", 2, "--out", tmp_path / "run")

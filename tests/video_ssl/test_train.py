@@ -196,3 +196,26 @@ def test_a_full_size_network_takes_a_step(videos, tmp_path, recipe):
     train_here(*flags, "--max-steps", 1, "--out", tmp_path)
     assert history(tmp_path)[0]["loss"] > 0
     shutil.rmtree(tmp_path / "checkpoints")
+
+
+def test_a_run_keeps_the_precision_that_it_started_with_before_a_correction(videos, tmp_path):
+    recipe = tmp_path / "mine.py"
+    demo, paper = (ROOT / f"video_ssl/configs/{name}.py" for name in ("demo", "ucf101"))
+
+    def precision(out, steps, *flags):
+        flags += ("--cfg", recipe, "--data", videos, "--max-steps", steps)
+        train_here(*flags, "--out", tmp_path / out)
+        return checkpoint(tmp_path / out)["config"]["precision"]
+
+    recipe.write_text(f"{demo.read_text()}keep_every = 100\n")  # as the paper's recipe was
+    assert precision("old", 1) == "auto"
+    recipe.write_text(f"{demo.read_text()}base = '{paper}'\n")
+    assert precision("old", 2) == "auto"
+    assert "keeps the --precision auto that it started" in (tmp_path / "old/log.txt").read_text()
+    assert precision("moved", 3, "--resume", tmp_path / "old/checkpoints/last.pt") == "auto"
+    assert precision("new", 1) == "fp32"
+    with pytest.raises(UserError, match="--precision was auto and is now fp32"):
+        precision("old", 3, "--precision", "fp32")
+    recipe.write_text(f"{recipe.read_text()}precision = 'fp32'\n")
+    with pytest.raises(UserError, match="--precision was auto and is now fp32"):
+        precision("old", 3)

@@ -2,3 +2,5 @@
 #   ./launch.sh video_ssl --cfg video_ssl/configs/ucf101.py --data PREPARED
 # The defaults are this recipe. On fewer GPUs, lower batch_size (the rate follows) and add a queue.
 keep_every = 100
+precision = "fp32"  # the authors report a loss of accuracy in half precision
+_formerly = {"precision": "auto"}  # a run that began with this keeps it

@@ -1,0 +1,62 @@
+"""Count what a step of each paper's recipe asks of a GPU: `python benchmarks/launches.py`.
+
+It needs no GPU. The real train.py and the plain loop both run on the tests' pretend one.
+"""
+
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+import importlib
+import logging
+import tempfile
+
+from common.logs import log
+from tests.pretend_gpu.audit import Audit, audit, count_step
+
+from .face_cases import CLASSES
+from .face_training_cases import write_people
+from .plain_loop import PlainSteps, Start
+
+RECIPES = [
+    *(("face", "ms1mv2_ir101", ranks) for ranks in (8, 64)),
+    *(("relabel", "imagenet_resnet50", ranks) for ranks in (8, 64)),
+    ("htr", "iam_pages", 8),
+    ("deepfake", "ffpp_efficientnet_b4", 4),
+    ("video_ssl", "ucf101", 64),
+]
+"""Each on its own number of ranks, and on 64 where its batch allows."""
+
+
+def compare(task: str, recipe: str, ranks: int, scratch: Path) -> tuple[Audit, float]:
+    """Our step, and the plain loop's launches. Both leave DDP's own work out."""
+    flags = {
+        "face": lambda: ["--data", write_people(scratch, CLASSES)],
+        "deepfake": lambda: ["--no-pretrained", "--methods"],
+    }.get(task, list)()
+    ours = audit(task, ranks, scratch, "--cfg", recipe, *flags)
+    plain_loop = importlib.import_module(f"benchmarks.{task}_training_cases").plain_loop
+    start = Start(ours.cfg, ours.device, ours.states, ours.batch)
+    return ours, count_step(ranks, lambda: PlainSteps(plain_loop, start).take)["launches"]
+
+
+def main() -> None:
+    log.setLevel(logging.ERROR)
+    columns = ("launches", "collectives", "collective MB", "gradient MB", "uploaded MB")
+    print(f"{'':32}{'ranks':>6}{'plain':>8}{''.join(f'{c:>15}' for c in columns)}{'held GB':>9}")
+    for task, recipe, ranks in RECIPES:
+        with tempfile.TemporaryDirectory() as scratch:
+            ours, plain = compare(task, recipe, ranks, Path(scratch))
+        counts = "".join(f"{ours.counts[column]:15,.0f}" for column in columns)
+        print(f"{task + ' ' + recipe:32}{ranks:6}{plain:8,}{counts}{ours.peak_bytes / 1e9:9.1f}")
+        for cause, count in (ours.waits + ours.slow).items():
+            print(f"    {count} × {cause}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

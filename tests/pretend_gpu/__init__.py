@@ -1,0 +1,114 @@
+"""A GPU that is not there, for running the real GPU path as rank 0 of many.
+
+Tensors on "cuda" are fake: they have a shape, strides, a dtype and a device, but no values. Those
+on the CPU are real, so loaders, metrics and checkpoints run as they are. What is read from the GPU
+is random. It needs a CUDA build of torch, and no driver.
+"""
+
+import contextlib
+import importlib
+import types
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+
+from common import exchange, inference, shards, workers
+
+from .autograd import backward
+from .device import PretendDevice, on_gpu
+
+MEMORY = 80e9
+
+
+@contextlib.contextmanager
+def pretend_gpu(ranks=1):
+    """Inside, torch believes in one H100 and in so many ranks. It yields the `PretendDevice`."""
+    device = PretendDevice()
+    with contextlib.ExitStack() as stack:
+
+        def patch(owner, **values):
+            stack.enter_context(mock.patch.multiple(owner, **values))
+
+        _patch_cuda(patch, device)
+        _patch_tensors(patch, device)
+        torch._C._ensureCUDADeviceGuardSet()
+        stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
+        torch._C._set_only_lift_cpu_tensors(True)
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        if ranks > 1:
+            _patch_ranks(patch, device)
+            importlib.import_module("torch.testing._internal.distributed.fake_pg")
+            dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
+            stack.callback(dist.destroy_process_group)
+        yield stack.enter_context(device)
+
+
+def _patch_cuda(patch, device):
+    card = types.SimpleNamespace(name="a pretend GPU", total_memory=MEMORY, uuid="0")
+    answers = {
+        **{"is_available": True, "device_count": 1, "current_device": 0},
+        **{"get_device_name": card.name, "get_device_properties": card},
+        **{"get_device_capability": (9, 0), "is_bf16_supported": True},
+        **{"is_current_stream_capturing": False, "current_stream": mock.Mock()},
+        **{"stream": contextlib.nullcontext(), "_lazy_init": None, "set_device": None},
+        **{"reset_peak_memory_stats": None, "empty_cache": None},
+    }
+    patch(torch.cuda, **{name: lambda *_, a=answer, **__: a for name, answer in answers.items()})
+    patch(torch.cuda, synchronize=lambda *_: device.wait("synchronize"))
+    patch(torch.cuda, max_memory_reserved=lambda *_: device.peak_bytes)
+    loader = workers.DataLoader
+    patch(workers, DataLoader=lambda *a, **k: loader(*a, **k | {"pin_memory": False}))
+    patch(workers, _copy_stream=lambda _: None)
+
+
+def _patch_tensors(patch, device):
+    real_backward, real_apply = torch.Tensor.backward, torch.nn.Module._apply
+
+    def run_backward(loss):
+        device.note_memory()
+        return backward(loss) if on_gpu(loss) else real_backward(loss)
+
+    def move(module, *arguments):
+        """A real GPU keeps each Parameter, and so the attributes that it was given."""
+        before = {name: dict(vars(p)) for name, p in module.named_parameters(recurse=False)}
+        real_apply(module, *arguments)
+        for name, parameter in module.named_parameters(recurse=False):
+            vars(parameter).update(before[name] | vars(parameter))
+        return module
+
+    patch(FakeTensorMode, avoid_device_init=True)
+    patch(fake_tensor, init_gpu_context=lambda _: None)
+    patch(FakeTensor, tolist=lambda t: t.cpu().tolist(), data_ptr=lambda t: id(t.untyped_storage()))
+    patch(FakeTensor, record_stream=lambda *_: None)
+    patch(torch.Tensor, backward=run_backward)
+    patch(torch.nn.Module, _apply=move)
+
+
+def _patch_ranks(patch, device):
+    class WithoutReducer:
+        """DDP's reducer needs a driver. This counts what it would send."""
+
+        def __init__(self, module, **_):
+            self.module, self.share = module, 1
+            self.reducer = self.logger = self.process_group = None
+
+        def __call__(self, loss):
+            sent = sum(p.numel() * p.element_size() for p in self.module.parameters())
+            device.counts["gradient MB"] += self.share * sent / 1e6
+            return self.module(loss)
+
+        def register_comm_hook(self, *_):
+            self.share = 0.5
+
+        def _remove_autograd_hooks(self):
+            pass
+
+    patch(exchange, DistributedDataParallel=WithoutReducer)
+    patch(dist, new_group=lambda **_: dist.group.WORLD)
+    # The other ranks do not exist: this one evaluates everything, and receives no shards.
+    patch(inference, share_of=range, gather_objects=lambda value: [value])
+    patch(shards, _join=lambda rows, *_: rows)
+    patch(dist, all_gather_object=lambda *_: None)  # the list holds our own value already

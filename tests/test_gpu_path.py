@@ -1,0 +1,94 @@
+"""The GPU path, on a pretend GPU."""
+
+import pytest
+import torch
+
+from benchmarks.launches import RECIPES, compare
+from common.progress import TrainingProgress
+from common.run import Run
+
+from .pretend_gpu import pretend_gpu
+from .pretend_gpu.audit import audit
+from .processes import TASKS, checkpoint, summary
+
+pytestmark = pytest.mark.skipif(
+    not torch.version.cuda or torch.cuda.is_available(), reason="needs torch for CUDA, and no GPU"
+)
+TORCHS_SYNC_BN = "nn/modules/_functions.py"
+
+
+def our_waits(found):
+    return [cause for cause in found.waits if not cause.startswith(TORCHS_SYNC_BN)]
+
+
+@pytest.mark.parametrize(("task", "recipe", "ranks"), RECIPES)
+def test_a_papers_step_never_waits_and_launches_no_more_than_the_plain_loop(
+    task, recipe, ranks, tmp_path
+):
+    ours, plain = compare(task, recipe, ranks, tmp_path)
+    assert our_waits(ours) == []
+    assert ours.counts["host collectives"] == 1  # the vote, which nobody waits for
+    assert 500 < ours.counts["launches"] <= 1.05 * plain
+    assert ours.counts["gradient MB"] > 10
+    assert [cause for cause in ours.slow if "larc.py" not in cause] == []
+    assert bool(ours.not_repeatable) == (task in ("htr", "deepfake"))  # as docs/training.md says
+    assert (ours.cfg.precision == "fp32") == (task == "video_ssl")
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        *TASKS,
+        "face --sample-rate 0.2 --accumulate 2 --precision fp16 --exchange-precision bf16",
+        "relabel --cutmix 1 --cutmix-off-epochs 0 --optimizer adamw --sync-bn",
+        "deepfake --agda pointwise --precision fp16",
+        "video_ssl --queue-length 24 --precision fp16",
+    ],
+)
+def test_a_demo_trains_validates_and_saves_on_two_gpus(flags, tmp_path):
+    task, *flags = flags.split()
+    assert our_waits(audit(task, 2, tmp_path, *flags, whole=True)) == []
+    assert summary(tmp_path / "run")["last"]["count"] > 0
+    assert {tensor.device.type for tensor in checkpoint(tmp_path / "run")["model"].values()} == {
+        "cpu"
+    }
+
+
+def test_sync_bn_keeps_timms_activations_in_a_run(tmp_path, monkeypatch):
+    prepared, prepare = [], Run.prepare
+    monkeypatch.setattr(
+        Run, "prepare", lambda *a, **k: prepared.append(prepare(*a, **k)) or prepared[-1]
+    )
+    audit("relabel", 2, tmp_path, "--model", "timm/test_efficientnet", "--sync-bn")
+    assert type(prepared[0].bn1).__name__ == "SyncBatchNormAct"
+
+
+@pytest.mark.parametrize(("share", "warnings"), [(0.5, 1), (0.05, 0)])
+def test_a_run_says_once_that_its_gpus_wait_for_data(
+    share, warnings, tmp_path, monkeypatch, caplog
+):
+    speed = {"samples_per_second": 1.0, "data_wait": share}
+    monkeypatch.setattr(TrainingProgress, "speed", lambda _: speed)
+    audit("face", 1, tmp_path, "--log-every", 1, "--max-steps", 4, "--val-data", whole=True)
+    assert caplog.text.count("The GPUs wait for data: rank 0 spent 50%") == warnings
+    assert "core(s) and 0 loader worker(s)" in caplog.text
+    assert "Without loader workers" in caplog.text
+
+
+def test_the_pretend_gpu_catches_what_a_real_one_would():
+    with pretend_gpu() as gpu:
+        x = torch.ones(2, 3, 4, 4, device="cuda")
+        with pytest.raises(RuntimeError, match="mixes CPU and CUDA"):
+            x + torch.ones(4)
+        weight = torch.nn.Parameter(x.contiguous(memory_format=torch.channels_last))
+        weight.grad = x
+        with pytest.raises(RuntimeError, match="strides differ"):
+            torch.optim.SGD([weight], fused=True).step()
+        gpu.clear()
+        (x.view(-1) * 2).sum().item(), x.cpu(), x[x > 0], torch.ones(250).to("cuda")
+    causes = sorted(cause.rpartition(": ")[2] for cause in gpu.waits)
+    assert causes == [
+        *("copies to the host", "indexes with a mask", "reads a value", "uploads and blocks")
+    ]
+    assert all(cause.startswith("tests/test_gpu_path.py") for cause in gpu.waits)
+    assert (gpu.counts["launches"], gpu.counts["uploaded MB"]) == (5, 0.001)
