@@ -90,7 +90,7 @@ def decoding_case(loader: StepLoader, files: Sequence[str]) -> Case:
     def check(bgr: np.ndarray, rgb: Tensor) -> None:
         assert any(np.array_equal(each.flip(2), bgr) for each in (rgb, rgb.flip(1)))
 
-    return Case(decode, ours, check, repeats=21)
+    return Case(decode, ours, check, repeats=41)
 
 
 def assert_same_pixels(expected: Tensor, actual: Tensor, levels: float) -> None:

@@ -18,6 +18,8 @@ from .workers import load_in_workers, to_device
 
 UNREADABLE_LIMIT = 0.01
 _REPLACEMENT_TRIES = 20
+_SMALL_ARRAY = 100_000
+"""Bytes. For larger ones it matters more that torch stacks straight into shared memory."""
 
 
 class Draw(NamedTuple):
@@ -40,6 +42,16 @@ class TrainingSet(Protocol):
         """One augmented sample. Raises `UnreadableSample` for a damaged or missing file."""
 
 
+def collate_samples(samples: list[Any]) -> Any:
+    """torch's `default_collate`. Small arrays are stacked by NumPy, in a third of the time."""
+    first = samples[0]
+    if type(first) is tuple:
+        return [collate_samples(list(field)) for field in zip(*samples, strict=True)]
+    if type(first) is np.ndarray and first.nbytes < _SMALL_ARRAY:
+        return torch.from_numpy(np.stack(samples))
+    return default_collate(samples)
+
+
 class StepLoader:
     """Loads this rank's micro-batches for consecutive steps."""
 
@@ -49,7 +61,7 @@ class StepLoader:
         sampler: StepSampler,
         device: torch.device,
         workers: int | None = None,
-        collate: Callable[[list[Any]], Any] = default_collate,
+        collate: Callable[[list[Any]], Any] = collate_samples,
     ) -> None:
         self.dataset, self.sampler, self.collate = dataset, sampler, collate
         self.device, self.workers = device, workers
@@ -86,15 +98,18 @@ class StepLoader:
 
     def _load(self, slots: list[Slot]) -> tuple[Any, dict[int, str]]:
         failures: dict[int, str] = {}
-        return self.collate([self._sample(slot, failures) for slot in slots]), failures
+        # All generators first: between two decodings, making one takes twice as long.
+        draws = [
+            Draw(sample, epoch, generator(self.sampler.seed, Stream.SAMPLE, epoch, position))
+            for epoch, position, sample in slots
+        ]
+        return self.collate([self._sample(draw, failures) for draw in draws]), failures
 
-    def _sample(self, slot: Slot, failures: dict[int, str]) -> Any:
-        epoch, position, index = slot
-        rng = generator(self.sampler.seed, Stream.SAMPLE, epoch, position)
+    def _sample(self, draw: Draw, failures: dict[int, str]) -> Any:
         for _ in range(_REPLACEMENT_TRIES):
             try:
-                return self.dataset.load(Draw(index, epoch, rng))
+                return self.dataset.load(draw)
             except UnreadableSample as error:
-                failures[index] = why = str(error)
-                index = int(rng.integers(len(self.dataset)))
+                failures[draw.sample] = why = str(error)
+                draw = draw._replace(sample=int(draw.rng.integers(len(self.dataset))))
         raise UserError(f"{_REPLACEMENT_TRIES} training samples in a row are unreadable. {why}")

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import math
+import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -97,29 +98,30 @@ def open_image(source: Path | bytes, mode: Mode = "RGB", name: str | None = None
     return StoredImage(source, name).decode(mode)
 
 
-def read_square(source: Path | bytes, side: int, name: str | None = None) -> np.ndarray:
+def read_square(source: Path | str | bytes, side: int, name: str | None = None) -> np.ndarray:
     """RGB pixels, resized to side × side."""
     pixels = _decode_small_jpeg(source)
     if pixels is None:
-        return to_square(StoredImage(source, name).decode_for(side, side), side)
+        stored = StoredImage(Path(source) if isinstance(source, str) else source, name)
+        return to_square(stored.decode_for(side, side), side)
     return pixels if pixels.shape[:2] == (side, side) else to_square(Image.fromarray(pixels), side)
 
 
-def _decode_small_jpeg(source: Path | bytes) -> np.ndarray | None:
+def _decode_small_jpeg(source: Path | str | bytes) -> np.ndarray | None:
     """On a face crop, Pillow's Python takes longer than the decoding. None for any other file."""
     import cv2
 
-    if isinstance(source, Path):
-        try:
-            with source.open("rb", buffering=0) as file:
-                source = file.read(_SMALL_FILE)
-        except OSError:
-            return None
-    if not (len(source) < _SMALL_FILE and source[:2] == b"\xff\xd8" and source[-2:] == b"\xff\xd9"):
-        return None
-    with contextlib.suppress(cv2.error):
-        if (pixels := cv2.imdecode(np.frombuffer(source, np.uint8), cv2.IMREAD_COLOR)) is not None:
-            return cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, pixels)
+    try:
+        if not isinstance(source, bytes):
+            file = os.open(source, os.O_RDONLY)  # three calls to the file system; open() makes more
+            try:
+                source = os.read(file, _SMALL_FILE)
+            finally:
+                os.close(file)
+        if len(source) < _SMALL_FILE and source[:2] == b"\xff\xd8" and source[-2:] == b"\xff\xd9":
+            return cv2.imdecode(np.frombuffer(source, np.uint8), cv2.IMREAD_COLOR_RGB)
+    except (OSError, cv2.error):
+        pass
     return None
 
 

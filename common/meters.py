@@ -16,9 +16,13 @@ class Averager:
     def add(self, count: float = 1, /, **means: Tensor | float) -> None:
         """Record values that are each a mean over `count` samples."""
         for name, mean in means.items():
-            if isinstance(mean, Tensor):
-                mean = mean.detach().to(torch.float64).reshape(())
-            self._sums[name] = self._sums.get(name, 0.0) + mean * count
+            total = self._sums.get(name, 0.0)
+            if not isinstance(mean, Tensor):
+                self._sums[name] = total + mean * count
+            elif isinstance(total, Tensor):  # one launch
+                self._sums[name] = total.add(mean.detach().reshape(()), alpha=count)
+            else:
+                self._sums[name] = total + mean.detach().to(torch.float64).reshape(()) * count
             self._counts[name] = self._counts.get(name, 0) + count
 
     def result(self) -> dict[str, float]:

@@ -10,12 +10,11 @@ from typing import Any, ParamSpec, Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import default_collate
 
 from . import distributed, launcher, slurm
 from .allocator import freezing_live_objects, keeping_freed_memory
 from .checkpointer import Checkpointer
-from .data import StepLoader, TrainingSet
+from .data import StepLoader, TrainingSet, collate_samples
 from .errors import UserError, require
 from .exchange import Exchange
 from .logs import log
@@ -111,7 +110,7 @@ class Run:
     def loader(
         self,
         dataset: TrainingSet,
-        collate: Callable[[list[Any]], Any] = default_collate,
+        collate: Callable[[list[Any]], Any] = collate_samples,
         order: Order | None = None,
     ) -> StepLoader:
         cfg = self.cfg

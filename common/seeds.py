@@ -2,6 +2,7 @@
 
 import enum
 import random
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,6 +19,9 @@ class Stream(enum.IntEnum):
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
+    entropy: Any = (seed, 0, 0, 0, stream, *position)
+    if max(entropy) < 2**32:  # the words that the line below would assemble, in half the time
+        return np.random.Generator(np.random.PCG64(np.array(entropy, np.uint32)))
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream), *position)))
 
 

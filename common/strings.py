@@ -33,17 +33,21 @@ class PackedStrings:
 
     def __getitem__(self, index: int) -> str:
         block, position = divmod(range(len(self))[index], _BLOCK)
-        return self._block(block)[position]
+        if block == len(self._offsets) - 1:
+            return self._tail[position]
+        return _decode(self._unpack(block).split(b"\0", position + 1)[position])
 
     def __iter__(self) -> Iterator[str]:
-        for block in range(len(self._offsets)):
-            yield from self._block(block)
+        for block in range(len(self._offsets) - 1):
+            yield from _decode(self._unpack(block)).split("\0")
+        yield from self._tail
 
-    def _block(self, block: int) -> list[str]:
-        if block == len(self._offsets) - 1:
-            return self._tail
-        packed = self._buffer[self._offsets[block] : self._offsets[block + 1]]
-        return zlib.decompress(packed).decode(errors="surrogateescape").split("\0")
+    def _unpack(self, block: int) -> bytes:
+        return zlib.decompress(self._buffer[self._offsets[block] : self._offsets[block + 1]])
+
+
+def _decode(packed: bytes) -> str:
+    return packed.decode(errors="surrogateescape")
 
 
 def _encode(strings: list[str]) -> bytes:

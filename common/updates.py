@@ -52,12 +52,12 @@ class Updater:
     ) -> None:
         self._accumulate, self._exchange = accumulate, exchange
         self._scaler = torch.amp.GradScaler(precision.device.type, enabled=precision.name == "fp16")
-        self._all_finite = torch.ones((), dtype=torch.bool, device=precision.device)
+        self._zero_or_nan = torch.zeros((), device=precision.device)
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of one micro-batch's mean loss."""
-        self._all_finite &= loss.detach().isfinite().all()
-        scaled = self._scaler.scale(loss / self._accumulate)
+        self._zero_or_nan.addcmul_(self._zero_or_nan, loss.detach().reshape(()))  # one launch
+        scaled = self._scaler.scale(loss / self._accumulate if self._accumulate > 1 else loss)
         if self._exchange:
             self._exchange.backward(scaled)
         else:
@@ -85,7 +85,7 @@ class Updater:
 
     def losses_were_finite(self) -> bool:
         """Whether all losses so far were, on all ranks. It waits for the device."""
-        return not sum_in_place((~self._all_finite).int().cpu())
+        return not sum_in_place(self._zero_or_nan.isnan().int().cpu())
 
     def state_dict(self) -> dict[str, Any]:
         return self._scaler.state_dict()

@@ -203,6 +203,6 @@ class _ByHand(torch.autograd.Function):
 
 def _sink_true_class(cosines: Tensor, columns: Tensor) -> None:
     """Push each row's true class, if it is in this block, far below every real cosine."""
-    inside = (columns >= 0) & (columns < cosines.shape[1])
-    drop = (-1000 * inside).to(cosines.dtype)
-    cosines.scatter_add_(1, columns.where(inside, 0)[:, None], drop[:, None])
+    nearest = columns.clamp(0, cosines.shape[1] - 1)
+    drop = (nearest == columns).to(cosines.dtype).mul_(-1000)
+    cosines.scatter_add_(1, nearest[:, None], drop[:, None])

@@ -58,6 +58,13 @@ class FaceFiles(Faces):
     def source(self, index: int) -> Path:
         return self.root / self.paths[index]
 
+    def __getitem__(self, index: int) -> np.ndarray:
+        if type(self).source is not FaceFiles.source:
+            return super().__getitem__(index)
+        # A Path and a name for each face would take a third as long as decoding it.
+        path = self.paths[index]
+        return read_square(path if path.startswith("/") else f"{self.root}/{path}", SIZE)
+
 
 class EncodedFaces(Faces):
     def __init__(self, path: Path, images: list[bytes]) -> None:
@@ -85,3 +92,6 @@ class SomeFaces(Faces):
 
     def source(self, index: int) -> Path | bytes:
         return self.faces.source(int(self.indices[index]))
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.faces[int(self.indices[index])]

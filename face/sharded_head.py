@@ -43,7 +43,8 @@ class ShardedHead(nn.Module):
         # float32 here: s times a half-precision cosine is off by a good part of a logit.
         with torch.autocast(embeddings.device.type, enabled=False):
             embeddings = all_gather(embeddings.to(self.centres.dtype))
-            norms, directions = embeddings.norm(dim=1, keepdim=True), F.normalize(embeddings)
+            norms = embeddings.norm(dim=1, keepdim=True)
+            directions = embeddings / norms.clamp_min(1e-12)
             centres, true_rows = self._active_centres(all_gather(labels))
 
             true_centres, centres = _PickRows.apply(centres, true_rows.clamp_min(0))

@@ -1,4 +1,4 @@
-"""Three of torch's functions, which are slow on a CPU. Anywhere else these are torch's own."""
+"""Two of torch's functions, which are slow on a CPU. Anywhere else these are torch's own."""
 
 import math
 from typing import Any
@@ -23,12 +23,6 @@ def conv2d(x: Tensor, kernel: Tensor, groups: int) -> Tensor:
     if is_eager_cpu(x) and is_wide and groups == len(kernel) == x.shape[1]:
         return _WideDepthwise.apply(x, kernel)
     return F.conv2d(x, kernel, padding="same", groups=groups)
-
-
-def instance_norm(x: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    if is_eager_cpu(x):
-        return F.group_norm(x.contiguous(), len(scale), scale, shift)
-    return F.instance_norm(x, weight=scale, bias=shift)
 
 
 def elu(x: Tensor) -> Tensor:

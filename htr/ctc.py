@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,17 +12,16 @@ from torch import Tensor
 _CERTAIN_LEAD = 10.0
 
 
-def ctc_losses(logits: Tensor, targets: Tensor, lengths: Sequence[int] | Tensor) -> Tensor:
+def ctc_losses(logits: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tensor:
     """Each sample's −log P(target), from logits (B, T, K) and the B targets joined end to end."""
-    samples, positions, _ = logits.shape
-    log_probabilities = logits.float().log_softmax(2).transpose(0, 1)
-    return F.ctc_loss(
-        log_probabilities,
-        targets,
-        torch.full((samples,), positions),
-        torch.as_tensor(lengths),
-        reduction="none",
-    )
+    return _sum_over_paths(logits.float().log_softmax(2).transpose(0, 1), targets, lengths)
+
+
+@torch._disable_dynamo  # it is one kernel already, and the lengths differ in every batch
+def _sum_over_paths(log_probabilities: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tensor:
+    positions, samples, _ = log_probabilities.shape
+    sizes: Any = [positions] * samples, list(lengths)  # as tensors, they would visit the device
+    return F.ctc_loss(log_probabilities, targets, *sizes, reduction="none")  # type: ignore[misc]
 
 
 def positions_needed(text: str) -> int:

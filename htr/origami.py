@@ -8,24 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .cpu_layers import conv2d, elu, instance_norm
+from .cpu_layers import conv2d, elu
 from .layout import Layout, Resize
+from .norms import instance_norm, layer_norm
 
 Checkpointing = Literal["none", "blocks", "segments"]
-
-
-def layer_norm(batch: Tensor) -> Tensor:
-    """Normalise each sample of (B, ...) over all its other axes, in float32 at least.
-
-    On a GPU, `F.layer_norm` would leave a page's millions of values to one block of threads.
-    """
-
-    def mean(x: Tensor) -> Tensor:  # rows first: in an export, one sum over a whole page drifts
-        return x.mean(-1, keepdim=True).mean(tuple(range(1, x.ndim - 1)), keepdim=True)
-
-    batch = batch.to(torch.promote_types(batch.dtype, torch.float32))
-    centred = batch - mean(batch)
-    return centred * (mean(centred * centred) + 1e-5).rsqrt()
 
 
 class _NormedConv(nn.Module):
@@ -124,8 +111,8 @@ class OrigamiNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         scores = elu(self.output(layer_norm(self._features(images))))
-        across = 3 if self.layout.reads_pages else 2
-        return layer_norm(scores.to(images.dtype).mean(across)).transpose(1, 2)
+        scores = scores.to(images.dtype).mean(3 if self.layout.reads_pages else 2)
+        return F.layer_norm(scores, scores.shape[1:]).transpose(1, 2)
 
     def _features(self, images: Tensor) -> Tensor:
         parts = [self.stem, *self.body]

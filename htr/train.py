@@ -59,10 +59,7 @@ def train(cfg: Config) -> None:
             schedules.set_lr(optimizer, schedule(step.index))
             for stacks in step.micro_batches():  # one stack, unless the lines' widths differ
                 with run.autocast():
-                    losses = [
-                        losses_of(model(stack.images()), stack.targets, torch.tensor(stack.lengths))
-                        for stack in stacks
-                    ]
+                    losses = [losses_of(model(s.images()), s.targets, s.lengths) for s in stacks]
                 loss = torch.cat(losses).mean()
                 run.backward(loss)
                 run.log(loss=loss)

@@ -13,6 +13,8 @@ from tools import doctor, trial_run
 from .pretend_gpu import pretend_gpu
 from .processes import ROOT, TASKS, run, run_command
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+
 
 @pytest.fixture
 def examine(tmp_path, monkeypatch, capsys):
@@ -34,7 +36,9 @@ def numbers(text):
     return [float(each.replace(",", "")) for each in re.findall(r"\d[\d,]*\.?\d*", text)]
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    "task", [pytest.param(t, marks=[] if t == "deepfake" else pytest.mark.slow) for t in TASKS]
+)
 def test_the_whole_runs_time_follows_from_the_loaders_and_the_steps_speed(task, examine):
     report = examine(task, "--batch-size", 6, "--steps", 10**9, "--device", "cpu")
     assert torch.__version__ in report["versions"] and "core(s)" in report["rank 0"]
@@ -64,7 +68,7 @@ def test_half_precision_is_compared_with_float32_from_the_same_state(examine, pr
 @pytest.mark.skipif(not torch.version.cuda or torch.cuda.is_available(), reason="a pretend GPU")
 def test_on_gpus_it_reports_the_card_its_memory_and_half_precision(examine):
     with pretend_gpu(ranks=2):
-        report = examine("video_ssl", "--batch-size", 4, "--precision", "fp32")
+        report = examine("relabel", "--batch-size", 4, "--precision", "fp32")
     assert "cuda:0 is a pretend GPU with 80 GB" in report["rank 1"] and "NCCL" in report["versions"]
     assert "of 80 GB on a GPU" in report["peak memory"]
     assert " in bf16 and " in report["precision"]

@@ -26,4 +26,5 @@ def test_no_thread_of_gloo_outlives_a_run(precision, tmp_path):
         "    print('thread', each.read_text())"
     )
     output = run(script, "--out", tmp_path / "run", "--exchange-precision", precision, ranks=2)
-    assert "thread " in output and "gloo" not in output.partition("Finished")[2]
+    threads = output.partition("last.pt.")[2]
+    assert "thread" in threads and "gloo" not in threads

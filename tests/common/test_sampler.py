@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from common.data import StepLoader
 from common.errors import UserError
 from common.sampler import StepSampler
+from common.seeds import Stream, generator
 
 from .toy import Points
 
@@ -52,3 +53,9 @@ def test_loading_leaves_the_global_generator_alone():
 def test_a_batch_that_cannot_be_shared_names_the_nearest_sizes():
     with pytest.raises(UserError, match=r"--batch-size 50 .* such as 48 or 54"):
         StepSampler(100, 50, ranks=3, accumulate=2)
+
+
+@given(st.integers(0, 9) | st.integers(0, 2**70), st.lists(st.integers(0, 2**33), max_size=3))
+def test_a_generator_is_numpys_for_that_seed_and_position(seed, position):
+    expected = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(2, *position)))
+    assert generator(seed, Stream.SAMPLE, *position).random() == expected.random()

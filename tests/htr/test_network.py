@@ -8,10 +8,10 @@ from benchmarks.htr_plain import PlainNet
 from common.config import config_from_recipe
 from common.errors import UserError
 from htr.averaging import averaged_copy, update_average
-from htr.cpu_layers import instance_norm
 from htr.ctc import ctc_losses
 from htr.layout import Layout
 from htr.model import load_model
+from htr.norms import instance_norm
 from htr.options import Config
 from htr.origami import OrigamiNet
 from htr.published import rename

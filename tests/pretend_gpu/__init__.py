@@ -7,6 +7,7 @@ is random. It needs a CUDA build of torch, and no driver.
 
 import contextlib
 import importlib
+import sys
 import types
 from unittest import mock
 
@@ -106,6 +107,7 @@ def _patch_ranks(patch, device):
         def _remove_autograd_hooks(self):
             pass
 
+    patch(sys, excepthook=sys.excepthook)  # joining a group replaces it
     patch(exchange, DistributedDataParallel=WithoutReducer)
     patch(dist, new_group=lambda **_: dist.group.WORLD)
     # The other ranks do not exist: this one evaluates everything, and receives no shards.
