@@ -34,19 +34,19 @@ job_field() {
 find_root() {
     local script
     root=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
-    [[ ! -f $root/common/launcher.py && -n ${SLURM_JOB_ID:-} ]] || return 0
+    [[ ! -f $root/common/run.py && -n ${SLURM_JOB_ID:-} ]] || return 0
     # This is sbatch's copy. If it was submitted from within a step, it has that step's variables.
     unset SLURM_STEP_ID SLURM_STEP_NUM_TASKS
     script=$(job_field Command)
     for root in "$(dirname "$(readlink -f "${script%launch.sh*}launch.sh")")" "${SLURM_SUBMIT_DIR:-}"; do
-        [[ ! -f $root/common/launcher.py ]] || return 0
+        [[ ! -f $root/common/run.py ]] || return 0
     done
     fail "Cannot find the folder that launch.sh came from. Submit the job from there."
 }
 
 # Sets $python to an interpreter that satisfies the requirements file $1.
 find_python() {
-    local current=${PYTHON:-python3} venv=$root/.venv check=("$root/common/requirements.py" "$1")
+    local current=${PYTHON:-python3} venv=$root/.venv check=("$root/common/runtime/requirements.py" "$1")
     "$current" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null ||
         fail "$current is not Python 3.11 or later. Name one, as in PYTHON=python3.12 $0 ..."
     python=$current
@@ -125,7 +125,7 @@ build_command() {
         --signals-to-handle "SIGTERM,SIGHUP,SIGQUIT" "${processes[@]}" -- "$@")
 }
 
-# Runs $command, and sets $status to how the run ended. common/launcher.py is the other side.
+# Runs $command, and sets $status to how the run ended. common/cluster.py is the other side.
 supervise() {
     local child code=0 killed
     if [[ -n $in_job && -w $PWD ]]; then # where every node can reach it

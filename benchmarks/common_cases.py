@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from common.checkpoint import read_torch_file, save_checkpoint
-from common.checkpointer import Checkpointer
 from common.config import config_from_recipe
 from common.run import Run
-from common.run_folder import RunFolder
+from common.runtime.checkpointer import Checkpointer
+from common.runtime.run_folder import RunFolder
 from common.schedules import set_lr
 from face.backbones import build_backbone
 from face.heads import CurricularFace
@@ -60,7 +60,7 @@ def loop_cost(device: torch.device, scratch: Path) -> Case:
     run.restore(model=model, head=head, optimizer=optimizer)
     images = torch.randn(cfg.batch_size, 112, 112, 3, device=device).movedim(3, 1)
     labels = torch.arange(cfg.batch_size, device=device)
-    loader = mock.Mock(steps_per_epoch=10**6, unreported={})
+    loader = mock.Mock(steps_per_epoch=10**6, unreported={}, unreadable=set())
     loader.steps = lambda start, stop: ([(images, labels)] for _ in range(start, stop))
     steps = run.steps(loader)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from deepfake import agda
 from deepfake.backbones import SqueezeExcite
-from deepfake.networks import MultiAttentionNetwork
+from deepfake.model import MultiAttentionNetwork
 
 
 class PlainNetwork(nn.Module):
@@ -25,7 +25,7 @@ class PlainNetwork(nn.Module):
                 self.net.set_submodule(path, _stock_convolution(layer))
             elif isinstance(layer, SqueezeExcite):
                 self.net.set_submodule(path, _PlainSqueezeExcite(layer))
-        self.centres = nn.Buffer(ours.independence.centres.clone())
+        self.centres: Tensor = nn.Buffer(ours.independence.centres.clone())
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the attention maps and the regional features."""

@@ -9,9 +9,8 @@ from PIL import Image
 from torch import Tensor
 
 from common.data import Draw, StepLoader
-from common.images import write_image
-from deepfake.model import build_network, build_normalize
-from deepfake.networks import MultiAttentionNetwork
+from common.formats.images import write_image
+from deepfake.model import MultiAttentionNetwork, build_network, build_normalize
 
 from .deepfake_plain import PlainNetwork
 from .loaders import assert_same_pixels, decoding_case, loader_case, photo, training_loader

@@ -23,7 +23,7 @@ from common.errors import require
 from common.optimizers import FusedSGD
 from common.precision import use_channels_last
 from common.run import Run
-from common.updates import average_gradients
+from common.runtime.updates import average_gradients
 from relabel.options import Config
 
 from .measure import Case
@@ -126,7 +126,7 @@ def _build_step(name: str, images: Tensor, labels: Tensor, scratch: Path) -> Cal
     options: Any = {"exchange_precision": "bf16"} if name == "bf16" else {}
     run = _OPEN_RUNS.enter_context(Run(Config(out=scratch, device="cpu", **options)))
     run.restore(model=model, optimizer=optimizer)
-    loader = mock.Mock(steps_per_epoch=10**6, unreported={})
+    loader = mock.Mock(steps_per_epoch=10**6, unreported={}, unreadable=set())
     loader.steps = lambda start, stop: ([] for _ in range(start, stop))
     steps = run.steps(loader)
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.images import IMAGE_SUFFIXES
-from common.lists import read_labelled_list
+from common.formats.images import IMAGE_SUFFIXES
+from common.formats.lists import read_labelled_list
 from common.workers import load_in_workers
 from face.heads import ArcFace, CurricularFace, PlainHead
 from face.model import build_head
@@ -25,6 +25,12 @@ def face_head(device: torch.device, scratch: Path) -> Case:
     """CurricularFace's forward and backward pass, against the plain formula."""
     plain, ours = _head_steps(device)
     return Case(plain, ours, _check_gradients)
+
+
+def face_head_in_a_run(device: torch.device, scratch: Path) -> Case:
+    """The same with a CPU run's allocator, which spares the plain formula its page faults."""
+    plain, ours = _head_steps(device)
+    return Case(plain, ours, _check_gradients, keeps_memory=True)
 
 
 def face_head_products(device: torch.device, scratch: Path) -> Case:
@@ -139,5 +145,5 @@ def _index_case(scratch: Path, workers: int) -> Case:
     return Case(tuples, packed, check, repeats=1, other_processes_mb=lambda result: result[1])
 
 
-CASES = [face_head, face_head_products, face_head_peer]
+CASES = [face_head, face_head_in_a_run, face_head_products, face_head_peer]
 CPU_CASES = [face_index, face_index_8_workers]

@@ -18,8 +18,8 @@ from dataclasses import dataclass
 from tyro.conf import Positional
 
 from common.checkpoint import read_torch_file
+from common.config import parse_flags
 from common.errors import require
-from common.flags import parse_flags
 from common.script import run_script
 
 from .face_training_cases import write_people

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from common.data import Draw, StepLoader
 from common.distributed import world_size
-from common.images import write_image
+from common.formats.images import write_image
 from common.normalize import Normalize
 from face.backbones import build_backbone
 from face.heads import CurricularFace, PlainHead

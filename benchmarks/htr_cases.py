@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from htr.augmentation import draw_corner_moves, warp
 from htr.ctc import ctc_losses
-from htr.drawing import bundled_fonts, draw_text, load_font
+from htr.formats.published import rename
+from htr.model import OrigamiNet
 from htr.options import Config
-from htr.origami import OrigamiNet
-from htr.published import rename
+from htr.rendering import bundled_fonts, draw_text, load_font
 
 from .htr_plain import PlainNet, plain_warp
 from .measure import Case
@@ -52,7 +52,7 @@ def htr_checkpointing(device: torch.device, scratch: Path) -> Case:
         assert (got - want).norm() <= 0.05 * want.norm(), (got - want).norm() / want.norm()
 
     repeats = 1 if device.type == "cpu" else 5
-    return Case(step(plain), step(ours), check, repeats, saves_memory=True)
+    return Case(step(plain), step(ours), check, repeats)
 
 
 def htr_augment(device: torch.device, scratch: Path) -> Case:

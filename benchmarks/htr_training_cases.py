@@ -10,14 +10,14 @@ from PIL import Image
 from torch import Tensor
 
 from common.data import Draw
-from common.images import write_image
+from common.formats.images import write_image
 from htr.augmentation import draw_corner_moves
 from htr.ctc import ctc_losses
 from htr.dataset import Stack
-from htr.drawing import bundled_fonts, draw_text, load_font
+from htr.formats.published import rename
+from htr.model import OrigamiNet
 from htr.options import Config
-from htr.origami import OrigamiNet
-from htr.published import rename
+from htr.rendering import bundled_fonts, draw_text, load_font
 
 from .htr_cases import CHARACTERS, CLASSES
 from .htr_plain import PlainNet

@@ -35,10 +35,9 @@ RECIPES = [
 
 def compare(task: str, recipe: str, ranks: int, scratch: Path) -> tuple[Audit, float]:
     """Our step, and the plain loop's launches. Both leave DDP's own work out."""
-    flags = {
-        "face": lambda: ["--data", write_people(scratch, CLASSES)],
-        "deepfake": lambda: ["--no-pretrained", "--methods"],
-    }.get(task, list)()
+    flags: list[object] = ["--no-pretrained", "--methods"] if task == "deepfake" else []
+    if task == "face":  # a head of the real size
+        flags = ["--data", write_people(scratch, CLASSES)]
     ours = audit(task, ranks, scratch, "--cfg", recipe, *flags)
     plain_loop = importlib.import_module(f"benchmarks.{task}_training_cases").plain_loop
     start = Start(ours.cfg, ours.device, ours.states, ours.batch)

@@ -27,8 +27,8 @@ class Case:
     """Waits, outside the timing, for work that a side left in the background."""
     peaks_mb: Callable[[], tuple[float, float]] | None = None
     """Both sides' memory, if they keep track of it themselves. Else each is called once more."""
-    saves_memory: bool = False
-    """As the option of that name: large freed blocks go back to the system."""
+    keeps_memory: bool = False
+    """Both sides keep their freed memory, as a run on a CPU does. Else neither does."""
 
 
 def measure(case: Case, device: torch.device) -> dict[str, float]:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.lists import LabelledFiles
-from common.strings import PackedStrings
-from relabel.augment import random_box
-from relabel.label_maps import FORMAT_VERSION, IMAGES, MANIFEST, MAPS, open_label_maps
+from common.formats.lists import LabelledFiles
+from common.formats.strings import PackedStrings
+from relabel.augmentation import random_box
+from relabel.formats.label_maps import FORMAT_VERSION, IMAGES, MANIFEST, MAPS, open_label_maps
+from relabel.formats.packing import write_packed_maps
 from relabel.label_pooling import pool_labels
-from relabel.packing import write_packed_maps
 
 from .measure import Case
 from .relabel_plain import pool_densely

@@ -23,12 +23,12 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from common.cluster import cores_per_rank
+from common.config import parse_flags
 from common.errors import require
 from common.files import write_json, write_text
-from common.flags import parse_flags
-from common.images import write_image
+from common.formats.images import write_image
 from common.logs import log
-from common.ranks import cores_per_rank
 from common.script import run_script
 
 from .scripts import run

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.ops import roi_align
 
-from relabel.augment import draw_light, random_box
+from relabel.augmentation import draw_light, random_box
 
 
 def pool_densely(maps: Tensor, boxes: Tensor, classes: int) -> Tensor:

@@ -9,12 +9,12 @@ import torchvision
 from torch import Tensor
 
 from common.data import Draw
-from common.images import IMAGE_SUFFIXES, write_image
-from common.lists import LabelledFiles, scan_class_folders
+from common.formats.images import IMAGE_SUFFIXES, write_image
+from common.formats.lists import LabelledFiles, scan_class_folders
 from common.normalize import Normalize
 from relabel.dataset import Batch
+from relabel.formats.packing import write_packed_maps
 from relabel.options import Config
-from relabel.packing import write_packed_maps
 
 from .loaders import assert_same_pixels, loader_case, photo, training_loader
 from .measure import Case

@@ -9,6 +9,7 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
+import contextlib
 import importlib
 import logging
 import multiprocessing
@@ -22,13 +23,13 @@ from typing import Any
 import torch
 from tyro.conf import Positional
 
-from common.allocator import keeping_freed_memory
+from common.config import parse_flags
 from common.distributed import pick_device
 from common.errors import require, suggest
 from common.files import write_json
-from common.flags import parse_flags
 from common.logs import log
 from common.options import CompileMode, DeviceName, PrecisionName
+from common.runtime.allocator import keeping_freed_memory
 from common.script import run_script
 
 from .measure import Case, measure
@@ -80,7 +81,7 @@ def run_case(build: Builder, device: torch.device, options: Options) -> dict[str
             flags += ["--compile", "--compile-mode", options.compile_mode] * options.compile
             row |= {"flags": flags, "fair": options.fair}
             case = case.start(device, Path(scratch), flags, options.fair)
-        with keeping_freed_memory(large_blocks=not case.saves_memory):  # as `Run` does, for both
+        with keeping_freed_memory() if case.keeps_memory else contextlib.nullcontext():
             return row | measure(case, device)
 
 

@@ -21,9 +21,9 @@ from dataclasses import dataclass
 
 from tyro.conf import Positional
 
+from common.config import parse_flags
 from common.errors import require
-from common.flags import parse_flags
-from common.history import read_history
+from common.runtime.history import read_history
 from common.script import run_script
 
 from .measure import private_mb

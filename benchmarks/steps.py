@@ -70,7 +70,7 @@ class StepCase:
             return peaks
 
         sides = (lambda: plain.take(steps), lambda: ask(steps))
-        return Case(*sides, check, self.repeats, peaks_mb=peaks_mb)
+        return Case(*sides, check, self.repeats, peaks_mb=peaks_mb, keeps_memory=True)
 
 
 def _pinned(batch: Any, device: torch.device) -> Any:
@@ -92,7 +92,7 @@ def _serve(task: str, flags: list[str], start_file: Path, orders: Connection) ->
                 scale = self._updater.state_dict().get("scale", 1)
                 self.first = [loss.item(), gradient_norm(self.networks["model"]) / scale]
 
-        def steps(self, loader: Any) -> Iterator[common.run.Step]:
+        def steps(self, loader: Any, *_: Any) -> Iterator[common.run.Step]:
             with contextlib.closing(loader.steps(0, 1)) as batches:
                 batch = to_device(next(batches)[0], torch.device("cpu"))
             states = {name: network.state_dict() for name, network in self.networks.items()}

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from common.data import Draw
 from video_ssl.augmentation import Augmentation
-from video_ssl.catalogue import Catalogue
 from video_ssl.dataset import TrainingClips
 from video_ssl.features import clip_shape
+from video_ssl.formats.catalogue import Catalogue
 from video_ssl.goca import SwappedPrediction
+from video_ssl.metrics import nearest
 from video_ssl.options import Config
-from video_ssl.preparation import Preparation
-from video_ssl.retrieval import nearest
+from video_ssl.prepare import Preparation
 
 from . import video_ssl_plain as plain
 from .loaders import film, use_one_core

@@ -18,11 +18,11 @@ import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from common.cluster import cores_per_rank
+from common.config import parse_flags
 from common.errors import require
 from common.files import write_json
-from common.flags import parse_flags
 from common.logs import log
-from common.ranks import cores_per_rank
 from common.script import run_script
 from video_ssl.demo import demo_folder
 

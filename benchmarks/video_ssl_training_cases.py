@@ -12,7 +12,7 @@ from video_ssl.augmentation import Augmentation
 from video_ssl.features import clip_shape
 from video_ssl.model import build_network
 from video_ssl.options import Config
-from video_ssl.preparation import Preparation
+from video_ssl.prepare import Preparation
 
 from . import video_ssl_plain as plain
 from .loaders import assert_same_pixels, film, loader_case, training_loader

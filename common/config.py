@@ -1,22 +1,29 @@
-"""A training run's options: the defaults, then the recipe, then the flags."""
+"""A script's options: the defaults, then the recipe, then the flags, which tyro parses."""
 
 import argparse
 import contextlib
 import dataclasses
+import enum
 import inspect
+import io
 import json
+import re
+import runpy
 import sys
+import traceback
+import types
+import typing
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
-from . import slurm
-from .errors import UserError, require
-from .flags import given_flags, parse_flags
+import tyro
+
+from . import cluster
+from .errors import UserError, require, suggest
 from .logs import log_later
 from .options import CommonConfig, flag
-from .recipes import former_values, read_recipe, typed_values
-from .run_folder import RunFolder
+from .runtime.run_folder import RunFolder
 from .script import run_script
 
 AnyConfig = TypeVar("AnyConfig", bound=CommonConfig)
@@ -45,7 +52,7 @@ def load_config(
         stated = {name: value for name, value in values.items() if name != "data"}
         values = {**demo_data(), **({"val_data": ()} if parsed.val_fraction else {}), **stated}
     if parsed.out is None:
-        name = f"{recipe.stem}-{job}" if (job := slurm.job_name()) else recipe.stem
+        name = f"{recipe.stem}-{job}" if (job := cluster.job_name()) else recipe.stem
         values["out"] = Path("runs", task_folder(config).name, name)
     cfg = config(**values)
     cfg.check_best_metric_set()
@@ -74,10 +81,11 @@ def _as_it_started(cfg: AnyConfig, former: dict[str, Any]) -> AnyConfig:
     return dataclasses.replace(cfg, **typed_values(kept, type(cfg), cfg.cfg))
 
 
-def answer_help(config: type[CommonConfig]) -> None:
+def answer_help(config: type) -> None:
     """Print the help and exit, if it was asked for. Scripts call it before importing torch."""
     if {"-h", "--help"} & set(sys.argv[1:]):
-        run_script(lambda: load_config(config))
+        parse: Any = load_config if issubclass(config, CommonConfig) else parse_flags
+        run_script(lambda: parse(config))
 
 
 def config_from_recipe(config: type[AnyConfig], recipe: Path | str) -> AnyConfig:
@@ -126,3 +134,200 @@ def _overlay(below: dict[str, Any], above: dict[str, Any], source: str) -> dict[
             require(not above.get(other), both)
             merged[other] = getattr(CommonConfig, other)
     return merged
+
+
+def read_recipe(path: Path, config: type, _above: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+    """The typed values that a recipe and its bases set: a dictionary each, the deepest first."""
+    return [typed_values(_public(names), config, file) for file, names in _run_layers(path, _above)]
+
+
+def former_values(path: Path) -> dict[str, Any]:
+    """What a corrected recipe said before: its `_formerly`, less the options that are set above."""
+    former: dict[str, Any] = {}
+    for _, names in _run_layers(path):
+        former = {name: value for name, value in former.items() if name not in names}
+        former |= names.get("_formerly", {})
+    return former
+
+
+def _run_layers(path: Path, _above: tuple[Path, ...] = ()) -> list[tuple[Path, dict[str, Any]]]:
+    named_by = f" (the base of {_above[-1]})" if _above else ""
+    require(
+        path.is_file(),
+        f"No recipe {path}{named_by}. Name a Python file, such as those in the task's configs/.",
+    )
+    require(
+        path.resolve() not in [above.resolve() for above in _above],
+        f"{path}{named_by} builds on itself. Remove one of the `base` lines.",
+    )
+    assignments = _run(path)
+    base = assignments.pop("base", None)
+    require(isinstance(base, str | Path | None), f"{path}: `base` must be a file's name.")
+    layers = _run_layers(path.parent / base, (*_above, path)) if base else []
+    return [*layers, (path, assignments)]
+
+
+def _run(path: Path) -> dict[str, Any]:
+    try:
+        return runpy.run_path(str(path))
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [frame.lineno for frame in frames if frame.filename == str(path)]
+        line = lines[-1] if lines else getattr(error, "lineno", None) or 1
+        raise UserError(
+            f"{path}, line {line}: {getattr(error, 'msg', error)}. A recipe is Python "
+            'assignments, such as batch_size = 512 or data = "faces/train", saved as UTF-8.'
+        ) from None
+
+
+def _public(names: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in names.items()
+        if not (name.startswith("_") or callable(value) or isinstance(value, types.ModuleType))
+    }
+
+
+def typed_values(values: Mapping[str, Any], config: type, source: Path) -> dict[str, Any]:
+    """Check plain values against a dataclass's fields, and convert them to its types."""
+    hints = typing.get_type_hints(config)
+    known = [field.name for field in dataclasses.fields(config)]
+    typed = {}
+    for name, value in values.items():
+        hint = suggest(name, known) or " Start a helper variable's name with _."
+        require(name in known, f"{source}: unknown option {name}.{hint}")
+        try:
+            typed[name] = _convert(value, hints[name])
+        except (TypeError, ValueError):
+            if value == getattr(config, name, ...):  # a default that strays from its type
+                typed[name] = value
+                continue
+            raise UserError(
+                f"{source}: {name} cannot be {value!r}. Give {_describe(hints[name])}."
+            ) from None
+    return typed
+
+
+def plain_values(options: Any) -> dict[str, Any]:
+    """A dataclass as strings, numbers and lists, which JSON and `weights_only` both take."""
+    return {f.name: _plain(getattr(options, f.name)) for f in dataclasses.fields(options)}
+
+
+def require_resumable_options(cfg: CommonConfig) -> None:
+    """Every option must come back from a checkpoint as it went in."""
+    for name, value in plain_values(cfg).items():
+        try:
+            json.dumps(value)
+            comes_back = _plain(typed_values({name: value}, type(cfg), Path())[name]) == value
+        except (TypeError, UserError):
+            comes_back = False
+        require(
+            comes_back,
+            f"A checkpoint cannot hold {flag(name)} {getattr(cfg, name)!r}. Annotate the option "
+            "with its type: a number, string, path or enum, or a tuple, list or dict of them.",
+        )
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, enum.Enum):
+        return value.name
+    if hasattr(value, "tolist"):  # NumPy's numbers
+        return value.tolist()
+    return str(value) if isinstance(value, Path) else value
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        for part in parts:
+            try:
+                return _convert(value, part)
+            except (TypeError, ValueError):
+                continue
+    elif origin is Literal:
+        return parts[parts.index(value)]
+    elif kind is Any:
+        return value
+    elif kind in (tuple, list, dict) or origin in (list, Sequence, dict, Mapping):
+        if (origin or kind) not in (dict, Mapping):
+            items = value if isinstance(value, tuple | list) else [value]
+            converted = [_convert(item, parts[0] if parts else Any) for item in items]
+            return converted if (origin or kind) is list else tuple(converted)
+        keys, values = parts or (Any, Any)
+        return {_convert(k, keys): _convert(v, values) for k, v in dict(value).items()}
+    elif isinstance(kind, enum.EnumType):
+        return kind.__members__.get(value) or kind(value)
+    elif origin is tuple:
+        items = value if isinstance(value, tuple | list) else [value]
+        kinds = [parts[0]] * len(items) if parts[-1] is ... else parts
+        return tuple(_convert(item, part) for item, part in zip(items, kinds, strict=True))
+    elif kind is Path:
+        return Path(value).expanduser()
+    elif type(value) is kind:
+        return value
+    elif (kind, type(value)) in ((float, int), (str, type(Path()))):
+        return kind(value)
+    elif kind is int and isinstance(value, float) and value.is_integer():  # steps = 1e5
+        return int(value)
+    raise TypeError(value)
+
+
+def _describe(kind: Any) -> str:
+    origin, parts = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Literal:
+        return "one of " + ", ".join(map(repr, parts))
+    if origin in (list, Sequence, dict, Mapping):
+        return f"a {'list' if len(parts) == 1 else 'dictionary'}, each {_describe(parts[-1])}"
+    if origin is tuple:
+        length = "" if parts[-1] is ... else f" of {len(parts)}"
+        return f"a list{length}, each {_describe(parts[0])}"
+    if parts:
+        return " or ".join(map(_describe, parts))
+    words = {int: "a whole number", float: "a number", bool: "True or False", Path: "a path"}
+    return "None" if kind is type(None) else words.get(kind, "text in quotes")
+
+
+Options = TypeVar("Options")
+
+
+def parse_flags(
+    options: type[Options], args: Sequence[str] | None = None, default: Options | None = None
+) -> Options:
+    args = sys.argv[1:] if args is None else list(args)
+    given_flags(options, args)
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            return tyro.cli(options, args=args, default=default or tyro.MISSING_NONPROP)
+    except SystemExit as stop:
+        if not stop.code:  # after --help
+            raise
+        raise UserError(_unbox(complaint.getvalue())) from None
+
+
+def given_flags(options: Any, args: Sequence[str]) -> set[str]:
+    """The fields that `args` sets. An unknown flag is an error that suggests the nearest."""
+    known = {flag(field.name): field.name for field in dataclasses.fields(options)}
+    given = set()
+    for argument in args:
+        spelling = argument.partition("=")[0].replace("_", "-")
+        if not spelling.startswith("--") or spelling in ("--", "--help"):
+            continue
+        name = known.get(spelling) or known.get(spelling.replace("--no-", "--", 1))
+        if name is None:
+            hint = suggest(spelling, known) or " See --help."
+            raise UserError(f"Unknown option {spelling}.{hint}")
+        given.add(name)
+    return given
+
+
+def _unbox(complaint: str) -> str:
+    """The text of tyro's framed error as one line, without its closing pointer to the help."""
+    lines = re.findall(r"^[│|](.*)[│|]$", re.sub(r"\x1b\[[0-9;]*m", "", complaint), re.MULTILINE)
+    text = " ".join(" ".join(line for line in lines if line.strip(" ─-")).split()) or complaint
+    text = re.split("Argument helptext|For full helptext|Got errors", text)[0]
+    return f"{text.rstrip(' .')}. See --help."

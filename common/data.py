@@ -1,20 +1,75 @@
-"""The training loader: it can start at any step, and replaces unreadable samples."""
+"""Training data. A step's samples follow from the seed and the step, on any number of ranks."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch.profiler import record_function
-from torch.utils.data import default_collate
+from torch.utils.data import Dataset, default_collate
 
 from .distributed import gather_objects
-from .errors import UnreadableSample, UserError
+from .errors import UnreadableSample, UserError, require
 from .logs import log
-from .sampler import Slot, StepSampler
-from .seeds import Stream, generator
+from .seeds import Stream, generator, seeded_globals
 from .workers import load_in_workers, to_device
+
+Order = Callable[[np.random.Generator], np.ndarray]
+"""Draws an epoch's order of sample indices."""
+
+Slot = tuple[int, int, int]
+"""The epoch, the position in it, and the index of the sample that stands there."""
+
+
+def check_batch_size(batch_size: int, ranks: int, accumulate: int) -> None:
+    parts = ranks * accumulate
+    if batch_size % parts:
+        below = batch_size // parts * parts
+        nearest = " or ".join(str(size) for size in (below, below + parts) if size)
+        raise UserError(
+            f"--batch-size {batch_size} cannot be shared by {ranks} rank(s) × {accumulate} "
+            f"micro-batch(es). Use a multiple of {parts}, such as {nearest}."
+        )
+
+
+class StepSampler:
+    """Cuts each epoch's order into steps, a step into micro-batches, and those among the ranks.
+
+    An epoch drops its remainder. A set smaller than one batch is repeated to fill it.
+    """
+
+    def __init__(
+        self,
+        size: int,
+        batch_size: int,
+        *,
+        seed: int = 0,
+        accumulate: int = 1,
+        rank: int = 0,
+        ranks: int = 1,
+        order: Order | None = None,
+    ) -> None:
+        check_batch_size(batch_size, ranks, accumulate)
+        self.size, self.batch_size, self.seed = size, batch_size, seed
+        self.accumulate, self.rank, self.ranks = accumulate, rank, ranks
+        self.order = order
+        self.steps_per_epoch = max(1, size // batch_size)
+
+    def micro_batches(self, start: int, stop: int) -> Iterator[list[Slot]]:
+        """This rank's micro-batches for the steps from `start` to before `stop`."""
+        layout = np.arange(self.batch_size).reshape(self.accumulate, self.ranks, -1)[:, self.rank]
+        for step in range(start, stop):
+            epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+            if step == start or step_in_epoch == 0:
+                order = self._epoch_order(epoch)
+            for positions in (layout + step_in_epoch * self.batch_size).tolist():
+                yield [(epoch, at, int(order[at % len(order)])) for at in positions]
+
+    def _epoch_order(self, epoch: int) -> np.ndarray:
+        rng = generator(self.seed, Stream.ORDER, epoch)
+        return self.order(rng) if self.order else rng.permutation(self.size)
+
 
 UNREADABLE_LIMIT = 0.01
 _REPLACEMENT_TRIES = 20
@@ -28,7 +83,7 @@ class Draw(NamedTuple):
     sample: int
     epoch: int
     rng: np.random.Generator
-    """The only randomness that the sample's augmentation may use."""
+    """For the augmentation. Unlike the global generators, it ignores how a batch is shared out."""
 
 
 class TrainingSet(Protocol):
@@ -42,13 +97,39 @@ class TrainingSet(Protocol):
         """One augmented sample. Raises `UnreadableSample` for a damaged or missing file."""
 
 
+class _Adapted:
+    def __init__(self, dataset: Any, is_indexed: bool) -> None:
+        self.dataset, self._is_indexed = dataset, is_indexed
+        self.fingerprint = getattr(dataset, "fingerprint", f"{len(dataset):,} samples")
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def load(self, draw: Draw) -> Any:
+        return self.dataset[draw.sample] if self._is_indexed else self.dataset.load(draw)
+
+
+def as_training_set(dataset: Any) -> TrainingSet:
+    """A `TrainingSet` as it is, or any of torch's data sets that has a length and an index."""
+    # Every subclass of torch's Dataset has a __getitem__, which may only raise.
+    is_indexed = getattr(type(dataset), "__getitem__", Dataset.__getitem__) != Dataset.__getitem__
+    require(
+        hasattr(dataset, "__len__") and (is_indexed or hasattr(dataset, "load")),
+        f"run.loader cannot start a {type(dataset).__name__} at any step, as resuming needs. "
+        "Give it a data set with __len__ and __getitem__, and not a DataLoader or a stream.",
+    )
+    require(len(dataset), f"run.loader was given an empty {type(dataset).__name__}. Check --data.")
+    is_ours = hasattr(dataset, "load") and hasattr(dataset, "fingerprint")
+    return dataset if is_ours else _Adapted(dataset, is_indexed)
+
+
 def collate_samples(samples: list[Any]) -> Any:
     """torch's `default_collate`. Small arrays are stacked by NumPy, in a third of the time."""
     first = samples[0]
     if type(first) is tuple:
         return [collate_samples(list(field)) for field in zip(*samples, strict=True)]
     if type(first) is np.ndarray and first.nbytes < _SMALL_ARRAY:
-        return torch.from_numpy(np.stack(samples))
+        return torch.from_numpy(np.array(samples, order="C"))
     return default_collate(samples)
 
 
@@ -62,11 +143,12 @@ class StepLoader:
         device: torch.device,
         workers: int | None = None,
         collate: Callable[[list[Any]], Any] = collate_samples,
+        unreadable: Iterable[int] = (),
     ) -> None:
         self.dataset, self.sampler, self.collate = dataset, sampler, collate
         self.device, self.workers = device, workers
         self.steps_per_epoch = sampler.steps_per_epoch
-        self.unreadable: set[int] = set()
+        self.unreadable = set(unreadable)
         self.unreported: dict[int, str] = {}
 
     def steps(self, start: int, stop: int) -> Generator[list[Any], None, None]:
@@ -103,7 +185,9 @@ class StepLoader:
             Draw(sample, epoch, generator(self.sampler.seed, Stream.SAMPLE, epoch, position))
             for epoch, position, sample in slots
         ]
-        return self.collate([self._sample(draw, failures) for draw in draws]), failures
+        # torchvision's and timm's transforms draw from the global generators.
+        with seeded_globals(self.sampler.seed, Stream.TRANSFORMS, *slots[0][:2]):
+            return self.collate([self._sample(draw, failures) for draw in draws]), failures
 
     def _sample(self, draw: Draw, failures: dict[int, str]) -> Any:
         for _ in range(_REPLACEMENT_TRIES):

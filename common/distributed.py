@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import slurm
-from .devices import pick_device, require_working
+from . import cluster
+from .cluster import launched_rank, launched_world_size
 from .errors import UserError, require
 from .options import DeviceName
-from .ranks import launched_rank, launched_world_size
+from .runtime.devices import pick_device, require_working
 
 Value = TypeVar("Value")
 
@@ -32,7 +32,7 @@ _is_alone = False
 @functools.cache
 def shared_store() -> dist.Store:
     """The key-value store in which the ranks meet. Each restart by torchrun gets a clean one."""
-    url = slurm.rendezvous_url() if slurm.started_by_srun() else "env://"
+    url = cluster.rendezvous_url() if cluster.started_by_srun() else "env://"
     require(
         url != "env://" or {"MASTER_ADDR", "MASTER_PORT"} <= set(os.environ),
         "WORLD_SIZE is set, but the ranks do not know where to meet. Export MASTER_ADDR and "
@@ -56,7 +56,7 @@ def process_group(
     require_working(device)
     joins = launched_world_size() > 1 and not dist.is_initialized()
     if joins:
-        if slurm.started_by_srun() and "OMP_NUM_THREADS" not in os.environ:
+        if cluster.started_by_srun() and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(1)  # as torchrun does
         _join(device, timeout)
         if device.type == "cuda":

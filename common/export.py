@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .config import plain_values
 from .errors import require
 from .files import atomic_write, copy_file
 from .logs import log
 from .options import CommonConfig
-from .recipes import plain_values
 
 FORMAT_VERSION = 1
 _OPSET = 18

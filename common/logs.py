@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from .ranks import launched_rank
+from .cluster import launched_rank
 
 log = logging.getLogger("vision_recipes")
 log.setLevel(logging.INFO)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from .ranks import launched_rank
+from .cluster import launched_rank
 
 Item = TypeVar("Item")
 

@@ -5,32 +5,36 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import Dataset
 
-from . import distributed, launcher, slurm
-from .allocator import freezing_live_objects, keeping_freed_memory
-from .checkpointer import Checkpointer
-from .data import StepLoader, TrainingSet, collate_samples
+from . import cluster, distributed
+from .cluster import catch_stop_signals
+from .config import require_resumable_options
+from .data import Order, StepLoader, TrainingSet, check_batch_size, collate_samples
 from .errors import UserError, require
-from .exchange import Exchange
 from .logs import log
 from .meters import Averager
+from .optimizers import match_layouts
 from .options import CommonConfig
 from .precision import Precision, choose_algorithms, synchronise_batch_norm, use_channels_last
-from .profiling import StepProfiler
 from .progress import TrainingProgress
-from .reporter import Reporter
-from .run_folder import RunFolder, Status
-from .sampler import Order, StepSampler, check_batch_size
-from .scores import Scores
+from .runtime.allocator import freezing_live_objects, keeping_freed_memory
+from .runtime.checkpointer import Checkpointer
+from .runtime.exchange import Exchange
+from .runtime.feeds import Feeds, in_step
+from .runtime.order import CallOrder
+from .runtime.profiling import StepProfiler
+from .runtime.reporter import Reporter
+from .runtime.run_folder import RunFolder, Status
+from .runtime.scores import Scores
+from .runtime.updates import Updater, replicated_parameters
 from .seeds import Stream, seed_globals
 from .shards import Stateful, is_sharded
-from .stopping import catch_stop_signals
-from .updates import Updater, replicated_parameters
 
 Network = TypeVar("Network", bound=nn.Module)
 _Arguments = ParamSpec("_Arguments")
@@ -50,6 +54,10 @@ class Step:
         return iter(self.batches)
 
 
+class _NotEntered(UserError, AttributeError):
+    pass
+
+
 class Run:
     """The ranks, the run folder, the log and the signals of one training run.
 
@@ -59,10 +67,19 @@ class Run:
     def __init__(self, cfg: CommonConfig) -> None:
         require(cfg.out, "A run needs a folder. Pass --out DIR.")
         assert cfg.out is not None
+        require_resumable_options(cfg)
         self.cfg, self.folder = cfg, RunFolder(cfg.out)
         self.scores = Scores(cfg.best_metric, cfg.METRICS[cfg.best_metric.rpartition("/")[2]])
         self._averager, self._ballot = Averager(), distributed.Ballot()
         self._status: Status = "running"
+        self._order, self._is_stepping = CallOrder(), False
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("device", "step", "_feeds", "_checkpointer", "_precision", "_updater"):
+                raise _NotEntered("Use the run inside `with Run(cfg) as run:`.")
+            raise AttributeError(f"'Run' object has no attribute '{name}'")
 
     def __enter__(self) -> Self:
         cfg = self.cfg
@@ -86,19 +103,26 @@ class Run:
             self._checkpointer = Checkpointer(cfg, self.folder)
             stack.callback(self._checkpointer.close)
             self._checkpointer.restore({"validation": self.scores, "loss_scale": self._updater})
-            self.step = self._reporter.step = self._checkpointer.saved_step or 0
+            self._feeds = Feeds(cfg, self.device, self._checkpointer)
+            self._reach(self._checkpointer.saved_step or 0)
             best, kept = self.scores.best, distributed.object_from_main(self.folder.best.exists())
             if best and best["step"] != self.step and not kept:
-                self.scores.best = None  # those weights stayed in another folder
+                self.scores.forget_best()  # those weights stayed in another folder
             self._reporter.introduce(self._precision, self._checkpointer.resumed_from)
             seed_globals(cfg.seed, Stream.WEIGHTS)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        requeues = self._status == "interrupted" and distributed.is_main() and not any(error)
-        self._stack.__exit__(*error)
-        if requeues and not launcher.is_present() and slurm.requeue(self._stop_request.is_warning):
+        if any(error):
+            self._stack.__exit__(*error)
+            return
+        with self._stack:
+            if self._order.in_loop:
+                self._end_after_break()
+            requeues = self._status == "interrupted" and distributed.is_main()
+        warned = self._stop_request.is_warning
+        if requeues and not cluster.has_launcher() and cluster.requeue(warned):
             log.info("The job is requeued.")
 
     # Setting up
@@ -109,22 +133,13 @@ class Run:
 
     def loader(
         self,
-        dataset: TrainingSet,
+        dataset: TrainingSet | Dataset,
         collate: Callable[[list[Any]], Any] = collate_samples,
         order: Order | None = None,
+        batch_size: int | None = None,
     ) -> StepLoader:
-        cfg = self.cfg
-        self._checkpointer.check_data(dataset.fingerprint)
-        sampler = StepSampler(
-            len(dataset),
-            cfg.batch_size,
-            seed=cfg.seed,
-            accumulate=cfg.accumulate,
-            rank=distributed.rank(),
-            ranks=distributed.world_size(),
-            order=order,
-        )
-        return StepLoader(dataset, sampler, self.device, cfg.workers, collate)
+        """A loader that can start at any step. `batch_size` is global, and by default the run's."""
+        return self._feeds.add(dataset, collate, order, batch_size)
 
     def total_steps(self, loader: StepLoader) -> int:
         return self.cfg.steps or self.cfg.epochs * loader.steps_per_epoch
@@ -141,6 +156,9 @@ class Run:
         model.to(self.device)
         if channels_last:
             use_channels_last(model)
+        for optimizer in self._optimizers():  # one that was restored first must follow its weights
+            optimizer.load_state_dict(optimizer.state_dict())
+            match_layouts(optimizer)
         replicated = [p for p in model.parameters() if not is_sharded(p)]
         distributed.copy_from_main([*replicated, *model.buffers()])
         if self.cfg.compile:
@@ -159,11 +177,15 @@ class Run:
 
     def restore(self, *, model: nn.Module, **parts: Stateful) -> None:
         """Put these parts into every checkpoint, and load them if the run is resumed."""
+        require(
+            not self._order.has_looped,
+            "run.restore came after run.steps, too late for a resume. Move it before the loop.",
+        )
         self._checkpointer.restore({"model": model, **parts})
 
     def attach(self, **constants: Any) -> None:
         """Put plain values that predicting needs, such as class names, into every checkpoint."""
-        self._checkpointer.constants.update(constants)
+        self._checkpointer.attach(constants)
 
     # Inside a step
 
@@ -171,10 +193,12 @@ class Run:
         return self._precision.autocast()
 
     def backward(self, loss: Tensor) -> None:
+        self._order.backward()
         self._updater.backward(loss)
 
     def update(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
-        self._updater.update(optimizer, clip_norm)
+        self._updater.update(optimizer, clip_norm, self._optimizers())
+        self._order.update(optimizer, self._checkpointer.parts.values())
 
     def log(self, **metrics: Tensor | float) -> None:
         """Add to the means of the next log line. Tensors stay on the device until then."""
@@ -196,62 +220,104 @@ class Run:
 
     def report(self, metrics: Mapping[str, float]) -> None:
         """Record this step's validation. The metrics must be the same on every rank."""
+        self._order.report()
         self._validation = dict(distributed.object_from_main(metrics))
 
     # The loop
 
-    def steps(self, loader: StepLoader) -> Iterator[Step]:
-        """Yield the steps that remain, and log, save and stop between them."""
+    def steps(self, loader: StepLoader, *more: StepLoader) -> Iterator[Step]:
+        """Yield the steps that remain, and log, save and stop between them.
+
+        With `more` loaders, a micro-batch is a tuple of one from each. The first counts the epochs.
+        """
+        require(
+            all(hasattr(each, "steps_per_epoch") for each in (loader, *more)),
+            "run.steps takes what run.loader returns. Give your data set to run.loader first.",
+        )
+        if self._order.in_loop and not self._is_stepping:
+            self._end_after_break()
+        parts = self._checkpointer.parts
+        self._order.begin_loop(parts.values(), has_model="model" in parts)
         cfg, per_epoch, total = self.cfg, loader.steps_per_epoch, self.total_steps(loader)
         stop = total if cfg.max_steps is None else min(total, cfg.max_steps)
-        self._loader, self._saved_at = loader, time.monotonic()
-        loader.unreadable = self._reporter.unreadable = set(self._checkpointer.facts["unreadable"])
+        self._per_epoch, self._total, self._saved_at = per_epoch, total, time.monotonic()
+        self._feeds.watch([loader, *more])
+        self._reach(self.step)
         self._reporter.begin(per_epoch, total)
+        self._checkpointer.continue_settings()
         self._checkpointer.adopt(self._lasting_copies())
-        self._stack.enter_context(freezing_live_objects())
 
-        progress = TrainingProgress(self.step, stop, cfg.batch_size)
-        batches = loader.steps(self.step, stop)
-        self._stack.callback(progress.close)
-        self._stack.callback(batches.close)
-        traced = (self.step, stop if cfg.profile else self.step)
-        profiler = StepProfiler(self.folder.trace, self.device, *traced)
-        self._stack.callback(profiler.close)
-        profiler.reach(self.step)
-        interrupted = False
-        for index, micro_batches in enumerate(progress.timed(batches), self.step):
-            done = index + 1
-            validates = done % (cfg.validate_every or per_epoch) == 0 or done == total
-            self._validation = {}
-            self._begin_step(index)
-            yield Step(index, index // per_epoch, cfg.validates and validates, micro_batches)
+        self._is_stepping = True
+        with contextlib.ExitStack() as stack:
+            self._stack.callback(stack.close)  # an error's traceback keeps this generator alive
+            stack.callback(setattr, self, "_is_stepping", False)
+            stack.enter_context(freezing_live_objects())
+            self._progress = TrainingProgress(self.step, stop, cfg.batch_size)
+            stack.callback(self._progress.close)
+            batches = in_step([loader, *more], self.step, stop)
+            stack.callback(batches.close)
+            traced = (self.step, stop if cfg.profile else self.step)
+            profiler = StepProfiler(self.folder.trace, self.device, *traced)
+            stack.callback(profiler.close)
+            profiler.reach(self.step)
+            for index, micro_batches in enumerate(self._progress.timed(batches), self.step):
+                done = index + 1
+                validates = done % (cfg.validate_every or per_epoch) == 0 or done == total
+                self._begin_step(index)
+                yield Step(index, index // per_epoch, cfg.validates and validates, micro_batches)
+                self._order.end_step()
+                profiler.reach(done)
+                if self._end_step(is_last=done == stop):
+                    break
+        self._end("interrupted" if self.step < stop else "stopped")
 
-            self.step = self._reporter.step = done
-            progress.advance()
-            profiler.reach(done)
-            logs = done == stop or bool(self._validation) or done % cfg.log_every == 0
-            due = done % (cfg.checkpoint_every or per_epoch) == 0 or self._is_snapshot()
-            interrupted, overdue = self._agree(wait=logs or due)
-            ends = interrupted or done == stop
-            if logs or interrupted:
-                self._require_finite_losses()
-                self._reporter.training(self._averager.result(), progress)
-            improved = bool(self._validation) and self._reporter.validation(self._validation)
-            if ends or due or overdue or improved:
-                self._save()
-            if interrupted:
-                break
+    def _end_step(self, is_last: bool) -> bool:
+        """Log and save if that is due. Returns whether a signal asks the run to stop."""
+        cfg, done = self.cfg, self.step + 1
+        self._updater.rescale()
+        self._reach(done)
+        self._progress.advance()
+        logs = is_last or bool(self._validation) or done % cfg.log_every == 0
+        due = done % (cfg.checkpoint_every or self._per_epoch) == 0 or self._is_snapshot()
+        interrupted, overdue = self._agree(wait=logs or due)
+        if logs or interrupted:
+            self._require_finite_losses()
+            self._reporter.training(self._averager.result(), self._progress)
+        improved = bool(self._validation) and self._reporter.validation(self._validation)
+        if is_last or due or interrupted or overdue or improved:
+            self._save()
+        return interrupted
 
-        batches.close()
-        progress.close()
-        if self._checkpointer.saved_step is None:  # --max-steps 0
+    def _end_after_break(self) -> None:
+        """Only here is it known that the script left its loop on purpose, and not by an error."""
+        if self._exchange:
+            self._exchange.meet(
+                f"Rank {distributed.rank()} left the loop of run.steps, and another rank did not. "
+                "Decide on a value that all ranks share, such as a validation metric."
+            )
+        if self._order.step_is_done:
+            self._end_step(is_last=True)
+        self._end("stopped")
+
+    def _end(self, if_cut_short: Status) -> None:
+        self._order.end_loop()
+        if self._checkpointer.saved_step != self.step:  # --max-steps 0, or a break within a step
+            self._agree(wait=True)
             self._save()
         self._checkpointer.wait()
-        cut_short: Status = "interrupted" if self.step < stop else "stopped"
-        self._status = "finished" if self.step >= total else cut_short
+        self._status = "finished" if self.step >= self._total else if_cut_short
         self._reporter.end(self._status)
 
+    def _reach(self, step: int) -> None:
+        self.step = step
+        self._reporter.reach(step, self._feeds.unreadable)
+
+    def _optimizers(self) -> list[Optimizer]:
+        return [part for part in self._checkpointer.parts.values() if isinstance(part, Optimizer)]
+
     def _begin_step(self, index: int) -> None:
+        self._validation = {}
+        self._order.begin_step()
         seed_globals(self.cfg.seed, Stream.STEP, index, distributed.rank())
         if self._exchange:
             self._exchange.begin_step()
@@ -267,12 +333,12 @@ class Run:
         The answer is a step late, unless the ranks are about to wait for each other anyway.
         """
         self._checkpointer.check()
-        asked = self._stop_request.received or launcher.asks_to_stop()
+        asked = self._stop_request.received or cluster.launcher_asks_to_stop()
         overdue = time.monotonic() - self._saved_at >= 60 * self.cfg.checkpoint_minutes
-        votes = (asked, overdue, bool(self._loader.unreported))
+        votes = (asked, overdue, self._feeds.has_unreported)
         stops, saves, failed = self._ballot.cast(*votes, wait=wait)
         if failed:
-            self._loader.report_unreadable()
+            self._feeds.report_unreadable()
         return stops, saves
 
     def _require_finite_losses(self) -> None:
@@ -288,13 +354,13 @@ class Run:
 
     def _save(self) -> None:
         self._require_finite_losses()
-        self._checkpointer.facts["unreadable"] = sorted(self._loader.unreadable)
+        self._checkpointer.note_unreadable(self._feeds.unreadable)
         self._checkpointer.save(self.step, self._lasting_copies())
         self._reporter.checkpoint()
         self._saved_at = time.monotonic()
 
     def _is_snapshot(self) -> bool:
-        every = (self.cfg.keep_every or 0) * self._loader.steps_per_epoch
+        every = (self.cfg.keep_every or 0) * self._per_epoch
         return every > 0 and self.step > 0 and self.step % every == 0
 
     def _lasting_copies(self) -> list[Path]:
@@ -302,5 +368,5 @@ class Run:
         best = self.scores.best
         # Until the first validation, the newest weights are the best that are known.
         is_best = self.cfg.validates and (best is None or best["step"] == self.step)
-        snapshot = self.folder.snapshot(self.step // self._loader.steps_per_epoch)
+        snapshot = self.folder.snapshot(self.step // self._per_epoch)
         return [self.folder.best] * is_best + [snapshot] * self._is_snapshot()

@@ -41,6 +41,21 @@ def warmup_steps(wanted: float, total: int) -> int:
     return min(round(wanted), total // 2)
 
 
+def build_schedule(
+    name: str,
+    peak: float,
+    total: int,
+    warmup: float = 0.0,
+    start: float = 0.0,
+    end: float = 0.0,
+    **others: Schedule,
+) -> Schedule:
+    """`warmup` steps from `start`, then "cosine" or "linear" down to `end`, or one of `others`."""
+    warmup = warmup_steps(warmup, total)
+    falling = {shape.__name__: shape(peak, total, end, warmup) for shape in (cosine, linear)}
+    return with_warmup((falling | others)[name], warmup, start)
+
+
 def set_lr(optimizer: Optimizer, rate: float) -> None:
     """Set every group's rate, times the group's own `lr_scale` if it has one."""
     for group in optimizer.param_groups:

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from . import launcher
+from . import cluster
+from .cluster import launched_world_size
 from .errors import UserError
 from .logs import log_to_console
-from .ranks import launched_world_size
 
 _LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited", re.I)
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid")
@@ -22,12 +22,12 @@ _DEAD_WORKER = re.compile(r"DataLoader worker \(pid")
 def run_script(main: Callable[[], object]) -> None:
     """Run `main` as the program. A user's mistake gets a message; a bug keeps its traceback."""
     log_to_console()
-    launcher.sign_in()
+    cluster.sign_in()
     try:
         try:
             main()
         finally:
-            launcher.sign_out()
+            cluster.sign_out()
     except KeyboardInterrupt:
         _exit(130)
     except Exception as error:
@@ -36,7 +36,7 @@ def run_script(main: Callable[[], object]) -> None:
                 traceback.print_exc()
             message = f"error: {describe_error(error)}"
             # Which rank was lost, and why, is for the launcher or that rank to say.
-            if _lost_a_rank(error) or not launcher.leave_last_words(message):
+            if _lost_a_rank(error) or not cluster.leave_last_words(message):
                 print(message, file=sys.stderr, flush=True)
             _ask_store(lambda store: store.set("failure_reported", "yes"))
         else:

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from .cluster import STOP_SIGNALS, cores_per_rank
 from .errors import UserError
-from .ranks import cores_per_rank
-from .stopping import STOP_SIGNALS
 
 
 def default_workers(device: torch.device) -> int:

@@ -8,12 +8,12 @@ import numpy as np
 
 from common.data import Draw
 from common.errors import UnreadableSample, name_some, require
-from common.folders import walk_files
-from common.images import IMAGE_SUFFIXES, read_square
-from common.strings import PackedStrings
+from common.files import walk_files
+from common.formats.images import IMAGE_SUFFIXES, read_square
+from common.formats.strings import PackedStrings
 
 from .augmentation import Augmentation
-from .catalogue import FAKE, REAL, Catalogue
+from .formats.catalogue import FAKE, REAL, Catalogue
 
 
 def frame_files(video: Path) -> list[str]:

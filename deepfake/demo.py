@@ -12,8 +12,8 @@ if __spec__ is None:  # started by path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from common.cache import cached_folder
-from common.images import write_image
+from common.files import cached_folder
+from common.formats.images import write_image
 from common.script import run_script
 
 SIZE, FRAMES = 64, 6

@@ -10,8 +10,8 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
+from common.config import answer_help, parse_flags
 from common.errors import require
-from common.flags import parse_flags
 from common.logs import log
 from common.options import InferenceOptions, require_at_least
 from common.script import run_script
@@ -43,18 +43,29 @@ class Options(InferenceOptions):
     """Draw the ROC curves into this folder."""
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+import csv
+from collections.abc import Mapping
+from typing import Any
+
+from common.distributed import is_main, process_group
+from common.files import write_csv
+from common.inference import Inference
+from common.precision import use_channels_last
+from common.results import Metrics, name_sets, publish
+from common.roc import draw_roc
+
+from .dataset import EvaluationFrames
+from .formats.selection import Selection
+from .metrics import Scored, score
+from .model import load_trained
+
+_QUANTISERS = {"raw": 0, "c23": 23, "c40": 40}
+
+
 def evaluate(options: Options) -> None:
-    from common.distributed import is_main, process_group
-    from common.inference import Inference
-    from common.precision import use_channels_last
-    from common.results import name_sets, publish
-
-    from . import reports
-    from .dataset import EvaluationFrames
-    from .model import load_trained
-    from .scoring import score
-    from .selection import Selection
-
     require(options.data, "--data needs at least one path.")
     require_at_least(options, 1, "frames_per_video")
     selection = Selection(
@@ -73,16 +84,70 @@ def evaluate(options: Options) -> None:
             videos = selection.open_crops(path)
             log.info(f"Scoring {videos.describe()}.")
             sets[name] = EvaluationFrames(videos, cfg.input_size, options.frames_per_video)
-            reports.warn_of_other_crops(crops, sets[name])
+            warn_of_other_crops(crops, sets[name])
         inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
         results = {name: score(model, frames, inference) for name, frames in sets.items()}
         if is_main():
-            metrics = {n: reports.protocol(sets[n]) | results[n].report(class_names) for n in sets}
+            metrics = {n: protocol(sets[n]) | results[n].report(class_names) for n in sets}
             publish(metrics, options.json)
             if options.csv:
-                reports.write_scores(results, options.csv)
+                write_scores(results, options.csv)
             if options.plots:
-                reports.draw_curves(results, options.plots)
+                draw_curves(results, options.plots)
+
+
+def protocol(frames: EvaluationFrames) -> Metrics:
+    """The settings that most often explain why a figure cannot be reproduced, where known."""
+    crops = frames.videos.crops or {}
+    facts: Metrics = {"frames_per_video": frames.frames_per_video, "image_size": frames.size}
+    facts |= {f"crop_{name}": crops[name] for name in ("scale", "size", "every") if crops}
+    if frames.videos.compression in _QUANTISERS:
+        facts["compression"] = _QUANTISERS[frames.videos.compression]
+    return facts
+
+
+def warn_of_other_crops(trained: Mapping[str, Any] | None, frames: EvaluationFrames) -> None:
+    def describe(crops: Mapping[str, Any] | None) -> str:
+        if crops is None:
+            return "crops that prepare.py did not make"
+        return f"crops of --scale {crops['scale']} and --size {crops['size']}"
+
+    if (before := describe(trained)) != (now := describe(frames.videos.crops)):
+        log.warning(
+            f"The model was trained on {before}, and {frames.videos.root} holds {now}. "
+            "Another cropping changes the figures."
+        )
+
+
+def write_scores(results: Mapping[str, Scored], path: Path) -> None:
+    """A row for each video."""
+    rows = []
+    for name, scored in results.items():
+        scores, _ = scored.against_real("video")
+        columns = (scored.videos.entries, scored.frame_counts.tolist(), scores.tolist())
+        for entry, frames, probability in zip(*columns, strict=True):
+            texts = [_as_text(each) for each in (name, entry.name, entry.method)]
+            rows.append([*texts, int(entry.is_fake), frames, probability])
+    header = ["set", "video", "method", "label", "frames", "score"]
+    write_csv(path, header, rows, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+
+
+def _as_text(name: str) -> str:
+    """Spreadsheets read 007 as 7 and =a as a formula, quoted or not. ./007 is the same path."""
+    is_safe = name[:1].isalpha() or name.startswith(("/", "./", "../"))
+    return name if is_safe else f"./{name}"
+
+
+def draw_curves(results: Mapping[str, Scored], folder: Path) -> None:
+    """Write `roc.png` for videos, `frame_roc.png`, and each set's methods in `SET_methods.png`."""
+    labels = ("real called fake", "fakes found")
+    for level, file in (("video", "roc.png"), ("frame", "frame_roc.png")):
+        draw_roc({name: one.roc(level) for name, one in results.items()}, folder / file, labels)
+    for name, scored in results.items():
+        if len(scored.videos.methods) > 1:
+            curves = {method: scored.roc("video", method) for method in scored.videos.methods}
+            draw_roc(curves, folder / f"{name}_methods.png", labels)
+    log.info(f"The pictures are in {folder}.")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,19 @@
-"""The metrics of scores, which are probabilities of being fake."""
+"""Scoring videos with a network, and the metrics of those probabilities of being fake."""
+
+from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
+from common.errors import require
+from common.inference import Inference
 from common.results import Metrics
 from common.roc import Roc
+
+from .dataset import EvaluationFrames
+from .formats.catalogue import FAKE, REAL, Catalogue
+from .model import build_normalize
 
 RESAMPLES = 1000
 
@@ -31,3 +41,89 @@ def intervals(scores: np.ndarray, is_fake: np.ndarray) -> Metrics:
         for name in results[0]
         for end, share in (("low", 0.025), ("high", 0.975))
     }
+
+
+def probabilities(logits: Tensor) -> np.ndarray:
+    """B × classes, in float64: in float32 confident scores would all tie at 1."""
+    result = logits.cpu().double().softmax(1).numpy()
+    require(np.isfinite(result).all(), "The network's scores are NaN. Use another checkpoint.")
+    return result
+
+
+@dataclass(frozen=True)
+class Scored:
+    videos: Catalogue
+    """Those with a readable frame."""
+    frames: np.ndarray
+    """Each frame's probability of each class."""
+    video_of_frame: np.ndarray
+    skipped: int = 0
+
+    @property
+    def methods(self) -> np.ndarray:
+        return np.array([entry.method for entry in self.videos.entries])
+
+    @property
+    def frame_counts(self) -> np.ndarray:
+        return np.bincount(self.video_of_frame)
+
+    @property
+    def video_probabilities(self) -> np.ndarray:
+        sums = [np.bincount(self.video_of_frame, of_class) for of_class in self.frames.T]
+        return np.stack(sums, axis=1) / self.frame_counts[:, None]
+
+    def against_real(self, level: str, method: str | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """The scores and truth of the real and of one method's (or all) videos or frames."""
+        methods, classes = self.methods, self.video_probabilities
+        if level == "frame":
+            methods, classes = methods[self.video_of_frame], self.frames
+        chosen = np.isin(methods, [REAL, method]) if method else slice(None)
+        return 1 - classes[chosen, 0], methods[chosen] != REAL
+
+    def roc(self, level: str, method: str | None = None) -> Roc:
+        return Roc.of(*self.against_real(level, method))
+
+    def metrics(self, method: str | None = None) -> Metrics:
+        return {
+            f"{level}_{name}": value
+            for level in ("frame", "video")
+            for name, value in binary_metrics(*self.against_real(level, method)).items()
+        }
+
+    def summary(self) -> Metrics:
+        """What training logs."""
+        metrics = self.metrics()
+        counts = {"count": len(self.frames), "skipped": self.skipped}
+        return metrics | {"loss": metrics["frame_log_loss"]} | counts
+
+    def report(self, class_names: list[str] | None = None) -> Metrics:
+        """The summary, the intervals of the video figures, and both for each method."""
+        videos = {"videos": len(self.videos.entries), "skipped_videos": len(self.videos.absent)}
+        result = self.summary() | videos | self._intervals(None)
+        if class_names and len(class_names) > 2 and set(self.methods) <= set(class_names):
+            named = np.array(class_names)[self.video_probabilities.argmax(1)]
+            result["video_method_accuracy"] = float((named == self.methods).mean())
+        for method in self.videos.methods if self.videos.methods != [FAKE] else ():
+            own = self.metrics(method) | self._intervals(method)
+            result |= {f"{method}_{name}": value for name, value in own.items()}
+        return result
+
+    def _intervals(self, method: str | None) -> Metrics:
+        bounds = intervals(*self.against_real("video", method))
+        return {f"video_{name}": value for name, value in bounds.items()}
+
+
+def score(model: nn.Module, frames: EvaluationFrames, inference: Inference) -> Scored:
+    """Every rank must call it, and gets the whole result."""
+    normalize = build_normalize().to(inference.device)
+    logits, skipped = inference.map(lambda pixels: model(normalize(pixels)), frames)
+    readable, video_of_frame = np.unique(
+        np.delete(frames.video_of_frame, skipped), return_inverse=True
+    )
+    entries = frames.videos.entries
+    lost = [entries[index] for index in np.setdiff1d(np.arange(len(entries)), readable)]
+    videos = frames.videos.with_entries(
+        [entries[index] for index in readable], absent=(*frames.videos.absent, *lost)
+    )
+    videos.require_both_classes()
+    return Scored(videos, probabilities(torch.cat(logits)), video_of_frame, len(skipped))

@@ -1,22 +1,126 @@
-"""Building a network from the options, giving it its first weights, and loading a trained one."""
+"""The multi-attentional network and the two that pretrain it: building, freezing and loading."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.checkpoint import check_checkpoint, is_ours, read_torch_file
-from common.config import config_from_checkpoint, config_from_recipe, task_folder
-from common.errors import UserError, require
+from common.checkpoint import (
+    load_exactly,
+    load_matching,
+    open_weights,
+)
+from common.config import task_folder
+from common.errors import UserError, require, suggest
 from common.logs import log
 from common.normalize import Normalize
-from common.weights import load_exactly, load_matching
 
-from . import published
-from .backbones import build_backbone, timm_name
-from .networks import MultiAttentionNetwork, Network, PlainClassifier, Trunk
+from .attention import AttentionMaps, pool, pool_groups, resize
+from .backbones import Backbone, build_backbone, timm_name
+from .formats import published
+from .independence import IndependenceLoss, regional_features, standardise
 from .options import Config
+from .texture import TextureEnhancement
+
+HIDDEN = 256
+
+
+class Details(NamedTuple):
+    logits: Tensor
+    """B × classes. Class 0 is real."""
+    attention: Tensor
+    """B × M × H × W."""
+    texture: Tensor
+    """The texture matrix, B × M × N."""
+    regional: Tensor
+    """The features of the independence and match losses, B × M × N."""
+
+
+class MultiAttentionNetwork(nn.Module):
+    def __init__(
+        self,
+        backbone: Backbone,
+        feature_layer: str = "b2",
+        attention_layer: str = "b5",
+        maps: int = 4,
+        classes: int = 2,
+        dropout: float = 0.5,
+        map_dropout: float = 0.25,
+        alpha: float = 0.05,
+        class_margins: tuple[float, float] = (0.2, -0.8),
+        centre_margin: float = 0.8,
+    ) -> None:
+        super().__init__()
+        self.backbone, self.taps = backbone, (feature_layer, attention_layer, "final")
+        self.map_dropout = map_dropout
+        channels = backbone.channels(feature_layer, "--feature-layer")
+        deep_channels = backbone.channels(attention_layer, "--attention-layer")
+        self.attention = AttentionMaps(deep_channels, maps)
+        self.texture = TextureEnhancement(channels, maps)
+        self.project_texture = nn.Sequential(
+            *(nn.Linear(maps * channels, HIDDEN), nn.Hardswish()),
+            *(nn.Linear(HIDDEN, HIDDEN), nn.Hardswish()),
+        )
+        self.project_global = nn.Sequential(
+            nn.Dropout(dropout), nn.Linear(backbone.channels("final"), HIDDEN), nn.Hardswish()
+        )
+        self.classifier = nn.Sequential(
+            nn.Linear(2 * HIDDEN, HIDDEN), nn.Hardswish(), nn.Linear(HIDDEN, classes)
+        )
+        self.independence = IndependenceLoss(maps, channels, alpha, class_margins, centre_margin)
+
+    def forward(self, images: Tensor, details: bool = False) -> Tensor | Details:
+        """RGB in [-1, 1] to logits, or to the `Details` that the losses and pictures need."""
+        shallow, deep, final = self.backbone(images, self.taps)
+        attention = self.attention(deep)
+        textures, means = self.texture(shallow, attention.shape[2:], attention)
+        texture = F.normalize(pool_groups(textures, resize(attention, textures.shape[2:])), dim=2)
+
+        kept = F.dropout(torch.ones_like(texture[..., :1]), self.map_dropout, self.training)
+        weights = (attention * kept[..., None]).sum(1, keepdim=True)
+        weights = resize(weights, final.shape[2:]) + 1e-8
+        overall = pool(final, weights / weights.sum((2, 3), keepdim=True))[:, 0]
+        both = [self.project_texture((texture * kept).flatten(1)), self.project_global(overall)]
+        logits = self.classifier(torch.cat(both, dim=1))
+        if not details:
+            return logits
+        return Details(logits, attention, texture, regional_features(standardise(means), attention))
+
+
+class PlainClassifier(nn.Module):
+    """The backbone alone: the first stage of training, and the paper's baseline."""
+
+    def __init__(self, backbone: Backbone, classes: int = 2, dropout: float = 0.5) -> None:
+        super().__init__()
+        self.backbone, self.dropout = backbone, nn.Dropout(dropout)
+        self.plain_classifier = nn.Linear(backbone.channels("final"), classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        (final,) = self.backbone(images, ["final"])
+        return self.plain_classifier(self.dropout(final.mean((2, 3))))
+
+
+class Trunk(nn.Module):
+    """The backbone up to the feature layer, and one texture group without attention."""
+
+    def __init__(self, backbone: Backbone, feature_layer: str = "b2", classes: int = 2) -> None:
+        super().__init__()
+        channels = backbone.channels(feature_layer, "--feature-layer")
+        self.backbone, self.feature_layer = backbone.cut_after(feature_layer), feature_layer
+        self.texture = TextureEnhancement(channels, groups=1)
+        self.trunk_classifier = nn.Linear(channels, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        (shallow,) = self.backbone(images, [self.feature_layer])
+        textures, _ = self.texture(shallow, [max(1, side // 5) for side in shallow.shape[2:]])
+        return self.trunk_classifier(textures.mean((2, 3)))
+
+
+Network = MultiAttentionNetwork | PlainClassifier | Trunk
+
 
 MEAN = STD = (0.5, 0.5, 0.5)
 """Every backbone takes RGB in [-1, 1]."""
@@ -30,8 +134,15 @@ def build_network(cfg: Config) -> Network:
         return Trunk(backbone, cfg.feature_layer, cfg.classes)
     return MultiAttentionNetwork(
         backbone,
-        *(cfg.feature_layer, cfg.attention_layer, cfg.maps, cfg.classes),
-        *(cfg.dropout, cfg.map_dropout, cfg.alpha, cfg.class_margins, cfg.centre_margin),
+        feature_layer=cfg.feature_layer,
+        attention_layer=cfg.attention_layer,
+        maps=cfg.maps,
+        classes=cfg.classes,
+        dropout=cfg.dropout,
+        map_dropout=cfg.map_dropout,
+        alpha=cfg.alpha,
+        class_margins=cfg.class_margins,
+        centre_margin=cfg.centre_margin,
     )
 
 
@@ -53,9 +164,10 @@ def init_network(model: Network, backbone: str, pretrained: bool, init: Path | N
 
 
 def _read_state(path: Path, model: Network) -> dict[str, Tensor]:
-    if is_ours(stored := read_torch_file(path)):
-        stored = check_checkpoint(stored, Config.TASK, path)["model"]
-    return published.our_state(stored, model.backbone, path)
+    file = open_weights(path, Config.TASK)
+    return (
+        file.state() if file.is_ours else published.our_state(file.contents, model.backbone, path)
+    )
 
 
 def _imagenet_state(backbone: str, model: Network) -> dict[str, Tensor]:
@@ -91,25 +203,51 @@ class Trained(NamedTuple):
 
 def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Trained:
     """A network in eval mode, with what is known about it. The authors' files need `cfg`."""
-    path = Path(checkpoint)
-    stored = read_torch_file(path)
-    if is_ours(stored):
-        state = check_checkpoint(stored, Config.TASK, path)["model"]
-        options = config_from_checkpoint(Config, stored, path)
-        load_exactly(model := build_network(options), state, path)
-        return Trained(model.eval(), options, stored.get("classes"), stored.get("crops"))
-
-    example = task_folder(Config) / "configs" / "ffpp_efficientnet_b4.py"
-    require(cfg, f"{path} does not describe its network. Pass a recipe, as in --cfg {example}.")
-    options = config_from_recipe(Config, str(cfg))
+    file = open_weights(checkpoint, Config.TASK)
+    if (options := file.options(Config, cfg)) is None:
+        example = task_folder(Config) / "configs" / "ffpp_efficientnet_b4.py"
+        raise UserError(
+            f"{file.path} does not describe its network. Pass a recipe, as in --cfg {example}."
+        )
     model = build_network(options)
-    state = published.our_state(stored, model.backbone, path)
-    # The authors' full network carries the plain classifier along, so its file serves as either.
-    parts = dict(model.named_children())
-    load_exactly(model, {k: v for k, v in state.items() if k.split(".")[0] in parts}, path)
-    return Trained(model.eval(), options, None, None)
+    if file.is_ours:
+        state = file.state()
+    else:  # the authors' full network carries the plain classifier along, so it serves as either
+        state = published.our_state(file.contents, model.backbone, file.path)
+        state = {k: v for k, v in state.items() if k.split(".")[0] in dict(model.named_children())}
+    load_exactly(model, state, file.path)
+    return Trained(model.eval(), options, file.get("classes"), file.get("crops"))
 
 
 def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:
     """The network in eval mode: RGB in [-1, 1], (B, 3, S, S), to logits. Class 0 is real."""
     return load_trained(checkpoint, cfg).model
+
+
+def groups_of(model: Network) -> dict[str, list[nn.Module]]:
+    parts = {name.replace("independence", "centres"): part for name, part in model.named_children()}
+    groups: dict[str, list[nn.Module]] = {
+        name: [parts[name]]
+        for name in ("backbone", "attention", "texture", "centres")
+        if name in parts
+    }
+    groups["linear"] = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
+    return groups | {name: [stage] for name, stage in model.backbone.items()}
+
+
+def freeze(model: Network, names: Iterable[str]) -> None:
+    """Call it on a network in training mode. Dropout and stochastic depth go on."""
+    groups = groups_of(model)
+    for name in names:
+        require(
+            name in groups,
+            f"--freeze: this network has no {name}.{suggest(name, groups)} "
+            f"Choose from {', '.join(groups)}.",
+        )
+        for layer in nn.ModuleList(groups[name]).requires_grad_(False).modules():
+            if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm | IndependenceLoss):
+                layer.eval()
+    require(
+        any(parameter.requires_grad for parameter in model.parameters()),
+        "--freeze leaves nothing to train. Drop one of its groups.",
+    )

@@ -1,15 +1,17 @@
 """The picture of one face's verdict: where the network looked, and its scores over time."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from common.figures import literal, new_figure, save_figure
 
-from .verdicts import Face
+if TYPE_CHECKING:
+    from .predict import Face
 
 
-def draw_face(face: Face, title: str, path: Path) -> None:
+def draw_face(face: "Face", title: str, path: Path) -> None:
     sighting, crop, attention = face.evidence
     maps = [] if attention is None else list(attention)
     is_video = len(face.sightings) > 1

@@ -2,11 +2,10 @@
 
 import functools
 import sys
-from collections import Counter
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 if __spec__ is None:  # started by path
     script = Path(__file__).resolve()
@@ -15,14 +14,11 @@ if __spec__ is None:  # started by path
 
 from tyro.conf import Positional
 
+from common.config import answer_help, parse_flags
 from common.errors import UnreadableSample, name_some, require
-from common.flags import parse_flags
 from common.logs import log
 from common.options import InferenceOptions, require_at_least
 from common.script import run_script
-
-if TYPE_CHECKING:
-    from .verdicts import Face
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,19 +42,140 @@ class Options(InferenceOptions):
     """The detector's confidence below which a face is ignored."""
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from common.distributed import pick_device
+from common.files import UniqueNames, expand_paths, write_json
+from common.formats.images import IMAGE_SUFFIXES, read_image, to_square
+from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
+from common.precision import use_channels_last
+from common.progress import progress_bar
+
+from . import tracking
+from .formats.manifest import CropSettings
+from .metrics import probabilities
+from .model import MultiAttentionNetwork, Trained, build_normalize, load_trained
+from .plots import draw_face
+from .tracking import FindFaces, Track, Tracker, crop_face
+
+
+class Sighting(NamedTuple):
+    frame: int
+    time: float
+    box: list[float]
+    classes: np.ndarray
+    """The probability of each class."""
+
+    @property
+    def score(self) -> float:
+        return float(1 - self.classes[0])
+
+
+class Evidence(NamedTuple):
+    sighting: Sighting
+    crop: np.ndarray
+    attention: np.ndarray | None
+    """M × H × W; None for a network that has no attention."""
+
+
+@dataclass
+class Face:
+    evidence: Evidence
+    """Of the most suspicious frame."""
+    sightings: list[Sighting] = field(default_factory=list)
+
+    @property
+    def score(self) -> float:
+        return float(np.mean([sighting.score for sighting in self.sightings]))
+
+    def record(self, class_names: list[str] | None) -> dict[str, Any]:
+        result: dict[str, Any] = {"probability": self.score}
+        if class_names and len(class_names) > 2:
+            means = np.mean([sighting.classes for sighting in self.sightings], axis=0)
+            result["classes"] = dict(zip(class_names, means.tolist(), strict=True))
+        frames = [
+            {"frame": s.frame, "time": round(s.time, 4), "box": s.box, "probability": s.score}
+            for s in self.sightings
+        ]
+        return result | {"frames": frames}
+
+
+class _Crop(NamedTuple):
+    track: Track
+    frame: int
+    time: float
+    pixels: np.ndarray
+
+
+@dataclass
+class Examiner:
+    trained: Trained
+    device: torch.device
+    finder: Callable[[], FindFaces]
+    """Makes the detector, which crops that are given as such do not need."""
+    crop: Literal["auto", "always", "never"] = "auto"
+    every: int = 1
+    batch_size: int = 64
+
+    def __post_init__(self) -> None:
+        use_channels_last(self.trained.model.to(self.device))
+        self._normalize = build_normalize().to(self.device)
+        self._size = self.trained.cfg.input_size
+        self._settings = CropSettings(**self.trained.crops or {"size": self._size})
+
+    def __call__(self, path: Path) -> list[Face]:
+        """The faces, in the order of their first appearance."""
+        faces: dict[Track, Face] = {}
+        for batch in _batches(self._crops(path), self.batch_size):
+            for crop, classes, attention in zip(batch, *self._judge(batch), strict=True):
+                box = crop.track.boxes[crop.frame].astype(float).round(1).tolist()
+                sighting = Sighting(crop.frame, crop.time, box, classes)
+                evidence = Evidence(sighting, crop.pixels, attention)
+                face = faces.setdefault(crop.track, Face(evidence))
+                face.sightings.append(sighting)
+                if sighting.score > face.evidence.sighting.score:
+                    face.evidence = evidence
+        if not faces:
+            raise UnreadableSample(f"{path} shows no face. If it is a crop, use --crop never.")
+        return list(faces.values())
+
+    def _crops(self, path: Path) -> Iterator[_Crop]:
+        is_crop, settings = self.crop == "never", self._settings
+        frames: Iterable[Frame]
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            frames = [Frame(0, 0.0, pixels := read_image(path))]
+            is_crop |= self.crop == "auto" and pixels.shape[:2] == (settings.size, settings.size)
+        else:
+            frames = Video(path).frames(self.every)
+        tracker = Tracker(_whole_picture if is_crop else self.finder())
+        for frame in frames:
+            for track in tracker.look(frame):
+                pixels = frame.pixels
+                if not is_crop:  # by way of the stored size, as in training
+                    pixels = crop_face(pixels, track.last_box, settings.scale, settings.size)
+                pixels = to_square(Image.fromarray(pixels), self._size)
+                yield _Crop(track, frame.number, frame.time, pixels)
+
+    @torch.no_grad()
+    def _judge(self, crops: list[_Crop]) -> tuple[np.ndarray, Any]:
+        pixels = torch.from_numpy(np.stack([crop.pixels for crop in crops]))
+        model, images = self.trained.model, self._normalize(pixels.to(self.device))
+        if not isinstance(model, MultiAttentionNetwork):
+            return probabilities(model(images)), [None] * len(crops)
+        details = model(images, details=True)
+        return probabilities(details.logits), details.attention.cpu().numpy()
+
+
 def predict(options: Options) -> None:
-    from common.distributed import pick_device
-    from common.files import write_json
-    from common.folders import expand_paths
-    from common.images import IMAGE_SUFFIXES
-    from common.progress import progress_bar
-    from common.videos import VIDEO_SUFFIXES
-
-    from .model import load_trained
-    from .plots import draw_face
-    from .tracking import FindFaces, face_finder
-    from .verdicts import Examiner
-
     require(options.paths, "Name at least one video, image or folder, after the options.")
     require_at_least(options, 1, "every")
     files = expand_paths(options.paths, (*VIDEO_SUFFIXES, *IMAGE_SUFFIXES))
@@ -71,10 +188,10 @@ def predict(options: Options) -> None:
                 "prepare.py did not make this model's training crops, so its usual cropping may "
                 "not be what the model knows."
             )
-        return face_finder(options.detector, options.min_score)
+        return tracking.face_finder(options.detector, options.min_score)
 
     examine = Examiner(trained, device, finder, options.crop, options.every, options.batch_size)
-    records, failures, stems = [], [], Counter[str]()
+    records, failures, unique = [], [], UniqueNames()
     for file in progress_bar(files, unit="file") if options.json else files:
         try:
             faces = examine(file)
@@ -84,8 +201,7 @@ def predict(options: Options) -> None:
             continue
         described = [face.record(trained.classes) for face in faces]
         records.append({"file": str(file), "faces": described})
-        stems[file.stem.lower()] += 1
-        stem = file.stem if (seen := stems[file.stem.lower()]) == 1 else f"{file.stem}~{seen}"
+        stem = unique(file.stem)
         for number, face in enumerate(faces, 1):
             if not options.json:
                 print(f"{file}  face {number}  {describe(face)}", flush=True)
@@ -104,7 +220,7 @@ def predict(options: Options) -> None:
     )
 
 
-def describe(face: "Face") -> str:
+def describe(face: Face) -> str:
     first, peak, last = face.sightings[0], face.evidence.sighting, face.sightings[-1]
     left, top, width, height = first.box
     text = f"fake {face.score:.3f}  ({width:.0f} × {height:.0f} at {left:.0f}, {top:.0f}"
@@ -112,6 +228,15 @@ def describe(face: "Face") -> str:
         text += f"; {len(face.sightings):,} frames from {first.time:.1f} to {last.time:.1f} s"
         text += f"; highest {peak.score:.3f} at {peak.time:.1f} s"
     return f"{text})"
+
+
+def _whole_picture(pixels: np.ndarray) -> list[np.ndarray]:
+    return [np.array([0, 0, *pixels.shape[1::-1]], float)]
+
+
+def _batches(crops: Iterator[_Crop], size: int) -> Iterator[list[_Crop]]:
+    while batch := [crop for _, crop in zip(range(size), crops, strict=False)]:
+        yield batch
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from common.detection import Detector, overlap
-from common.videos import Frame
+from common.formats.videos import Frame
 
 FindFaces = Callable[[np.ndarray], list[np.ndarray]]
 """From RGB pixels to boxes of left, top, width and height."""

@@ -33,14 +33,19 @@ from common.script import run_script
 
 from . import agda
 from .augmentation import Augmentation
-from .catalogue import Catalogue
 from .dataset import EvaluationFrames, TrainingFrames, class_names, refuse_shared_videos
 from .demo import demo_data
-from .freezing import freeze
-from .model import build_network, build_normalize, init_network
-from .networks import MultiAttentionNetwork, Network
-from .scoring import score
-from .selection import Selection
+from .formats.catalogue import Catalogue
+from .formats.selection import Selection
+from .metrics import score
+from .model import (
+    MultiAttentionNetwork,
+    Network,
+    build_network,
+    build_normalize,
+    freeze,
+    init_network,
+)
 
 
 def train(cfg: Config) -> None:
@@ -70,7 +75,7 @@ def train(cfg: Config) -> None:
 
         normalize = build_normalize().to(run.device)
         inference = Inference(run.device, 32, cfg.workers, cfg.skip_unreadable)
-        training_loss = TrainingLoss(model, cfg, run.compile)
+        training_loss = _TrainingLoss(model, cfg, run.compile)
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
@@ -91,7 +96,7 @@ def train(cfg: Config) -> None:
                 run.report(join_sets({name: one.summary() for name, one in scored.items()}))
 
 
-class TrainingLoss:
+class _TrainingLoss:
     """Gives the weighted loss, its terms for the log, and the logits."""
 
     def __init__(self, model: Network, cfg: Config, compiled: Callable[[Any], Any]) -> None:
@@ -149,12 +154,9 @@ def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
-    warmup = schedules.warmup_steps(cfg.warmup_epochs * steps_per_epoch, total)
-    falling = {
-        "step": schedules.exponential(cfg.lr, 0.5, cfg.halve_every * steps_per_epoch),
-        "cosine": schedules.cosine(cfg.lr, total, start=warmup),
-    }
-    return schedules.with_warmup(falling[cfg.schedule], warmup)
+    step = schedules.exponential(cfg.lr, 0.5, cfg.halve_every * steps_per_epoch)
+    warmup = cfg.warmup_epochs * steps_per_epoch
+    return schedules.build_schedule(cfg.schedule, cfg.lr, total, warmup, step=step)
 
 
 if __name__ == "__main__":

@@ -97,8 +97,9 @@ def agree_on_probe(margin: Margin, *ways: Callable[[Margin], list[Tensor]]) -> b
 
     def results(way: Callable[[Margin], list[Tensor]], state: float | None) -> list[Tensor]:
         probed = copy.deepcopy(margin).to("cpu", torch.float64).train()
-        for buffer in probed.buffers() if state is not None else ():
-            buffer.fill_(state)
+        if state is not None:
+            for buffer in probed.buffers():
+                buffer.fill_(state)
         torch.default_generator.manual_seed(0)
         return way(probed)
 

@@ -8,13 +8,13 @@ import numpy as np
 
 from common.data import Draw
 from common.errors import require
-from common.folders import find_entry
-from common.images import IMAGE_SUFFIXES
-from common.lists import fingerprint, read_labelled_list, scan_class_folders
+from common.files import find_entry
+from common.formats.images import IMAGE_SUFFIXES
+from common.formats.lists import fingerprint, read_labelled_list, scan_class_folders
 from common.seeds import held_out
 
-from .faces import SIZE, FaceFiles, Faces, SomeFaces
-from .recordio import RecordFaces
+from .formats.faces import SIZE, FaceFiles, Faces, SomeFaces
+from .formats.recordio import RecordFaces
 
 
 @dataclass(frozen=True)

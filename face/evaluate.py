@@ -10,8 +10,8 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
+from common.config import answer_help, parse_flags
 from common.errors import require
-from common.flags import parse_flags
 from common.options import InferenceOptions
 from common.script import run_script
 
@@ -28,15 +28,19 @@ class Options(InferenceOptions):
     """Draw the ROC curves and the worst pairs into this folder."""
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+from common.distributed import is_main, process_group
+from common.inference import Inference
+from common.results import publish
+
+from .formats.evaluation_sets import open_evaluation_sets
+from .model import Embedder, load_trained
+from .plots import draw_evaluation
+
+
 def evaluate(options: Options) -> None:
-    from common.distributed import is_main, process_group
-    from common.inference import Inference
-    from common.results import publish
-
-    from .evaluation_sets import open_evaluation_sets
-    from .model import Embedder, load_trained
-    from .plots import draw_evaluation
-
     require(options.data, "--data needs at least one path.")
     with process_group(options.device) as device:
         trained = load_trained(options.checkpoint, options.cfg)

@@ -8,8 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint import check_checkpoint, is_ours, read_torch_file
-from common.config import config_from_checkpoint, config_from_recipe
+from common.checkpoint import (
+    load_exactly,
+    load_matching,
+    open_weights,
+)
 from common.distributed import world_size
 from common.errors import require, suggest
 from common.inference import Inference, Samples
@@ -18,10 +21,9 @@ from common.normalize import Normalize
 from common.precision import use_channels_last
 from common.results import mean_over_sets
 from common.shards import load_whole_state
-from common.weights import load_exactly, load_matching
 
-from . import published
 from .backbones import build_backbone
+from .formats import published
 from .heads import MARGINS, Margin, PlainHead
 from .options import Config
 from .sharded_head import ShardedHead, matches_plain_head
@@ -57,22 +59,17 @@ def build_head(
 
 
 def init_backbone(model: nn.Module, path: Path) -> None:
-    stored = read_torch_file(path)
-    if is_ours(stored):
-        stored = check_checkpoint(stored, Config.TASK, path)["model"]
-    state = published.backbone_state(stored, path)
+    file = open_weights(path, Config.TASK)
+    state = file.state() if file.is_ours else published.backbone_state(file.contents, path)
     if hasattr(model, "timm") and not any(key.startswith("timm.") for key in state):
         state = {f"timm.{key}": value for key, value in state.items()}  # timm's own file
     load_matching(model, state, path)
 
 
 def init_head(head: Head, path: Path) -> None:
-    stored = read_torch_file(path)
-    if is_ours(stored):
-        state = check_checkpoint(stored, Config.TASK, path).get("head", {})
-        require("centres" in state, f"{path} holds no head. Give a file that training wrote.")
-    else:
-        state = published.head_state(stored, path)
+    file = open_weights(path, Config.TASK)
+    state = file.get("head", {}) if file.is_ours else published.head_state(file.contents, path)
+    require("centres" in state, f"{path} holds no head. Give a file that training wrote.")
     (people, size), own = state["centres"].shape, head.state_dict()
     require(
         (people, size) == (head.classes, head.centres.shape[1]),
@@ -98,18 +95,14 @@ def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Train
     The authors' files do not say how their input is normalised. It is taken to be [-1, 1], unless
     `cfg` names a recipe with another `mean` and `std`.
     """
-    path, threshold = Path(checkpoint), None
-    stored = read_torch_file(path)
-    if is_ours(stored):
-        state = check_checkpoint(stored, Config.TASK, path)["model"]
-        options = config_from_checkpoint(Config, stored, path)
-        validation = stored.get("validation", {}).get("last") or {}
-        threshold = stored.get("threshold", mean_over_sets(validation, "threshold"))
-    else:
-        state = published.backbone_state(stored, path)
+    file = open_weights(checkpoint, Config.TASK)
+    path, options = file.path, file.options(Config, cfg) or Config()
+    state = file.state() if file.is_ours else published.backbone_state(file.contents, path)
+    if not file.is_ours:
         found: Any = published.recognise_backbone(state, path)
-        options = config_from_recipe(Config, cfg) if cfg else Config()
         options = dataclasses.replace(options, backbone=found[0], embedding_size=found[1])
+    validation = file.get("validation", {}).get("last") or {}
+    threshold = file.get("threshold", mean_over_sets(validation, "threshold"))
     model = build_backbone(options.backbone, options.embedding_size)
     load_exactly(model, state, path)
     return Trained(model.eval(), options, threshold)

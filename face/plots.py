@@ -9,7 +9,7 @@ from common.figures import literal, new_figure, save_figure
 from common.logs import log
 from common.roc import draw_roc
 
-from .verification import Comparisons
+from .metrics import Comparisons
 
 _PAIRS_IN_A_ROW = 6
 

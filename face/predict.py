@@ -13,8 +13,8 @@ if __spec__ is None:  # started by path
 
 from tyro.conf import Positional
 
+from common.config import answer_help, parse_flags
 from common.errors import require
-from common.flags import parse_flags
 from common.logs import log
 from common.options import InferenceOptions, require_at_least
 from common.script import run_script
@@ -44,18 +44,34 @@ class Options(InferenceOptions):
     """The detector's confidence below which a face is ignored."""
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from common.distributed import pick_device
+from common.files import expand_paths, write_json
+from common.formats.images import IMAGE_SUFFIXES
+from common.inference import Inference
+
+from .alignment import Photos
+from .formats.faces import FaceFiles
+from .model import Embedder, load_trained, unit_length
+
+Result = tuple[str, dict[str, Any]]
+"""A readable line, and the same for JSON."""
+
+
+class Face(NamedTuple):
+    facts: dict[str, Any]
+    """The file, and where the detector found the face if it was asked."""
+    direction: np.ndarray
+
+
 def predict(options: Options) -> None:
-    from common.distributed import pick_device
-    from common.files import write_json
-    from common.folders import expand_paths
-    from common.images import IMAGE_SUFFIXES
-    from common.inference import Inference
-
-    from . import matching
-    from .faces import FaceFiles
-    from .model import Embedder, load_trained
-    from .photos import Photos
-
     require(options.paths, "Name at least one photo or folder, after the options.")
     require(not (options.compare and options.gallery), "Use either --compare or --gallery.")
     require_at_least(options, 1, "top")
@@ -66,20 +82,20 @@ def predict(options: Options) -> None:
     )
     embed = Embedder.of(trained, inference)
 
-    def faces_in(*paths: Path) -> list[matching.Face]:
+    def faces_in(*paths: Path) -> list[Face]:
         files = FaceFiles(Path(), [str(file) for file in expand_paths(paths, IMAGE_SUFFIXES)])
         photos = Photos(files, options.align, options.detector, options.min_score)
-        return matching.embed_photos(photos, embed)
+        return embed_photos(photos, embed)
 
     faces = faces_in(*options.paths)
     if options.compare:
         require(len(faces) >= 2, "--compare needs two photos with a face.")
-        results = matching.compare(faces, choose_threshold(options.threshold, trained.threshold))
+        results = compare(faces, choose_threshold(options.threshold, trained.threshold))
     elif options.gallery:
         threshold = choose_threshold(options.threshold, trained.threshold)
-        results = matching.search(faces, faces_in(options.gallery), threshold, options.top)
+        results = search(faces, faces_in(options.gallery), threshold, options.top)
     else:
-        results = matching.describe(faces)
+        results = describe(faces)
 
     lines, records = zip(*results, strict=True)
     if options.json:
@@ -98,6 +114,57 @@ def choose_threshold(given: float | None, validated: float | None) -> float:
             "evaluate.py measures one, to pass as --threshold."
         )
     return UNCALIBRATED_THRESHOLD if validated is None else validated
+
+
+def embed_photos(photos: Photos, embed: Embedder) -> list[Face]:
+    vectors, readable = embed(photos)
+    directions, faces = unit_length(vectors), []
+    for index in np.flatnonzero(readable).tolist():
+        facts: dict[str, Any] = {"file": photos.name(index)}
+        if found := photos.detections.get(index):
+            facts |= {"box": found[0].box.round(1).tolist(), "faces_in_photo": len(found)}
+        faces.append(Face(facts, directions[index]))
+    return faces
+
+
+def describe(faces: list[Face]) -> Iterator[Result]:
+    for facts, direction in faces:
+        start = " ".join(f"{value:+.3f}" for value in direction[:4])
+        line = f"{facts['file']}: {start} ... ({len(direction)} values; --json writes them all)"
+        yield line, facts | {"embedding": direction.tolist()}
+
+
+def compare(faces: list[Face], threshold: float) -> Iterator[Result]:
+    """The first face against each of the others."""
+    first, *others = faces
+    for other in others:
+        verdict = _verdict(first.direction @ other.direction, threshold)
+        line = f"{first.facts['file']} and {other.facts['file']}: {_words(verdict)}"
+        yield line, first.facts | {"other": other.facts["file"], **verdict, "threshold": threshold}
+
+
+def search(faces: list[Face], gallery: list[Face], threshold: float, top: int) -> Iterator[Result]:
+    """Each face's nearest faces in a gallery. A match's person is the name of its folder."""
+    directions = np.stack([face.direction for face in gallery])
+    for facts, direction in faces:
+        cosines = directions @ direction
+        matches = []
+        for index in np.argsort(-cosines, kind="stable")[:top]:
+            file = gallery[index].facts["file"]
+            person = Path(file).absolute().parent.name
+            matches.append({"file": file, "person": person, **_verdict(cosines[index], threshold)})
+        lines = [f"{facts['file']}:", *(f"  {match['file']}: {_words(match)}" for match in matches)]
+        yield "\n".join(lines), facts | {"matches": matches, "threshold": threshold}
+
+
+def _verdict(cosine: float, threshold: float) -> dict[str, Any]:
+    distance = max(0.0, 2 - 2 * float(cosine))
+    return {"cosine": float(cosine), "distance": distance, "same": distance < threshold}
+
+
+def _words(verdict: dict[str, Any]) -> str:
+    answer = "the same person" if verdict["same"] else "different people"
+    return f"{answer} (cosine {verdict['cosine']:.3f}, distance {verdict['distance']:.3f})"
 
 
 if __name__ == "__main__":

@@ -28,13 +28,13 @@ from common.script import run_script
 from .backbones import build_backbone
 from .dataset import People, TrainingFaces, open_people
 from .demo import demo_data
-from .evaluation_sets import open_evaluation_sets
+from .formats.evaluation_sets import open_evaluation_sets
+from .formats.ijb import TemplateSet
+from .formats.pairs import pairs_from_people
 from .heads import CurricularFace
-from .ijb import TemplateSet
+from .metrics import EvaluationSet
 from .model import Embedder, build_head, build_margin, init_backbone, init_head
 from .optimizer import build_optimizer
-from .pairs import pairs_from_people
-from .verification import EvaluationSet
 
 
 def train(cfg: Config) -> None:
@@ -111,13 +111,9 @@ def open_data(cfg: Config) -> tuple[People, dict[str, EvaluationSet]]:
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
-    warmup = schedules.warmup_steps(cfg.warmup_epochs * steps_per_epoch, total)
-    falling = {
-        "step": schedules.stepwise(cfg.lr, [epoch * steps_per_epoch for epoch in cfg.milestones]),
-        "cosine": schedules.cosine(cfg.lr, total, start=warmup),
-        "linear": schedules.linear(cfg.lr, total, start=warmup),
-    }
-    return schedules.with_warmup(falling[cfg.schedule], warmup)
+    step = schedules.stepwise(cfg.lr, [epoch * steps_per_epoch for epoch in cfg.milestones])
+    warmup = cfg.warmup_epochs * steps_per_epoch
+    return schedules.build_schedule(cfg.schedule, cfg.lr, total, warmup, step=step)
 
 
 if __name__ == "__main__":

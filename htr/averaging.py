@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from .origami import OrigamiNet
+from .model import OrigamiNet
 
 
 def averaged_copy(model: OrigamiNet) -> OrigamiNet:

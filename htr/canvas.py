@@ -6,7 +6,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from common.images import Mode, StoredImage, read_image
+from common.formats.images import Mode, StoredImage, read_image
 
 from .layout import Size
 from .options import Config

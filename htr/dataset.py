@@ -1,5 +1,7 @@
-"""The training set, and batches of images whose widths may differ."""
+"""The training set, its batches of unlike widths, and whether the network has room for it."""
 
+import dataclasses
+import math
 import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,15 +12,17 @@ from torch import Tensor
 
 from common.data import Draw
 from common.distributed import gather_objects, share_of
-from common.errors import UnreadableSample
-from common.images import StoredImage
+from common.errors import UnreadableSample, name_some, require
+from common.formats.images import StoredImage
+from common.logs import log
 from common.progress import progress_bar
 
 from .alphabet import Alphabet
 from .augmentation import draw_corner_moves, warp
 from .canvas import Canvas
-from .layout import Size
-from .samples import Sample
+from .ctc import positions_needed
+from .formats.samples import Sample
+from .layout import Layout, Size
 
 
 class Stack(NamedTuple):
@@ -92,3 +96,58 @@ def order_by_width(widths: np.ndarray, batch_size: int, rng: np.random.Generator
     chosen = chosen[len(chosen) % batch_size :]  # before sorting, or the widest would never train
     batches = chosen[np.argsort(widths[chosen], kind="stable")].reshape(-1, batch_size)
     return rng.permutation(batches).ravel()
+
+
+def find_too_long(
+    samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: Layout
+) -> list[int]:
+    return [
+        index
+        for index, (sample, size) in enumerate(zip(samples, sizes, strict=True))
+        if positions_needed(sample.text) > _positions(size, canvas, layout)
+    ]
+
+
+def keep_those_that_fit(
+    samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: Layout, skip: bool
+) -> list[int]:
+    """The indices of the samples that fit. Any other is an error, or with `skip` a warning."""
+    too_long = find_too_long(samples, sizes, canvas, layout)
+    if too_long:
+        needs = [(positions_needed(samples[index].text), sizes[index]) for index in too_long]
+        names = [
+            f"{samples[index].image} (needs {need:,} positions, has "
+            f"{_positions(size, canvas, layout):,})"
+            for index, (need, size) in zip(too_long, needs, strict=True)
+        ]
+        problem = f"{len(names):,} transcript(s) are too long for the network"
+        require(
+            skip and len(too_long) < len(samples),
+            f"{problem}: {name_some(names)}. If they are right, use "
+            f"{_setting_that_fits(needs, canvas, layout)}; or pass --skip-too-long.",
+        )
+        log.warning(f"{problem}, and are left out: {', '.join(names)}.")
+    return sorted(set(range(len(samples))) - set(too_long))
+
+
+def _positions(image: Size, canvas: Canvas, layout: Layout) -> int:
+    return layout.positions((canvas.height, canvas.padded_width(image)))
+
+
+def _setting_that_fits(needs: list[tuple[int, Size]], canvas: Canvas, layout: Layout) -> str:
+    longest = max(need for need, _ in needs)
+    resizes = sorted(layout.resizes.items())
+    if layout.reads_pages:
+        unfolds = [[layer, *resize] for layer, resize in resizes if isinstance(resize, tuple)]
+        pools = sum(layer > unfolds[-1][0] and resize == "pool" for layer, resize in resizes)
+        unfolds[-1][1] = longest * 2**pools
+        return "--unfold " + " ".join(str(number) for triple in unfolds for number in triple)
+
+    stride = 2 ** len(resizes)
+    wider = dataclasses.replace(canvas, width=max(canvas.width, longest * stride))
+    if canvas.pad_multiple:  # then a line is only as wide as its height makes it
+        cramped = [(need, size) for need, size in needs if need > _positions(size, wider, layout)]
+        heights = [math.ceil(need * stride * height / width) for need, (height, width) in cramped]
+        wider = dataclasses.replace(wider, height=max([canvas.height, *heights]))
+    changed = [name for name in ("height", "width") if getattr(wider, name) > getattr(canvas, name)]
+    return " ".join(f"--{name} {getattr(wider, name)}" for name in changed)

@@ -11,11 +11,11 @@ if __spec__ is None:  # started by path
 
 import numpy as np
 
-from common.cache import cached_folder
-from common.images import write_image
+from common.files import cached_folder
+from common.formats.images import write_image
 from common.script import run_script
 
-from .drawing import bundled_fonts, draw_text, load_font
+from .rendering import bundled_fonts, draw_text, load_font
 
 TRAINING_PAGES, VALIDATION_PAGES = 3000, 120
 PAGE_SIZE = (72, 96)

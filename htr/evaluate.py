@@ -10,8 +10,8 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
+from common.config import answer_help, parse_flags
 from common.errors import require
-from common.flags import parse_flags
 from common.options import require_at_least
 from common.script import run_script
 
@@ -34,17 +34,21 @@ class Options(ReadingOptions):
     """Draw each set's error rates and confusions into this folder."""
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+from common.distributed import is_main, process_group
+from common.inference import Inference
+from common.results import name_sets, publish
+
+from .formats.samples import find_images, open_samples
+from .model import build_reader, load_trained
+from .plots import draw_errors
+from .reader import score_readings, warn_of_unknown_characters
+from .report import write_report
+
+
 def evaluate(options: Options) -> None:
-    from common.distributed import is_main, process_group
-    from common.inference import Inference
-    from common.results import name_sets, publish
-
-    from .model import build_reader, load_trained
-    from .plots import draw_errors
-    from .reader import score_readings, warn_of_unknown_characters
-    from .report import write_report
-    from .samples import find_images, open_samples
-
     require(options.data, "--data needs at least one path.")
     require_at_least(options, 0, "report_limit")
     with process_group(options.device) as device:

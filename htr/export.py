@@ -10,7 +10,7 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
-from common.flags import parse_flags
+from common.config import answer_help, parse_flags
 from common.options import ExportOptions
 from common.script import run_script
 
@@ -25,14 +25,18 @@ class Options(ExportOptions):
     """The folder that the paths in that list start from. By default the list's own."""
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+import dataclasses
+
+from common.export import Exportable, write_export
+
+from .canvas import Canvas
+from .model import choose_alphabet, load_trained
+
+
 def export(options: Options) -> None:
-    import dataclasses
-
-    from common.export import Exportable, write_export
-
-    from .canvas import Canvas
-    from .model import choose_alphabet, load_trained
-
     trained = load_trained(options.checkpoint, options.cfg)
     alphabet = choose_alphabet(trained, options.alphabet, options.image_root)
     canvas, colours = Canvas.of(trained.cfg), trained.model.layout.colours

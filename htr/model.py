@@ -1,24 +1,152 @@
-"""Loading trained networks, and starting a new one from their weights."""
+"""OrigamiNet: gated convolutions that stretch a page into one column, for CTC to read."""
 
+import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
-from torch import Tensor
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from common.checkpoint import check_checkpoint, is_ours, read_torch_file
-from common.config import config_from_checkpoint, config_from_recipe
+from common.checkpoint import (
+    load_exactly,
+    load_matching,
+    open_weights,
+)
+from common.config import config_from_recipe
 from common.errors import UserError, require
 from common.inference import Inference
 from common.logs import log
 from common.options import flag
-from common.weights import load_exactly, load_matching
 
-from . import published
 from .alphabet import Alphabet
 from .canvas import Canvas
+from .formats import published
+from .functional import conv2d, elu, instance_norm, layer_norm
+from .layout import Layout, Resize
 from .options import Config
-from .origami import OrigamiNet
 from .reader import Reader
+
+Checkpointing = Literal["none", "blocks", "segments"]
+
+
+class _NormedConv(nn.Module):
+    """A convolution without bias that keeps the size, and an affine instance norm."""
+
+    def __init__(self, inputs: int, outputs: int, size: int = 1, groups: int = 1) -> None:
+        super().__init__()
+        self.groups = groups
+        kernel = torch.empty(outputs, inputs // groups, size, size)
+        self.kernel = nn.Parameter(nn.init.kaiming_uniform_(kernel))
+        self.scale = nn.Parameter(torch.ones(outputs))
+        self.shift = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return instance_norm(conv2d(x, self.kernel, self.groups), self.scale, self.shift)
+
+
+class Stem(nn.Module):
+    """Sorts pixels softly into a few shades, filters those widely, and appends the image."""
+
+    def __init__(self, colours: int, channels: int) -> None:
+        super().__init__()
+        self.point = _NormedConv(colours, channels)
+        self.depth = _NormedConv(channels, channels, 11, groups=channels)
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = layer_norm(images)
+        return torch.cat([layer_norm(self.depth(self.point(x).softmax(1))), x], dim=1)
+
+
+class Separable(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.point = _NormedConv(inputs, outputs)
+        self.depth = _NormedConv(outputs, outputs, 3, groups=outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.depth(self.point(x))
+
+
+class GateBlock(nn.Module):
+    """x + elu(expand(tanh(signal(h)) · sigmoid(gate(h) − 2))), where h = elu(reduce(x))."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        half = channels // 2
+        self.reduce = Separable(channels, half)
+        self.signal, self.gate = Separable(half, half), Separable(half, half)
+        self.expand = Separable(half, channels)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = elu(self.reduce(x))
+        gated = self.signal(hidden).tanh() * (self.gate(hidden) - 2).sigmoid()
+        return x + elu(self.expand(gated))
+
+
+class Transition(nn.Module):
+    """A change of width with its ELU, a resize, or both."""
+
+    def __init__(self, inputs: int, outputs: int | None, resize: Resize | None) -> None:
+        super().__init__()
+        self.point = _NormedConv(inputs, outputs) if outputs else None
+        self.resize = resize
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.point:
+            x = self.point(x)
+        if self.resize == "pool":
+            x = F.max_pool2d(x, 2)
+        elif self.resize == "narrow":
+            x = F.max_pool2d(F.pad(x, (0, 0, 0, 1)), 2, stride=(1, 2))
+        if self.point:
+            x = elu(x)  # it rises and keeps zero, so it can wait until pooling has left less
+        if isinstance(self.resize, tuple):
+            x = F.interpolate(x, self.resize, mode="bilinear", align_corners=True)
+        return x
+
+
+class OrigamiNet(nn.Module):
+    """Images (B, colours, H, W) in [0, 1] to logits (B, positions, classes). Class 0 is blank."""
+
+    def __init__(self, layout: Layout, classes: int, checkpointing: Checkpointing = "none") -> None:
+        super().__init__()
+        self.layout, self.classes, self.checkpointing = layout, classes, checkpointing
+        self.stem = Stem(layout.colours, layout.stem_channels)
+        self.body = nn.Sequential()
+        self.channels = layout.stem_channels + layout.colours
+        for layer in range(layout.layers):
+            self.body.add_module(f"block{layer}", GateBlock(self.channels))
+            outputs, resize = layout.channels_after(layer), layout.resizes.get(layer)
+            if outputs or resize:
+                transition = Transition(self.channels, outputs, resize)
+                self.body.add_module(f"transition{layer}", transition)
+            self.channels = outputs or self.channels
+        self.output = _NormedConv(self.channels, classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        scores = elu(self.output(layer_norm(self._features(images))))
+        scores = scores.to(images.dtype).mean(3 if self.layout.reads_pages else 2)
+        return F.layer_norm(scores, scores.shape[1:]).transpose(1, 2)
+
+    def _features(self, images: Tensor) -> Tensor:
+        parts = [self.stem, *self.body]
+        length = math.ceil(math.sqrt(len(parts))) if self.checkpointing == "segments" else 1
+        x = images
+        for start in range(0, len(parts), length):
+            if self.checkpointing != "none" and torch.is_grad_enabled():
+                x = checkpoint(_apply, parts[start : start + length], x, use_reentrant=False)
+            else:
+                x = _apply(parts[start : start + length], x)
+        return x
+
+
+def _apply(parts: list[nn.Module], x: Tensor) -> Tensor:
+    for part in parts:
+        x = part(x)
+    return x
+
 
 _OUTPUT = ("output.kernel", "output.scale", "output.shift")
 _SHAPING_OPTIONS = (
@@ -109,13 +237,12 @@ def init_weights(model: OrigamiNet, alphabet: Alphabet, cfg: Config) -> None:
 
 
 def _read_weights(path: Path) -> tuple[dict[str, Tensor], Config | None, Alphabet | None]:
-    stored: Any = read_torch_file(path)
-    if not is_ours(stored):
-        return published.network_state(stored, path), None, None
-    check_checkpoint(stored, Config.TASK, path)
-    require("alphabet" in stored, f"{path} lacks its alphabet. Use a file that training wrote.")
-    options = config_from_checkpoint(Config, stored, path)
-    return dict(stored.get("average", stored["model"])), options, Alphabet(stored["alphabet"])
+    file = open_weights(path, Config.TASK)
+    if not file.is_ours:
+        return published.network_state(file.contents, path), None, None
+    characters = file.get("alphabet")
+    require(characters is not None, f"{path} lacks its alphabet. Use a file that training wrote.")
+    return dict(file.get("average", file.state())), file.options(Config, None), Alphabet(characters)
 
 
 def _warn_of_another_shape(before: Config, now: Config) -> None:

@@ -12,8 +12,8 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
+from common.config import answer_help, parse_flags
 from common.errors import UnreadableSample, require
-from common.flags import parse_flags
 from common.options import require_at_least
 from common.script import run_script
 
@@ -55,9 +55,69 @@ class Options:
     """Decides the rendered passages and their looks."""
 
 
-def prepare(options: Options) -> None:
-    from common.distributed import process_group
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
 
+from collections.abc import Sequence
+from dataclasses import field
+
+from common.config import plain_values
+from common.distributed import gather_objects, is_main, process_group, share_of
+from common.errors import UserError, name_some
+from common.files import atomic_write, write_text
+from common.formats.images import write_image
+from common.formats.prepared import claim_folder
+from common.logs import log
+from common.progress import progress_bar
+
+from .canvas import resize
+from .formats.cropping import Piece, cut_pieces, find_xml_files, match_images
+from .rendering import Renderer
+
+
+@dataclass
+class SampleWriter:
+    out: Path
+    max_height: int | None
+    written: int = 0
+    kept: int = 0
+    skipped: list[str] = field(default_factory=list)
+
+    def keeps(self, name: str) -> bool:
+        """Whether a sample is there already. Its transcript may have been corrected since."""
+        exists = all((self.out / f"{name}{suffix}").exists() for suffix in (".png", ".txt"))
+        self.kept += exists
+        return exists
+
+    def write(self, piece: Piece) -> None:
+        name, pixels, text = piece
+        height, width = pixels.shape[:2]
+        if self.max_height and height > self.max_height:
+            width = max(1, round(width * self.max_height / height))
+            pixels = resize(pixels, self.max_height, width)
+        if not (transcript := self.out / f"{name}.txt").exists():
+            with atomic_write(transcript, sync=False) as file:
+                file.write(f"{text}\n".encode())
+        write_image(self.out / f"{name}.png", pixels)
+        self.written += 1
+
+    def finish(self, skipped_by_all: Sequence[str] = ()) -> None:
+        """Sum up, and list what gave no sample. Every rank must call it."""
+        writers = gather_objects(self)
+        written, kept = sum(each.written for each in writers), sum(each.kept for each in writers)
+        skipped = [*skipped_by_all, *(why for each in writers for why in each.skipped)]
+        listing = self.out / "skipped.log"  # a .txt could be taken for a transcript
+        if is_main():
+            write_text(listing, "".join(f"{why}\n" for why in skipped))
+        if not written + kept:
+            raise UserError(f"Nothing gave a sample. {skipped[0]} {listing} names the rest.")
+        log.info(f"{written + kept:,} samples are in {self.out}; {kept:,} were already.")
+        if skipped:
+            shown = name_some([why.rstrip(".") for why in skipped], 10)
+            log.warning(f"Skipped {len(skipped):,}, as {listing} lists: {shown}.")
+
+
+def prepare(options: Options) -> None:
     require(options.data.exists(), f"No file or folder {options.data}. Check the path.")
     require_at_least(options, 1, "max_height", "count", "line_length", "page_lines")
     require_at_least(options, 0, "seed")
@@ -71,16 +131,9 @@ def prepare(options: Options) -> None:
 
 
 def crop(options: Options) -> None:
-    from common.distributed import share_of
-    from common.prepared import claim_folder
-    from common.progress import progress_bar
-
-    from .cropping import cut_pieces, find_layouts, match_images
-    from .preparation import SampleWriter
-
     unused: list[str] = []
-    layouts = find_layouts(options.data, options.only)
-    sources = match_images(layouts, options.image_root, options.skip_unreadable, unused)
+    xml_files = find_xml_files(options.data, options.only)
+    sources = match_images(xml_files, options.image_root, options.skip_unreadable, unused)
     claim_folder(options.out, options.data, _settings(options, "colour", "only"))
     writer = SampleWriter(options.out, options.max_height)
     mode: Literal["RGB", "L"] = "RGB" if options.colour else "L"
@@ -97,14 +150,6 @@ def crop(options: Options) -> None:
 
 
 def render(options: Options) -> None:
-    from common.distributed import share_of
-    from common.prepared import claim_folder
-    from common.progress import progress_bar
-
-    from .cropping import Piece
-    from .preparation import SampleWriter
-    from .rendering import Renderer
-
     lines = 1 if options.unit == "lines" else options.page_lines
     renderer = Renderer(options.data, options.fonts, lines, options.line_length, options.seed)
     settings = _settings(options, "fonts", "line_length", "page_lines", "seed")
@@ -118,7 +163,6 @@ def render(options: Options) -> None:
 
 def _settings(options: Options, *names: str) -> dict[str, object]:
     """What must not change within one folder. Another source's pages could have the same names."""
-    from common.recipes import plain_values
 
     values = plain_values(options) | {"data": str(options.data.resolve())}
     return {name: values[name] for name in ("data", "unit", "max_height", *names)}

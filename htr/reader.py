@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +17,11 @@ from .alphabet import Alphabet, describe_characters
 from .canvas import Canvas
 from .ctc import ctc_losses, decode
 from .dataset import Stack, stack_by_width
+from .formats.samples import Sample
 from .metrics import score_texts
-from .origami import OrigamiNet
-from .samples import Sample
+
+if TYPE_CHECKING:
+    from .model import OrigamiNet
 
 _PIXELS_IN_A_PASS = 1 << 20  # whatever the batch size: a large page alone takes a gigabyte
 
@@ -33,7 +35,7 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Reader:
-    model: OrigamiNet
+    model: "OrigamiNet"
     alphabet: Alphabet
     canvas: Canvas
     inference: Inference

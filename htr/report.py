@@ -9,13 +9,13 @@ from pathlib import Path
 from rapidfuzz.distance import Levenshtein
 
 from common.files import write_text
-from common.images import open_image
+from common.formats.images import open_image
 from common.results import Metrics, format_number
 
+from .formats.samples import Sample
 from .metrics import confusions, error_rate
 from .plots import visible
 from .reader import Reading
-from .samples import Sample
 
 Results = Sequence[tuple[Sample, Reading]]
 

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from common.data import Draw
 from common.errors import require
-from common.folders import require_folder
-from common.images import IMAGE_SUFFIXES, StoredImage, open_image
-from common.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
+from common.files import require_folder
+from common.formats.images import IMAGE_SUFFIXES, StoredImage, open_image
+from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
 from common.seeds import Stream, generator
 
-from .augment import Augmentation, Crop, centre_crop
-from .classes import ModelClasses
-from .label_files import is_flat, read_flat_folder
-from .label_maps import LabelMaps
-from .networks import Preprocessing
+from .augmentation import Augmentation, Crop, centre_crop
+from .formats.classes import ModelClasses
+from .formats.label_files import is_flat, read_flat_folder
+from .formats.label_maps import LabelMaps
+from .model import Preprocessing
 
 
 def open_images(

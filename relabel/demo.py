@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from common.cache import cached_folder
-from common.images import write_image
+from common.files import cached_folder
+from common.formats.images import write_image
 from common.script import run_script
 
 SHAPES = ("bars", "cross", "disc", "dots", "frame", "ring", "square", "triangle")

@@ -10,12 +10,12 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
+from common.cluster import launched_rank
+from common.config import answer_help, parse_flags
 from common.errors import require
 from common.files import write_json
-from common.flags import parse_flags
 from common.logs import log
 from common.options import InferenceOptions
-from common.ranks import launched_rank
 from common.results import join_sets, name_sets, publish
 from common.script import run_script
 
@@ -39,15 +39,19 @@ class Options(InferenceOptions):
     """Draw the classes' accuracies into this folder."""
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+from common.distributed import process_group
+from common.inference import Inference
+
+from .dataset import open_validation
+from .metrics import classify, read_real_labels
+from .model import load_trained
+from .plots import draw_class_accuracies
+
+
 def evaluate(options: Options) -> None:
-    from common.distributed import process_group
-    from common.inference import Inference
-
-    from .dataset import open_validation
-    from .metrics import classify, read_real_labels
-    from .model import load_trained
-    from .plots import draw_class_accuracies
-
     require(options.data, "--data needs at least one path.")
     with process_group(options.device) as device:
         classifier = load_trained(options.checkpoint, options.cfg)

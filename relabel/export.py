@@ -9,16 +9,19 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
-from common.flags import parse_flags
+from common.config import answer_help, parse_flags
 from common.options import ExportOptions
 from common.script import run_script
 
+if __name__ == "__main__":
+    answer_help(ExportOptions)  # before the slow imports
+
+from common.export import Exportable, write_export
+
+from .model import load_trained
+
 
 def export(options: ExportOptions) -> None:
-    from common.export import Exportable, write_export
-
-    from .model import load_trained
-
     trained = load_trained(options.checkpoint, options.cfg)
     size, crop_fraction, mean, std = trained.preprocessing
     network = Exportable(

@@ -10,7 +10,7 @@ def pool_labels(maps: Tensor, boxes: Tensor, num_classes: int) -> Tensor:
     """Probabilities (B, classes) for crops (B, 4), given as fractions (x1, y1, x2, y2).
 
     `maps` is (B, 2, k, H, W): each location's top k logits, then their classes. The result is the
-    softmax of `roi_align` on the dense map, which is zero outside the top k. That pooling is linear,
+    softmax of `roi_align` on the dense map, which is zero outside the top k. That is linear,
     so it takes one weight for each cell and no dense map.
     """
     logits, classes = maps.unbind(1)

@@ -5,13 +5,12 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from common.files import write_json
-from common.lists import LabelledFiles
+from common.files import write_csv, write_json
+from common.formats.lists import LabelledFiles
 from common.logs import log
 from common.results import Metrics
-from common.tables import write_csv
 
-from .label_maps import FORMAT_VERSION, LabelMaps
+from .formats.label_maps import FORMAT_VERSION, LabelMaps
 from .label_pooling import pool_labels
 
 _BATCH = 512

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import UserError, require
+from common.formats.text import read_text
 from common.inference import Inference
 from common.results import Metrics
-from common.text import read_text
 
 from .dataset import CentreCrops
 

@@ -1,27 +1,136 @@
-"""Loading a trained classifier: ours, the authors', or a library's."""
+"""Classifiers by name, and loading a trained one: ours, the authors', or a library's."""
 
+from collections import OrderedDict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint import check_checkpoint, is_ours, read_torch_file
-from common.config import config_from_checkpoint, config_from_recipe
-from common.errors import require
+from common.checkpoint import (
+    cannot_get,
+    load_exactly,
+    load_matching,
+    open_weights,
+    timm_model,
+)
+from common.errors import UserError, require, suggest
 from common.normalize import Normalize
 from common.precision import use_channels_last
-from common.weights import bare_state, load_exactly, load_matching
 
-from .classes import ModelClasses, imagenet_names
-from .networks import (
-    Preprocessing,
-    build_network,
-    configure_batch_norm,
-    count_outputs,
-    load_published,
-)
+from .formats.classes import ModelClasses, imagenet_names
 from .options import Config
+
+
+class Preprocessing(NamedTuple):
+    size: int
+    crop_fraction: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def library_of(name: str) -> tuple[str, str]:
+    """Which library builds a model, and its name there. A bare name is torchvision's first."""
+    if name == "tiny":
+        return "ours", name
+    import torchvision
+
+    library, _, bare = name.rpartition("/")
+    known = [] if library == "timm" else torchvision.models.list_models(torchvision.models)
+    if library in ("", "torchvision") and bare in known:
+        return "torchvision", bare
+    if library in ("", "timm"):
+        import timm
+
+        if timm.is_model(bare):
+            return "timm", bare
+        known += timm.list_models()
+    raise UserError(
+        f"There is no file or model {name}.{suggest(bare, known)} "
+        "Name a torchvision or timm classifier, such as resnet50 or timm/resnet18.a1_in1k."
+    )
+
+
+def build_network(name: str, classes: int, size: int = 224, pretrained: bool = False) -> nn.Module:
+    library, bare = library_of(name)
+    if library == "ours":
+        if pretrained:
+            raise UserError("--pretrained: tiny has no published weights. Choose another --model.")
+        return tiny(classes)
+    if library == "timm":
+        return timm_model(bare, pretrained, num_classes=classes, size=size)
+
+    import torchvision
+
+    options: dict[str, Any] = {"image_size": size} if bare.startswith("vit_") else {}
+    if bare in ("googlenet", "inception_v3"):  # which would return extra logits in training
+        options = {"aux_logits": False, "init_weights": True, "transform_input": True}
+    model = torchvision.models.get_model(bare, num_classes=classes, **options)
+    if pretrained:
+        own, published = model.state_dict(), load_published(name)[0].state_dict()
+        fitting = {k: v for k, v in published.items() if k in own and own[k].shape == v.shape}
+        model.load_state_dict(fitting, strict=False)
+    return model
+
+
+def load_published(name: str) -> tuple[nn.Module, Preprocessing]:
+    """A library's trained model, with the input that it expects."""
+    library, bare = library_of(name)
+    if library == "timm":
+        model = timm_model(bare, pretrained=True)
+        known = model.pretrained_cfg
+        size, fraction = known["input_size"][-1], known.get("crop_pct", 0.875)
+        return model, Preprocessing(size, fraction, known["mean"], known["std"])
+
+    import torchvision
+
+    try:
+        weights = torchvision.models.get_model_weights(bare).DEFAULT
+        model = torchvision.models.get_model(bare, weights=weights)
+    except Exception as error:
+        raise cannot_get(name, error) from None
+    known = weights.transforms()
+    size = known.crop_size[0]
+    return model, Preprocessing(size, size / known.resize_size[0], known.mean, known.std)
+
+
+def tiny(classes: int) -> nn.Module:
+    """Five convolutions for crops of about 32 pixels."""
+    layers: list[nn.Module] = []
+    for inputs, outputs, stride in [(3, 16, 1), (16, 32, 2), (32, 32, 1), (32, 64, 2), (64, 64, 1)]:
+        convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+    return nn.Sequential(
+        OrderedDict(
+            features=nn.Sequential(*layers),
+            avgpool=nn.AdaptiveAvgPool2d(1),
+            flatten=nn.Flatten(),
+            fc=nn.Linear(64, classes),
+        )
+    )
+
+
+def configure_batch_norm(model: nn.Module, momentum: float | None, eps: float | None) -> None:
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.momentum = module.momentum if momentum is None else momentum
+            module.eps = module.eps if eps is None else eps
+
+
+@torch.no_grad()
+def count_outputs(model: nn.Module, size: int) -> int:
+    """The number of classes. It also shows, before any work, that the model takes this size."""
+    training = model.training
+    try:
+        return model.eval()(torch.zeros(1, 3, size, size)).shape[1]
+    except (RuntimeError, AssertionError, ValueError) as error:
+        raise UserError(
+            f"The model cannot take images of {size} pixels ({str(error).splitlines()[0]}). "
+            "Choose another --image-size."
+        ) from None
+    finally:
+        model.train(training)
+
 
 _FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin")
 
@@ -57,13 +166,9 @@ def load_trained(source: Path | str, cfg: Path | str | None = None) -> Trained:
         described: dict[str, Any] = {"crop_fraction": min(fraction, 1.0), "mean": mean, "std": std}
         options = Config(model=path.as_posix(), image_size=size, **described)
     else:
-        stored = read_torch_file(path)
-        if is_ours(stored):
-            state = check_checkpoint(stored, Config.TASK, path)["model"]
-            options, names = config_from_checkpoint(Config, stored, path), stored.get("classes")
-        else:
-            state = bare_state(stored, path, "state_dict", "model")
-            options = config_from_recipe(Config, cfg) if cfg else Config()
+        file = open_weights(path, Config.TASK)
+        state, names = file.state("state_dict", "model"), file.get("classes")
+        options = file.options(Config, cfg) or Config()
         count = len(names) if names else _classes_in(state, options, path)
         model = build_network(options.model, count, options.image_size)
         configure_batch_norm(model, options.bn_momentum, options.bn_eps)
@@ -80,10 +185,7 @@ def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Modu
 
 
 def init_network(model: nn.Module, path: Path) -> None:
-    stored = read_torch_file(path)
-    if is_ours(stored):
-        check_checkpoint(stored, Config.TASK, path)
-    load_matching(model, bare_state(stored, path, "state_dict", "model"), path)
+    load_matching(model, open_weights(path, Config.TASK).state("state_dict", "model"), path)
 
 
 def _classes_in(state: dict[str, Tensor], cfg: Config, path: Path) -> int:

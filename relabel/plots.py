@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.figures import literal, new_figure, save_figure
 
-from .classes import readable
+from .formats.classes import readable
 from .label_pooling import pool_labels
 
 _CROPS = {

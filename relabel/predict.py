@@ -12,9 +12,9 @@ if __spec__ is None:  # started by path
 
 from tyro.conf import Positional
 
+from common.config import answer_help, parse_flags
 from common.errors import require
 from common.files import write_json
-from common.flags import parse_flags
 from common.logs import log
 from common.options import InferenceOptions, require_at_least
 from common.script import run_script
@@ -36,16 +36,30 @@ class Options(InferenceOptions):
     """Read the stored maps as columns × rows, as the authors' code does."""
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.distributed import pick_device
+from common.errors import UserError
+from common.files import UniqueNames, expand_paths
+from common.formats.images import IMAGE_SUFFIXES, open_image
+from common.inference import Inference
+
+from .dataset import CentreCrops
+from .formats.classes import readable
+from .formats.label_maps import LabelMaps, open_label_maps
+from .model import Trained, load_trained
+from .plots import draw_label_map
+from .teacher import Teacher, square
+
+
 def predict(options: Options) -> None:
-    from common.distributed import pick_device
-    from common.folders import expand_paths
-    from common.images import IMAGE_SUFFIXES
-    from common.inference import Inference
-
-    from .classes import readable
-    from .model import load_trained
-    from .prediction import draw_maps, likeliest_classes
-
     require(options.paths, "Name at least one image or folder, after the options.")
     require(options.plots or not options.label_maps, "--label-maps are drawn. Add --plots DIR.")
     require_at_least(options, 1, "top")
@@ -67,6 +81,53 @@ def predict(options: Options) -> None:
         draw_maps(
             classifier, files, options.plots, device, options.label_maps, options.transpose_maps
         )
+
+
+def likeliest_classes(
+    classifier: Trained, files: list[Path], top: int, inference: Inference
+) -> list[dict[str, Any]]:
+    network, names = classifier.on(inference.device), classifier.classes.names
+    images = CentreCrops(files, np.zeros(len(files), int), classifier.preprocessing)
+    batches, skipped = inference.map(
+        lambda batch: tuple(network(batch[0]).softmax(1).topk(min(top, len(names)))), images
+    )
+    probabilities, classes = (torch.cat(each).tolist() for each in zip(*batches, strict=True))
+    kept = np.delete(np.arange(len(files)), skipped)
+    return [
+        {"file": str(files[index]), "classes": [names[c] for c in best], "probabilities": shares}
+        for index, best, shares in zip(kept, classes, probabilities, strict=True)
+    ]
+
+
+def draw_maps(
+    classifier: Trained,
+    files: list[Path],
+    folder: Path,
+    device: torch.device,
+    stored_maps: Path | None = None,
+    transpose: bool = False,
+) -> None:
+    """Write `STEM_labels.png` for each image, from the stored maps or else from the model."""
+    stored = open_label_maps(stored_maps) if stored_maps else None
+    teacher, unique = Teacher(classifier, device), UniqueNames()
+    for file in files:
+        image = open_image(file)
+        if stored:
+            maps = _stored_map(stored, file).mT if transpose else _stored_map(stored, file)
+        else:
+            maps = teacher(torch.from_numpy(square(image, teacher.size))[None])[0].cpu()
+        classes = stored.classes if stored else classifier.classes.names
+        draw_label_map(image, maps, classes, folder / f"{unique(file.stem)}_labels.png")
+    log.info(f"The pictures are in {folder}.")
+
+
+def _stored_map(maps: LabelMaps, file: Path) -> Tensor:
+    """Maps know an image by its path within the data set, which is some tail of this one."""
+    parts = file.absolute().parts
+    for start in range(1, len(parts)):
+        if (found := maps.lookup("/".join(parts[start:]))) is not None:
+            return found
+    raise UserError(f"{maps.folder} has no map for {file}. Name an image that it was made for.")
 
 
 if __name__ == "__main__":

@@ -5,23 +5,17 @@ from dataclasses import dataclass
 from datetime import timedelta
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 if __spec__ is None:  # started by path
     script = Path(__file__).resolve()
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
+from common.config import answer_help, parse_flags
 from common.errors import require
-from common.flags import parse_flags
 from common.logs import log
 from common.options import DeviceName, require_at_least
 from common.script import run_script
-
-if TYPE_CHECKING:
-    import torch
-
-    from common.lists import LabelledFiles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,13 +70,86 @@ class Options:
         require_at_least(self, 0, "workers")
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from common.distributed import gather_objects, is_main, process_group
+from common.errors import UnreadableSample, UserError
+from common.formats.images import open_image
+from common.formats.lists import LabelledFiles
+
+from .dataset import open_images
+from .formats.classes import read_class_map
+from .formats.label_maps import MapFiles, open_label_maps
+from .formats.packing import write_packed_maps
+from .map_report import report_on_maps
+from .model import load_trained
+from .teacher import Teacher, square
+
+_CERTAIN = 20.0  # a logit that leaves the other classes nothing
+
+
+class Squares(NamedTuple):
+    pixels: Tensor
+    unreadable: list[tuple[int, int, str]]
+    """Of each image that was skipped: its row, its folder's class, and why."""
+
+
+@dataclass(frozen=True)
+class SquareReader:
+    files: LabelledFiles
+    size: int
+    skip_unreadable: bool
+
+    def __call__(self, samples: range) -> Squares:
+        pixels, unreadable = [], []
+        for row, sample in enumerate(samples):
+            try:
+                image = open_image(self.files.path(sample))
+            except UnreadableSample as error:
+                if not self.skip_unreadable:
+                    raise UserError(
+                        f"{error} To go on without it, pass --skip-unreadable."
+                    ) from None
+                image = Image.new("RGB", (1, 1))
+                unreadable.append((row, int(self.files.labels[sample]), str(error)))
+            pixels.append(square(image, self.size))
+        return Squares(torch.from_numpy(np.stack(pixels)), unreadable)
+
+
+class Labeller:
+    """Labels squares. A skipped image keeps its folder's label, in case it is repaired later."""
+
+    def __init__(self, teacher: Teacher) -> None:
+        self.teacher = teacher
+        self.skipped: list[str] = []
+
+    def __call__(self, squares: Squares) -> Tensor:
+        maps = self.teacher(squares.pixels)
+        for row, label, why in squares.unreadable:
+            maps[row] = 0
+            maps[row, 0, 0], maps[row, 1, 0] = _CERTAIN, label
+            self.skipped.append(why)
+        return maps
+
+
+@dataclass(frozen=True)
+class PublishedReader:
+    files: LabelledFiles
+    maps: MapFiles
+
+    def __call__(self, samples: range) -> Tensor:
+        return torch.stack([self.maps.load(self.files.paths[sample]) for sample in samples])
+
+
 def prepare(options: Options) -> None:
-    from common.distributed import is_main, process_group
-
-    from .dataset import open_images
-    from .label_maps import open_label_maps
-    from .map_report import report_on_maps
-
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group(options.device, timeout=timedelta(days=2)) as device:
         files = open_images(options.data, options.image_root)
@@ -94,14 +161,6 @@ def prepare(options: Options) -> None:
 
 
 def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> None:
-    from common.distributed import gather_objects
-
-    from .classes import read_class_map
-    from .map_sources import Labeller, SquareReader
-    from .model import load_trained
-    from .packing import write_packed_maps
-    from .teacher import Teacher
-
     classifier = load_trained(str(options.teacher), options.cfg)
     if options.class_map:
         outputs = read_class_map(options.class_map, classifier.classes, files.classes)
@@ -128,12 +187,6 @@ def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
 
 
 def pack_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> None:
-    import torch
-
-    from .label_maps import MapFiles
-    from .map_sources import PublishedReader
-    from .packing import write_packed_maps
-
     assert options.label_maps is not None
     require(options.label_maps.is_dir(), f"--label-maps: no folder {options.label_maps}.")
     require(

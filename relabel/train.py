@@ -30,16 +30,21 @@ from common.results import join_sets, name_sets
 from common.run import Run
 from common.script import run_script
 
-from .augment import Augmentation
-from .classes import ModelClasses
+from .augmentation import Augmentation
 from .cutmix import cutmix
 from .dataset import Batch, CentreCrops, TrainingCrops, hold_out, open_images, open_validation
 from .demo import demo_data
-from .label_maps import open_label_maps
+from .formats.classes import ModelClasses
+from .formats.label_maps import open_label_maps
 from .label_pooling import pool_labels
 from .metrics import classify, top_accuracies
-from .model import init_network, preprocessing_of
-from .networks import build_network, configure_batch_norm, count_outputs
+from .model import (
+    build_network,
+    configure_batch_norm,
+    count_outputs,
+    init_network,
+    preprocessing_of,
+)
 from .optimizer import build_optimizer
 
 
@@ -138,13 +143,9 @@ def new_model(cfg: Config, classes: int, resumed: bool) -> nn.Module:
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
-    warmup = schedules.warmup_steps(cfg.warmup_epochs * steps_per_epoch, total)
-    falling = {
-        "cosine": schedules.cosine(cfg.lr, total, start=warmup),
-        "linear": schedules.linear(cfg.lr, total, start=warmup),
-        "step": schedules.exponential(cfg.lr, 0.1, every=cfg.step_epochs * steps_per_epoch),
-    }
-    return schedules.with_warmup(falling[cfg.schedule], warmup, cfg.warmup_lr)
+    step = schedules.exponential(cfg.lr, 0.1, every=cfg.step_epochs * steps_per_epoch)
+    warmup = cfg.warmup_epochs * steps_per_epoch
+    return schedules.build_schedule(cfg.schedule, cfg.lr, total, warmup, cfg.warmup_lr, step=step)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from common.flags import parse_flags
+from common.config import parse_flags
 
 
 def exported(script, checkpoint, folder, model, *flags):

@@ -10,7 +10,7 @@ import torch
 
 from common.config import load_config
 from common.errors import UserError
-from relabel.label_maps import open_label_maps
+from relabel.formats.label_maps import open_label_maps
 
 from .processes import ROOT, TASKS, checkpoint, history
 

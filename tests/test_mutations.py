@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 
 from common.errors import UserError
-from common.images import IMAGE_SUFFIXES
-from common.lists import read_labelled_list
-from common.text import read_integer_table
-from face.pairs import pairs_from_text
-from htr.samples import find_images
-from relabel.label_files import read_flat_folder
+from common.formats.images import IMAGE_SUFFIXES
+from common.formats.lists import read_labelled_list
+from common.formats.text import read_integer_table
+from face.formats.pairs import pairs_from_text
+from htr.formats.samples import find_images
+from relabel.formats.label_files import read_flat_folder
 
 from . import mutations as caps
 from .mutations import capped, mutations

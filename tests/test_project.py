@@ -11,6 +11,7 @@ from common.config import config_from_recipe
 from common.options import flag
 
 from .processes import ROOT, TASKS, run_fresh
+from .release.surface import resolve
 
 SCRIPTS = [
     f"{task}/{name}.py"
@@ -58,3 +59,32 @@ def test_help_works_from_anywhere_without_importing_torch(script, tmp_path):
     output = run_fresh("-X", "importtime", ROOT / script, "--help", cwd=tmp_path)
     assert "usage:" in output
     assert "torch" not in [line.split("|")[-1].strip() for line in output.splitlines()]
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_no_task_imports_the_insides_of_run(task):
+    assert [p for p in (ROOT / task).rglob("*.py") if "common.runtime" in p.read_text()] == []
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("common.weights:load_exactly", "common.checkpoint:load_exactly"),
+        ("common.images", "common.formats.images"),
+        ("common.launcher:is_present", "common.cluster:has_launcher"),
+        ("common.launcher:sign_in", "common.cluster:sign_in"),
+        ("common:slurm", "common.cluster"),
+        ("htr.origami:OrigamiNet", "htr.model:OrigamiNet"),
+        ("htr.layers:Pointwise", "htr._retired:Pointwise"),
+        ("deepfake.verdicts:Examiner", "deepfake.predict:Examiner"),
+    ],
+)
+def test_an_old_place_gives_the_same_object(old, new):
+    assert resolve(old) is resolve(new)
+
+
+def test_a_name_that_never_was_is_still_an_error():
+    with pytest.raises(ModuleNotFoundError):
+        resolve("face.nothing")
+    with pytest.raises(AttributeError):
+        resolve("common:nothing")

@@ -18,16 +18,17 @@ from typing import Any, NamedTuple
 
 from tyro.conf import Positional
 
-from common.curves import draw_curves
+from common.config import parse_flags
 from common.errors import UserError, require
-from common.flags import parse_flags
-from common.history import read_history
+from common.files import refuse_newer_format
+from common.formats.text import read_text
 from common.logs import log
 from common.options import flag
 from common.results import format_columns, format_number
-from common.run_folder import FORMAT_VERSION, RunFolder
+from common.runtime.curves import draw_curves
+from common.runtime.history import read_history
+from common.runtime.run_folder import FORMAT_VERSION, RunFolder
 from common.script import run_script
-from common.text import read_text
 
 # These say where a run lies and how it is watched, and change nothing that it learns.
 _BOOKKEEPING = {
@@ -97,11 +98,7 @@ def _read_record(path: Path, needed: str) -> dict[str, Any]:
         version, _ = int(record["format_version"]), record[needed]
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged or not ours. Leave its folder out.") from None
-    require(
-        version <= FORMAT_VERSION,
-        f"{path} has format version {version}, and this code reads up to {FORMAT_VERSION}. "
-        "Update vision-recipes.",
-    )
+    refuse_newer_format(path, version, FORMAT_VERSION)
     return record
 
 

@@ -17,7 +17,7 @@ if __spec__ is None:  # started by path
 
 from dataclasses import dataclass
 
-from common.flags import parse_flags
+from common.config import parse_flags
 from common.options import DeviceName
 from common.script import run_script
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from common import distributed
-from common.devices import ask_driver
-from common.ranks import cores_per_rank
+from common.cluster import cores_per_rank
+from common.runtime.devices import ask_driver
 
 _MESSAGE_BYTES = 25 << 20  # one of DDP's buckets
 _CORES_FOR_A_GPU = 4

@@ -15,15 +15,15 @@ import tempfile
 
 from tyro.conf import Positional
 
+from common.config import parse_flags
 from common.errors import require, suggest
 from common.files import cannot_write
-from common.flags import parse_flags
 from common.script import run_script
 
 ROOT = Path(__file__).resolve().parents[1]
 
 _SHARED = (
-    *("launch.sh", "requirements*.txt", "LICENSE", "common/*.py"),
+    *("launch.sh", "requirements*.txt", "LICENSE", "common/**/*.py"),
     *("tools/doctor.py", "tools/machines.py", "tools/trial_run.py"),
     *("tools/__init__.py", "tools/compare.py", "docs/*.md", "docs/pictures/compare.png"),
     *("tests/__init__.py", "tests/conftest.py", "tests/processes.py", "tests/saved_as.py"),
@@ -32,7 +32,7 @@ _SHARED = (
     *("benchmarks/__init__.py", "benchmarks/measure.py"),
 )
 _OF_A_TASK = (
-    *("{}/*.py", "{}/configs/*.py", "{}/README.md", "docs/pictures/{}_*"),
+    *("{}/**/*.py", "{}/README.md", "docs/pictures/{}_*"),
     *("tests/{}/*.py", "tests/reference/{}.npz", "tests/reference/keys/{}-*"),
     "benchmarks/{}_plain.py",  # the tests' oracles
 )

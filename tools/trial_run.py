@@ -21,6 +21,7 @@ from common.data import StepLoader
 from common.options import CommonConfig
 from common.precision import Precision
 from common.run import Run, Step
+from common.runtime.feeds import in_step
 from common.seeds import Stream, seed_globals
 from common.workers import default_workers
 
@@ -55,10 +56,10 @@ class TrialRun(Run):
             super().__exit__(*error)
         return is_full
 
-    def steps(self, loader: StepLoader) -> Iterator[Step]:
+    def steps(self, loader: StepLoader, *more: StepLoader) -> Iterator[Step]:
         cfg, say, advise = self.cfg, self._findings.say, self._findings.advise
         workers = default_workers(self.device) if cfg.workers is None else cfg.workers
-        loading, batches = _time_loader(loader, workers)
+        loading, batches = _time_loader([loader, *more], workers)
         say("loader", f"{cfg.batch_size / loading:,.1f} samples/s, with {workers} worker(s) a rank")
         stepping = yield from self._time_steps(batches)
         say("step", f"{cfg.batch_size / stepping:,.1f} samples/s in {self._precision.name}")
@@ -148,7 +149,7 @@ class TrialRun(Run):
             if isinstance(layer, nn.Dropout):  # its mask depends on the dtype
                 layer.eval()
         for name in ("fp32", half):
-            self._precision, self._losses = Precision(name, self.device), []  # type: ignore[arg-type]
+            self._precision, self._losses = Precision(name, self.device), []
             for part, state in zip(parts, states, strict=True):
                 part.load_state_dict(state)
             seed_globals(self.cfg.seed, Stream.STEP, 0, distributed.rank())
@@ -174,20 +175,21 @@ class TrialRun(Run):
         )
 
 
-def _time_loader(loader: StepLoader, workers: int) -> tuple[float, list[list[Any]]]:
+def _time_loader(loaders: list[StepLoader], workers: int) -> tuple[float, list[list[Any]]]:
     """Seconds for a step's data on the slowest rank, while all load; and a few steps' data."""
     # Workers deliver in rounds, and the first one includes their start.
-    in_a_round = math.ceil(max(1, workers) / loader.sampler.accumulate)
+    in_a_round = math.ceil(max(1, workers) / loaders[0].sampler.accumulate)
     kept, times = [], []
     distributed.barrier()
-    with contextlib.closing(loader.steps(0, 10**9)) as steps:
+    with contextlib.closing(in_step(loaders, 0, 10**9)) as steps:
         for done, batches in enumerate(steps, 1):
             kept += [batches] * (done <= _WARM_UP_STEPS)
             if done % in_a_round == 0:
                 times.append(time.perf_counter())
                 if times[1:] and (times[-1] - times[0] > _SECONDS or done > _ENOUGH_STEPS):
                     break
-    loader.report_unreadable()
+    for loader in loaders:
+        loader.report_unreadable()
     seconds = (times[-1] - times[0]) / (len(times) - 1) / in_a_round
     return max(distributed.gather_objects(seconds)), kept
 

@@ -9,9 +9,9 @@ import cv2
 import numpy as np
 
 from common.errors import UnreadableSample
-from common.videos import Video
+from common.formats.videos import Video
 
-from .flow import FlowSettings, flow_estimator
+from .formats.flow import FlowSettings, flow_estimator
 
 
 class Clip(NamedTuple):

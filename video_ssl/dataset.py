@@ -1,4 +1,4 @@
-"""The clips that training and evaluation take from each video."""
+"""A run's videos, and the clips that training and evaluation take from each."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,11 +7,15 @@ from pathlib import Path
 import numpy as np
 
 from common.data import Draw
+from common.logs import log
+from common.results import name_sets
 
 from .augmentation import Augmentation
-from .catalogue import Catalogue
 from .clips import ClipShape, Recording
-from .flow import FlowSettings
+from .formats.catalogue import Catalogue
+from .formats.flow import FlowSettings
+from .formats.selection import TRAINING, VALIDATION, Selection
+from .options import VideoConfig
 
 
 def _recording(
@@ -83,3 +87,33 @@ class EvaluationClips:
         recording = _recording(self.videos, index, views.shape, views.flow)
         clips = views.shape.evenly_spaced(views.clips, views.frames, len(recording), views.crops)
         return {name: np.stack(recording.cut(name, clips)) for name in views.modalities}
+
+
+def open_data(
+    cfg: VideoConfig,
+    modalities: Sequence[str],
+    rgb_option: str,
+    expected_flow: FlowSettings | None = None,
+) -> tuple[Catalogue, dict[str, Catalogue]]:
+    """The training videos and the validation sets. `rgb_option` is the flag that needs no flow."""
+    assert cfg.data is not None
+    selection = Selection(cfg.fold, cfg.split_files, cfg.video_root, cfg.skip_unreadable)
+    videos = selection.open(cfg.data, cfg.split, TRAINING)
+    unseen = {
+        name: selection.open(path, cfg.val_split, VALIDATION)
+        for name, path in name_sets(cfg.val_data).items()
+    }
+    if "flow" in modalities:
+        alternative = f"pass {rgb_option} rgb"
+        videos = videos.with_flow(alternative, expected_flow)
+        unseen = {name: one.with_flow(alternative, videos.flow) for name, one in unseen.items()}
+    if cfg.val_fraction:
+        videos, unseen["unseen"] = videos.hold_out(cfg.val_fraction)
+    log.info(f"Training on {videos.describe()}.")
+    for one in unseen.values():
+        log.info(f"Validating on {one.describe()}.")
+    return videos, unseen
+
+
+def augmentation_of(cfg: VideoConfig) -> Augmentation:
+    return Augmentation(cfg.flip, cfg.reverse, cfg.color_jitter, cfg.grey, cfg.blur)

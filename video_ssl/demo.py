@@ -14,12 +14,12 @@ import cv2
 import numpy as np
 import torch
 
-from common.cache import cached_folder
-from common.ranks import cores_per_rank
+from common.cluster import cores_per_rank
+from common.files import cached_folder
 from common.script import run_script
 from common.workers import load_in_workers
 
-from .preparation import Preparation
+from .prepare import Preparation
 
 SIDE, FRAMES = 32, 16
 VIDEOS = {"train": 32, "val": 12, "test": 20}

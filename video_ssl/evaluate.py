@@ -10,8 +10,8 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
+from common.config import answer_help, parse_flags
 from common.errors import require
-from common.flags import parse_flags
 from common.options import InferenceOptions, require_at_least
 from common.script import run_script
 
@@ -57,17 +57,105 @@ class Options(InferenceOptions):
         require_at_least(self, 2, "clips")
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+import torch
+
+from common.distributed import is_main, process_group
+from common.inference import Inference
+from common.logs import log
+from common.precision import use_channels_last
+from common.results import Metrics, name_sets, publish
+
+from .features import Features, extract, views_of
+from .formats.catalogue import Catalogue, refuse_shared_sources
+from .formats.flow import find_flow
+from .formats.selection import TESTING, TRAINING, Selection
+from .metrics import classification, probe_logits, score_features
+from .model import Classifier, Trained, choose_modality, load_trained
+from .plots import draw_neighbours, draw_recalls
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    trained: Trained
+    inference: Inference
+    modality: str | None
+    clips: int
+    crops: int
+    probe_penalty: float | None
+    """None for no probe."""
+
+    def open(
+        self, selection: Selection, path: Path, split: str | None, gallery_path: Path | None
+    ) -> tuple[Catalogue, Catalogue | None]:
+        """The videos to score and those to search, checked before any is read."""
+        videos, gallery = selection.open(path, split, TESTING), None
+        wants_gallery = videos.classes and (
+            self.probe_penalty is not None or not self.trained.classes
+        )
+        if gallery_path or (wants_gallery and selection.has_training_part(path)):
+            gallery = selection.open(gallery_path or path, None, TRAINING)
+            gallery.labels_among(gallery.classes, "itself")
+            videos.labels_among(gallery.classes, "the gallery")
+        if self.trained.classes:
+            videos.labels_among(self.trained.classes, "the model")
+        if self.probe_penalty is not None:
+            require(gallery, f"--probe needs labelled videos apart from {path}. Pass --gallery.")
+            refuse_shared_sources(gallery or videos, videos)
+        log.info(f"Scoring {videos.describe()}.")
+        log.info(f"Searching {gallery.describe() if gallery else 'those of other sources'}.")
+
+        if "flow" in self._modalities():
+            if all(find_flow(each.root)[0] for each in (videos, gallery or videos)):
+                stored = ("pass --modality rgb", self.trained.flow)
+                return videos.with_flow(*stored), gallery.with_flow(*stored) if gallery else None
+            alone = self._modalities() == ("flow",)
+            log.info(f"There is no stored flow, so {'it is computed' if alone else 'RGB is used'}.")
+        return videos, gallery
+
+    @torch.no_grad()
+    def score(
+        self, videos: Catalogue, gallery: Catalogue | None
+    ) -> tuple[Metrics, Features, Features]:
+        """The metrics, and the features of the videos and of what was searched."""
+        model, cfg, flow, classes = self.trained
+        modalities, device = (
+            self._modalities()[: 2 if videos.flow_files else 1],
+            self.inference.device,
+        )
+        views = views_of(cfg, modalities, self.clips, self.crops, flow)
+        queries = extract(model, videos, views, self.inference)
+        searched = extract(model, gallery, views, self.inference, ends=False) if gallery else None
+
+        metrics: Metrics = {}
+        if isinstance(model, Classifier):
+            labels = queries.videos.labels_among(classes, "the model")
+            metrics |= classification(model.head(queries.means[0].to(device)), labels)
+        if searched and self.probe_penalty is not None:
+            known = searched.videos
+            logits = probe_logits(
+                searched.means[0].to(device),
+                torch.from_numpy(known.labels).to(device),
+                len(known.classes),
+                queries.means[0].to(device),
+                self.probe_penalty,
+            )
+            probed = classification(
+                logits, queries.videos.labels_among(known.classes, "the gallery")
+            )
+            metrics |= {f"probe_{name}": value for name, value in probed.items()}
+        metrics |= score_features(model, queries, searched, device)
+        if skipped := len(videos) - len(queries.videos):
+            metrics["skipped"] = skipped
+        return metrics, queries, searched or queries
+
+    def _modalities(self) -> tuple[str, ...]:
+        return (self.modality,) if self.modality else self.trained.model.modalities
+
+
 def evaluate(options: Options) -> None:
-    from common.distributed import is_main, process_group
-    from common.inference import Inference
-    from common.precision import use_channels_last
-    from common.results import name_sets, publish
-
-    from .evaluation import Evaluator
-    from .model import choose_modality, load_trained
-    from .plots import draw_neighbours, draw_recalls
-    from .selection import Selection
-
     selection = Selection(
         options.fold, options.split_files, options.video_root, options.skip_unreadable
     )

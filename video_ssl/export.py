@@ -11,7 +11,7 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
-from common.flags import parse_flags
+from common.config import answer_help, parse_flags
 from common.options import ExportOptions
 from common.script import run_script
 
@@ -24,15 +24,18 @@ class Options(ExportOptions):
     """Which backbone. By default the checkpoint's first, which is RGB's if it has one."""
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+from torch import nn
+
+from common.export import Exportable, write_export
+
+from .formats.flow import LIMIT, UNIT_SIDE
+from .model import STATISTICS, Classifier, choose_modality, load_trained
+
+
 def export(options: Options) -> None:
-    from torch import nn
-
-    from common.export import Exportable, write_export
-
-    from .flow import LIMIT, UNIT_SIDE
-    from .model import choose_modality, load_trained
-    from .networks import STATISTICS, Classifier
-
     trained = load_trained(options.checkpoint)
     modality, cfg = choose_modality(trained, options.modality, options.checkpoint), trained.cfg
     model, (mean, std) = trained.model.backbones[modality], STATISTICS[modality]

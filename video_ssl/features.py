@@ -10,11 +10,11 @@ from torch import Tensor
 
 from common.inference import Inference
 
-from .catalogue import Catalogue
 from .clips import ClipShape
 from .dataset import EvaluationClips, Views
-from .flow import FlowSettings
-from .networks import VideoNetwork
+from .formats.catalogue import Catalogue
+from .formats.flow import FlowSettings
+from .model import VideoNetwork
 from .options import Config
 
 

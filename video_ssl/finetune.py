@@ -19,21 +19,19 @@ if __name__ == "__main__":
 import torch.nn.functional as F
 
 from common import schedules
+from common.config import plain_values
 from common.errors import UserError
 from common.inference import Inference
 from common.optimizers import FusedSGD
-from common.recipes import plain_values
 from common.results import Metrics, join_sets
 from common.run import Run
 from common.script import run_script
 
-from .catalogue import refuse_shared_sources
-from .dataset import TrainingClips
+from .dataset import TrainingClips, augmentation_of, open_data
 from .features import Features, clip_shape, extract, views_of
+from .formats.catalogue import refuse_shared_sources
 from .metrics import classification
-from .model import build_backbone, choose_modality, load_trained
-from .networks import Classifier
-from .training_data import augmentation_of, open_data
+from .model import Classifier, build_backbone, choose_modality, load_trained
 
 
 def finetune(cfg: FinetuneConfig) -> None:
@@ -59,9 +57,8 @@ def finetune(cfg: FinetuneConfig) -> None:
             {"params": model.head.parameters()},
         ]
         optimizer = FusedSGD(parts, momentum=cfg.momentum, weight_decay=cfg.weight_decay)
-        total = run.total_steps(loader)
-        warmup = schedules.warmup_steps(cfg.warmup_epochs * loader.steps_per_epoch, total)
-        schedule = schedules.with_warmup(schedules.cosine(cfg.lr, total, start=warmup), warmup)
+        warmup = cfg.warmup_epochs * loader.steps_per_epoch
+        schedule = schedules.build_schedule("cosine", cfg.lr, run.total_steps(loader), warmup)
         run.restore(model=model, optimizer=optimizer)
         run.attach(pretraining=plain_values(start.cfg), modality=modality, classes=videos.classes)
         run.attach(flow=videos.flow and videos.flow._asdict())

@@ -1,4 +1,6 @@
-"""How good features are, with labels and without."""
+"""How good features are: by retrieval, by a linear probe, and without labels."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,8 +10,7 @@ from torch import Tensor
 from common.results import Metrics
 
 from .features import Features
-from .networks import ClusterNetwork, VideoNetwork
-from .retrieval import nearest, recalls
+from .model import ClusterNetwork, VideoNetwork
 
 MODALITY_PREFIXES = ("", "flow_", "both_")
 
@@ -79,3 +80,77 @@ def classification(logits: Tensor, labels: np.ndarray) -> Metrics:
 def _entropy(weights: np.ndarray) -> float:
     shares = weights[weights > 0] / weights.sum()
     return float(-(shares * np.log(shares)).sum())
+
+
+RECALL_AT = (1, 5, 10, 20, 50)
+_SCORES_AT_ONCE = 1 << 26
+
+
+def nearest(
+    queries: Tensor,
+    gallery: Tensor,
+    count: int,
+    sources: tuple[Sequence[str], Sequence[str]] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The cosines and gallery rows (query, count) of the nearest neighbours of unit rows.
+
+    With the queries' and the gallery's `sources`, what shares a query's source comes last, at −∞.
+    """
+    count, shared = min(count, len(gallery)), None
+    if sources and not set(sources[0]).isdisjoint(sources[1]):
+        _, numbers = np.unique([*sources[0], *sources[1]], return_inverse=True)
+        shared = torch.from_numpy(numbers).to(gallery.device).split([len(queries), len(gallery)])
+    rows = max(1, _SCORES_AT_ONCE // len(gallery))
+    scores = gallery.new_empty(min(rows, len(queries)), len(gallery))
+    found = []
+    for start in range(0, len(queries), rows):
+        some = queries[start : start + rows]
+        cosines = torch.mm(some, gallery.T, out=scores[: len(some)])
+        if shared:
+            cosines.masked_fill_(shared[0][start : start + rows, None] == shared[1], -torch.inf)
+        found.append(cosines.topk(count))
+    return torch.cat([f.values for f in found]).cpu(), torch.cat([f.indices for f in found]).cpu()
+
+
+def recalls(
+    queries: Tensor,
+    labels: np.ndarray,
+    gallery: Tensor,
+    gallery_labels: np.ndarray,
+    sources: tuple[Sequence[str], Sequence[str]] | None = None,
+) -> dict[str, float]:
+    """The share of queries with a video of their class among their k nearest."""
+    cosines, rows = nearest(queries, gallery, max(RECALL_AT), sources)
+    hits = (gallery_labels[rows.numpy()] == labels[:, None]) & cosines.isfinite().numpy()
+    return {f"recall_at_{k}": float(hits[:, :k].any(1).mean()) for k in RECALL_AT}
+
+
+_ITERATIONS = 300
+
+
+def probe_logits(
+    features: Tensor, labels: Tensor, classes: int, unseen: Tensor, penalty: float = 1.0
+) -> Tensor:
+    """Fit standardised (n, F) by L-BFGS, and return the logits of `unseen`.
+
+    It minimises the summed cross-entropy plus `penalty · ‖W‖² / 2`. That is convex, so there is
+    no rate or seed to choose.
+    """
+    deviation, mean = torch.std_mean(features, dim=0, correction=0)
+    deviation = deviation.where(deviation > 1e-6, 1)
+    standardised = (features - mean).div_(deviation)
+    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
+    bias = features.new_zeros(classes, requires_grad=True)
+    optimizer = torch.optim.LBFGS(
+        [weight, bias], max_iter=_ITERATIONS, history_size=20, line_search_fn="strong_wolfe"
+    )
+
+    def objective() -> Tensor:
+        optimizer.zero_grad()
+        loss = F.cross_entropy(F.linear(standardised, weight, bias), labels)
+        loss = loss + penalty * weight.square().sum() / (2 * len(features))
+        loss.backward()
+        return loss.detach()
+
+    optimizer.step(objective)
+    return F.linear((unseen - mean) / deviation, weight, bias).detach()

@@ -7,12 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from common.figures import literal, new_figure, save_figure
+from common.formats.videos import Video
 from common.results import Metrics
-from common.videos import Video
 
 from .features import Features
-from .metrics import MODALITY_PREFIXES
-from .retrieval import RECALL_AT, nearest
+from .metrics import MODALITY_PREFIXES, RECALL_AT, nearest
 
 _FRAMES, _SIDE, _MOST_QUERIES = 3, 96, 8
 

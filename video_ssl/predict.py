@@ -14,8 +14,8 @@ from typing import Any
 
 from tyro.conf import Positional
 
+from common.config import answer_help, parse_flags
 from common.errors import require
-from common.flags import parse_flags
 from common.logs import log
 from common.options import InferenceOptions, require_at_least
 from common.script import run_script
@@ -45,24 +45,26 @@ class Options(InferenceOptions):
     """Videos in one pass."""
 
 
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+import torch
+
+from common.distributed import pick_device
+from common.files import expand_paths, write_json
+from common.formats.videos import VIDEO_SUFFIXES
+from common.inference import Inference
+from common.precision import use_channels_last
+
+from .features import extract, views_of
+from .formats.catalogue import Catalogue
+from .formats.selection import find_videos
+from .metrics import nearest
+from .model import Classifier, choose_modality, load_trained
+from .plots import Tile, draw_contact_sheet
+
+
 def predict(options: Options) -> None:
-    import torch
-
-    from common.distributed import pick_device
-    from common.files import write_json
-    from common.folders import expand_paths
-    from common.inference import Inference
-    from common.precision import use_channels_last
-    from common.videos import VIDEO_SUFFIXES
-
-    from .catalogue import Catalogue
-    from .features import extract, views_of
-    from .model import choose_modality, load_trained
-    from .networks import Classifier
-    from .plots import Tile, draw_contact_sheet
-    from .retrieval import nearest
-    from .selection import find_videos
-
     def catalogue(paths: tuple[Path, ...]) -> Catalogue:
         roots = [find_videos(path)[0] if path.is_dir() else path for path in paths]  # not the flow
         return Catalogue.of(Path(), {str(file): "" for file in expand_paths(roots, VIDEO_SUFFIXES)})

@@ -26,7 +26,7 @@ from common.inference import Inference
 from common.run import Run
 from common.script import run_script
 
-from .dataset import TrainingClips
+from .dataset import TrainingClips, augmentation_of, open_data
 from .demo import demo_data
 from .embedding_queue import EmbeddingQueue
 from .features import clip_shape, views_of
@@ -34,7 +34,6 @@ from .goca import SwappedPrediction
 from .larc import LARC
 from .model import build_network, init_network
 from .prototypes import count_used, prototype_spread_loss, warn_of_collapse, warn_of_few_samples
-from .training_data import augmentation_of, open_data
 from .validation import Validator
 
 
@@ -64,7 +63,7 @@ def train(cfg: Config) -> None:
         inference = Inference(run.device, run.micro_batch_size, cfg.workers, cfg.skip_unreadable)
         views = views_of(cfg, cfg.modalities, cfg.val_clips)
         validate = Validator(validation_sets, videos, cfg.gallery_size, views, inference)
-        loss_of = run.compile(training_loss)
+        loss_of = run.compile(_training_loss)
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
@@ -94,7 +93,7 @@ def train(cfg: Config) -> None:
                     run.report(validate(model, criterion, together))
 
 
-def training_loss(
+def _training_loss(
     criterion: SwappedPrediction,
     embeddings: Tensor,
     queued: Tensor | None,
@@ -124,9 +123,9 @@ def build_criterion(cfg: Config, epoch: int) -> SwappedPrediction:
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:
-    warmup = schedules.warmup_steps(cfg.warmup_epochs * steps_per_epoch, total)
-    falling = schedules.cosine(cfg.peak_lr, total, min(cfg.final_lr, cfg.peak_lr), start=warmup)
-    return schedules.with_warmup(falling, warmup, min(cfg.warmup_lr, cfg.peak_lr))
+    start, end = min(cfg.warmup_lr, cfg.peak_lr), min(cfg.final_lr, cfg.peak_lr)
+    warmup = cfg.warmup_epochs * steps_per_epoch
+    return schedules.build_schedule("cosine", cfg.peak_lr, total, warmup, start, end)
 
 
 if __name__ == "__main__":

@@ -9,12 +9,12 @@ import torch
 from common.inference import Inference
 from common.results import Metrics, join_sets
 
-from .catalogue import Catalogue
 from .dataset import Views
 from .features import Features, extract
+from .formats.catalogue import Catalogue
 from .goca import SwappedPrediction
 from .metrics import score_features
-from .networks import ClusterNetwork
+from .model import ClusterNetwork
 from .options import Config
 
 

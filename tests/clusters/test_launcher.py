@@ -9,9 +9,9 @@ import sys
 import pytest
 import torch
 
-from common import distributed, ranks
+from common import cluster, distributed
 from common.errors import UserError
-from common.requirements import unmet
+from common.runtime.requirements import unmet
 from tests.processes import (
     ROOT,
     TASKS,
@@ -119,10 +119,10 @@ def test_a_process_finds_its_rank_and_its_gpu(monkeypatch, variables, place, wit
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     questions = (
-        ranks.launched_rank,
-        ranks.launched_world_size,
-        ranks.local_rank,
-        ranks.local_world_size,
+        cluster.launched_rank,
+        cluster.launched_world_size,
+        cluster.local_rank,
+        cluster.local_world_size,
     )
     assert tuple(ask() for ask in questions) == place
 

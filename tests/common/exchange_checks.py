@@ -13,11 +13,12 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.utils.checkpoint import checkpoint
 
-from common import distributed, exchange
+from common import distributed
 from common.distributed import gather_objects, rank, world_size
 from common.errors import UserError
 from common.run import Run
-from common.updates import average_gradients
+from common.runtime import exchange
+from common.runtime.updates import average_gradients
 
 from .toy import Config, Points
 
@@ -231,7 +232,7 @@ CHECKS = [
 ]
 
 if __name__ == "__main__":
-    with distributed.process_group("cpu"), mock.patch("common.history.History.draw"):
+    with distributed.process_group("cpu"), mock.patch("common.runtime.history.History.draw"):
         for check in CHECKS:
             check()
             print(f"{check.__name__} holds on rank {rank()}", flush=True)

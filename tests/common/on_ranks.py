@@ -11,8 +11,8 @@ from common.distributed import all_gather, all_sum, rank, share_of, world_size
 from common.inference import Inference
 from common.meters import Averager
 from common.precision import Precision
+from common.runtime.updates import Updater, average_gradients
 from common.shards import load_whole_state, sharded_parameter, whole_state
-from common.updates import Updater, average_gradients
 
 CPU = torch.device("cpu")
 

@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from common.config import config_from_checkpoint, load_config
+from common.config import config_from_checkpoint, load_config, plain_values
 from common.errors import UserError
-from common.recipes import plain_values
 
 from .toy import Config
 

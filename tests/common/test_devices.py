@@ -11,11 +11,12 @@ import timm
 import torch
 from torch import nn
 
-from common import devices, distributed, ranks
+from common import cluster, distributed
 from common.errors import UserError
-from common.images import read_image, read_square, write_image
+from common.formats.images import read_image, read_square, write_image
+from common.formats.videos import Video, write_video
 from common.precision import synchronise_batch_norm
-from common.videos import Video, write_video
+from common.runtime import devices
 from common.workers import default_workers, load_in_workers
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -62,7 +63,7 @@ def test_gpus_that_torch_cannot_use_are_an_error_that_names_the_fix(machine, set
 
 def test_sallocs_shell_knows_of_gres_only_through_scontrol(machine, monkeypatch):
     machine(SLURM_JOB_ID=7)
-    monkeypatch.setattr("common.slurm._scontrol", lambda *_: "JobId=7 TresPerNode=gres:gpu:2")
+    monkeypatch.setattr("common.cluster._scontrol", lambda *_: "JobId=7 TresPerNode=gres:gpu:2")
     with pytest.raises(UserError, match="salloc"):
         devices.pick_device("auto")
 
@@ -96,7 +97,7 @@ def test_a_gpu_for_which_torch_has_no_kernels_is_named(monkeypatch):
 def test_a_process_that_sees_one_gpu_uses_it(machine, variables, place):
     machine(usable=1, **variables)
     assert devices.pick_device("auto") == GPU
-    assert (ranks.launched_rank(), ranks.launched_world_size()) == place
+    assert (cluster.launched_rank(), cluster.launched_world_size()) == place
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import UserError
-from common.images import IMAGE_SUFFIXES
-from common.lists import read_labelled_list, scan_class_folders
-from common.strings import PackedStrings
-from common.text import read_integer_table
+from common.formats.images import IMAGE_SUFFIXES
+from common.formats.lists import read_labelled_list, scan_class_folders
+from common.formats.strings import PackedStrings
+from common.formats.text import read_integer_table
 from tests.saved_as import every_way
 
 PATHS = ["Ann Lee/a 1.jpg", "Lee, Bo/2;x.JPG", "José/v1.jpg.png", "#1/4.jpeg"]

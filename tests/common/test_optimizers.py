@@ -3,8 +3,8 @@ from torch import nn
 
 from common.optimizers import FusedSGD
 from common.precision import Precision, use_channels_last
+from common.runtime.updates import Updater
 from common.shards import load_whole_state
-from common.updates import Updater
 
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, "nesterov": True}
 

@@ -7,6 +7,7 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
+from common.files import UniqueNames
 from common.results import mean_over_sets, name_sets, publish
 from common.roc import Roc
 
@@ -39,3 +40,8 @@ def test_several_sets_give_prefixed_keys_and_a_table(tmp_path, capsys):
     assert joined == {"a/auc": 0.5, "a/count": 3, "b/auc": 1.0}
     assert capsys.readouterr().out.splitlines()[2].split() == ["count", "3", "-"]
     assert (mean_over_sets(joined, "auc"), mean_over_sets(joined, "b/auc")) == (0.75, 1.0)
+
+
+def test_names_that_collide_are_numbered_until_they_are_free():
+    names = map(UniqueNames(), ["a", "A", "a~2", "b", "a"])
+    assert list(names) == ["a", "A~2", "a~2~2", "b", "a~3"]

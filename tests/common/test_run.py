@@ -308,7 +308,7 @@ def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(
         save_checkpoint(path, state, previous)
 
     expected = checkpoint(train(tmp_path / "prompt", max_steps=4))
-    monkeypatch.setattr("common.checkpointer.save_checkpoint", save_late)
+    monkeypatch.setattr("common.runtime.checkpointer.save_checkpoint", save_late)
     late = checkpoint(train(tmp_path / "late", max_steps=8, log_every=1), "previous.pt")
     assert_same_bits(late, expected, "model", "optimizer")
 

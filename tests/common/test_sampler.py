@@ -4,9 +4,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.data import StepLoader
+from common.data import StepLoader, StepSampler
 from common.errors import UserError
-from common.sampler import StepSampler
 from common.seeds import Stream, generator
 
 from .toy import Points

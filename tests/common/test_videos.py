@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import UnreadableSample
-from common.videos import Video, write_video
+from common.formats.videos import Video, write_video
 
 
 def moving(count, height=32, width=48):

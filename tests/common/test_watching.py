@@ -3,10 +3,13 @@
 import importlib.util
 import json
 import re
+import time
 
 import pytest
+import torch
 
 from common.errors import UserError
+from common.runtime.profiling import StepProfiler
 from tests.processes import assert_same_bits, checkpoint, history
 
 from .test_run import train
@@ -24,6 +27,22 @@ def test_profiling_shows_where_time_goes_and_changes_nothing(tmp_path, caplog, m
     assert not (plain / "trace.json").exists() and f"in steps {traced}." in caplog.text
     shares = re.findall(r"([\d.]+)% +[\d.]+ ms", caplog.text)
     assert sum(map(float, shares)) == pytest.approx(100, abs=2)
+
+
+def test_the_profile_gives_each_operation_the_time_that_it_took(tmp_path, caplog):
+    profiler = StepProfiler(tmp_path / "trace.json", torch.device("cpu"), 0, 2)
+    spent = []
+    for step in range(2):
+        profiler.reach(step)
+        with torch.profiler.record_function("napping"):
+            began = time.perf_counter()
+            time.sleep(0.05)
+            spent.append(1e3 * (time.perf_counter() - began))
+    profiler.reach(2)
+    share, listed = map(float, re.search(r"([\d.]+)% +([\d.]+) ms  napping", caplog.text).groups())
+    whole = float(re.search(r"a step's ([\d.,]+) ms", caplog.text)[1].replace(",", ""))
+    assert 0.99 * sum(spent) / 2 <= listed <= whole + 0.1  # each clock encloses the one before
+    assert share == pytest.approx(100 * listed / whole, abs=0.5)
 
 
 def test_wandb_gets_every_row_under_one_id_across_a_resume(tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 
-from common.allocator import freezing_live_objects
+from common.runtime.allocator import freezing_live_objects
 from common.workers import load_in_workers
 
 INDEX = [["a sample"]]

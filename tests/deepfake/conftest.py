@@ -5,9 +5,8 @@ import cv2
 import numpy as np
 import pytest
 
-from common.config import load_config
-from common.flags import parse_flags
-from common.videos import write_video
+from common.config import load_config, parse_flags
+from common.formats.videos import write_video
 from deepfake.demo import write_videos
 from deepfake.evaluate import Options, evaluate
 from deepfake.options import Config

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from common.data import Draw
 from common.errors import UserError
-from deepfake import labels
 from deepfake.augmentation import Augmentation
 from deepfake.dataset import EvaluationFrames, TrainingFrames, refuse_shared_videos
-from deepfake.selection import Selection
+from deepfake.formats import labels
+from deepfake.formats.selection import Selection
 from tests.mutations import capped
 from tests.saved_as import every_way
 

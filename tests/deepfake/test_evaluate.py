@@ -10,7 +10,7 @@ from scipy import optimize, stats
 from sklearn import metrics as oracle
 
 from common.errors import UserError
-from common.images import read_image
+from common.formats.images import read_image
 from deepfake.metrics import binary_metrics, intervals
 from deepfake.model import load_model
 from tests.processes import run

@@ -3,6 +3,7 @@ import random
 import pytest
 import timm
 import torch
+from deepfake.losses import loss_terms
 from torch import nn
 
 from benchmarks.deepfake_plain import PlainNetwork
@@ -10,7 +11,6 @@ from common.errors import UserError
 from common.precision import use_channels_last
 from deepfake.backbones import build_backbone, timm_name
 from deepfake.cpu_layers import DepthwiseConv, GroupedConv
-from deepfake.losses import loss_terms
 from deepfake.model import build_network, init_network, load_model
 from deepfake.options import Config
 from tests.processes import ROOT
@@ -109,8 +109,22 @@ def test_synchronising_bn_keeps_the_activations():
     assert torch.equal(before, after)
 
 
-@pytest.mark.parametrize("backbone", ["tiny", "efficientnet_b0"])
-def test_a_training_pass_equals_the_plain_formulas_with_dropout_on(backbone):
+def terms_of_train_py(model, images, labels):
+    cfg = Config(class_weight=2, independence_weight=3, augmented_weight=5, match_weight=7)
+    loss, terms, _ = _TrainingLoss(model, cfg, lambda function: function)(images, labels)
+    weighted = (weight * term for weight, term in zip((2, 3, 5, 7), terms.values(), strict=True))
+    torch.testing.assert_close(loss, sum(weighted))
+    return terms
+
+
+@pytest.mark.parametrize(
+    ("backbone", "terms_of"),
+    [
+        *((name, terms_of_train_py) for name in ("tiny", "efficientnet_b0")),
+        ("tiny", lambda *arguments: loss_terms(*arguments, "soft")[0]),  # as released
+    ],
+)
+def test_a_training_pass_equals_the_plain_formulas_with_dropout_on(backbone, terms_of):
     ours = build_network(Config(backbone=backbone, classes=5, map_dropout=0.4))
     plain = PlainNetwork(ours)
     use_channels_last(ours)
@@ -125,7 +139,7 @@ def test_a_training_pass_equals_the_plain_formulas_with_dropout_on(backbone):
 
     expected = seeded(lambda: plain.loss_terms(images, labels))
     last = images.contiguous(memory_format=torch.channels_last)
-    actual = seeded(lambda: loss_terms(ours, last, labels, "soft")[0])
+    actual = seeded(lambda: terms_of(ours, last, labels))
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=0)
     assert_matches(ours.independence.centres, plain.centres, 1e-3)
     gradients = [torch.cat([p.grad.flatten() for p in net.parameters()]) for net in (ours, plain)]
@@ -173,3 +187,17 @@ def test_a_trunk_starts_every_texture_group(tmp_path):
     features, open_gates = torch.randn(1, 16, 10, 10), torch.full((1, 4, 2, 2), 50.0)
     one, four = trunk.texture(features, (2, 2))[0], full.texture(features, (2, 2), open_gates)[0]
     assert_matches(four, one.repeat(1, 4, 1, 1))
+
+
+@pytest.mark.parametrize(
+    "geometry", [{"padding": 2}, {"padding": 2, "stride": 2}, {"padding": 4, "dilation": 2}, {}]
+)
+@pytest.mark.parametrize("bias", [False, True])
+def test_a_cpu_layer_is_the_stock_one_whatever_its_geometry(geometry, bias):
+    ours, stock = (
+        kind(4, 4, 5, groups=4, bias=bias, **geometry) for kind in (DepthwiseConv, torch.nn.Conv2d)
+    )
+    stock.load_state_dict(ours.state_dict())
+    images = torch.randn(2, 4, 9, 9)
+    gradients = [torch.autograd.grad(m(images).square().sum(), m.weight) for m in (ours, stock)]
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)

@@ -4,10 +4,10 @@ import cv2
 import numpy as np
 import pytest
 
+from common.config import parse_flags
 from common.detection import Detector
 from common.errors import UserError
-from common.flags import parse_flags
-from common.images import read_image, write_image
+from common.formats.images import read_image, write_image
 from deepfake.predict import Options, predict
 
 from .conftest import GREEN, RED, evaluate_here, squares, train_here, write_squares

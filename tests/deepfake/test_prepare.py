@@ -4,12 +4,12 @@ import shutil
 import numpy as np
 import pytest
 
+from common.config import parse_flags
 from common.errors import UserError
-from common.flags import parse_flags
-from common.images import read_image
-from common.videos import Frame, Video, write_video
+from common.formats.images import read_image
+from common.formats.videos import Frame, Video, write_video
+from deepfake.formats.selection import Selection
 from deepfake.prepare import Options, prepare
-from deepfake.selection import Selection
 from deepfake.tracking import Tracker, crop_face
 from tests.common.test_videos import remux
 from tests.processes import checkpoint, run

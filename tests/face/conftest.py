@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from common.config import load_config
-from common.images import write_image
+from common.formats.images import write_image
 from face.demo import draw_face
 from face.options import Config
 from face.train import train

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from common.distributed import gather_objects, process_group, rank, share_of, world_size
-from common.updates import average_gradients
+from common.runtime.updates import average_gradients
 from face import heads
 from face.heads import ArcFace, CosFace, CurricularFace, PlainHead
 from face.sharded_head import ShardedHead

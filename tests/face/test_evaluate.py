@@ -8,7 +8,7 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from common.errors import UserError
-from common.images import read_image, write_image
+from common.formats.images import read_image, write_image
 from face import evaluate, predict
 from face.alignment import TEMPLATE
 from face.model import load_model

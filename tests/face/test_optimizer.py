@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from common.precision import Precision
-from common.updates import Updater
+from common.runtime.updates import Updater
 from face.optimizer import RowwiseSGD
 
 SETTINGS = {"lr": 0.1, "momentum": 0.9, "weight_decay": 0.1}

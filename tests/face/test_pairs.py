@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import UserError
-from face.bin_file import read_bin
 from face.dataset import People, open_people
-from face.evaluation_sets import open_evaluation_sets
-from face.pairs import pairs_from_people, pairs_from_text
-from face.verification import cross_validate
+from face.formats.bin_file import read_bin
+from face.formats.evaluation_sets import open_evaluation_sets
+from face.formats.pairs import pairs_from_people, pairs_from_text
+from face.metrics import cross_validate
 from tests.mutations import capped
 from tests.reference import numbers
 from tests.saved_as import every_way

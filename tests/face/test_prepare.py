@@ -8,7 +8,7 @@ from skimage.transform import SimilarityTransform
 
 from common.detection import Detector
 from common.errors import UserError
-from common.images import read_image, write_image
+from common.formats.images import read_image, write_image
 from face.alignment import TEMPLATE, align, similarity_transform
 from face.dataset import open_people
 from face.prepare import Options, prepare

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from common.config import load_config
-from common.images import write_image
+from common.formats.images import write_image
 from htr.demo import write_pages
-from htr.drawing import bundled_fonts, draw_text, load_font
 from htr.options import Config
+from htr.rendering import bundled_fonts, draw_text, load_font
 from htr.train import train
 
 TINY_LINE_RECIPE = """

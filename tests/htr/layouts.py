@@ -4,7 +4,7 @@ from xml.sax.saxutils import escape, quoteattr
 
 import numpy as np
 
-from common.images import write_image
+from common.formats.images import write_image
 
 from .conftest import draw_line
 

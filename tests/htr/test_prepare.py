@@ -7,16 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from common import images
+from common.config import parse_flags
 from common.errors import UserError
-from common.flags import parse_flags
-from common.images import read_image, write_image
-from htr import xml_files
-from htr.cropping import Source, cut_pieces
-from htr.drawing import bundled_fonts
+from common.formats import images
+from common.formats.images import read_image, write_image
+from htr.formats import xml_files
+from htr.formats.cropping import Source, cut_pieces
+from htr.formats.samples import open_samples
+from htr.formats.scans import read_document
 from htr.prepare import Options, prepare
-from htr.samples import open_samples
-from htr.scans import read_document
+from htr.rendering import bundled_fonts
 from tests.mutations import capped
 from tests.processes import run
 

@@ -9,18 +9,17 @@ import pytest
 import torch
 
 from benchmarks.htr_plain import PlainNet
-from common.config import config_from_recipe
+from common.config import config_from_recipe, parse_flags
 from common.errors import UserError
-from common.flags import parse_flags
-from common.images import read_image, write_image
+from common.formats.images import read_image, write_image
 from common.inference import Inference
 from htr import evaluate, predict
-from htr.attribution import draw_origins, trace_characters
 from htr.canvas import resize
+from htr.formats.scans import read_document
+from htr.formats.xml_files import name_of
 from htr.model import build_reader, load_trained
 from htr.options import Config
-from htr.scans import read_document
-from htr.xml_files import name_of
+from htr.plots import draw_origins, trace_characters
 from tests.processes import run
 
 from .conftest import draw_line, write_lines

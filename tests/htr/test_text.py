@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from common.errors import UserError
 from htr.ctc import ctc_losses, decode, positions_needed
+from htr.formats.published import read_alphabet
+from htr.formats.samples import open_samples, split_by_page
+from htr.formats.transcripts import clean, read_transcript
 from htr.metrics import bleu, confusions, score_texts
-from htr.published import read_alphabet
-from htr.samples import open_samples, split_by_page
-from htr.transcripts import clean, read_transcript
 from tests.reference import numbers
 from tests.saved_as import every_way
 

@@ -7,10 +7,10 @@ import torch
 from benchmarks.htr_plain import PlainNet
 from common.config import config_from_recipe
 from common.errors import UserError
-from common.images import write_image
+from common.formats.images import write_image
+from htr.formats.published import rename
 from htr.model import load_model
 from htr.options import Config
-from htr.published import rename
 from htr.train import build_schedule
 from tests.processes import ROOT, assert_same_bits, checkpoint, history, our_errors, run, summary
 

@@ -16,7 +16,8 @@ import torch.distributed as dist
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from common import exchange, inference, shards, workers
+from common import inference, shards, workers
+from common.runtime import exchange
 
 from .autograd import backward
 from .device import PretendDevice, on_gpu

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from common.config import load_config
-from common.images import write_image
+from common.formats.images import write_image
 from relabel.options import Config
 from relabel.train import train
 

@@ -8,8 +8,8 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 
 from benchmarks.relabel_plain import training_crop
-from common.images import StoredImage, write_image
-from relabel.augment import Augmentation, centre_crop, draw_light, random_box
+from common.formats.images import StoredImage, write_image
+from relabel.augmentation import Augmentation, centre_crop, draw_light, random_box
 from relabel.cutmix import cutmix
 
 

@@ -10,7 +10,7 @@ from sklearn import metrics
 from torchvision import transforms
 
 from common.errors import UserError
-from common.images import read_image
+from common.formats.images import read_image
 from relabel import evaluate, predict
 from relabel.dataset import open_images
 from relabel.metrics import read_real_labels, top_accuracies

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from benchmarks.relabel_plain import pool_densely
 from common.data import Draw
-from relabel.augment import Augmentation
+from relabel.augmentation import Augmentation
 from relabel.dataset import TrainingCrops, open_images
-from relabel.label_maps import open_label_maps
+from relabel.formats.label_maps import open_label_maps
 from relabel.label_pooling import pool_labels
 from relabel.prepare import Options, prepare
 from relabel.train import make_targets

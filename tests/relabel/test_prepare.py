@@ -11,13 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from common.errors import UserError
-from relabel import packing
-from relabel.classes import ModelClasses, read_class_map
 from relabel.dataset import open_images
-from relabel.label_maps import open_label_maps
+from relabel.formats import packing
+from relabel.formats.classes import ModelClasses, read_class_map
+from relabel.formats.label_maps import open_label_maps
 from relabel.label_pooling import pool_labels
-from relabel.model import load_trained
-from relabel.networks import build_network
+from relabel.model import build_network, load_trained
 from relabel.prepare import Options, prepare
 from relabel.teacher import Teacher, local_logits
 from tests.mutations import capped

@@ -4,9 +4,8 @@ import cv2
 import numpy as np
 import pytest
 
-from common.config import load_config
-from common.flags import parse_flags
-from common.videos import write_video
+from common.config import load_config, parse_flags
+from common.formats.videos import write_video
 from video_ssl import evaluate, predict, prepare
 from video_ssl.demo import write_videos
 from video_ssl.options import Config

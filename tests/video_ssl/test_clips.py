@@ -7,13 +7,13 @@ import torchvision.transforms.v2.functional as T
 
 from common.data import Draw
 from common.errors import UnreadableSample
-from common.videos import write_video
+from common.formats.videos import write_video
 from video_ssl import augmentation
 from video_ssl.augmentation import Augmentation
 from video_ssl.clips import Clip, ClipShape, Recording
 from video_ssl.dataset import TrainingClips
-from video_ssl.flow import FlowSettings, write_flow
-from video_ssl.selection import TRAINING, Selection
+from video_ssl.formats.flow import FlowSettings, write_flow
+from video_ssl.formats.selection import TRAINING, Selection
 
 from .conftest import prepare_here, write_pan
 

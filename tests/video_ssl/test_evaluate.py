@@ -14,19 +14,23 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from common.errors import UserError
-from common.images import read_image
+from common.formats.images import read_image
 from tests.processes import run, summary
-from video_ssl import retrieval
+from video_ssl import metrics
 from video_ssl.demo import MOTIONS
-from video_ssl.metrics import effective_rank, normalized_mutual_information, self_retrieval
+from video_ssl.metrics import (
+    effective_rank,
+    normalized_mutual_information,
+    probe_logits,
+    self_retrieval,
+)
 from video_ssl.model import load_model
-from video_ssl.probe import probe_logits
 
 from .conftest import evaluate_here, predict_here
 
 
 def test_recalls_agree_with_scikit_learn_in_any_blocking(monkeypatch):
-    monkeypatch.setattr(retrieval, "_SCORES_AT_ONCE", 1000)
+    monkeypatch.setattr(metrics, "_SCORES_AT_ONCE", 1000)
     gallery, queries = F.normalize(torch.randn(190, 8)).split(150)
     known, labels = np.split(np.random.default_rng(0).integers(20, size=190), [150])
     search = NearestNeighbors(n_neighbors=50, metric="cosine").fit(gallery)
@@ -36,12 +40,12 @@ def test_recalls_agree_with_scikit_learn_in_any_blocking(monkeypatch):
     ):
         hits = known[rows] == its_labels[:, None]
         expected = {f"recall_at_{k}": hits[:, :k].any(1).mean() for k in (1, 5, 10, 20, 50)}
-        assert retrieval.recalls(asked, its_labels, gallery, known, sources) == expected
+        assert metrics.recalls(asked, its_labels, gallery, known, sources) == expected
 
 
 def test_a_video_never_finds_itself_even_in_a_tiny_gallery():
     labels, sources = np.arange(2), (["a", "b"], ["a", "b"])
-    assert not any(retrieval.recalls(torch.eye(2), labels, torch.eye(2), labels, sources).values())
+    assert not any(metrics.recalls(torch.eye(2), labels, torch.eye(2), labels, sources).values())
 
 
 @given(st.lists(st.tuples(st.integers(0, 4), st.integers(0, 3)), min_size=1, max_size=30))

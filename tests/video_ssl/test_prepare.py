@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from common.errors import UserError
-from common.videos import Video
+from common.formats.videos import Video
 from tests.common.test_videos import remux
 from tests.processes import history, run
-from video_ssl.flow import flow_estimator
-from video_ssl.selection import TESTING, Selection
+from video_ssl.formats.flow import flow_estimator
+from video_ssl.formats.selection import TESTING, Selection
 
 from .conftest import evaluate_here, predict_here, prepare_here, train_here, write_pan
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from common.errors import UserError
 from tests.mutations import capped
 from tests.saved_as import WAYS, every_way
-from video_ssl.selection import TESTING, TRAINING, Selection
+from video_ssl.formats.selection import TESTING, TRAINING, Selection
 
 
 def touch(root, *names):

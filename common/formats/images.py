@@ -1,0 +1,153 @@
+"""The image reader and writer."""
+
+import contextlib
+import io
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from ..errors import UnreadableSample
+from ..files import atomic_write
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif"),
+    *(".tif", ".tiff", ".gif", ".pgm", ".ppm", ".pbm"),
+)
+MAX_PIXELS = 150_000_000
+_SMALL_FILE = 128_000
+"""Bytes. An intact JPEG of MAX_PIXELS needs more."""
+
+# Content decides the format, not the name. Formats that Pillow hands to other programs are out.
+_FORMAT_OF = {
+    suffix: kind
+    for suffix, kind in Image.registered_extensions().items()
+    if suffix in IMAGE_SUFFIXES
+}
+_FORMATS = sorted(set(_FORMAT_OF.values()), key=lambda kind: kind != "JPEG")
+
+Mode = Literal["RGB", "L"]
+
+
+class StoredImage:
+    """A file or its bytes, of which only the header is read so far."""
+
+    def __init__(self, source: Path | bytes, name: str | None = None) -> None:
+        self._name = name or (source if isinstance(source, Path) else "The image")
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        with self._reading():
+            self._image = Image.open(file, formats=_FORMATS)
+            self._image.filename = ""  # with a name Pillow maps the file, and garbles turned TIFFs
+            if self._image.width * self._image.height > MAX_PIXELS:
+                self._image.close()
+                raise Image.DecompressionBombError
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and the height, once it is upright."""
+        with self._reading():
+            orientation = self._image.getexif().get(ExifTags.Base.Orientation)
+        is_sideways = (
+            orientation in (5, 6, 7, 8) and self._image.format != "TIFF"
+        )  # it turns itself
+        return self._image.size[::-1] if is_sideways else self._image.size
+
+    def decode(self, mode: Mode = "RGB", scale: float = 1.0) -> Image.Image:
+        """Upright, in 8 bits, and on white where it is transparent.
+
+        A JPEG that is only needed at `scale` times its size is decoded faster, at a half, a quarter
+        or an eighth of it, and never smaller than asked.
+        """
+        with self._reading(), self._image as image:
+            if scale <= 0.5:
+                image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+            return _to_8_bits(image, mode)
+
+    def decode_for(self, width: int, height: int, mode: Mode = "RGB") -> Image.Image:
+        """`decode`, for an image that will be resized to this."""
+        if max(self._image.size) < 2 * min(width, height):
+            return self.decode(mode)
+        return self.decode(mode, max(width / self.size[0], height / self.size[1]))
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+            return
+        except FileNotFoundError:
+            problem = "does not exist. Restore it, or remove its entry"
+        except Image.DecompressionBombError:
+            problem = f"has more than {MAX_PIXELS:,} pixels. Scale it down"
+        except UnidentifiedImageError:
+            problem = "is not an image that can be read. Save it as JPEG or PNG, or remove it"
+        except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
+            problem = f"cannot be read ({getattr(error, 'strerror', None) or error}). Replace it"
+        raise UnreadableSample(f"{self._name} {problem}.")
+
+
+def open_image(source: Path | bytes, mode: Mode = "RGB", name: str | None = None) -> Image.Image:
+    """Decode a file or its bytes into an upright 8-bit image, on white where it is transparent."""
+    return StoredImage(source, name).decode(mode)
+
+
+def read_square(source: Path | str | bytes, side: int, name: str | None = None) -> np.ndarray:
+    """RGB pixels, resized to side × side."""
+    pixels = _decode_small_jpeg(source)
+    if pixels is None:
+        stored = StoredImage(Path(source) if isinstance(source, str) else source, name)
+        return to_square(stored.decode_for(side, side), side)
+    return pixels if pixels.shape[:2] == (side, side) else to_square(Image.fromarray(pixels), side)
+
+
+def _decode_small_jpeg(source: Path | str | bytes) -> np.ndarray | None:
+    """On a face crop, Pillow's Python takes longer than the decoding. None for any other file."""
+    import cv2
+
+    try:
+        if not isinstance(source, bytes):
+            file = os.open(source, os.O_RDONLY)  # three calls to the file system; open() makes more
+            try:
+                source = os.read(file, _SMALL_FILE)
+            finally:
+                os.close(file)
+        if len(source) < _SMALL_FILE and source[:2] == b"\xff\xd8" and source[-2:] == b"\xff\xd9":
+            return cv2.imdecode(np.frombuffer(source, np.uint8), cv2.IMREAD_COLOR_RGB)
+    except (OSError, cv2.error):
+        pass
+    return None
+
+
+def to_square(image: Image.Image, side: int) -> np.ndarray:
+    if image.size != (side, side):
+        image = image.resize((side, side), Image.Resampling.BILINEAR)
+    return np.array(image)
+
+
+def read_image(source: Path | bytes, mode: Mode = "RGB", name: str | None = None) -> np.ndarray:
+    """`open_image` as uint8 pixels: height × width × 3, or height × width for mode "L"."""
+    return np.array(open_image(source, mode, name))
+
+
+def write_image(path: Path, pixels: np.ndarray) -> None:
+    """Write RGB or grey pixels atomically, in the format of the name's ending."""
+    with atomic_write(path, sync=False) as file:
+        Image.fromarray(pixels).save(file, _FORMAT_OF[path.suffix.lower()], quality=95)
+
+
+def _to_8_bits(image: Image.Image, mode: Mode) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion clips 16-bit values at 255, which whitens nearly everything.
+        scale = 255 if image.mode == "F" else 1 / 257
+        image = Image.fromarray((np.asarray(image) * scale).round().clip(0, 255).astype(np.uint8))
+    elif image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image if image.mode == mode else image.convert(mode)

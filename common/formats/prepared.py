@@ -1,0 +1,45 @@
+"""The output folder of a prepare.py, which remembers the settings that filled it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..distributed import barrier, is_main
+from ..errors import require
+from ..files import walk_files, write_json
+from .images import IMAGE_SUFFIXES
+from .text import read_text
+
+FORMAT_VERSION = 1
+
+
+def claim_folder(
+    out: Path, data: Path, settings: Mapping[str, Any], suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+) -> None:
+    """Record plain `settings` in `out`, and refuse to mix its files with any made otherwise.
+
+    `suffixes` are the endings of the files to be written. Every rank must call it.
+    """
+    require(
+        not (data.is_dir() and out.resolve().is_relative_to(data.resolve())),
+        f"--out {out} lies in --data {data}, where it would be taken for input. Put it beside.",
+    )
+    record, wanted = out / "prepared.json", {"format_version": FORMAT_VERSION, **settings}
+    if is_main():
+        if record.exists():
+            try:
+                before = json.loads(read_text(record))
+            except ValueError:
+                before = "a damaged prepared.json"
+            require(
+                before == wanted,
+                f"{out} was prepared with {before}, not {wanted}. Choose another --out.",
+            )
+        else:
+            require(
+                not (out.is_dir() and any(walk_files(out, suffixes))),
+                f"{out} already holds files that prepare.py did not make. Choose another --out.",
+            )
+            write_json(record, wanted)
+    barrier()

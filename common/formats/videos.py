@@ -1,0 +1,240 @@
+"""The video reader and writer. Frames are upright RGB, and no header's frame count is trusted."""
+
+import bisect
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ..errors import UnreadableSample
+from ..files import atomic_write
+
+if TYPE_CHECKING:
+    from av import Packet, VideoFrame, VideoStream
+
+VIDEO_SUFFIXES = (
+    *(".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v"),
+    *(".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".ogv", ".mts"),
+)
+_USUAL_RATE = 25
+
+SEEKABLE_H264 = {
+    **{
+        "g": "16",
+        "preset": "veryfast",
+        "tune": "fastdecode",
+    },  # frequent keyframes, for seeking
+    **{"threads": "1", "x264-params": "cpu-independent=1"},  # or the bytes vary from run to run
+}
+"""Encoder options for videos that training will read."""
+
+
+class Frame(NamedTuple):
+    number: int
+    """Counts the decoded frames from 0."""
+    time: float
+    """Seconds since the first frame."""
+    pixels: np.ndarray
+    """uint8, height × width × 3."""
+
+
+class _Timeline(NamedTuple):
+    stamps: list[int]
+    """Each frame's timestamp, in the order of showing."""
+    keyframes: list[int]
+    """The numbers of the frames at which decoding can start."""
+
+
+class Video:
+    """A video file, scaled while decoding if `short_side` is given.
+
+    It holds no open file between calls, so loader workers can share it. Every fault of the file
+    raises `UnreadableSample`.
+    """
+
+    def __init__(self, path: Path, short_side: int | None = None) -> None:
+        self.path, self.short_side = path, short_side
+
+    @cached_property
+    def rate(self) -> Fraction:
+        """The mean number of frames a second, as the file states it."""
+        with self._stream() as stream:
+            return _rate(stream)
+
+    def __len__(self) -> int:
+        """The number of frames, counted in the file."""
+        return self._length
+
+    def frames(self, every: int = 1) -> Iterator[Frame]:
+        """Decode from the start, and yield the first of each `every` frames."""
+        with self._stream() as stream:
+            convert, start, time = _Converter(self.short_side), None, 0.0
+            for number, frame in enumerate(self._decode(stream)):
+                start = (frame.time or 0.0) if start is None else start
+                stated = (frame.time or 0.0) - start
+                time = stated if stated > time or not number else time + float(1 / _rate(stream))
+                if number % every == 0:
+                    yield Frame(number, time, convert(frame))
+            if start is None:
+                raise self._fault("holds no frames")
+
+    def read(self, numbers: Sequence[int] | np.ndarray) -> np.ndarray:
+        """These frames, in any order and with repeats, as (T, H, W, 3).
+
+        Each is decoded once, from the keyframe before it where the timestamps allow seeking.
+        """
+        wanted = sorted({int(number) for number in numbers})
+        if not (wanted and wanted[0] >= 0 and wanted[-1] < len(self)):
+            raise IndexError(f"{self.path} has the frames 0 to {len(self) - 1}.")
+        found = self._seek(wanted, self._timeline) if self._timeline else None
+        found = found or self._scan(wanted)
+        return np.stack([found[int(number)] for number in numbers])
+
+    @cached_property
+    def _length(self) -> int:
+        if self._timeline:
+            return len(self._timeline.stamps)
+        with self._stream() as stream:
+            if count := sum(1 for _ in self._decode(stream)):
+                return count
+        raise self._fault("holds no frames")
+
+    @cached_property
+    def _timeline(self) -> _Timeline | None:
+        """Read from the packets, without decoding. None if they do not identify the frames."""
+        with self._stream() as stream:
+            # AVI stores no order of showing, so with B-frames its timestamps are guesses.
+            if stream.container.format.name == "avi" and stream.codec_context.has_b_frames:
+                return None
+            shown: list[tuple[Any, bool]] = [
+                (packet.pts, packet.is_keyframe)
+                for packet in self._packets(stream)
+                if packet.size and not packet.is_discard
+            ]
+        stamps = {stamp for stamp, _ in shown}
+        if not shown or None in stamps or len(stamps) < len(shown):
+            return None
+        if not (shown[0][1] and shown[0][0] == min(stamps)):  # cut so that its start is undecodable
+            return None
+        shown.sort()
+        keyframes = [number for number, (_, is_key) in enumerate(shown) if is_key]
+        return _Timeline([stamp for stamp, _ in shown], keyframes)
+
+    def _seek(self, wanted: list[int], timeline: _Timeline) -> dict[int, np.ndarray] | None:
+        """None if the decoder does not give the frames that the packets promised."""
+        found, convert, position = {}, _Converter(self.short_side), 0
+        with self._stream() as stream:
+            decoded = self._decode(stream)
+            for number in wanted:
+                key = timeline.keyframes[bisect.bisect_right(timeline.keyframes, number) - 1]
+                if key > position:
+                    try:
+                        stream.container.seek(timeline.stamps[key], stream=stream)  # type: ignore[attr-defined]
+                    except Exception:  # not every container can seek
+                        return None
+                    decoded = self._decode(stream)
+                stamp = timeline.stamps[number]
+                frame = next((f for f in decoded if f.pts is None or f.pts >= stamp), None)
+                if frame is None or frame.pts != stamp:
+                    return None
+                found[number], position = convert(frame), number + 1
+        return found
+
+    def _scan(self, wanted: list[int]) -> dict[int, np.ndarray]:
+        convert, chosen = _Converter(self.short_side), set(wanted)
+        with self._stream() as stream:
+            decoded = enumerate(itertools.islice(self._decode(stream), wanted[-1] + 1))
+            found = {number: convert(frame) for number, frame in decoded if number in chosen}
+        if len(found) < len(wanted):
+            raise self._fault(f"is damaged: frame {wanted[len(found)]} cannot be decoded")
+        return found
+
+    @contextlib.contextmanager
+    def _stream(self) -> Iterator["VideoStream"]:
+        import av
+
+        if not self.path.is_file():
+            raise UnreadableSample(f"{self.path} does not exist. Restore it, or remove its entry.")
+        try:
+            # Only files: a playlist that is named like a video must not open addresses.
+            with av.open(
+                f"file:{self.path.absolute()}",
+                container_options={"protocol_whitelist": "file"},
+                metadata_errors="ignore",
+            ) as container:
+                cover = av.stream.Disposition.attached_pic
+                streams = [s for s in container.streams.video if not s.disposition & cover]
+                if not streams or streams[0].codec_context is None:
+                    raise self._fault("has no video track that can be decoded")
+                streams[0].codec_context.thread_count = 1  # the ranks and workers are the threads
+                yield streams[0]
+        except av.FFmpegError as error:
+            raise self._fault(f"is damaged or not a video ({error.strerror})") from None
+
+    def _packets(self, stream: "VideoStream") -> Iterator["Packet"]:
+        for packet in stream.container.demux(stream):  # type: ignore[attr-defined]
+            if packet.is_corrupt:
+                raise self._fault("is truncated or damaged")
+            yield packet
+
+    def _decode(self, stream: "VideoStream") -> Iterator["VideoFrame"]:
+        for packet in self._packets(stream):
+            yield from stream.decode(packet)
+
+    def _fault(self, problem: str) -> UnreadableSample:
+        return UnreadableSample(f"{self.path} {problem}. Replace or remove it.")
+
+
+class _Converter:
+    """Decoded frames to upright RGB, all at the size of the first."""
+
+    def __init__(self, short_side: int | None) -> None:
+        from av.video.reformatter import VideoReformatter
+
+        self._short_side, self._reformatter = short_side, VideoReformatter()
+        self._size: tuple[int, int] | None = None
+
+    def __call__(self, frame: "VideoFrame") -> np.ndarray:
+        if self._size is None:
+            scale = self._short_side / min(frame.width, frame.height) if self._short_side else 1
+            self._size = round(frame.width * scale), round(frame.height * scale)
+            self._quarter_turns = round(frame.rotation / 90)
+        pixels = self._reformatter.reformat(frame, *self._size, "rgb24", threads=1).to_ndarray()
+        return np.ascontiguousarray(np.rot90(pixels, self._quarter_turns))
+
+
+def _rate(stream: "VideoStream") -> Fraction:
+    return Fraction(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+
+
+def write_video(
+    path: Path,
+    frames: Iterable[np.ndarray],
+    rate: Fraction | int = _USUAL_RATE,
+    codec: str = "libx264",
+    pixel_format: str | None = None,
+    options: Mapping[str, str] | None = None,
+) -> None:
+    """Write RGB frames atomically, in the container of the name's ending.
+
+    `options` go to the encoder, as in `{"crf": "18", "g": "16"}`. By default colour is stored at
+    half the resolution, unless a side is odd.
+    """
+    import av
+
+    remaining = iter(frames)
+    first = next(remaining)
+    height, width = first.shape[:2]
+    kind = {".mkv": "matroska", ".m4v": "mp4"}.get(path.suffix.lower(), path.suffix.lower()[1:])
+    with atomic_write(path, sync=False) as file, av.open(file, "w", format=kind) as container:
+        stream: Any = container.add_stream(codec, rate, dict(options or {}))
+        stream.width, stream.height = width, height
+        stream.pix_fmt = pixel_format or ("yuv444p" if width % 2 or height % 2 else "yuv420p")
+        for pixels in itertools.chain([first], remaining):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
+        container.mux(stream.encode())

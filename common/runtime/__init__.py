@@ -1,0 +1,1 @@
+"""How `Run` works inside: resuming, the run folder, reporting. No task imports it."""

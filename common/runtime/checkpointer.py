@@ -1,0 +1,192 @@
+"""A run's checkpoints: what they hold, and which files are kept."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..checkpoint import load_checkpoint, save_checkpoint
+from ..config import plain_values
+from ..distributed import barrier, is_main, object_from_main
+from ..errors import UserError, require
+from ..files import copy_file
+from ..options import CommonConfig
+from ..shards import Stateful, load_whole_state, whole_state
+from .resume import Start, digest_starting_files, find_start, refuse_change
+from .run_folder import RunFolder
+from .storable import require_storable, restored_state, storable_constant, storable_state
+
+
+class Checkpointer:
+    """Opens the checkpoint that a run continues from, and saves the run's later ones."""
+
+    def __init__(self, cfg: CommonConfig, folder: RunFolder) -> None:
+        self._cfg, self._folder = cfg, folder
+        start = object_from_main(find_start(cfg, folder) if is_main() else Start(None))
+        self.resumed_from = start.path
+        self._stored = load_checkpoint(start.path, cfg.TASK) if start.path else {}
+        barrier()  # every rank has the file open before rank 0 may replace it
+        self.saved_step: int | None = self._stored.get("step")
+        self.parts: dict[str, Stateful] = {}
+        self.constants: dict[str, Any] = {}
+        self.facts: dict[str, Any] = self._stored.get("run") or {
+            "starting_files": digest_starting_files(cfg) if is_main() else {},
+            "data": None,
+            "unreadable": [],
+        }
+        self.facts["origin"] = start.origin
+        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+
+    def check_data(self, fingerprint: str, loader: int = 0) -> list[int]:
+        """Refuse other data than that loader had. Returns the samples that it could not read."""
+        facts = self._facts_of(loader)
+        if facts["data"] not in (None, fingerprint):
+            source = f"Loader {loader + 1}" if loader else self._cfg.data
+            refuse_change(
+                f"{source} does not hold the data that {self.resumed_from} was trained "
+                f"on: it was {facts['data']}, and is now {fingerprint}.",
+                self._cfg.force,
+            )
+            facts["unreadable"] = []
+        facts["data"] = fingerprint
+        return facts["unreadable"]
+
+    def note_unreadable(self, of_loaders: Sequence[set[int]]) -> None:
+        for loader, samples in enumerate(of_loaders):
+            self._facts_of(loader)["unreadable"] = sorted(samples)
+
+    def _facts_of(self, loader: int) -> dict[str, Any]:
+        if not loader:
+            return self.facts
+        others = self.facts.setdefault("other_loaders", {})
+        return others.setdefault(loader, {"data": None, "unreadable": []})
+
+    def attach(self, constants: Mapping[str, Any]) -> None:
+        for name, value in constants.items():
+            _require_free(name, self.parts, "run.attach")
+            self.constants[name] = storable_constant(value)
+            require_storable(f"run.attach({name}=...)", self.constants[name])
+
+    def restore(self, parts: Mapping[str, Stateful]) -> None:
+        """Save these parts from now on, and load them if the run is resumed."""
+        for name, part in parts.items():
+            _require_free(name, self.constants, "run.restore")
+            require(
+                hasattr(part, "state_dict") and hasattr(part, "load_state_dict"),
+                f"run.restore({name}=...) needs state_dict and load_state_dict, which a "
+                f"{type(part).__name__} lacks. A value that never changes goes to run.attach.",
+            )
+            require_storable(f"The state of {name}", storable_state(part.state_dict()))
+        self.parts.update(parts)
+        for name, part in parts.items() if self.resumed_from else ():
+            try:
+                load_whole_state(part, restored_state(self._stored[name]))
+            except (KeyError, RuntimeError, ValueError) as error:
+                raise UserError(
+                    f"The {name} in {self.resumed_from} does not fit this run "
+                    f"({' '.join(str(error).split())[:300]}). "
+                    "To start a new run from its weights, use --init and another --out."
+                ) from None
+
+    def continue_settings(self) -> None:
+        """Give optimizers back the settings that training had changed, such as a scheduler's rate.
+
+        The others stay as the script has just made them, so that an edit or an option takes effect.
+        """
+        firsts = self.facts.setdefault("first_settings", {})
+        for name, part in self.parts.items():
+            if not isinstance(part, Optimizer):
+                continue
+            made = [_describe(group) for group in part.param_groups]
+            stored = restored_state(self._stored.get(name, {}).get("param_groups", []))
+            # Older checkpoints lack the first settings. Of theirs, only a scheduler's rate returns.
+            guessed = [_describe(g) | ({"lr": ""} if "initial_lr" in g else {}) for g in stored]
+            groups = (part.param_groups, stored, firsts.get(name, guessed))
+            for group, last, first in zip(*groups, strict=False):
+                changed = [key for key, text in _describe(last).items() if text != first.get(key)]
+                group.update({key: copy.deepcopy(last[key]) for key in changed})
+            firsts[name] = made
+
+    def adopt(self, copies: list[Path]) -> None:
+        """Make the checkpoint that was resumed the folder's last, and finish copying it."""
+        self._stored = {}
+        if self.resumed_from and is_main():
+            last = self._folder.last
+            if not (last.exists() and last.samefile(self.resumed_from)):
+                copy_file(self.resumed_from, last)
+            for other in copies:
+                copy_file(last, other)
+
+    def save(self, step: int, copies: list[Path]) -> None:
+        """Start to write `last.pt`, and then to copy it to `copies`. Every rank must call it.
+
+        Training waits only while the state is copied into memory, and for the write before.
+        """
+        self.wait()
+        scratch = self._folder.checkpoints
+        states = {n: storable_state(whole_state(part, scratch)) for n, part in self.parts.items()}
+        for name, state in states.items():
+            if not isinstance(self.parts[name], nn.Module | Optimizer):  # it may have gained some
+                require_storable(f"The state of {name}", state)
+        if is_main():
+            header = {"task": self._cfg.TASK, "config": plain_values(self._cfg), "step": step}
+            contents = {**header, **states, **self.constants, "run": self.facts}
+            live = [part.state_dict() for part in self.parts.values()]
+            self._writing = self._writer.submit(self._write, _snapshot(contents, live), copies)
+        self.saved_step = step
+
+    def check(self) -> None:
+        """Raise the error of a write that has failed."""
+        if self._writing and self._writing.done():
+            self.wait()
+
+    def wait(self) -> None:
+        """Return once the last checkpoint is on the disk, or raise why it is not."""
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        """Let a write finish, so that a run that fails still keeps it."""
+        self._writer.shutdown()
+
+    def _write(self, contents: dict[str, Any], copies: list[Path]) -> None:
+        save_checkpoint(self._folder.last, contents, previous=self._folder.previous)
+        for other in copies:
+            copy_file(self._folder.last, other)
+
+
+def _require_free(name: str, taken: Mapping[str, Any], call: str) -> None:
+    require(
+        name not in (*taken, "format_version", "task", "config", "step", "run"),
+        f"{call}({name}=...): a checkpoint has a {name} already. Choose another name.",
+    )
+
+
+def _describe(group: Mapping[str, Any]) -> dict[str, str]:
+    """An optimizer's settings, in a form that can be compared whatever they hold."""
+    settings = {key: value for key, value in group.items() if key != "params"}
+    return {key: repr(value) for key, value in storable_state(settings).items()}
+
+
+def _snapshot(contents: dict[str, Any], live: Any) -> dict[str, Any]:
+    """A copy on the CPU. What is a copy already, as joined shards are, is not copied again."""
+    changing = {tensor.data_ptr() for tensor in _tensors(live)}
+    tensors = {
+        id(tensor): tensor.detach().to("cpu", copy=tensor.data_ptr() in changing)
+        for tensor in _tensors(contents)
+    }
+    return copy.deepcopy(contents, memo=tensors)
+
+
+def _tensors(nested: Any) -> Iterator[Tensor]:
+    if isinstance(nested, Tensor):
+        yield nested
+    elif isinstance(nested, Mapping | list | tuple):
+        for item in nested.values() if isinstance(nested, Mapping) else nested:
+            yield from _tensors(item)

@@ -1,0 +1,65 @@
+"""--profile: a trace of a few steps, and a table of where their time goes."""
+
+import time
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from ..distributed import is_main
+from ..files import cannot_write
+from ..logs import log
+
+_WARM_UP_STEPS, _TRACED_STEPS, _ROWS = 3, 3, 15
+
+
+class StepProfiler:
+    """Traces rank 0, after a few steps that compile and fill the caches if the run has room."""
+
+    def __init__(self, trace: Path, device: torch.device, start: int, stop: int) -> None:
+        self._trace, self._on_gpu = trace, device.type == "cuda"
+        self._stop = min(stop, start + _WARM_UP_STEPS + _TRACED_STEPS)
+        self._start = max(start, self._stop - _TRACED_STEPS)
+        self._began: float | None = None
+
+    def reach(self, step: int) -> None:
+        """Call it with the number of steps done: before the first one, and after each."""
+        if step == self._start < self._stop and is_main():
+            activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self._on_gpu
+            self._profiler = torch.profiler.profile(activities=activities, acc_events=True)
+            self._profiler.start()
+            self._began = time.perf_counter()
+        elif step == self._stop and self._began is not None:
+            seconds = self.close()
+            try:
+                self._profiler.export_chrome_trace(str(self._trace))
+            except OSError as error:
+                raise cannot_write(self._trace, error) from error
+            log.info(self._table(seconds))
+
+    def close(self) -> float:
+        """Stop tracing, and return for how long it ran."""
+        began, self._began = self._began, None
+        if began is None:
+            return 0.0
+        if self._on_gpu:
+            torch.cuda.synchronize()
+        seconds = time.perf_counter() - began
+        self._profiler.stop()
+        return seconds
+
+    def _table(self, seconds: float) -> str:
+        steps = self._stop - self._start
+        field = "self_device_time_total" if self._on_gpu else "self_cpu_time_total"
+        # An operation's time on a GPU is that of its kernels, which must not count again.
+        events = [e for e in self._profiler.key_averages() if e.device_type.name == "CPU"]
+        spent = sorted(((getattr(e, field) / 1e6, e.key) for e in events), reverse=True)
+        others = sum(own for own, _ in spent[_ROWS:])
+        rest = max(0.0, seconds - sum(own for own, _ in spent))
+        rows = [*spent[:_ROWS], (others, "other operations")]
+        rows.append((rest, "the GPU is idle" if self._on_gpu else "Python, between operations"))
+        lines = (f"{own / seconds:7.1%}{1e3 * own / steps:11.2f} ms  {name}" for own, name in rows)
+        return (
+            f"Where a step's {1e3 * seconds / steps:,.1f} ms go, in steps {self._start + 1} to "
+            f"{self._stop}. Perfetto opens the trace, {self._trace}.\n" + "\n".join(lines)
+        )

@@ -1,0 +1,179 @@
+"""What a run tells its user: the log, the history and the summary. Rank 0 writes them."""
+
+import contextlib
+import math
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from .. import cluster
+from ..cluster import cores_per_rank
+from ..config import plain_values, task_folder
+from ..distributed import gather_objects, is_main, world_size
+from ..errors import UserError
+from ..files import is_cached
+from ..logs import log, log_to_console, log_to_file, stop_logging_to
+from ..options import CommonConfig
+from ..precision import Precision
+from ..progress import TrainingProgress
+from ..results import format_metrics, mean_over_sets
+from ..script import describe_error, is_first_to_fail
+from ..workers import default_workers
+from .boards import WandbBoard, require_wandb
+from .history import History
+from .provenance import record_provenance
+from .run_folder import RunFolder, Status
+from .scores import Scores
+
+_SECONDS_BETWEEN_DRAWINGS = 300
+_STARVING = 0.15
+_MORE_CORES = "Give each GPU 8 cores or more (sbatch --cpus-per-gpu 8), and leave --workers unset."
+
+
+class Reporter:
+    def __init__(self, cfg: CommonConfig, folder: RunFolder, scores: Scores) -> None:
+        self._cfg, self._folder, self._scores = cfg, folder, scores
+        self.step = 0
+        self.unreadable: set[int] = set()
+        self._unreadable: Sequence[set[int]] = ()
+        self._stack = contextlib.ExitStack()
+        self._history: History | None = None
+        self._owns_summary = self._watches_loading = self._has_logged = False
+
+    def __enter__(self) -> Self:
+        log_to_console()
+        if self._cfg.wandb:
+            require_wandb()
+        if is_main():
+            self._stack.enter_context(self._folder.locked())
+            self._stack.callback(stop_logging_to, log_to_file(self._folder.log))
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        with self._stack:
+            if error is not None and self._owns_summary and is_first_to_fail():
+                message = describe_error(error)
+                with contextlib.suppress(UserError):  # the disk may be the cause
+                    self._write_summary("failed", error=message)
+                with (
+                    contextlib.suppress(OSError),
+                    self._folder.log.open("a", encoding="utf-8", errors="replace") as file,
+                ):
+                    file.write(f"error: {message}\n")
+
+    def reach(self, step: int, unreadable: Sequence[set[int]] = ()) -> None:
+        """What follows is reported for this step. `unreadable` has a set for each loader."""
+        self.step, self._unreadable = step, unreadable
+
+    def introduce(self, precision: Precision, resumed_from: Path | None) -> None:
+        cfg, device = self._cfg, precision.device
+        # An existing run keeps its summary until this one is known to fit it.
+        self._owns_summary = resumed_from is None
+        recipes = task_folder(type(cfg)) / "configs"
+        if cfg.data and is_cached(cfg.data):
+            log.info(f"This is demo data, generated into {cfg.data}. For your own, pass --data.")
+        elif cfg.demo:
+            log.warning(
+                f"These are the demo's settings, which are too small for real data. "
+                f"Use --cfg {recipes / 'small.py'}, or a paper's recipe beside it."
+            )
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+        log.info(f"Run folder {self._folder.path}, recipe {cfg.cfg}.")
+        log.info(
+            f"{world_size()} rank(s) on {name} in {precision.name}. A batch of {cfg.batch_size} is "
+            f"{cfg.accumulate} micro-batch(es) of {cfg.batch_size // cfg.accumulate}, "
+            f"{cfg.batch_size // cfg.accumulate // world_size()} on each rank."
+        )
+        cores = cores_per_rank()
+        workers = default_workers(device) if cfg.workers is None else cfg.workers
+        log.info(f"Each rank has {cores} core(s) and {workers} loader worker(s).")
+        self._watches_loading = device.type == "cuda"
+        if self._watches_loading and not workers:
+            log.warning(f"Without loader workers, the GPUs wait for every batch. {_MORE_CORES}")
+        if cfg.compile_mode != "default" and not cfg.compile:
+            log.warning(f"--compile-mode {cfg.compile_mode} has no effect without --compile.")
+        if not cfg.validates:
+            log.info("With no --val-data or --val-fraction, nothing is validated: no best.pt.")
+        if resumed_from:
+            log.info(f"Resuming from {resumed_from}, after step {self.step}.")
+
+    def begin(self, steps_per_epoch: int, total_steps: int) -> None:
+        self._steps_per_epoch, self._total_steps = steps_per_epoch, total_steps
+        self._owns_summary, self._drawn_at = True, time.monotonic()
+        log.info(f"{total_steps:,} steps, {steps_per_epoch:,} in each epoch.")
+        if is_main():
+            record_provenance(self._folder, self._cfg, self.step)
+            project, config = self._cfg.wandb, plain_values(self._cfg)
+            wandb = WandbBoard(project, self._folder, config) if project else None
+            self._history = History(self._folder, self.step, wandb)
+            self._stack.callback(self._history.close)
+            self._write_summary("running")
+
+    def training(self, metrics: Mapping[str, float], progress: TrainingProgress) -> None:
+        if self._history:
+            self._history.add(self.step, self._epoch(), "train", metrics)
+            # Speed stays out of metrics.jsonl, which is then the same for every repeat of a run.
+            self._history.show(self.step, "speed", progress.speed())
+        position = f"step {self.step}/{self._total_steps}  epoch {self._epoch()}"
+        log.info(f"{position}  {format_metrics(metrics)}  ({progress.describe()})")
+        if self._watches_loading and self._has_logged:  # the first window starts the workers
+            self._warn_of_starving(progress.speed()["data_wait"])
+        self._has_logged = True
+        progress.start_window()
+
+    def _warn_of_starving(self, share: float) -> None:
+        shares = gather_objects(share)  # all ranks wait for the slowest
+        if (worst := max(shares)) > _STARVING:
+            self._watches_loading = False
+            log.warning(
+                f"The GPUs wait for data: rank {shares.index(worst)} spent {worst:.0%} of its time "
+                f"on it. {_MORE_CORES} If they have that, copy the data to each node's own disk."
+            )
+
+    def validation(self, metrics: Mapping[str, float]) -> bool:
+        """Record a validation, and return whether it is the best so far."""
+        improved = self._scores.add(self.step, metrics)
+        if self._history:
+            loss = mean_over_sets(metrics, "loss")
+            row = metrics if loss is None else {"loss": loss, **metrics}
+            self._history.add(self.step, self._epoch(), "val", row)
+        by_set: dict[str, dict[str, float]] = {}
+        for key, value in metrics.items():
+            set_name, _, metric = key.rpartition("/")
+            by_set.setdefault(set_name or "validation", {})[metric] = value
+        for set_name, values in by_set.items():
+            log.info(f"  {set_name}{' (best)' * improved}: {format_metrics(values)}")
+        return improved
+
+    def checkpoint(self) -> None:
+        if self._history:
+            self._write_summary("running")
+            if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+                self._history.draw()
+                self._drawn_at = time.monotonic()
+
+    def end(self, status: Status) -> None:
+        if not self._history:
+            return
+        self._write_summary(status)
+        message = (
+            f"{status.capitalize()} at step {self.step} of {self._total_steps}. "
+            f"The checkpoint is {self._folder.last}."
+        )
+        if status == "interrupted":
+            message += " The same command continues the run."
+            cluster.leave_last_words(message)
+        cluster.leave_status(status)
+        log.info(message)
+        self._history.draw()
+
+    def _epoch(self) -> int:
+        return math.ceil(self.step / self._steps_per_epoch)
+
+    def _write_summary(self, status: Status, **error: str) -> None:
+        unreadable = sum(map(len, self._unreadable or [self.unreadable]))
+        facts = {"step": self.step, **self._scores.state_dict(), "unreadable": unreadable}
+        self._folder.write_summary(status, **error, **facts)

@@ -1,0 +1,120 @@
+"""Which checkpoint a run continues from, and whether it may."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..checkpoint import DamagedFile, load_checkpoint, verify_archive
+from ..config import config_from_checkpoint, plain_values
+from ..errors import UserError, require
+from ..logs import log
+from ..options import CommonConfig, flag
+from .run_folder import RunFolder
+
+
+class Start(NamedTuple):
+    path: Path | None
+    """The checkpoint to continue from; None for a new run."""
+    origin: str | None = None
+    """Identifies the `--resume FILE` that this run began with."""
+
+
+def find_start(cfg: CommonConfig, folder: RunFolder) -> Start:
+    """Decide where to start. It changes nothing, so a refusal leaves the folder as it was."""
+    if cfg.resume not in ("auto", "never"):
+        return _start_from_file(Path(cfg.resume), cfg, folder)
+    if not folder.holds_run():
+        return Start(None)
+    require(
+        cfg.resume == "auto",
+        f"{folder.path} holds a run, and --resume never forbids continuing it. "
+        "Choose another --out.",
+    )
+    path, checkpoint = _newest_intact(folder, cfg.TASK)
+    _check_options(cfg, checkpoint, path)
+    return Start(path, checkpoint["run"]["origin"])
+
+
+def _start_from_file(path: Path, cfg: CommonConfig, folder: RunFolder) -> Start:
+    require(
+        path.is_file(), f"--resume {path}: no such file. Give auto, never or a checkpoint file."
+    )
+    checkpoint = _load_intact(path, cfg.TASK)
+    origin = _digest(path)
+    if folder.last.exists() and not path.samefile(folder.last):
+        try:
+            newest_path, newest = _newest_intact(folder, cfg.TASK)
+        except DamagedFile:
+            newest_path, newest = path, checkpoint
+        if newest["run"]["origin"] == origin:
+            # The same command again, as after a requeue: going back would lose the work since.
+            path, checkpoint = newest_path, newest
+        else:
+            require(
+                cfg.force or path.parent.samefile(folder.checkpoints) or newest_path == path,
+                f"{folder.path} holds another run than {path}. Choose another --out, "
+                "or pass --force to overwrite it.",
+            )
+    _check_options(cfg, checkpoint, path)
+    return Start(path, origin)
+
+
+def _newest_intact(folder: RunFolder, task: str) -> tuple[Path, dict[str, Any]]:
+    require(
+        folder.last.exists() or folder.previous.exists(),
+        f"{folder.checkpoints} holds checkpoints but no last.pt. "
+        "Name one with --resume FILE, or choose another --out.",
+    )
+    try:
+        if not folder.last.exists():
+            raise DamagedFile(f"{folder.last} is missing.")
+        return folder.last, _load_intact(folder.last, task)
+    except DamagedFile as damage:
+        if not folder.previous.exists():
+            raise
+        checkpoint = _load_intact(folder.previous, task)
+        log.warning(f"{str(damage).split('. ')[0].rstrip('.')}. Using {folder.previous} instead.")
+        return folder.previous, checkpoint
+
+
+def _load_intact(path: Path, task: str) -> dict[str, Any]:
+    checkpoint = load_checkpoint(path, task)
+    if path.suffix.lower() != ".safetensors":
+        verify_archive(path)
+    require(
+        "run" in checkpoint,
+        f"{path} holds weights but no training state. To start from them, use --init.",
+    )
+    return checkpoint
+
+
+def _check_options(cfg: CommonConfig, checkpoint: Mapping[str, Any], path: Path) -> None:
+    before = plain_values(config_from_checkpoint(type(cfg), checkpoint, path))
+    digests = checkpoint["run"]["starting_files"]
+    changes = []
+    for name, value in plain_values(cfg).items():
+        if value == before[name] or name in cfg.FREE_ON_RESUME:
+            continue
+        if name in cfg.STARTING_FILES and (not value or _digest(Path(value)) == digests.get(name)):
+            continue
+        changes.append(f"{flag(name)} was {before[name]} and is now {value}")
+    if changes:
+        refuse_change(f"{path} was trained with other options: {'; '.join(changes)}.", cfg.force)
+
+
+def refuse_change(what: str, force: bool) -> None:
+    if not force:
+        raise UserError(f"{what} For a new run choose another --out; to continue, pass --force.")
+    log.warning(f"{what} Continuing, as --force asks.")
+
+
+def digest_starting_files(cfg: CommonConfig) -> dict[str, str | None]:
+    return {name: _digest(path) for name in cfg.STARTING_FILES if (path := getattr(cfg, name))}
+
+
+def _digest(path: Path) -> str | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,30 @@
+"""What a release offered and nothing here uses any more. `__init__.py` keeps it importable."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import agda
+from .model import MultiAttentionNetwork, Network
+from .options import AgdaMode
+
+
+def loss_terms(
+    model: Network, images: Tensor, labels: Tensor, mode: AgdaMode | None
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The unweighted terms, and the logits. Without a mode for AGDA there is no second pass."""
+    if not isinstance(model, MultiAttentionNetwork):
+        logits = model(images)
+        return {"class_loss": F.cross_entropy(logits, labels)}, logits
+
+    first = model(images, details=True)
+    terms = {
+        "class_loss": F.cross_entropy(first.logits, labels),
+        "independence_loss": model.independence(first.regional, labels),
+    }
+    if mode:
+        degraded, drawn = agda.augment(images, first.attention, mode)
+        second = model(degraded, details=True)
+        model.independence.move_centres(second.regional.detach(), labels)
+        terms["augmented_loss"] = F.cross_entropy(second.logits, labels)
+        terms["match_loss"] = agda.match_loss(first.regional, second.regional, drawn)
+    return terms, first.logits

@@ -1,0 +1,1 @@
+"""The field's data sets and files, and other people's weights."""

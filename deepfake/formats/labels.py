@@ -1,0 +1,127 @@
+"""The data sets' label and split files."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from common.errors import UserError, require
+from common.files import find_entry
+from common.formats.lists import labelled_rows
+from common.formats.text import is_comment, read_lines, read_text, whole_number
+from common.formats.videos import VIDEO_SUFFIXES
+
+from .catalogue import FAKE, REAL, SPLITS
+
+REAL_NAMES = (REAL, "original", "pristine", "genuine", "authentic")
+_TITLE_LINES = 5
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Copy or download it again.") from None
+
+
+def read_ffpp_splits(folder: Path) -> dict[str, str]:
+    """The split of each id, and of each pair's two fakes, from the files that `folder` has."""
+    splits: dict[str, str] = {}
+    for split in SPLITS:
+        if not (path := find_entry(folder, f"{split}.json")):
+            continue
+        pairs = read_json(path)
+        for pair in pairs if isinstance(pairs, list) else [pairs]:
+            ids = [whole_number(str(each)) for each in pair] if isinstance(pair, list) else []
+            require(
+                len(ids) == 2 and None not in ids,
+                f'{path}: {str(pair)[:60]} is not a pair of ids. Write [["953", "974"], ...].',
+            )
+            a, b = (f"{each:03d}" for each in ids)
+            for name in (a, b, f"{a}_{b}", f"{b}_{a}"):
+                require(
+                    splits.setdefault(name, split) == split,
+                    f"{path}: the video {name} is in {splits[name]}.json too. Keep it in one.",
+                )
+    return splits
+
+
+def read_celeb_test_list(path: Path) -> dict[str, bool]:
+    """Whether each test video, as `folder/name` in lower case, is fake. Here 1 means real."""
+    row = re.compile(r'"?([01])(?:\.0*)?[\s,;|"]+([^"]+?)\.mp4[\s,;|"]*', re.IGNORECASE)
+    listed = {}
+    for count, (number, line) in enumerate(read_lines(path)):
+        if match := row.fullmatch(line[:1000]):
+            parts = PurePosixPath(match[2].replace("\\", "/").lower()).parts
+            listed["/".join(parts[-2:])] = match[1] == "0"
+        elif not is_comment(line):
+            require(
+                not listed and count < _TITLE_LINES and ".mp4" not in line.lower(),
+                f"{path}, line {number}: cannot read `{line[:80]}`. Write 1 for real or 0 for "
+                "fake and then the path, as in `1 YouTube-real/00170.mp4`.",
+            )
+    require(listed, f"{path} lists no videos. Copy or download it again.")
+    return listed
+
+
+def read_dfdc_metadata(path: Path) -> dict[str, tuple[str, str]]:
+    """The method and the original of each video, by its name without the ending."""
+    rows, labels = read_json(path), {}
+    require(isinstance(rows, dict), f"{path} does not map file names to labels. Copy it again.")
+    for file, row in rows.items():
+        label = str(row.get("label")).strip().lower() if isinstance(row, dict) else None
+        if label not in (REAL, FAKE):
+            raise UserError(f'{path}: {file} needs a "label" of "REAL" or "FAKE".')
+        labels[Path(file).stem] = label, Path(str(row.get("original") or file)).stem
+    return labels
+
+
+def read_dfdc_labels(path: Path) -> dict[str, tuple[str, str]]:
+    """The same from `filename,label` rows, where 1 means fake."""
+    labels: dict[str, tuple[str, str]] = {}
+    for number, file, label in labelled_rows(path, VIDEO_SUFFIXES):
+        method, name = _method(label), Path(file).stem
+        if method not in (REAL, FAKE):
+            raise UserError(f"{path}, line {number}: write 0 for real or 1 for fake, not {label}.")
+        require(
+            labels.setdefault(name, (method, name))[0] == method,
+            f"{path}, line {number}: {file} is listed as both real and fake. Keep one row.",
+        )
+    require(labels, f"{path} lists no videos. Copy or download it again.")
+    return labels
+
+
+def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
+    """The path and method of each `folder label` row. A label is 0, 1, real, fake or a method."""
+    row = re.compile(r'"?(.+?)[\s,;|"]+([^\s,;|"]+)[\s,;|"]*')
+    seen: dict[Path, int] = {}
+    for count, (number, line) in enumerate(read_lines(path)):
+        if is_comment(line):
+            continue
+        where = f"{path}, line {number}"
+        folder, label = match.groups() if (match := row.fullmatch(line[:1000])) else (line, "")
+        folder, method = folder.replace("\\", "/").rstrip("/"), _method(label)
+        exists = len(folder) < 1000 and (root / folder).exists()
+        is_row = exists or "/" in folder or method in (REAL, FAKE)
+        if not (is_row or seen) and count < _TITLE_LINES:
+            continue
+        require(method, f"{where}: write a folder and then 0 for real, 1 for fake, or a method.")
+        require(
+            exists,
+            f"{where}: no folder {root / folder}. Pass the folder that the paths start from as "
+            "--image-root.",
+        )
+        first = seen.setdefault(root / folder, number)
+        require(first == number, f"{where}: {folder} is in line {first} too. Keep one row.")
+        yield folder, method
+    require(seen, f"{path} lists no folders. Write one `folder label` on each line.")
+
+
+def _method(label: str) -> str:
+    """Empty for a label that could mean either class, such as `true` or -1."""
+    if (number := whole_number(label)) is not None:
+        return {0: REAL, 1: FAKE}.get(number, f"method{number}" if number > 0 else "")
+    if label.lower() in ("true", "false", "yes", "no", "nan") or not label[:1].isalpha():
+        return ""
+    return REAL if label.lower() in REAL_NAMES else FAKE if label.lower() == FAKE else label

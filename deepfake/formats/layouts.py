@@ -1,0 +1,177 @@
+"""Where each data set keeps its videos, or DeepfakeBench its crops, and what their labels are."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+from common.errors import UserError, name_some, require
+from common.files import find_entry, require_folder, subfolders, walk_files
+from common.formats.images import IMAGE_SUFFIXES
+from common.formats.videos import VIDEO_SUFFIXES
+from common.logs import log
+
+from . import labels
+from .catalogue import FAKE, REAL, SPLITS, Catalogue, Entry
+
+Kind = Literal["videos", "crops"]
+
+FFPP, CELEB_DF, DFDC, DEEPER = "FaceForensics++", "Celeb-DF", "DFDC", "DeeperForensics"
+_CELEB_FOLDERS = {"Celeb-real": REAL, "YouTube-real": REAL, "Celeb-synthesis": FAKE}
+
+
+def scan(root: Path, kind: Kind, compression: str | None = None) -> Catalogue:
+    """All of a folder's videos. FaceForensics++'s ids are not yet put into splits."""
+    require_folder(root)
+    if find_entry(root, "manipulated_videos"):
+        return _deeper_forensics(root, kind, compression)
+    if find_entry(root, "original_sequences") or find_entry(root, "manipulated_sequences"):
+        return _face_forensics(root, kind, compression)
+    if any(find_entry(root, name) for name in _CELEB_FOLDERS):
+        return Catalogue(root, list(_celeb_df(root, kind)), CELEB_DF)
+    parts = [part for part in (root, *_folders(root)) if _dfdc_label_file(part)]
+    if parts and not any(find_entry(part, REAL) for part in (root, *parts)):
+        return Catalogue(root, [entry for part in parts for entry in _dfdc(part, kind)], DFDC)
+    return Catalogue(root, scan_folders(root, kind))
+
+
+def _face_forensics(root: Path, kind: Kind, compression: str | None) -> Catalogue:
+    entries, compression = _youtube(root, kind, compression)
+    for method in _folders(root / "manipulated_sequences"):
+        if method.name != "DeepFakeDetection":  # a data set of its own, outside the splits
+            masks = _videos_in(method / "masks", "videos")
+            entries += [
+                Entry(f"{method.name}/{name}", path, method.name, name[:3], mask=masks.get(name))
+                for name, path in _videos_in(method / compression, kind).items()
+            ]
+    return Catalogue(root, entries, FFPP, compression)
+
+
+def _youtube(root: Path, kind: Kind, compression: str | None) -> tuple[list[Entry], str]:
+    """FaceForensics++'s real videos, and their compression level."""
+    youtube = root / "original_sequences" / "youtube"
+    levels = {level.name: _videos_in(level, kind) for level in _folders(youtube)}
+    present = [name for name, videos in levels.items() if videos]
+    require(
+        present,
+        f"{youtube} holds no {kind}, and FaceForensics++'s real videos belong there, as "
+        + ("c23/videos/000.mp4." if kind == "videos" else "c23/frames/000/. Run prepare.py."),
+    )
+    compression = compression or (present[0] if len(present) == 1 else "c23")
+    require(
+        compression in present,
+        f"{youtube} has no {compression} {kind}. Pass --compression {' or '.join(present)}.",
+    )
+    videos = levels[compression].items()
+    return [Entry(f"{REAL}/{name}", path, REAL, name) for name, path in videos], compression
+
+
+def _deeper_forensics(root: Path, kind: Kind, compression: str | None) -> Catalogue:
+    entries, compression = _youtube(root, kind, compression)
+    for method in _folders(root / "manipulated_videos"):
+        entries += [
+            Entry(f"{method.name}/{name}", path, method.name, name.partition("_")[0])
+            for name, path in _videos_in(method, kind).items()
+        ]
+    return Catalogue(root, entries, DEEPER, compression)
+
+
+def _celeb_df(root: Path, kind: Kind) -> Iterator[Entry]:
+    name_of_list = "List_of_testing_videos.txt"
+    path_of_list = find_entry(root, name_of_list) or root / name_of_list
+    listed = labels.read_celeb_test_list(path_of_list)
+    for folder, method in _CELEB_FOLDERS.items():
+        for name, path in _videos_in(find_entry(root, folder) or root / folder, kind).items():
+            is_fake = listed.pop(f"{folder}/{name}".lower(), None)
+            require(
+                is_fake in (None, method == FAKE),
+                f"{path_of_list} gives {folder}/{name} the other class's label. "
+                "In this file 1 means real, and 0 fake.",
+            )
+            words = name.split("_")  # id0_id16_0003 is id0_0003 with the face of id16
+            source = f"{words[0]}_{words[-1]}" if method == FAKE else name
+            split = "train" if is_fake is None else "test"
+            yield Entry(f"{method}/{name}", path, method, source, split)
+    _warn_of_missing(list(listed), path_of_list)
+
+
+def _dfdc_label_file(part: Path) -> Path | None:
+    return find_entry(part, "labels.csv") or find_entry(part, "metadata.json")
+
+
+def _dfdc(part: Path, kind: Kind) -> Iterator[Entry]:
+    file, videos = _dfdc_label_file(part), _videos_in(part, kind)
+    assert file is not None
+    if file.suffix.lower() == ".json":
+        listed, split = labels.read_dfdc_metadata(file), "train"
+    else:
+        listed = labels.read_dfdc_labels(file)
+        split = "val" if part.name.lower().startswith("val") else "test"
+    if unlabelled := [name for name in videos if name not in listed]:
+        log.warning(f"{file} has no label for {name_some(unlabelled)}, so they are left out.")
+    _warn_of_missing([name for name in listed if name not in videos], file)
+    for name, (method, source) in listed.items():
+        if name in videos:
+            yield Entry(f"{method}/{name}", videos[name], method, source, split)
+
+
+def scan_folders(root: Path, kind: Kind) -> list[Entry]:
+    """`real/`, and `fake/` or a folder for each method; or those in `train/`, `val/`, `test/`."""
+    parts = {split: part for split in SPLITS if (part := find_entry(root, split)) and part.is_dir()}
+    if parts and not find_entry(root, REAL):
+        return [e for split, part in parts.items() for e in _class_folders(part, kind, split)]
+    return _class_folders(root, kind, None)
+
+
+def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
+    found = {}
+    for folder in _folders(root):
+        top = folder.name.lower()
+        for name, path in _nested_videos(folder, kind).items() if top != "masks" else ():
+            method = REAL if top in labels.REAL_NAMES else folder.name
+            if top == FAKE:
+                method = name.partition("/")[0] if "/" in name else FAKE
+            found[f"{folder.name}/{name}"] = path, method
+
+    masks = _nested_videos(root / "masks", "videos") if (root / "masks").is_dir() else {}
+    real = {name.rpartition("/")[2] for name, (_, method) in found.items() if method == REAL}
+    entries = []
+    for name, (path, method) in found.items():
+        words = name.rpartition("/")[2].split("_")  # a fake ann_bob is taken to be made from ann
+        starts = ("_".join(words[:count]) for count in range(len(words), 0, -1))
+        source = next((start for start in starts if start in real), name)
+        mask = masks.get(name.partition("/")[2]) if method != REAL else None
+        entries.append(
+            Entry(f"{split}/{name}" if split else name, path, method, source, split, mask)
+        )
+    return entries
+
+
+def _nested_videos(folder: Path, kind: Kind) -> dict[str, Path]:
+    """Video files, or folders of crops, at any depth. A crop at the top is a video of one frame."""
+    if kind == "crops":
+        files = walk_files(folder, IMAGE_SUFFIXES)
+        names = dict.fromkeys(file.rpartition("/")[0] or file for file in files)
+        return {name: folder / name for name in names}
+    videos: dict[str, Path] = {}
+    for file in walk_files(folder, VIDEO_SUFFIXES):
+        if (other := videos.setdefault(file.rpartition(".")[0], folder / file)) != folder / file:
+            raise UserError(f"{other} and {folder / file} would share their crops. Rename one.")
+    return videos
+
+
+def _videos_in(folder: Path, kind: Kind) -> dict[str, Path]:
+    """By name: the videos in `folder` or its `videos/`, or the folders of crops in `frames/`."""
+    if kind == "crops":
+        return {video.name: video for video in _folders(folder / "frames")}
+    folder = find_entry(folder, "videos") or folder
+    found = _nested_videos(folder, kind) if folder.is_dir() else {}
+    return {name: path for name, path in found.items() if "/" not in name}
+
+
+def _folders(root: Path) -> list[Path]:
+    return [root / name for name in subfolders(root)] if root.is_dir() else []
+
+
+def _warn_of_missing(names: list[str], file: Path) -> None:
+    if names:
+        log.warning(f"{len(names):,} videos that {file} lists are missing: {name_some(names)}.")

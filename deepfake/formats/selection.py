@@ -1,0 +1,123 @@
+"""From a path and the options that select data, to the videos that a script uses."""
+
+import dataclasses
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.errors import name_some, require
+from common.files import walk_files
+from common.formats.images import IMAGE_SUFFIXES
+from common.logs import log
+
+from . import labels, layouts, manifest
+from .catalogue import SPLITS, Catalogue, Entry
+
+
+@dataclass(frozen=True, kw_only=True)
+class Selection:
+    split: str | None = None
+    usual_split: str = "all"
+    """The part to use where none is asked for and the data has parts."""
+    split_option: str = "--split"
+    split_files: Path | None = None
+    compression: str | None = None
+    methods: tuple[str, ...] = ()
+    image_root: Path | None = None
+
+    def open_videos(self, path: Path) -> Catalogue:
+        found = layouts.scan(path, "videos", self.compression)
+        require(
+            found.entries,
+            f"{path} holds no videos in a known layout. Put them into real/ and fake/, or give "
+            "the top folder of FaceForensics++, Celeb-DF, DFDC or DeeperForensics.",
+        )
+        return self._choose(found)
+
+    def open_crops(self, path: Path) -> Catalogue:
+        """The chosen videos that have crops, of both classes. The others are named."""
+        chosen = self._choose(self._scan_crops(path))
+        absent = tuple(entry for entry in chosen.entries if not _has_crops(entry.path))
+        if absent:
+            hint = f" {path / 'skipped.txt'} says why, or prepare.py did not finish."
+            log.warning(
+                f"{len(absent):,} video(s) of {chosen} have no crops and are left out: "
+                f"{name_some([entry.name for entry in absent])}.{hint if chosen.crops else ''}"
+            )
+        left_out = set(absent)
+        chosen = chosen.with_entries(
+            [e for e in chosen.entries if e not in left_out], absent=absent
+        )
+        chosen.require_both_classes()
+        return chosen
+
+    def _scan_crops(self, path: Path) -> Catalogue:
+        if path.is_file():
+            root = self.image_root or path.parent
+            rows = labels.read_folder_list(path, root)
+            found = Catalogue(path, [Entry(at, root / at, method, at) for at, method in rows])
+            return _with_settings_of(root, found)
+        if (path / manifest.FILE).exists():
+            found = manifest.read_manifest(path)
+            require(
+                not (self.compression and found.compression)
+                or found.compression == self.compression,
+                f"{path} was prepared from {found.compression} videos, not {self.compression}. "
+                f"Run prepare.py with --compression {self.compression} and another --out.",
+            )
+            return found
+        found = layouts.scan(path, "crops", self.compression)
+        require(
+            found.entries,
+            f"{path} holds no face crops. Give a folder with real/VIDEO/*.jpg and "
+            "fake/VIDEO/*.jpg, which prepare.py makes from videos.",
+        )
+        return _with_settings_of(path.absolute().parent, found)
+
+    def _choose(self, found: Catalogue) -> Catalogue:
+        repeated = [name for name, n in Counter(e.name for e in found.entries).items() if n > 1]
+        require(not repeated, f"{found} holds {name_some(repeated)} twice. Remove one copy.")
+        split = self.split or self.usual_split
+        require(
+            split in (*SPLITS, "all"),
+            f"{self.split_option} is train, val, test or all, not {split}. "
+            "The folder of FaceForensics++'s split files is given as --split-files.",
+        )
+        if found.layout in (layouts.FFPP, layouts.DEEPER):
+            found = self._with_ffpp_splits(found, needed=split != "all")
+        elif found.layout != layouts.CELEB_DF and len({e.split for e in found.entries}) == 1:
+            split = self.split or "all"
+        if split != "all":
+            found = found.only_split(split, self.split_option)
+        return found.only_methods(self.methods)
+
+    def _with_ffpp_splits(self, found: Catalogue, needed: bool) -> Catalogue:
+        places = [self.split_files] if self.split_files else [found.root / "splits", found.root]
+        splits = next(filter(None, map(labels.read_ffpp_splits, places)), None)
+        if splits is None:
+            require(
+                not self.split_files and (not needed or any(e.split for e in found.entries)),
+                f"{places[0]} has none of FaceForensics++'s train.json, val.json and test.json. "
+                f"Pass their folder as --split-files, or use {self.split_option} all.",
+            )
+            return found
+
+        def split_of(entry: Entry) -> str | None:
+            is_ffpp = found.layout == layouts.FFPP
+            return splits.get(entry.name.rpartition("/")[2] if is_ffpp else entry.source)
+
+        return found.with_entries(
+            [dataclasses.replace(e, split=split_of(e)) for e in found.entries]
+        )
+
+
+def _with_settings_of(folder: Path, part: Catalogue) -> Catalogue:
+    """A list or a subfolder of what prepare.py made was cropped as the whole was."""
+    if not (folder / manifest.FILE).exists():
+        return part
+    whole = manifest.read_manifest(folder)
+    return dataclasses.replace(part, crops=whole.crops, compression=whole.compression)
+
+
+def _has_crops(path: Path) -> bool:
+    return any(walk_files(path, IMAGE_SUFFIXES)) if path.is_dir() else path.exists()

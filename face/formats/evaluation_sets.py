@@ -1,0 +1,52 @@
+"""Recognising an evaluation set from its path."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from common.errors import require
+from common.files import find_entry
+from common.formats.images import IMAGE_SUFFIXES
+from common.formats.text import read_lines
+from common.logs import log
+from common.results import name_sets
+
+from ..dataset import open_people
+from ..metrics import EvaluationSet
+from .ijb import TemplateSet, is_ijb
+from .pairs import PairSet, pairs_from_bin, pairs_from_people, pairs_from_text
+
+
+def open_evaluation_sets(
+    paths: Sequence[Path], image_root: Path | None = None, allow_missing: bool = False
+) -> dict[str, EvaluationSet]:
+    """Open `.bin` files, pair lists, IJB folders, or any training format to draw pairs from."""
+    sets: dict[str, EvaluationSet] = {}
+    for name, path in name_sets(paths).items():
+        require(path.exists(), f"No file or folder {path}. Check the path.")
+        if path.is_dir() and is_ijb(path):
+            sets[name] = TemplateSet(path)
+        else:
+            sets[name] = pairs = _open_pairs(path, image_root, allow_missing)
+            pairs.faces.warn_if_unaligned()
+            if pairs.same.all() or not pairs.same.any():
+                log.warning(f"{path} has pairs of one kind only, so it has no AUC and no TAR.")
+    return sets
+
+
+def _open_pairs(path: Path, image_root: Path | None, allow_missing: bool) -> PairSet:
+    if path.is_dir():
+        if listed := find_entry(path, "pairs.txt") or find_entry(path, "pairs.csv"):
+            return pairs_from_text(listed, image_root or path, allow_missing)
+    elif path.suffix.lower() == ".bin":
+        return pairs_from_bin(path)
+    elif path.suffix.lower() not in (".rec", ".idx", *IMAGE_SUFFIXES) and not _names_images(path):
+        return pairs_from_text(path, image_root or path.parent, allow_missing)
+    pairs = pairs_from_people(open_people(path, image_root), str(path))
+    log.info(f"{path} has no pairs.txt, so {len(pairs.same):,} pairs are drawn from its people.")
+    return pairs
+
+
+def _names_images(path: Path) -> bool:
+    """A list of `path label` lines does; a list of pairs names people."""
+    head = " ".join(line.lower() for (_, line), _ in zip(read_lines(path), range(10), strict=False))
+    return any(suffix in head for suffix in IMAGE_SUFFIXES)

@@ -1,0 +1,138 @@
+"""Sets of face pairs: from LFW's `pairs.txt`, from a `.bin` file, or drawn from people."""
+
+import functools
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import UserError, require
+from common.files import find_entry, walk_files
+from common.formats.images import IMAGE_SUFFIXES
+from common.formats.text import read_rows, whole_number
+from common.logs import log
+from common.results import Metrics
+from common.seeds import Stream, generator
+
+from ..dataset import People
+from ..metrics import Comparisons, cross_validate, pair_cosines
+from ..model import Embedder, unit_length
+from .bin_file import read_bin
+from .faces import EncodedFaces, FaceFiles, Faces, SomeFaces
+
+_MOST_DRAWN_OF_EACH_KIND = 3000  # as in LFW
+
+
+@dataclass(frozen=True)
+class PairSet:
+    faces: Faces
+    pairs: np.ndarray
+    """(N, 2) positions in `faces`."""
+    same: np.ndarray
+
+    def evaluate(self, embed: Embedder) -> tuple[Metrics, Comparisons]:
+        vectors, readable = embed(self.faces)
+        kept = readable[self.pairs].all(1)
+        require(kept.any(), "No pair has two readable images. Check the files that the log names.")
+        pairs, same = self.pairs[kept], self.same[kept]
+        result = Comparisons(self.faces, pairs, same, pair_cosines(unit_length(vectors), pairs))
+        accuracies, thresholds = cross_validate(2 - 2 * result.cosines, same)
+        metrics = {
+            "accuracy": float(accuracies.mean()),
+            "accuracy_std": float(accuracies.std()),
+            "threshold": float(thresholds.mean()),
+            **result.roc_metrics(finest=3),
+            "loss": result.loss(),
+            "count": len(pairs),
+        }
+        return metrics | ({} if kept.all() else {"skipped": int((~kept).sum())}), result
+
+
+def pairs_from_bin(path: Path) -> PairSet:
+    images, same = read_bin(path)
+    return PairSet(EncodedFaces(path, images), np.arange(len(images)).reshape(-1, 2), same)
+
+
+def pairs_from_text(path: Path, root: Path, allow_missing: bool = False) -> PairSet:
+    """Read rows of `name i j` or `name i other j`. An image is `root/name/name_000i.jpg`."""
+
+    @functools.cache
+    def photos(person: str) -> dict[str, str]:
+        folder = find_entry(root, person)
+        files = walk_files(folder, IMAGE_SUFFIXES) if folder and folder.is_dir() else []
+        return {Path(file).stem.lower(): f"{(folder or root).name}/{file}" for file in files}
+
+    files: dict[str, int] = {}
+    pairs: list[list[int]] = []
+    same, announced = [], None
+    for line, fields in read_rows(path):
+        numbers = [whole_number(field) for field in fields]
+        if not pairs and announced is None and len(fields) <= 2 and None not in numbers:
+            announced = 2 * int(np.prod(np.array(numbers, float)))
+            continue
+        both = _parse_pair(fields, f"{path}, line {line}")
+        positions = []
+        for person, number in both:
+            stem = f"{person}_{number:04d}"
+            file = photos(person).get(stem.lower())
+            require(
+                file or allow_missing,
+                f"{path}, line {line}: no image {person}/{stem}.jpg in {root}. Pass the folder "
+                "that holds the people's folders as --image-root, or add --skip-unreadable.",
+            )
+            positions.append(files.setdefault(file or f"{person}/{stem}.jpg", len(files)))
+        pairs.append(positions)
+        same.append(both[0][0].lower() == both[1][0].lower())
+
+    require(pairs, f"{path} lists no pairs. Write rows of `name 1 2` or `name 1 other 2`.")
+    if announced not in (None, len(pairs), 2 * len(pairs)):
+        log.warning(f"{path} announces {announced:,} pairs but lists {len(pairs):,}. Is it whole?")
+    return PairSet(FaceFiles(root, list(files)), np.array(pairs), np.array(same))
+
+
+def _parse_pair(fields: list[str], where: str) -> list[tuple[str, int]]:
+    # Where spaces separate the fields, a name with spaces arrives as several words.
+    joined: list[str] = []
+    for is_word, group in itertools.groupby(
+        filter(None, fields), lambda f: whole_number(f) is None
+    ):
+        run = list(group)
+        joined += [" ".join(run)] if is_word else run
+    if len(joined) == 3:
+        joined.insert(2, joined[0])
+    if len(joined) == 4:
+        first, second = whole_number(joined[1]), whole_number(joined[3])
+        if first is not None and second is not None:
+            return [(joined[0], first), (joined[2], second)]
+    raise UserError(
+        f"{where}: cannot read `{' '.join(fields)[:120]}`. Write `name 1 2` for two photos of one "
+        "person, or `name 1 other 2` for two people."
+    )
+
+
+def pairs_from_people(people: People, source: str) -> PairSet:
+    """Draw as many same as different pairs, alternating, and the same ones every time."""
+    counts = np.bincount(people.labels)
+    require(
+        len(counts) >= 2 and counts.max() >= 2,
+        f"{source} gives no pairs to verify. It needs two people, one of them with two photos.",
+    )
+    rng, draws = generator(0, Stream.SPLIT, 1), 10 * _MOST_DRAWN_OF_EACH_KIND
+    by_person = np.argsort(people.labels, kind="stable")
+    person, starts = people.labels[by_person], np.cumsum(counts) - counts
+
+    first = rng.choice(np.flatnonzero(counts[person] > 1), draws)
+    size, start = counts[person[first]], starts[person[first]]
+    same = np.stack([first, start + (first - start + rng.integers(1, size)) % size], 1)
+    first = rng.integers(len(person), size=draws)
+    size, start = counts[person[first]], starts[person[first]]
+    different = np.stack([first, (start + rng.integers(size, len(person))) % len(person)], 1)
+
+    kinds = [rng.permutation(np.unique(np.sort(kind, 1), axis=0)) for kind in (same, different)]
+    each = min(_MOST_DRAWN_OF_EACH_KIND, *map(len, kinds))
+    drawn = by_person[np.stack([kind[:each] for kind in kinds], 1)]
+    used, pairs = np.unique(drawn, return_inverse=True)
+    return PairSet(
+        SomeFaces(people.faces, used), pairs.reshape(-1, 2), np.tile([True, False], each)
+    )

@@ -1,0 +1,96 @@
+"""The authors' checkpoints: their key names, and which network a set of keys describes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from common.checkpoint import bare_state, rename_keys
+from common.errors import require
+
+from ..backbones import IR_UNITS, IRESNET_UNITS, RESNET_UNITS
+
+_IR = (
+    (r"^input_layer\.0", "stem.conv"),
+    (r"^input_layer\.1", "stem.norm"),
+    (r"^input_layer\.2", "stem.prelu"),
+    (r"shortcut_layer\.0", "shortcut.conv"),
+    (r"shortcut_layer\.1", "shortcut.norm"),
+    (r"res_layer\.0", "branch.norm1"),
+    (r"res_layer\.1", "branch.conv1"),
+    (r"res_layer\.2", "branch.prelu"),
+    (r"res_layer\.3", "branch.conv2"),
+    (r"res_layer\.4", "branch.norm2"),
+    (r"res_layer\.5\.fc1", "branch.excite.reduce"),
+    (r"res_layer\.5\.fc2", "branch.excite.expand"),
+    (r"^output_layer\.0", "output.norm"),
+    (r"^output_layer\.3", "output.linear"),
+    (r"^output_layer\.4", "output.embedding_norm"),
+)
+_RESNET = (
+    (r"^(?=conv1|bn1|layer)", "body."),
+    (r"^bn_o1", "output.norm"),
+    (r"^fc", "output.linear"),
+    (r"^bn_o2", "output.embedding_norm"),
+)
+_MOBILE_BOTTLENECKS = (
+    *("conv_23", *(f"conv_3.model.{unit}" for unit in range(4))),
+    *("conv_34", *(f"conv_4.model.{unit}" for unit in range(6))),
+    *("conv_45", *(f"conv_5.model.{unit}" for unit in range(2))),
+)
+_MOBILE = (
+    *((rf"^{name}\.", f"body.{number}.") for number, name in enumerate(_MOBILE_BOTTLENECKS)),
+    (r"(?<=\d)\.conv\.(?=conv|bn|prelu)", ".expand."),
+    (r"\.conv_dw\.", ".depthwise."),
+    (r"^conv1", "stem"),
+    (r"^conv2_dw", "depthwise"),
+    (r"^conv_6_sep", "widen"),
+    (r"^output_layer\.conv_6_dw", "output.pool"),
+    (r"^output_layer\.bn", "output.embedding_norm"),
+    (r"^output_layer", "output"),
+    (r"\.bn\.", ".norm."),
+)
+# A key that only one family has, and that family's renaming.
+_FAMILIES = {"input_layer.0.weight": _IR, "bn_o1.weight": _RESNET, "conv1.conv.weight": _MOBILE}
+
+
+def backbone_state(stored: Any, path: Path) -> dict[str, Tensor]:
+    """A bare state dict under our key names, whether it had the authors' or ours."""
+    require(
+        not (isinstance(stored, Mapping) and "HEAD" in stored),
+        f"{path} is the authors' head file. Give their backbone file, and this as --init-head.",
+    )
+    state = bare_state(stored, path, "state_dict", "state_dict_backbone", "model")
+    rules = next((rules for key, rules in _FAMILIES.items() if key in state), ())
+    return rename_keys(state, rules)
+
+
+def recognise_backbone(state: Mapping[str, Tensor], path: Path) -> tuple[str, int]:
+    """The backbone's name and embedding size, from a state dict with our key names."""
+    if "features.running_mean" in state and "fc.weight" in state:
+        units = sum(key.endswith(".bn3.weight") for key in state)
+        depths = [depth for depth, each in IRESNET_UNITS.items() if sum(each) == units]
+        require(depths, f"{path} holds an iResNet of {units} units. Use r18, 34, 50, 100 or 200.")
+        return f"iresnet_{depths[0]}", len(state["fc.weight"])
+    ir_units = sum(key.endswith("branch.conv1.weight") for key in state)
+    resnet_units = sum(key.endswith("conv3.weight") for key in state)
+    family = "ir_se" if "body.0.branch.excite.reduce.weight" in state else "ir"
+    names = [f"{family}_{depth}" for depth, units in IR_UNITS.items() if sum(units) == ir_units]
+    names += [f"resnet_{n}" for n, units in RESNET_UNITS.items() if sum(units) == resnet_units]
+    names += ["mobilefacenet"] * ("widen.conv.weight" in state) + ["tiny"] * (ir_units == 4)
+    require(
+        names and "output.linear.weight" in state,
+        f"{path} holds none of the face backbones. Give one of our face checkpoints, "
+        "the authors' IR, IR-SE, ResNet or MobileFaceNet weights, or InsightFace's iResNet.",
+    )
+    return names[0], len(state["output.linear.weight"])
+
+
+def head_state(stored: Any, path: Path) -> dict[str, Tensor]:
+    """The authors' head under our key names. Their kernel has a column for each class."""
+    state = bare_state(stored, path, "HEAD")
+    require(
+        "kernel" in state, f"{path} holds no head. Give the authors' head file, or one of ours."
+    )
+    return {"centres": state["kernel"].T} | ({"margin.t": state["t"]} if "t" in state else {})

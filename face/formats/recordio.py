@@ -1,0 +1,197 @@
+"""InsightFace's packed data sets: `train.rec` with its `train.idx`, in MXNet's RecordIO format."""
+
+import itertools
+import os
+import struct
+import weakref
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from common.distributed import gather_objects, share_of
+from common.errors import UnreadableSample, UserError, require
+from common.files import atomic_write, write_text
+from common.formats.text import read_integer_table
+from common.progress import progress_bar
+
+from .faces import SIZE, Faces
+
+MAGIC = struct.pack("<I", 0xCED7230A)
+_FRAME = struct.Struct("<4sI")  # the magic; a 3-bit part flag above a 29-bit length
+_HEADER = struct.Struct("<IfQQ")  # the number of array labels, the scalar label, two ids
+_WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
+_EXACT_IN_FLOAT32 = 2**24
+
+
+class Record(NamedTuple):
+    labels: tuple[float, ...]
+    has_label_array: bool
+    image: bytes
+    end: int
+    """The offset at which the next record starts."""
+
+
+class RecordFaces(Faces):
+    """The images in a RecordIO file, with the label of each in `stored_labels`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, index_path = path, path.with_suffix(".idx")
+        require(path.is_file(), f"No file {path}. Check the path.")
+        require(index_path.is_file(), f"{path} needs its index, {index_path}. Put it there.")
+        self._descriptor: int | None = None
+        self._size = path.stat().st_size
+        table = read_integer_table(index_path, ("key", "offset"))
+        keys, offsets = table[np.argsort(table[:, 0], kind="stable")].T
+        del table
+        require(np.diff(keys).all(), f"{index_path} lists a key twice. Download it again.")
+        try:
+            require(
+                self._read(offsets.max()).end >= self._size,
+                f"{index_path} stops before the end of {path}. Copy or download it again.",
+            )
+            self._find_images(keys, offsets)
+        except UnreadableSample as error:
+            raise UserError(f"{error} Copy or download it and {index_path.name} again.") from None
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    def name(self, index: int) -> str:
+        return f"{self.path} (record at byte {self._offsets[index]})"
+
+    def source(self, index: int) -> bytes:
+        record = self._read(self._offsets[index])
+        if record.labels[0] != self.stored_labels[index]:
+            raise UnreadableSample(f"{self.name(index)} has a damaged label.")
+        return record.image
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_descriptor": None}
+
+    def _find_images(self, keys: np.ndarray, offsets: np.ndarray) -> None:
+        people = np.empty(0, np.int64)
+        if keys[0] == 0 and (header := self._read(offsets[0])).has_label_array:
+            is_image = (keys >= 1) & (keys < header.labels[0])
+            require(
+                is_image.sum() >= header.labels[0] - 1 or header.labels[0] > _EXACT_IN_FLOAT32,
+                f"{self.path.with_suffix('.idx')} lacks some of the images that {self.path.name} "
+                "announces. Copy or download it again.",
+            )
+            offsets, people = offsets[is_image], offsets[keys >= header.labels[0]]
+            if len(people) and not self._read(people[0]).has_label_array:
+                raise UnreadableSample(f"{self.path} holds more images than its record 0 says.")
+        require(len(offsets), f"{self.path} holds no images. Give another data set.")
+        self._offsets = np.ascontiguousarray(offsets)
+        labels = self._labels_by_person(people)
+        self.stored_labels = self._labels_by_image() if labels is None else labels
+
+    def _labels_by_person(self, people: np.ndarray) -> np.ndarray | None:
+        """Labels from the records that give each person's range of keys, if these are in order.
+
+        That takes three reads a person instead of one an image. `source` checks each label.
+        """
+        ranges = [self._read(offset).labels for offset in people]
+        bounds = [1.0, *(each[-1] for each in ranges)]
+        if ranges != list(itertools.pairwise(bounds)) or bounds[-1] != len(self) + 1:
+            return None
+        starts = np.array(bounds) - 1
+        counts = np.diff(starts)
+        if not ((counts >= 0) & (counts % 1 == 0)).all():
+            return None
+        firsts, counts = starts[:-1][counts > 0].astype(int), counts[counts > 0].astype(int)
+        labels = self._labels_at(self._offsets[firsts])
+        if (labels < 0).any() or (
+            labels != self._labels_at(self._offsets[firsts + counts - 1])
+        ).any():
+            return None
+        return np.repeat(labels, counts)
+
+    def _labels_by_image(self) -> np.ndarray:
+        mine = share_of(len(self))
+        offsets = progress_bar(self._offsets[mine.start : mine.stop], desc="Reading labels")
+        labels = np.concatenate(gather_objects(self._labels_at(offsets)))
+        require(
+            labels.max() >= 0 and (labels < 0).mean() <= 0.01 + 1 / len(labels),
+            f"{self.name(int(labels.argmin()))} and {(labels < 0).sum() - 1:,} more have no "
+            "readable label. Copy or download the file again.",
+        )
+        # A damaged record gets any label: reading it fails later, where it is counted and named.
+        return np.where(labels < 0, labels.max(), labels)
+
+    def _labels_at(self, offsets: Iterable[int]) -> np.ndarray:
+        def label(offset: int) -> int:
+            try:
+                value = self._read(offset).labels[0]
+            except UnreadableSample:
+                return -1
+            return int(value) if 0 <= value < 2**31 and value.is_integer() else -1
+
+        return np.fromiter(map(label, offsets), np.int32)
+
+    def _read(self, offset: int) -> Record:
+        damaged = f"{self.path} is truncated or damaged in the record at byte {offset}."
+        parts: list[bytes] = []
+        position, flag = int(offset), _MIDDLE
+        while flag not in (_WHOLE, _LAST):
+            magic, word = _FRAME.unpack(self._bytes(position, _FRAME.size, damaged))
+            flag, length = divmod(word, 1 << 29)
+            if magic != MAGIC or flag not in ((_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)):
+                raise UnreadableSample(damaged)
+            parts.append(self._bytes(position + _FRAME.size, length, damaged))
+            position += _FRAME.size + length + -length % 4
+        payload = MAGIC.join(parts)
+        try:
+            count, label, _, _ = _HEADER.unpack_from(payload)
+            labels = struct.unpack_from(f"<{count}f", payload, _HEADER.size) or (label,)
+        except struct.error:
+            raise UnreadableSample(damaged) from None
+        return Record(labels, count > 0, payload[_HEADER.size + 4 * count :], position)
+
+    def _bytes(self, offset: int, length: int, damaged: str) -> bytes:
+        if not 0 <= offset <= self._size - length:
+            raise UnreadableSample(damaged)
+        if self._descriptor is None:
+            self._descriptor = os.open(self.path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
+        # pread has no file position, so forked workers can share the descriptor.
+        return os.pread(self._descriptor, length, offset)
+
+
+def write_recordio(folder: Path, people: Iterable[Iterable[bytes]]) -> int:
+    """Pack each person's encoded images as InsightFace does. Returns the number of images."""
+    offsets: dict[int, int] = {}
+    bounds = [1]
+    with atomic_write(folder / "train.rec") as file:
+        for label, images in enumerate(people):
+            for key, image in enumerate(images, bounds[-1]):
+                offsets[key] = _write(file, _HEADER.pack(0, label, key, 0) + image)
+            bounds.append(len(offsets) + 1)
+        end, count = bounds[-1], len(bounds) - 1
+        # Keys are stored as float32. Past its range, the layout without these records is used.
+        if end + count <= _EXACT_IN_FLOAT32:
+            ranges = [(end, end + count), *itertools.pairwise(bounds)]
+            for key, span in zip([0, *range(end, end + count)], ranges, strict=True):
+                offsets[key] = _write(file, _HEADER.pack(2, 0, key, 0) + struct.pack("<2f", *span))
+        # An earlier train.rec goes first, so that it is never seen with the new index.
+        (folder / "train.rec").unlink(missing_ok=True)
+        write_text(folder / "train.idx", "".join(f"{k}\t{at}\n" for k, at in offsets.items()))
+        write_text(folder / "property", f"{count},{SIZE},{SIZE}")
+    return end - 1
+
+
+def _write(file: BinaryIO, payload: bytes) -> int:
+    offset, parts = file.tell(), list(_split_at_magic(payload))
+    flags = [_WHOLE] if len(parts) == 1 else [_FIRST, *[_MIDDLE] * (len(parts) - 2), _LAST]
+    for flag, part in zip(flags, parts, strict=True):
+        file.write(_FRAME.pack(MAGIC, flag << 29 | len(part)) + part + bytes(-len(part) % 4))
+    return offset
+
+
+def _split_at_magic(payload: bytes) -> Iterator[bytes]:
+    words, start = np.frombuffer(payload, "S4", count=len(payload) // 4), 0
+    for word in np.flatnonzero(words == MAGIC).tolist():
+        yield payload[start : 4 * word]
+        start = 4 * word + 4
+    yield payload[start:]

@@ -1,0 +1,119 @@
+"""From transcribed scans to training samples: pages, regions or lines."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from common.distributed import gather_objects, share_of
+from common.errors import UnreadableSample, name_some, require
+from common.files import UniqueNames, walk_files
+from common.formats.images import IMAGE_SUFFIXES, Mode
+from common.formats.text import is_comment, read_lines
+from common.progress import progress_bar
+
+from .documents import Document, Part
+from .scans import Scan, find_scan, read_document
+from .transcripts import clean
+
+Unit = Literal["pages", "regions", "lines"]
+
+
+class Source(NamedTuple):
+    xml_file: Path
+    image: Path
+    name: str
+    """What the names of its samples start with."""
+
+
+class Piece(NamedTuple):
+    name: str
+    pixels: np.ndarray
+    text: str
+
+
+def find_xml_files(data: Path, only: Path | None) -> list[Path]:
+    files = [data / name for name in walk_files(data, (".xml",))] if data.is_dir() else [data]
+    require(files, f"{data} holds no .xml files. Give a folder of PAGE, ALTO or IAM files.")
+    if only is None:
+        return files
+    endings = "|".join(map(re.escape, (".xml", *IMAGE_SUFFIXES)))
+    wanted = {
+        re.sub(rf"^.*[/\\]|(?:{endings})$", "", line.strip(' \t,;|"').lower()): None
+        for _, line in read_lines(only)
+        if not is_comment(line)
+    }
+    require(wanted, f"{only} lists no pages. Write one page's name on each line.")
+    present = {file.stem.lower() for file in files}
+    missing = [name for name in wanted if name not in present]
+    require(
+        not missing,
+        f"{only} lists pages that {data} lacks: {name_some(missing)}. Write just one page's name "
+        "on each line, such as a01-000u.",
+    )
+    return [file for file in files if file.stem.lower() in wanted]
+
+
+def match_images(
+    xml_files: list[Path], image_root: Path | None, skip_unreadable: bool, skipped: list[str]
+) -> list[Source]:
+    """Each image once, with the first XML file that describes it. Every rank must call it."""
+    mine: list[Path | str] = []
+    for index in progress_bar(share_of(len(xml_files)), unit="file"):
+        try:
+            document = read_document(xml_files[index])
+            other = f"{xml_files[index]} is not a PAGE, ALTO or IAM file."
+            mine.append(find_scan(document, image_root).resolve() if document else other)
+        except UnreadableSample as error:
+            require(skip_unreadable, f"{error} To go on without it, pass --skip-unreadable.")
+            mine.append(str(error))
+
+    sources: dict[Path, Source] = {}
+    unique = UniqueNames()
+    found = [each for theirs in gather_objects(mine) for each in theirs]
+    for xml_file, image in zip(xml_files, found, strict=True):
+        if isinstance(image, str):
+            skipped.append(image)
+        elif image in sources:
+            skipped.append(f"{xml_file} describes the same image as {sources[image].xml_file}.")
+        else:  # two volumes may both have a page 0001
+            sources[image] = Source(xml_file, image, unique(xml_file.stem))
+    return list(sources.values())
+
+
+def cut_pieces(source: Source, unit: Unit, mode: Mode, skipped: list[str]) -> Iterator[Piece]:
+    """A page's samples in reading order. What cannot be one is named in `skipped`."""
+    document = read_document(source[0])
+    assert document is not None
+    scan = Scan.open(document, source.image, mode)
+    if unit == "pages" and document.kind != "iam":  # an IAM form also shows its text in print
+        texts = [_text(region, document, skipped) for region in document.regions]
+        if text := "\n".join(filter(None, texts)):
+            yield Piece(source.name, scan.pixels, text)
+        else:
+            skipped.append(f"{document.path} has no text.")
+        return
+
+    parts = document.lines if unit == "lines" else document.regions
+    if not parts:
+        skipped.append(f"{document.path} has no {unit}.")
+    digits = max(2, len(str(len(parts) - 1)))
+    for number, part in enumerate(parts):
+        text = clean(part.text) if unit == "lines" else _text(part, document, skipped)
+        if flaw := scan.flaw(part) or (not text and "has no text"):
+            skipped.append(f"{document.path}: {unit[:-1]} {part.id or number} {flaw}.")
+        else:
+            name = source.name if unit == "pages" else f"{source.name}-{number:0{digits}d}"
+            yield Piece(name, scan.cut(part), text)
+
+
+def _text(region: Part, document: Document, skipped: list[str]) -> str:
+    texts = [clean(line.text) for line in region.lines]
+    if not any(texts) and (own := clean(region.text, keep_line_breaks=True)):
+        return own
+    for number, (line, text) in enumerate(zip(region.lines, texts, strict=True)):
+        if not text:
+            skipped.append(f"{document.path}: line {line.id or number} has no text.")
+    return "\n".join(filter(None, texts))

@@ -1,0 +1,85 @@
+"""A page as its XML file describes it: regions and lines, with their outlines and texts."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+_FARTHEST = 1e7
+
+
+@dataclass(frozen=True)
+class Part:
+    """A region, or a line in one."""
+
+    id: str
+    outline: np.ndarray
+    """(N, 2) points of x and y. Empty if the file gives none that can be read."""
+    text: str
+    """A region's own text counts only if none of its lines has any."""
+    element: Element
+    lines: list["Part"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Document:
+    path: Path
+    kind: Literal["page", "alto", "iam"]
+    root: Element
+    image_name: str
+    size: tuple[float, float] | None
+    """The width and height that the outlines refer to; None for the image's own."""
+    regions: list[Part]
+    """In reading order."""
+
+    @property
+    def lines(self) -> list[Part]:
+        return [line for region in self.regions for line in region.lines]
+
+
+def number(text: str | None) -> float | None:
+    try:
+        value = float(text or "")
+    except ValueError:
+        return None
+    return value if math.isfinite(value) and abs(value) < _FARTHEST else None
+
+
+def polygon(coordinates: Iterable[str | None]) -> np.ndarray:
+    """Points from x, y, x, y, ...; none if any of them is not a number."""
+    values = [number(text) for text in coordinates]
+    return np.array([] if None in values or len(values) % 2 else values, float).reshape(-1, 2)
+
+
+def box(element: Element, *names: str) -> np.ndarray:
+    """The rectangle whose left, top, width and height are the attributes `names`."""
+    corner_and_size = polygon(map(element.get, names))
+    if not len(corner_and_size):
+        return corner_and_size
+    return box_around(corner_and_size.cumsum(0))
+
+
+def box_around(*outlines: np.ndarray, margin: float = 0) -> np.ndarray:
+    points = np.concatenate([np.empty((0, 2)), *outlines])
+    if not len(points):
+        return points
+    (left, top), (right, bottom) = points.min(0) - margin, points.max(0) + margin
+    return np.array([(left, top), (right, top), (right, bottom), (left, bottom)])
+
+
+def page_size(page: Element, width: str, height: str) -> tuple[float, float] | None:
+    across, down = number(page.get(width)) or 0, number(page.get(height)) or 0
+    return (across, down) if min(across, down) >= 1 else None
+
+
+def in_reading_order(regions: list[Element], ordered_ids: list[str], key: str) -> list[Element]:
+    """Sort by `ordered_ids`. A region outside that list follows the one before it in the file."""
+    place_of = {name: place for place, name in enumerate(ordered_ids)}
+    places, place = {}, -1
+    for region in regions:
+        places[region] = place = place_of.get(region.get(key, ""), place)
+    return sorted(regions, key=places.__getitem__)

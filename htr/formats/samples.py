@@ -1,0 +1,110 @@
+"""Finding images and the transcripts beside them, in a folder or a list."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from common.errors import UserError, require
+from common.files import find_entry, walk_files
+from common.formats.images import IMAGE_SUFFIXES
+from common.formats.text import is_comment, read_lines
+from common.logs import log
+from common.seeds import held_out
+
+from .transcripts import read_transcript
+
+_ENDINGS = "|".join(map(re.escape, IMAGE_SUFFIXES))
+_NAMES_IMAGE = re.compile(rf"(?:{_ENDINGS})\b", re.IGNORECASE)
+_MOST_TITLE_LINES = 3
+
+
+class Sample(NamedTuple):
+    image: Path
+    text: str
+
+
+def open_samples(
+    path: Path,
+    image_root: Path | None = None,
+    keep_line_breaks: bool = False,
+    skip_unreadable: bool = False,
+) -> list[Sample]:
+    samples = []
+    for image in find_images(path, image_root):
+        try:
+            transcript = _find_transcript(image)
+            samples.append(Sample(image, read_transcript(transcript, keep_line_breaks)))
+        except UserError as error:
+            require(skip_unreadable, f"{error} To go on without it, pass --skip-unreadable.")
+            log.warning(f"{error} It is skipped.")
+    require(samples, f"No image of {path} has a usable transcript. The log says why.")
+    return samples
+
+
+def find_images(path: Path, image_root: Path | None = None) -> list[Path]:
+    require(path.exists(), f"No file or folder {path}. Check the path.")
+    if path.is_dir():
+        images = [path / name for name in walk_files(path, IMAGE_SUFFIXES)]
+        require(images, f"{path} holds no images. Give a folder of images and their .txt files.")
+        return images
+    require(path.suffix.lower() != ".xml", f"{path} is XML. Run prepare.py on it first.")
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        return [path]
+    images = [(image_root or path.parent) / name for name in _listed_names(path)]
+    require(images, f"{path} lists no images. Write a path such as lines/0001.png on each line.")
+    require(
+        any(image.exists() for image in images),
+        f"{path} lists files that do not exist, such as {images[0]}. "
+        "Pass the folder that its paths start from as --image-root.",
+    )
+    return images
+
+
+def names_images(path: Path) -> bool:
+    return path.is_dir() or any(_NAMES_IMAGE.search(line) for _, line in read_lines(path))
+
+
+def _listed_names(path: Path) -> Iterator[str]:
+    titles: list[str] | None = []
+    for number, line in read_lines(path):
+        name = line.strip(' \t,;|"')
+        if is_comment(line):
+            continue
+        if titles is not None and len(titles) < _MOST_TITLE_LINES and not _NAMES_IMAGE.search(name):
+            titles.append(name)
+            continue
+        require(
+            name.lower().endswith(IMAGE_SUFFIXES),
+            f"{path}, line {number}: `{line[:120]}` is not an image's path. Write one path, such "
+            "as lines/0001.png, on each line; its text belongs in lines/0001.txt.",
+        )
+        if titles:
+            log.warning(f"{path}: `{' '.join(titles)[:120]}` names no image; taken as a title.")
+        titles = None
+        yield name.replace("\\", "/")
+
+
+def _find_transcript(image: Path) -> Path:
+    names = [f"{image.stem}.gt.txt", f"{image.stem}.txt"]
+    for name in [*names, f"{image.stem}.TXT"]:
+        if image.with_name(name).is_file():
+            return image.with_name(name)
+    require(image.exists(), f"{image} does not exist. Restore it, or remove its entry.")
+    for name in names:  # the slow search for another letter case
+        if found := find_entry(image.parent, name):
+            return found
+    raise UserError(f"{image} has no transcript. Write {names[1]} beside it.")
+
+
+def split_by_page(samples: Sequence[Sample], fraction: float) -> tuple[list[Sample], list[Sample]]:
+    """Those to train on, and those of a share of the pages. `NAME-07.png` is on the page NAME."""
+    pages = [re.sub(r"[-_]\d+$", "", str(sample.image.with_suffix(""))) for sample in samples]
+    if len(set(pages)) * fraction < 0.5:  # the names do not tell enough pages apart
+        pages = [str(sample.image) for sample in samples]
+        log.info("The files' names show too few pages, so single images are kept back.")
+    names = sorted(set(pages))
+    held = dict(zip(names, held_out(len(names), fraction), strict=True))
+    training = [sample for sample, page in zip(samples, pages, strict=True) if not held[page]]
+    require(training, f"--val-fraction {fraction} leaves nothing to train on. Lower it.")
+    return training, [sample for sample, page in zip(samples, pages, strict=True) if held[page]]

@@ -1,0 +1,33 @@
+"""Transcripts in one spelling, whichever way they were typed and saved."""
+
+import re
+import unicodedata
+from pathlib import Path
+
+from common.errors import require
+from common.formats.text import read_text
+
+# Control characters, byte order marks and direction marks: nothing on a page shows them.
+_INVISIBLE = re.compile("[\x00-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\u200b\u200e\u200f\ufeff]")
+
+
+def clean(text: str, keep_line_breaks: bool = False) -> str:
+    """Compose the accents, and collapse white space into single spaces or line breaks."""
+    text = unicodedata.normalize("NFC", _INVISIBLE.sub("", text))
+    lines = (" ".join(line.split()) for line in text.splitlines())
+    return ("\n" if keep_line_breaks else " ").join(filter(None, lines))
+
+
+def read_transcript(path: Path, keep_line_breaks: bool = False) -> str:
+    text = read_text(path)
+    require("\0" not in text, f"{path} is not UTF-8 text. Save it as UTF-8.")  # bare UTF-16
+    return clean(text, keep_line_breaks)
+
+
+def refuse_right_to_left(text: str, source: object) -> None:
+    letters = [c for c in set(text) if unicodedata.bidirectional(c) in ("R", "AL")]
+    require(
+        not letters,
+        f"{source} holds right-to-left text ({min(letters, default='')}), and the network reads "
+        "from left to right. Such scripts are not supported: leave that text out.",
+    )

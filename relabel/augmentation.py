@@ -1,0 +1,90 @@
+"""Crops and colour changes. A training crop keeps its box, which label pooling needs."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+
+from common.colors import brighten, contrast, saturate
+from common.formats.images import StoredImage
+
+# The principal components of ImageNet's colours, as columns, and their eigenvalues.
+_COLOR_AXES = np.array(
+    [(-0.5675, 0.7192, 0.4009), (-0.5808, -0.0045, -0.8140), (-0.5836, -0.6948, 0.4203)]
+)
+_COLOR_EIGENVALUES = np.array([0.2175, 0.0188, 0.0045])
+_WIDEST = 4 / 3
+_JITTERS = (brighten, contrast, saturate)
+
+
+class Crop(NamedTuple):
+    pixels: np.ndarray
+    """uint8 (size, size, 3)."""
+    box: np.ndarray
+    """(x1, y1, x2, y2), as fractions of the image."""
+    light: np.ndarray
+    """To add to every pixel's RGB in [0, 1]. That happens on the device, where nothing clips."""
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    size: int = 224
+    min_area: float = 0.08
+    flip: bool = True
+    color_jitter: float = 0.4
+    lighting: float = 0.1
+
+    def __call__(self, stored: StoredImage, rng: np.random.Generator) -> Crop:
+        size = stored.size
+        left, top, right, bottom = box = random_box(*size, self.min_area, rng)
+        image = stored.decode(scale=self.size / min(right - left, bottom - top))
+        reduction = round(size[0] / image.width)
+        pixels = _resize(image.crop(tuple(np.array(box) / reduction)), self.size)
+        if self.flip and rng.random() < 0.5:
+            pixels = cv2.flip(pixels, 1)
+        for which in rng.permutation(3) if self.color_jitter else ():
+            pixels = _JITTERS[which](pixels, 1 + rng.uniform(-self.color_jitter, self.color_jitter))
+        fractions = np.array(box) / (size * 2)
+        return Crop(pixels, fractions.astype(np.float32), draw_light(self.lighting, rng))
+
+
+def _resize(image: Image.Image, size: int) -> np.ndarray:
+    """Pillow's bilinear filter, in torch's vectorised kernel for bytes."""
+    batch = torch.from_numpy(np.array(image)[None]).movedim(3, 1)
+    resized = F.interpolate(batch, (size, size), mode="bilinear", antialias=True)
+    return resized.movedim(1, 3).contiguous()[0].numpy()
+
+
+def draw_light(deviation: float, rng: np.random.Generator) -> np.ndarray:
+    return (_COLOR_AXES @ (rng.normal(0, deviation, 3) * _COLOR_EIGENVALUES)).astype(np.float32)
+
+
+def random_box(
+    width: int, height: int, min_area: float, rng: np.random.Generator
+) -> tuple[int, int, int, int]:
+    """A box of uniform area and log-uniform shape; after ten misses, the largest central one."""
+    for _ in range(10):
+        area, shape = width * height * rng.uniform(min_area, 1), _WIDEST ** rng.uniform(-1, 1)
+        across, down = round(math.sqrt(area * shape)), round(math.sqrt(area / shape))
+        if 0 < across <= width and 0 < down <= height:
+            left, top = int(rng.integers(width - across + 1)), int(rng.integers(height - down + 1))
+            return left, top, left + across, top + down
+    across, down = min(width, round(height * _WIDEST)), min(height, round(width * _WIDEST))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down
+
+
+def centre_crop(image: Image.Image, size: int, fraction: float) -> np.ndarray:
+    """Resize the short side to `ceil(size / fraction)`, and take the middle."""
+    if max(image.size) > 20 * min(image.size):  # resized whole, a sliver would take gigabytes
+        image = ImageOps.fit(image, (min(image.size),) * 2)
+    short = math.ceil(size / fraction)
+    width, height = (int(short * side / min(image.size)) for side in image.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    resized = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.array(resized.crop((left, top, left + size, top + size)))

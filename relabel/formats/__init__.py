@@ -1,0 +1,1 @@
+"""The field's label files and class names, and stored label maps."""

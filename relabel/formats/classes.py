@@ -1,0 +1,103 @@
+"""Class names, and matching a data set's classes to a model's."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from common.errors import UserError, name_some, require
+from common.formats.text import is_comment, read_lines, split_fields, whole_number
+from common.logs import log
+
+
+@functools.cache
+def imagenet_names() -> dict[str, str]:
+    """ImageNet's 1,000 folder names, in class order, each with its meaning."""
+    from timm.data import ImageNetInfo
+
+    info = ImageNetInfo()
+    return {name: info.label_name_to_description(name) for name in info.label_names()}
+
+
+def readable(name: str) -> str:
+    """ "goldfish" for n01443537, and any other name as it is."""
+    is_synset = len(name) == 9 and name[0] == "n" and name[1:].isdecimal()
+    return imagenet_names().get(name, name).partition(",")[0] if is_synset else name
+
+
+class ModelClasses:
+    """A model's outputs, found by name or else by number. `names` is None if they are unknown."""
+
+    def __init__(self, names: Sequence[str] | None, count: int) -> None:
+        self.count, self.named = count, names is not None
+        self.names = list(names) if names is not None else [str(n) for n in range(count)]
+        self._by_name = {name: index for index, name in enumerate(self.names)}
+        folded = {name.casefold(): index for index, name in enumerate(self.names)}
+        self._by_folded_name = folded if len(folded) == count else {}
+        # Where classes are called "1", "2", "10", a number is a name and never a position.
+        self._takes_numbers = not any(name.isdecimal() for name in names or ())
+
+    def find(self, name: str) -> int | None:
+        index = self._by_name.get(name, self._by_folded_name.get(name.casefold()))
+        if index is None and self._takes_numbers and (number := whole_number(name)) is not None:
+            return number if 0 <= number < self.count else None
+        return index
+
+    def match(self, names: Sequence[str], source: Path, fix: str) -> list[int]:
+        """The output of each of a data set's classes, which may be a subset of the model's."""
+        found = [self.find(name) for name in names]
+        if None in found and not self.named and len(names) == self.count:
+            return list(range(self.count))  # nameless weights follow the sorted folders
+        lacking = [name for name, index in zip(names, found, strict=True) if index is None]
+        require(
+            not lacking,
+            f"{source} has classes that the model lacks: {name_some(lacking)}. "
+            f"Its {self.count:,} classes are {name_some(self.names, 3)}. {fix}",
+        )
+        return [index for index in found if index is not None]
+
+
+def read_class_map(path: Path, teacher: ModelClasses, folders: Sequence[str]) -> list[list[int]]:
+    """For each folder, the teacher's outputs that stand for it.
+
+    Rows are `folder teacher_class`, the class by name or number, and a folder may have several.
+    Or the file names each of the teacher's classes in order, one on a line.
+    """
+    rows = [(n, split_fields(line)) for n, line in read_lines(path) if not is_comment(line)]
+    position_of = {folder.casefold(): n for n, folder in enumerate(folders)}
+    position_of |= {folder: n for n, folder in enumerate(folders)}
+
+    def folder_of(fields: list[str]) -> int | None:
+        name = " ".join(fields)
+        return position_of.get(name, position_of.get(name.casefold()))
+
+    listed = [folder_of(fields) for _, fields in rows]
+    if set(listed) >= set(range(len(folders))):
+        require(
+            len(rows) == teacher.count == len({tuple(fields) for _, fields in rows}),
+            f"{path} names {len(rows):,} classes, and the teacher has {teacher.count:,}. "
+            "List each once, without a header, or write rows of `folder teacher_class`.",
+        )
+        return [[listed.index(folder)] for folder in range(len(folders))]
+
+    outputs: list[set[int]] = [set() for _ in folders]
+    unused = []
+    for number, fields in rows:
+        folder, output = folder_of(fields[:-1]), teacher.find(fields[-1]) if fields else None
+        if folder is None:
+            unused += [number] * (output is not None)  # a header names no class of the teacher's
+        elif output is None:
+            raise UserError(
+                f"{path}, line {number}: the teacher has no class {fields[-1]}. Give a name "
+                f"such as {teacher.names[0]}, or a number from 0 to {teacher.count - 1}."
+            )
+        else:
+            outputs[folder].add(output)
+    unmapped = [folder for folder, found in zip(folders, outputs, strict=True) if not found]
+    require(
+        not unmapped,
+        f"{path} has no row for the folder {name_some(unmapped)}. "
+        "Write two columns: the folder, then the teacher's class.",
+    )
+    if unused:
+        log.warning(f"{path}: line {name_some(unused)} names no folder of the data, and is unused.")
+    return [sorted(found) for found in outputs]

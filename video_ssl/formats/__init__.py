@@ -1,0 +1,1 @@
+"""The field's data sets, their lists, and stored flow."""

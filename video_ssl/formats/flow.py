@@ -1,0 +1,80 @@
+"""Optical flow: computing it, its bytes, and the folder that holds it."""
+
+import itertools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from common.errors import UserError
+from common.files import refuse_newer_format
+from common.formats.prepared import FORMAT_VERSION
+from common.formats.text import read_text
+from common.formats.videos import SEEKABLE_H264, Video, write_video
+
+LIMIT, UNIT_SIDE = 20, 256
+"""Bytes span ±LIMIT pixels a frame, measured in a picture whose short side is UNIT_SIDE."""
+
+
+class FlowSettings(NamedTuple):
+    method: str = "dis"
+    short_side: int = UNIT_SIDE
+    """Of the frames that it is computed from."""
+
+    def __str__(self) -> str:
+        return f"{self.method} flow at short side {self.short_side}"
+
+
+def flow_estimator(method: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
+    """A function from two RGB frames to the motion from one to the next: uint8 (H, W, 2)."""
+    if method == "dis":
+        algorithm = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
+    else:
+        optflow = getattr(cv2, "optflow", None)
+        if optflow is None:
+            raise UserError(
+                "TV-L1 flow needs OpenCV's contrib build. Replace opencv-python-headless with "
+                "opencv-contrib-python-headless, or prepare with --flow dis."
+            )
+        algorithm = optflow.DualTVL1OpticalFlow_create()
+
+    def estimate(frame: np.ndarray, following: np.ndarray) -> np.ndarray:
+        first, second = (cv2.cvtColor(each, cv2.COLOR_RGB2GRAY) for each in (frame, following))
+        motion = algorithm.calc(first, second, None) * (UNIT_SIDE / min(first.shape))  # type: ignore[call-overload]
+        return np.rint((motion.clip(-LIMIT, LIMIT) / LIMIT + 1) * 127.5).astype(np.uint8)
+
+    return estimate
+
+
+def write_flow(video: Path, path: Path, method: str) -> None:
+    """Store a video's flow as a video with x in red and y in green. Frame t leads to t + 1."""
+    estimate, source = flow_estimator(method), Video(video)
+    frames = (frame.pixels for frame in source.frames())
+    pairs = itertools.pairwise([next(frames)] * 2 if len(source) == 1 else frames)
+    flows = (estimate(*pair) for pair in pairs)
+    padded = (np.dstack([flow, np.zeros_like(flow[..., 0])]) for flow in flows)
+    # In RGB, since a detour through YUV would mix x with y.
+    write_video(path, padded, source.rate, "libx264rgb", "rgb24", SEEKABLE_H264 | {"crf": "14"})
+
+
+def find_flow(videos: Path) -> tuple[Path | None, FlowSettings | None]:
+    """The folder parallel to `videos`, under some `NAME_flow/`, and its record if it has one."""
+    for start in (videos.absolute(), videos.resolve()):
+        for folder in (start, *start.parents)[:-1]:
+            if (parallel := folder.with_name(f"{folder.name}_flow")).is_dir():
+                return parallel / start.relative_to(folder), _read_record(parallel)
+    return None, None
+
+
+def _read_record(folder: Path) -> FlowSettings | None:
+    if not (path := folder / "prepared.json").exists():
+        return None
+    try:
+        record = json.loads(read_text(path))
+        refuse_newer_format(path, record["format_version"], FORMAT_VERSION)
+        return FlowSettings(str(record["method"]), int(record["short_side"]))
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Remove {folder}, and run prepare.py again.") from None
