@@ -197,15 +197,21 @@ def typed_values(values: Mapping[str, Any], config: type, source: Path) -> dict[
         hint = suggest(name, known) or " Start a helper variable's name with _."
         require(name in known, f"{source}: unknown option {name}.{hint}")
         try:
-            typed[name] = _convert(value, hints[name])
+            typed[name] = _typed(name, value, config, hints[name])
         except (TypeError, ValueError):
-            if value == getattr(config, name, ...):  # a default that strays from its type
-                typed[name] = value
-                continue
             raise UserError(
                 f"{source}: {name} cannot be {value!r}. Give {_describe(hints[name])}."
             ) from None
     return typed
+
+
+def _typed(name: str, value: Any, config: type, kind: Any) -> Any:
+    try:
+        return _convert(value, kind)
+    except (TypeError, ValueError):
+        if repr(value) == repr(getattr(config, name, ...)):
+            return value  # a default may stray from its type, as in `size: int = None`
+        raise
 
 
 def plain_values(options: Any) -> dict[str, Any]:
@@ -215,11 +221,12 @@ def plain_values(options: Any) -> dict[str, Any]:
 
 def require_resumable_options(cfg: CommonConfig) -> None:
     """Every option must come back from a checkpoint as it went in."""
+    hints = typing.get_type_hints(type(cfg))
     for name, value in plain_values(cfg).items():
         try:
             json.dumps(value)
-            comes_back = _plain(typed_values({name: value}, type(cfg), Path())[name]) == value
-        except (TypeError, UserError):
+            comes_back = _plain(_typed(name, value, type(cfg), hints[name])) == value
+        except (TypeError, ValueError):
             comes_back = False
         require(
             comes_back,

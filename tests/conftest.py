@@ -54,6 +54,13 @@ def seeded_and_logged(caplog):
     caplog.set_level(logging.INFO, "vision_recipes")
 
 
+@pytest.fixture(autouse=True)
+def without_curves(request, monkeypatch):
+    """Drawing them is half of a short run's time. Runs in processes of their own still do."""
+    if not request.node.get_closest_marker("curves"):
+        monkeypatch.setattr("common.runtime.history.History.draw", lambda _: None)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of small real data sets, which are not ours to ship."""

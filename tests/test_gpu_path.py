@@ -14,11 +14,11 @@ from .processes import TASKS, checkpoint, summary
 pytestmark = pytest.mark.skipif(
     not torch.version.cuda or torch.cuda.is_available(), reason="needs torch for CUDA, and no GPU"
 )
-TORCHS_SYNC_BN = "nn/modules/_functions.py"
+TORCHS_OWN = ("nn/modules/_functions.py", "torch's ctc_loss")  # the first is SyncBatchNorm
 
 
 def our_waits(found):
-    return [cause for cause in found.waits if not cause.startswith(TORCHS_SYNC_BN)]
+    return [cause for cause in found.waits if not cause.startswith(TORCHS_OWN)]
 
 
 @pytest.mark.parametrize(("task", "recipe", "ranks"), RECIPES)

@@ -153,7 +153,8 @@ def whole_graphs(monkeypatch):
 def test_a_network_compiles_once_and_whole_and_so_do_the_losses(demo, tmp_path, whole_graphs):
     train_demo(*demo, "--device", "cpu", "--compile", out=tmp_path)
     assert len(whole_graphs["network"]) == 1
-    assert len(whole_graphs["loss"]) == {"relabel": 2, "deepfake": 3}.get(demo[0], 1)
+    # htr's is traced once more, when the transcripts' lengths turn out to vary.
+    assert len(whole_graphs["loss"]) == {"relabel": 2, "htr": 2, "deepfake": 3}.get(demo[0], 1)
 
 
 def test_the_compile_mode_reaches_the_network_and_the_loss(tmp_path, monkeypatch):

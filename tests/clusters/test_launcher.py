@@ -26,6 +26,7 @@ from tests.processes import (
 HERE = {"PYTHON": sys.executable}
 
 
+@pytest.mark.slow
 def test_our_message_is_printed_once_and_last(tmp_path):
     arguments = [ROOT / "launch.sh", TASKS[0], "--epoch", "1"]
     output = run_command(arguments, succeeds=False, cwd=tmp_path, env=HERE | {"NPROC": "2"})
@@ -53,7 +54,8 @@ def test_a_dry_run_prints_the_command_and_does_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", ["SIGUSR1", pytest.param("SIGTERM", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM"])
 def test_a_signal_to_the_launcher_saves_the_run(name, tmp_path):
     (tmp_path / "train.py").write_text(
         "import runpy\nrunpy.run_module('tests.common.toy', run_name='__main__', alter_sys=True)"

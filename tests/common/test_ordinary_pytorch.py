@@ -30,11 +30,6 @@ class Config(CommonConfig):
     device: str = "cpu"
 
 
-@pytest.fixture(autouse=True)
-def without_curves(monkeypatch):
-    monkeypatch.setattr("common.runtime.history.History.draw", lambda _: None)
-
-
 def rows(count=96):
     return TensorDataset(torch.sin(torch.arange(count)[:, None] * torch.arange(1.0, 5)))
 

@@ -67,6 +67,7 @@ def test_a_finished_run_leaves_the_whole_folder(undisturbed):
     assert checkpoint(undisturbed, "previous.pt")["step"] == 8
 
 
+@pytest.mark.curves
 @pytest.mark.parametrize("stop", [0, 1, 6, 8])
 def test_a_stop_at_any_step_changes_no_bit_and_no_metric(undisturbed, tmp_path, stop):
     train(tmp_path, val_fraction=0.1, max_steps=stop)

@@ -3,16 +3,17 @@ import random
 import pytest
 import timm
 import torch
-from deepfake.losses import loss_terms
 from torch import nn
 
 from benchmarks.deepfake_plain import PlainNetwork
 from common.errors import UserError
 from common.precision import use_channels_last
+from deepfake._retired import loss_terms
 from deepfake.backbones import build_backbone, timm_name
 from deepfake.cpu_layers import DepthwiseConv, GroupedConv
 from deepfake.model import build_network, init_network, load_model
 from deepfake.options import Config
+from deepfake.train import _TrainingLoss
 from tests.processes import ROOT
 from tests.reference import assert_matches, numbers, published_keys
 from tests.reference.fill import fill_input, fill_state

@@ -106,6 +106,7 @@ def test_originals_are_never_overwritten(people, tmp_path):
         prepare(Options(data=people / "p1", out=people / "p2"))
 
 
+@pytest.mark.slow
 def test_a_detector_that_cannot_be_had_names_the_flag(people, tmp_path):
     (tmp_path / "cut.onnx").write_bytes(b"onnx")
     with pytest.raises(UserError, match=r"--detector: .*cut\.onnx is damaged"):

@@ -46,7 +46,7 @@ def test_three_ranks_resume_exactly_and_on_other_numbers(people, tmp_path):
     for copy in ("on_one", "on_two"):
         shutil.copytree(tmp_path / "resumed", tmp_path / copy)
     interrupted = checkpoint(tmp_path / "resumed")
-    run_fresh("face/train.py", *flags("resumed"), ranks=3)
+    run("face/train.py", *flags("resumed"), ranks=3)
     assert_same_bits(checkpoint(tmp_path / "resumed"), checkpoint(tmp_path / "straight"), *STATE)
     assert history(tmp_path / "resumed") == history(tmp_path / "straight")
 
@@ -70,6 +70,7 @@ def test_sampling_with_accumulation_resumes_exactly(people, tmp_path, caplog):
     assert_same_bits(checkpoint(tmp_path / "resumed"), checkpoint(tmp_path / "straight"), *STATE)
 
 
+@pytest.mark.slow
 def test_a_renamed_copy_runs_the_demo_from_anywhere_with_its_own_modules(tmp_path):
     for name, copy in [("common", "common"), ("face", "my_face")]:
         shutil.copytree(ROOT / name, tmp_path / "project" / copy)

@@ -158,6 +158,8 @@ def _caller():
         file = frame.f_code.co_filename
         if known := next((name for name in _LIBRARY_CODE if file.endswith(name)), None):
             return known
+        if frame.f_code.co_name == "ctc_loss":
+            return "torch's ctc_loss"
         path = Path(file)
         if path.is_relative_to(_ROOT) and not {"site-packages", "pretend_gpu"} & set(path.parts):
             return f"{path.relative_to(_ROOT)}:{frame.f_lineno}"
