@@ -7,6 +7,7 @@ _OLD_PLACES = OldPlaces(
     __name__,
     {
         "catalogue": "formats.catalogue",
+        "cpu_layers": "_retired",
         "freezing": "model",
         "labels": "formats.labels",
         "layouts": "formats.layouts",

@@ -1,7 +1,7 @@
 """What a release offered and nothing here uses any more. `__init__.py` keeps it importable."""
 
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import agda
 from .model import MultiAttentionNetwork, Network
@@ -28,3 +28,18 @@ def loss_terms(
         terms["augmented_loss"] = F.cross_entropy(second.logits, labels)
         terms["match_loss"] = agda.match_loss(first.regional, second.regional, drawn)
     return terms, first.logits
+
+
+class GroupedConv(nn.Conv2d):
+    """Keeps the size of its input."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, groups: int) -> None:
+        super().__init__(inputs, outputs, kernel, padding=kernel // 2, groups=groups)
+
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features)
+
+
+class DepthwiseConv(nn.Conv2d):
+    def forward(self, features: Tensor) -> Tensor:
+        return super().forward(features)

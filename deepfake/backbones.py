@@ -10,8 +10,6 @@ from torch import Tensor, nn
 
 from common.errors import require
 
-from .cpu_layers import DepthwiseConv
-
 STOCHASTIC_DEPTH = 0.2
 # For each stage of the tiny network: its stride, and its inner and outer widths.
 _TINY_STAGES = ((1, 16, 16), (2, 32, 16), (2, 48, 32), (2, 64, 48), (1, 64, 48))
@@ -78,9 +76,7 @@ def _efficient(name: str) -> list[nn.Module]:
     net: Any = timm.create_model(timm_name(name), drop_path_rate=STOCHASTIC_DEPTH, num_classes=0)
     for path, layer in reversed(list(net.named_modules())):  # parts before what holds them
         if isinstance(layer, Conv2dSame):
-            net.set_submodule(path, _as(EvenlyPaddedConv, layer))
-        elif isinstance(layer, nn.Conv2d) and layer.kernel_size == (5, 5):
-            net.set_submodule(path, _as(DepthwiseConv, layer))
+            net.set_submodule(path, _evenly_padded(layer))
         elif path.endswith(".se"):
             net.set_submodule(path, SqueezeExcite(layer.conv_reduce, layer.conv_expand))
         elif isinstance(layer, BatchNormAct2d):
@@ -92,9 +88,9 @@ def _efficient(name: str) -> list[nn.Module]:
     return [stem, *net.blocks, nn.Sequential(OrderedDict(conv=net.conv_head, bn=net.bn2))]
 
 
-def _as(kind: type[nn.Conv2d], layer: Any) -> nn.Conv2d:
+def _evenly_padded(layer: Any) -> nn.Conv2d:
     geometry = (layer.kernel_size, layer.stride, layer.padding, layer.dilation, layer.groups)
-    conv = kind(layer.in_channels, layer.out_channels, *geometry)
+    conv = EvenlyPaddedConv(layer.in_channels, layer.out_channels, *geometry)
     conv.weight, conv.bias = layer.weight, layer.bias
     return conv
 

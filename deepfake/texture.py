@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .attention import resize
-from .cpu_layers import GroupedConv
 
 
 class TextureEnhancement(nn.Module):
@@ -17,10 +16,10 @@ class TextureEnhancement(nn.Module):
         super().__init__()
         self.groups, width = groups, groups * channels
         self.extract = nn.Conv2d(channels, channels, 3, padding=1)
-        self.first = GroupedConv(width, width, 5, groups)
+        self.first = nn.Conv2d(width, width, 5, padding=2, groups=groups)
 
         def layer(inputs: int, kernel: int) -> nn.Module:
-            conv = GroupedConv(inputs, width, kernel, groups)
+            conv = nn.Conv2d(inputs, width, kernel, padding=kernel // 2, groups=groups)
             return nn.Sequential(nn.BatchNorm2d(inputs), nn.ReLU(inplace=True), conv)
 
         self.dense = nn.ModuleList(layer(pieces * width, 3) for pieces in (1, 2, 3))

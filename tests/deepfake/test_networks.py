@@ -10,7 +10,6 @@ from common.errors import UserError
 from common.precision import use_channels_last
 from deepfake._retired import loss_terms
 from deepfake.backbones import build_backbone, timm_name
-from deepfake.cpu_layers import DepthwiseConv, GroupedConv
 from deepfake.model import build_network, init_network, load_model
 from deepfake.options import Config
 from deepfake.train import _TrainingLoss
@@ -147,24 +146,6 @@ def test_a_training_pass_equals_the_plain_formulas_with_dropout_on(backbone, ter
     assert_matches(*gradients, 1e-2)
 
 
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_the_quicker_convolutions_have_torchs_results_and_gradients(layout):
-    for conv in (
-        GroupedConv(80, 12, 3, groups=2),
-        GroupedConv(8, 12, 5, groups=4),
-        GroupedConv(70, 12, 1, groups=1),
-        DepthwiseConv(12, 12, 5, padding=2, groups=12, bias=False),
-    ):
-        features = torch.randn(3, conv.in_channels, 4, 9).to(memory_format=layout).requires_grad_()
-        leaves, gradient = [features, *conv.parameters()], torch.randn(3, 12, 4, 9)
-        ours, stock = (
-            [output, *torch.autograd.grad(output, leaves, gradient)]
-            for output in (conv(features), nn.Conv2d.forward(conv, features))
-        )
-        for actual, expected in zip(ours, stock, strict=True):
-            assert_matches(actual, expected)
-
-
 def test_dropping_every_map_leaves_finite_gradients():
     model = tiny(map_dropout=0.999)
     model(torch.randn(2, 3, 64, 64)).sum().backward()
@@ -188,17 +169,3 @@ def test_a_trunk_starts_every_texture_group(tmp_path):
     features, open_gates = torch.randn(1, 16, 10, 10), torch.full((1, 4, 2, 2), 50.0)
     one, four = trunk.texture(features, (2, 2))[0], full.texture(features, (2, 2), open_gates)[0]
     assert_matches(four, one.repeat(1, 4, 1, 1))
-
-
-@pytest.mark.parametrize(
-    "geometry", [{"padding": 2}, {"padding": 2, "stride": 2}, {"padding": 4, "dilation": 2}, {}]
-)
-@pytest.mark.parametrize("bias", [False, True])
-def test_a_cpu_layer_is_the_stock_one_whatever_its_geometry(geometry, bias):
-    ours, stock = (
-        kind(4, 4, 5, groups=4, bias=bias, **geometry) for kind in (DepthwiseConv, torch.nn.Conv2d)
-    )
-    stock.load_state_dict(ours.state_dict())
-    images = torch.randn(2, 4, 9, 9)
-    gradients = [torch.autograd.grad(m(images).square().sum(), m.weight) for m in (ours, stock)]
-    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
