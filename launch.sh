@@ -155,7 +155,7 @@ supervise() {
     killed=$(cat "$notes"/rank* 2>/dev/null | paste -sd , | sed 's/,/, /g' || true)
     if [[ -s $notes/last_words ]]; then
         ((code == 0)) || cat "$notes/last_words" >&2 # or else nothing has buried them
-        [[ $(head -c 6 "$notes/last_words") != error: ]] || status=failed
+        [[ $(head -c 6 "$notes/last_words") != error: || $status == hung ]] || status=failed
     elif [[ -n $status ]]; then
         return
     elif [[ -e $notes/stop ]] || is_preempted; then
@@ -171,7 +171,11 @@ supervise() {
 
 interrupt() {
     : >"$notes/stop"
-    echo " Saving after the next step. A second Ctrl-C waits 30 s at most." >&2
+    if [[ -z $can_save ]]; then
+        terminate
+        return
+    fi
+    echo " Saving the work so far. A second Ctrl-C waits 30 s at most." >&2
     trap terminate INT
 }
 
@@ -185,6 +189,8 @@ is_preempted() {
 }
 
 run_on_all_ranks() {
+    local can_save=yes
+    [[ $1 != */evaluate.py && $1 != */doctor.py ]] || can_save=''
     [[ -n $in_job ]] || NPROC=${NPROC:-$(count_processes "$python" "$@")}
     build_command "$@"
     if [[ -n $dry_run ]]; then
@@ -195,11 +201,13 @@ run_on_all_ranks() {
     supervise
     case $status in
     finished | stopped) ;;
-    interrupted)
+    interrupted | hung)
         # A job that no longer runs was cancelled, or is being requeued already.
         if [[ -n $in_job && $(job_field JobState) == RUNNING* && $(job_field BatchFlag) == 1* ]]; then
             echo "Requeuing job $job." >&2
             scontrol requeue "$job" || fail "SLURM refused. Submit the job again with --out."
+        elif [[ $status == hung ]]; then
+            return 1
         fi
         return 75
         ;;

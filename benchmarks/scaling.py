@@ -1,4 +1,4 @@
-"""Does a long run leak memory, and how does the start grow with the data? It needs Linux."""
+"""Does a long run leak memory, and how do the scripts grow with the data? It needs Linux."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -18,6 +18,7 @@ import subprocess
 import tempfile
 import time
 from dataclasses import dataclass
+from typing import Literal
 
 from tyro.conf import Positional
 
@@ -26,6 +27,7 @@ from common.errors import require
 from common.runtime.history import read_history
 from common.script import run_script
 
+from .growth import SIZES, measure_growth
 from .measure import private_mb
 from .scripts import ROOT
 
@@ -35,10 +37,17 @@ NAMED_AT_DEPTH = {"face": 0, "relabel": 1, "htr": 0, "deepfake": 1, "video_ssl":
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Measure each demo's memory over a long run, and its start at ten times the data."""
+    """Measure each demo's memory over a long run, and its scripts at ten times the data."""
 
     tasks: Positional[tuple[str, ...]] = tuple(NAMED_AT_DEPTH)
     """By default all."""
+    parts: tuple[Literal["list", "prepare", "predict", "train"], ...] = (
+        "list",
+        "prepare",
+        "predict",
+        "train",
+    )
+    """What to measure."""
     steps: int = 2000
     """The length of the long run."""
     files: int = 10_000
@@ -87,6 +96,16 @@ def first_step(task: str, data: Path, out: Path) -> tuple[float, float]:
 def main(options: Options) -> None:
     for task in options.tasks:
         require(task in NAMED_AT_DEPTH, f"No task {task}. Known: {', '.join(NAMED_AT_DEPTH)}.")
+        for work in (part for part in options.parts if part != "train"):
+            (seconds, megabytes), (more_seconds, more_megabytes) = measure_growth(task, work)
+            print(
+                f"{task:10} {work:8} {SIZES[work][task]:7,} files and ten times as many: "
+                f"{seconds:.2f} to {more_seconds:.2f} s ({more_seconds / seconds:.1f}), "
+                f"{megabytes:.0f} to {more_megabytes:.0f} MB",
+                flush=True,
+            )
+        if "train" not in options.parts:
+            continue
         data = importlib.import_module(f"{task}.demo").demo_data()["data"]
         copies = math.ceil(options.files / sum(path.is_file() for path in data.rglob("*")))
         with tempfile.TemporaryDirectory() as folder:

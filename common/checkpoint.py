@@ -6,7 +6,7 @@ import pickle
 import re
 import warnings
 import zipfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from .config import AnyConfig, config_from_checkpoint, config_from_recipe
 from .errors import UserError, name_some, require
-from .files import atomic_write, copy_file, refuse_newer_format
+from .files import atomic_write, copy_file, kind_of, refuse_newer_format, utf8_path
 from .logs import log
 
 FORMAT_VERSION = 1
@@ -57,8 +57,8 @@ def read_torch_file(path: Path) -> Any:
     with path.open("rb") as file:
         is_archive = file.read(2) == b"PK"  # torch before 1.6 wrote bare pickles
     try:
-        with warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+        with warnings.catch_warnings(action="ignore"), utf8_path(path) as name:
+            return torch.load(name, map_location="cpu", weights_only=True, mmap=is_archive)
     except Exception as error:  # a damaged pickle raises nearly anything
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UserError(
@@ -73,8 +73,8 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     import safetensors
 
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            state = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        with utf8_path(path) as name, safetensors.safe_open(name, "pt") as file:
+            state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             metadata = file.metadata() or {}
         if not {"task", "config", "format_version"} <= set(metadata):
             return state
@@ -93,6 +93,14 @@ def verify_archive(path: Path) -> None:
 
 
 def _damaged(path: Path) -> DamagedFile:
+    kind = kind_of(path)
+    if kind == "a safetensors file" and path.suffix.lower() != ".safetensors":
+        return DamagedFile(f"{path} is {kind}. End its name with .safetensors.")
+    if kind not in (None, "a PyTorch file", "a safetensors file"):
+        return DamagedFile(
+            f"{path} is {kind}, not a file of weights for PyTorch. "
+            "Give a checkpoint, such as a run's checkpoints/best.pt."
+        )
     return DamagedFile(
         f"{path} is truncated, damaged or not a PyTorch file. "
         "Copy or download it again, or use another checkpoint."
@@ -143,6 +151,8 @@ class WeightsFile:
     def options(self, config: type[AnyConfig], recipe: Path | str | None) -> AnyConfig | None:
         """Ours hold their own. Other files need a recipe to describe them."""
         if self.is_ours:
+            if recipe:
+                log.warning(f"--cfg has no effect: {self.path} holds its own options.")
             return config_from_checkpoint(config, self.contents, self.path)
         return config_from_recipe(config, recipe) if recipe else None
 
@@ -191,6 +201,7 @@ def load_matching(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> 
         any(tensor.is_floating_point() for tensor in matching.values()),
         f"No weight in {path} fits this network. Choose the network that the file was made for.",
     )
+    require_finite_weights(matching, path, not_finite(model.state_dict()))
     model.load_state_dict(matching, strict=False)
     log.info(f"Loaded {len(matching)} of {len(model.state_dict())} tensors from {path}.")
     for kind, names in mismatches.items():
@@ -204,7 +215,29 @@ def load_exactly(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> N
         not mismatches,
         f"{path} does not fit the network. {details} Use the recipe and code that made the file.",
     )
+    require_finite_weights(matching, path, not_finite(model.state_dict()))
     model.load_state_dict(matching, strict=False)
+
+
+def not_finite(state: Mapping[str, Any]) -> list[str]:
+    """The names of the tensors that hold NaN or infinity."""
+    return [
+        name
+        for name, value in state.items()
+        if isinstance(value, Tensor) and value.is_floating_point() and value.numel()
+        if not (value.is_meta or value.is_sparse)
+        if not torch.stack(value.detach().aminmax()).isfinite().all()  # it needs no memory
+    ]
+
+
+def require_finite_weights(state: Mapping[str, Any], path: Path, meant: Collection[str]) -> None:
+    """`meant` are those that are infinite in a new network too, as a mask may be."""
+    spoilt = [name for name in not_finite(state) if name not in meant]
+    require(
+        not spoilt,
+        f"{path} holds NaN or infinity in {name_some(spoilt, 3)}: its training had diverged. "
+        "Use an earlier checkpoint, or train again with a lower --lr.",
+    )
 
 
 def _compare(

@@ -52,6 +52,13 @@ def cores_per_rank() -> int:
     return max(1, min(cores, of_job // local_world_size()))  # srun may bind a task to its share
 
 
+def is_frozen(pid: int) -> bool:
+    """Whether a process on this machine is stopped, or waits for a disk beyond signals' reach."""
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[0] in b"TtD"
+    return False
+
+
 def job_name() -> str | None:
     """The job's id and array index, which a requeue keeps."""
     if job := os.environ.get("SLURM_ARRAY_JOB_ID"):
@@ -192,7 +199,12 @@ def has_launcher() -> bool:
 
 def launcher_asks_to_stop() -> bool:
     """Only rank 0 looks, since it shares the launcher's machine and sees the file at once."""
-    return has_launcher() and launched_rank() == 0 and _file("stop").exists()
+    return launched_rank() == 0 and stop_file_exists()
+
+
+def stop_file_exists() -> bool:
+    """The same on any rank, for work in which the ranks do not meet."""
+    return has_launcher() and _file("stop").exists()
 
 
 def leave_last_words(message: str) -> bool:

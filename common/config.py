@@ -21,8 +21,8 @@ import tyro
 
 from . import cluster
 from .errors import UserError, require, suggest
-from .logs import log_later
-from .options import CommonConfig, flag
+from .logs import log, log_later
+from .options import CommonConfig, flag, require_finite
 from .runtime.run_folder import RunFolder
 from .script import run_script
 
@@ -38,11 +38,11 @@ def load_config(
     args: Sequence[str] | None = None,
 ) -> AnyConfig:
     """Resolve the command line. `demo_data` writes the demo's data and returns its options."""
-    args = sys.argv[1:] if args is None else args
+    args = _arguments(args)
     given = given_flags(config, args)
     recipe = find_recipe(config, _named_recipe(args) or task_folder(config) / config.DEFAULT_RECIPE)
     values: dict[str, Any] = _recipe_values(config, recipe) | {"cfg": recipe}
-    parsed = parse_flags(config, args, default=config(**values))
+    parsed = _parse(config, args, default=config(**values))
     values = _overlay(values, {name: getattr(parsed, name) for name in given}, "the flags")
     values["cfg"] = recipe
 
@@ -56,6 +56,8 @@ def load_config(
         values["out"] = Path("runs", task_folder(config).name, name)
     cfg = config(**values)
     cfg.check_best_metric_set()
+    for complaint in _unused_flags(cfg, given):
+        log_later(f"warning: {complaint}")
     former = {name: value for name, value in former_values(recipe).items() if name not in given}
     return _as_it_started(cfg, former) if former else cfg
 
@@ -304,8 +306,27 @@ Options = TypeVar("Options")
 def parse_flags(
     options: type[Options], args: Sequence[str] | None = None, default: Options | None = None
 ) -> Options:
-    args = sys.argv[1:] if args is None else list(args)
-    given_flags(options, args)
+    given = given_flags(options, args := _arguments(args))
+    require_finite(parsed := _parse(options, args, default))
+    for complaint in _unused_flags(parsed, given):
+        log.warning(complaint)
+    return parsed
+
+
+def _arguments(args: Sequence[str] | None) -> list[str]:
+    """A shell leaves the ~ in `--out=~/x`, and in quotes."""
+    return [
+        re.sub(r"^(--[\w-]+=)?~(?=/|$)", lambda m: (m[1] or "") + str(Path.home()), each)
+        for each in (sys.argv[1:] if args is None else args)
+    ]
+
+
+def _unused_flags(options: Any, given: set[str]) -> list[str]:
+    unused = options.unused() if callable(getattr(options, "unused", None)) else {}
+    return [f"{flag(n)} has no effect without {need}." for n, need in unused.items() if n in given]
+
+
+def _parse(options: type[Options], args: list[str], default: Options | None) -> Options:
     complaint = io.StringIO()
     try:
         with contextlib.redirect_stderr(complaint):

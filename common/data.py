@@ -1,5 +1,6 @@
 """Training data. A step's samples follow from the seed and the step, on any number of ranks."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from typing import Any, NamedTuple, Protocol
@@ -73,6 +74,8 @@ class StepSampler:
 
 UNREADABLE_LIMIT = 0.01
 _REPLACEMENT_TRIES = 20
+_STEPS_AHEAD = 2
+"""So long do the ranks need to hear of one's failure, and to save before its missing step."""
 _SMALL_ARRAY = 100_000
 """Bytes. For larger ones it matters more that torch stacks straight into shared memory."""
 
@@ -150,14 +153,25 @@ class StepLoader:
         self.steps_per_epoch = sampler.steps_per_epoch
         self.unreadable = set(unreadable)
         self.unreported: dict[int, str] = {}
+        self.failure: Exception | None = None
+        """Why one of the next steps cannot be loaded. It is raised when that step is asked for."""
 
     def steps(self, start: int, stop: int) -> Generator[list[Any], None, None]:
         """For each step, the list of its micro-batches, on the device."""
         keys = self.sampler.micro_batches(start, stop)
         with closing(load_in_workers(self._load, keys, self.device, self.workers)) as loaded:
-            for _ in range(start, stop):
+            self.failure, ready = None, deque[list[Any]]()
+            held = 1 if self.sampler.ranks == 1 else 1 + _STEPS_AHEAD
+            for step in range(start, stop):
                 with record_function("loading, or waiting for data"):
-                    batches = [self._accept(*next(loaded)) for _ in range(self.sampler.accumulate)]
+                    while not self.failure and len(ready) < min(held, stop - step):
+                        try:
+                            ready.append([next(loaded) for _ in range(self.sampler.accumulate)])
+                        except Exception as error:
+                            self.failure = error
+                    if self.failure and not ready:
+                        raise self.failure
+                    batches = [self._accept(*each) for each in ready.popleft()]
                 yield batches
 
     def report_unreadable(self) -> None:

@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 
 from .errors import UserError, require
+from .files import utf8_path
 
 HUB_REPOSITORY = "opencv/face_detection_yunet"
 HUB_FILE = "face_detection_yunet_2023mar.onnx"
@@ -34,11 +35,13 @@ def overlap(first: np.ndarray, second: np.ndarray) -> float:
 
 class Detector:
     def __init__(self, weights: Path | None = None, min_score: float = 0.7) -> None:
+        require(0 <= min_score <= 1, f"--min-score lies from 0 to 1, such as 0.7, not {min_score}.")
         weights = weights or _download()
         require(weights.is_file(), f"--detector: no file {weights}. Give YuNet's {HUB_FILE}.")
         cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
         try:
-            self._network = cv2.FaceDetectorYN.create(str(weights), "", (64, 64), min_score)
+            with utf8_path(weights) as name:
+                self._network = cv2.FaceDetectorYN.create(str(name), "", (64, 64), min_score)
             self._network.detect(np.zeros((64, 64, 3), np.uint8))
         except cv2.error:
             raise UserError(f"--detector: {weights} is damaged or not {HUB_FILE}.") from None

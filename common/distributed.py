@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import socket
+import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -142,6 +143,20 @@ def share_of(total: int, of_rank: int | None = None) -> range:
 
 def barrier() -> None:
     sum_in_place(torch.zeros(1))
+
+
+def all_arrive(name: str, seconds: float) -> bool:
+    """A barrier that some ranks may never reach. All that do reach it get the same answer."""
+    if world_size() == 1:
+        return True
+    store = shared_store()
+    if store.add(f"{name}/arrived", 1) == world_size():
+        store.compare_set(name, "", "all")
+    with contextlib.suppress(RuntimeError):
+        deadline = time.monotonic() + seconds
+        while not store.check([name]) and time.monotonic() < deadline:
+            time.sleep(0.05)
+    return store.compare_set(name, "", "some") == b"all"
 
 
 def sum_in_place(tensor: Tensor) -> Tensor:

@@ -12,6 +12,18 @@ class UnreadableSample(UserError):
     """One sample cannot be read. Training replaces it; evaluation may be told to skip it."""
 
 
+class Diverged(UserError):
+    """Training has left the finite numbers, so its state is not worth saving."""
+
+
+class Hang(UserError):
+    """A rank or a worker has made no progress for --hang-minutes."""
+
+
+class Interrupted(Exception):
+    """A signal has stopped work that the same command continues."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UserError(message)

@@ -18,6 +18,7 @@ from .errors import require
 from .files import atomic_write, copy_file
 from .logs import log
 from .options import CommonConfig
+from .outputs import written_through
 
 FORMAT_VERSION = 1
 _OPSET = 18
@@ -58,12 +59,14 @@ class Exportable:
 
 def write_export(network: Exportable, out: Path) -> None:
     """The format follows from the name. A file that fails its check is not written."""
-    if out.suffix.lower() == ".onnx":
-        error = _write_onnx(network, out)
-        log.info(f"Wrote {out}. onnxruntime is off by {error:.1e} of the largest output.")
-    else:
-        _write_safetensors(network, out)
-        log.info(f"Wrote {out}.")
+    with written_through(out) as target:
+        if out.suffix.lower() == ".onnx":
+            error = _write_onnx(network, target)
+            check = f" onnxruntime is off by {error:.1e} of the largest output."
+        else:
+            _write_safetensors(network, target)
+            check = ""
+    log.info(f"Wrote {out}.{check}")
 
 
 def _write_safetensors(network: Exportable, out: Path) -> None:

@@ -12,6 +12,7 @@ from .distributed import gather_objects, share_of
 from .errors import UnreadableSample, UserError
 from .logs import log
 from .progress import progress_bar
+from .script import share_error
 from .workers import load_in_workers, to_device
 
 Output = TypeVar("Output")
@@ -55,16 +56,21 @@ class Inference:
         ]
         outputs, failures = [], {}
         loader = load_in_workers(_BatchReader(samples, collate), mine, self.device, self.workers)
-        with closing(loader):
-            for batch, unreadable in progress_bar(loader, total=len(mine), unit="batch"):
-                failures.update(unreadable)
-                if failures and not self.skip_unreadable:
-                    raise UserError(
-                        f"{failures[min(failures)]} To go on without it, pass --skip-unreadable."
-                    )
-                if batch is not None:
-                    output = function(to_device(batch, self.device))
-                    outputs.append(to_device(output, torch.device("cpu")))
+        error = None
+        try:
+            with closing(loader):
+                for batch, unreadable in progress_bar(loader, total=len(mine), unit="batch"):
+                    failures.update(unreadable)
+                    if failures and not self.skip_unreadable:
+                        hint = "To go on without it, pass --skip-unreadable."
+                        raise UserError(f"{failures[min(failures)]} {hint}")
+                    if batch is not None:
+                        output = function(to_device(batch, self.device))
+                        outputs.append(to_device(output, torch.device("cpu")))
+        except Exception as its_own:
+            error = its_own
+        if error := share_error(error):  # failing together, the ranks of a run can still save
+            raise error
 
         result: Outputs[Output] = Outputs([], [])
         for their_outputs, their_failures in gather_objects((outputs, failures)):

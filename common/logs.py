@@ -1,6 +1,7 @@
 """The log. Only rank 0 writes it, to standard error and to a run's `log.txt`."""
 
 import contextlib
+import functools
 import logging
 import sys
 from pathlib import Path
@@ -52,6 +53,12 @@ def log_to_file(path: Path) -> logging.Handler:
     while _for_later:
         log.info(_for_later.pop(0))
     return handler
+
+
+@functools.lru_cache(maxsize=1000)
+def warn_once(message: str) -> None:
+    """For what is noticed again whenever the same file or folder is read."""
+    log.warning(message)
 
 
 def log_later(message: str) -> None:

@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from .errors import require, suggest
+from .outputs import FOLDER, JSON, Output, check_outputs
 from .results import name_sets
 
 DeviceName = Literal["auto", "cpu", "cuda"]
@@ -25,6 +26,23 @@ def require_at_least(options: object, least: float, *names: str) -> None:
         )
 
 
+def require_finite(options: Any) -> None:
+    for field in fields(options):
+        value = getattr(options, field.name)
+        numbers = value if isinstance(value, tuple | list) else [value]
+        finite = all(math.isfinite(each) for each in numbers if isinstance(each, float))
+        require(finite, f"{flag(field.name)} must be a finite number, not {value}.")
+
+
+def unless(condition: object, need: str, *names: str) -> dict[str, str]:
+    """For an `unused` method: unless the condition holds, these options have no effect."""
+    return {} if condition else dict.fromkeys(names, need)
+
+
+def has_list(*paths: Path | None) -> bool:
+    return any(path and not path.is_dir() for path in paths)
+
+
 @dataclass(frozen=True, kw_only=True)
 class CommonConfig:
     """Train. Flags override the recipe, and the recipe overrides the paper's defaults."""
@@ -39,7 +57,7 @@ class CommonConfig:
         {"cfg", "demo", "data", "val_data", "out", "resume", "force"}  # where things lie
         | {"log_every", "validate_every", "checkpoint_every", "checkpoint_minutes", "keep_every"}
         | {"max_steps", "accumulate", "workers", "device", "compile", "deterministic"}
-        | {"profile", "wandb", "compile_mode", "exchange_precision"}
+        | {"profile", "wandb", "compile_mode", "exchange_precision", "hang_minutes"}
     )
     """The options that a resume may change."""
     STARTING_FILES: ClassVar[tuple[str, ...]] = ("init",)
@@ -81,6 +99,8 @@ class CommonConfig:
     """Steps between checkpoints. By default one epoch."""
     checkpoint_minutes: float = 30.0
     """Also write a checkpoint when the last one is this old."""
+    hang_minutes: float = 10.0
+    """End a run that makes no progress for this long, and name what is stuck. 0 never does."""
     keep_every: int | None = None
     """Keep a lasting snapshot every so many epochs."""
     best_metric: str = "loss"
@@ -113,11 +133,9 @@ class CommonConfig:
     """Resume although options or data have changed."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            finite = not isinstance(value, float) or math.isfinite(value)
-            require(finite, f"{flag(field.name)} must be a finite number, not {value}.")
+        require_finite(self)
         require_at_least(self, 0, "seed", "lr", "max_steps", "workers", "checkpoint_minutes")
+        require_at_least(self, 0, "hang_minutes")
         require_at_least(self, 1, "epochs", "steps", "batch_size", "accumulate", "keep_every")
         require_at_least(self, 1, "log_every", "validate_every", "checkpoint_every")
         require(
@@ -135,6 +153,10 @@ class CommonConfig:
             f"--best-metric: there is no metric {metric}.{suggest(metric, self.METRICS)} "
             f"Choose from {', '.join(self.METRICS)}.",
         )
+
+    def unused(self) -> dict[str, str]:
+        """The options that have no effect, each with what it needs. A flag for one is named."""
+        return unless(self.validates, "--val-data", "best_metric", "validate_every")
 
     @property
     def validates(self) -> bool:
@@ -164,6 +186,9 @@ class CommonConfig:
 class InferenceOptions:
     """What every task's evaluate.py and predict.py take."""
 
+    OUTPUTS: ClassVar[dict[str, Output]] = {"json": JSON, "plots": FOLDER}
+    """The options that name where results go. They are checked before any work."""
+
     checkpoint: Path
     """One of our checkpoints, or the authors' weights."""
     cfg: Path | None = None
@@ -180,8 +205,10 @@ class InferenceOptions:
     """Where to compute. auto takes a GPU if there is one."""
 
     def __post_init__(self) -> None:
+        require_finite(self)
         require_at_least(self, 1, "batch_size")
         require_at_least(self, 0, "workers")
+        check_outputs(self, self.OUTPUTS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -204,3 +231,4 @@ class ExportOptions:
             self.out.resolve() != self.checkpoint.resolve(),
             f"--out {self.out} is the checkpoint itself. Choose another name.",
         )
+        check_outputs(self, {"out": Output((self.out.suffix.lower(),))})

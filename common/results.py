@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .errors import UserError
 from .files import write_json
+from .outputs import is_standard_output, require_finite_results, written_through
 
 Metrics = dict[str, float]
 
@@ -67,9 +68,19 @@ def format_columns(rows: Sequence[Sequence[str]]) -> str:
     )
 
 
-def publish(results: Mapping[str, Metrics], json_path: Path | None) -> None:
-    """Print one set as JSON, or several as a table, and write the flat JSON file if asked."""
-    joined = join_sets(results)
-    print(json.dumps(joined, indent=2) if len(results) == 1 else format_table(results))
+def publish(
+    results: Mapping[str, Metrics],
+    json_path: Path | None,
+    details: Mapping[str, Metrics] | None = None,
+) -> None:
+    """Print one set as JSON, or several as a table, and write the flat JSON file if asked.
+
+    Only the file gets the sets' `details`.
+    """
+    require_finite_results(joined := join_sets(results))
+    if not is_standard_output(json_path):
+        print(json.dumps(joined, indent=2) if len(results) == 1 else format_table(results))
     if json_path:
-        write_json(json_path, joined)
+        whole = {name: one | (details or {}).get(name, {}) for name, one in results.items()}
+        with written_through(json_path) as target:
+            write_json(target, join_sets(whole))

@@ -4,8 +4,9 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from . import cluster, distributed
 from .cluster import catch_stop_signals
 from .config import require_resumable_options
 from .data import Order, StepLoader, TrainingSet, check_batch_size, collate_samples
-from .errors import UserError, require
+from .errors import Diverged, Hang, UserError, require
 from .logs import log
 from .meters import Averager
 from .optimizers import match_layouts
@@ -33,12 +34,15 @@ from .runtime.reporter import Reporter
 from .runtime.run_folder import RunFolder, Status
 from .runtime.scores import Scores
 from .runtime.updates import Updater, replicated_parameters
+from .runtime.watchdog import Watchdog
+from .script import share_error
 from .seeds import Stream, seed_globals
 from .shards import Stateful, is_sharded
 
 Network = TypeVar("Network", bound=nn.Module)
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
+_LOADING = "waiting for data"
 
 
 @dataclass(frozen=True)
@@ -72,12 +76,22 @@ class Run:
         self.scores = Scores(cfg.best_metric, cfg.METRICS[cfg.best_metric.rpartition("/")[2]])
         self._averager, self._ballot = Averager(), distributed.Ballot()
         self._status: Status = "running"
-        self._order, self._is_stepping = CallOrder(), False
+        self._order, self._is_stepping, self._is_validating = CallOrder(), False, False
+        self._failure: Exception | None = None
+        self._first_step = self._total = 0
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if name in ("device", "step", "_feeds", "_checkpointer", "_precision", "_updater"):
+            if name in (
+                "device",
+                "step",
+                "_feeds",
+                "_checkpointer",
+                "_precision",
+                "_updater",
+                "_watchdog",
+            ):
                 raise _NotEntered("Use the run inside `with Run(cfg) as run:`.")
             raise AttributeError(f"'Run' object has no attribute '{name}'")
 
@@ -85,7 +99,8 @@ class Run:
         cfg = self.cfg
         with contextlib.ExitStack() as stack:
             self._stop_request = stack.enter_context(catch_stop_signals())
-            self.device = stack.enter_context(distributed.process_group(cfg.device))
+            timeout = timedelta(minutes=max(30, 3 * cfg.hang_minutes))  # the watchdog comes first
+            self.device = stack.enter_context(distributed.process_group(cfg.device, timeout))
             check_batch_size(cfg.batch_size, distributed.world_size(), cfg.accumulate)
             self.micro_batch_size = cfg.batch_size // cfg.accumulate // distributed.world_size()
             if self.device.type == "cpu":
@@ -95,7 +110,9 @@ class Run:
             self._exchange = None
             if distributed.world_size() > 1:
                 half = cfg.exchange_precision == "bf16"
-                self._exchange = Exchange(self._replicated, self.device, cfg.accumulate, half)
+                self._exchange = Exchange(
+                    self._replicated, self.device, cfg.accumulate, half, timeout
+                )
                 stack.callback(self._exchange.close)
             self._updater = Updater(self._precision, cfg.accumulate, self._exchange)
 
@@ -109,12 +126,22 @@ class Run:
             if best and best["step"] != self.step and not kept:
                 self.scores.forget_best()  # those weights stayed in another folder
             self._reporter.introduce(self._precision, self._checkpointer.resumed_from)
+            self._watchdog = Watchdog(
+                cfg.hang_minutes,
+                self._reporter.note,
+                self._save_in_a_hang,
+                lambda message: self._reporter.hang(message, self._checkpointer.saved_step),
+            )
+            stack.callback(self._watchdog.close)
             seed_globals(cfg.seed, Stream.WEIGHTS)
             self._stack = stack.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
+        self._watchdog.advance(self.step, "ending", is_timed=False)
         if any(error):
+            if self._is_validating and self._order.step_is_done:
+                self._save_after_failed_validation(error[1])
             self._stack.__exit__(*error)
             return
         with self._stack:
@@ -194,10 +221,13 @@ class Run:
 
     def backward(self, loss: Tensor) -> None:
         self._order.backward()
+        self._advance("in a backward pass")
         self._updater.backward(loss)
 
     def update(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
+        self._advance("in an update")
         self._updater.update(optimizer, clip_norm, self._optimizers())
+        self._advance("after an update", is_timed=not self._is_validating)
         self._order.update(optimizer, self._checkpointer.parts.values())
 
     def log(self, **metrics: Tensor | float) -> None:
@@ -207,6 +237,7 @@ class Run:
     @contextlib.contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:
         """Eval mode and no gradients, with rank 0's BN statistics: those that are saved."""
+        self._advance("validating", is_timed=False)
         self._require_finite_losses()
         distributed.copy_from_main(model.buffers())
         modes = {module: module.training for module in model.modules()}
@@ -247,10 +278,11 @@ class Run:
         self._checkpointer.continue_settings()
         self._checkpointer.adopt(self._lasting_copies())
 
-        self._is_stepping = True
+        self._is_stepping, self._first_step = True, self.step
         with contextlib.ExitStack() as stack:
             self._stack.callback(stack.close)  # an error's traceback keeps this generator alive
             stack.callback(setattr, self, "_is_stepping", False)
+            stack.callback(self._advance, "after its loop", is_timed=False)
             stack.enter_context(freezing_live_objects())
             self._progress = TrainingProgress(self.step, stop, cfg.batch_size)
             stack.callback(self._progress.close)
@@ -260,32 +292,58 @@ class Run:
             profiler = StepProfiler(self.folder.trace, self.device, *traced)
             stack.callback(profiler.close)
             profiler.reach(self.step)
-            for index, micro_batches in enumerate(self._progress.timed(batches), self.step):
-                done = index + 1
+            timed_batches = self._progress.timed(batches)
+            for index in range(self.step, stop):
+                micro_batches, done = self._load(timed_batches), index + 1
                 validates = done % (cfg.validate_every or per_epoch) == 0 or done == total
+                if validates := validates and cfg.validates:
+                    self._hold_checkpoint()
                 self._begin_step(index)
-                yield Step(index, index // per_epoch, cfg.validates and validates, micro_batches)
+                yield Step(index, index // per_epoch, validates, micro_batches)
                 self._order.end_step()
                 profiler.reach(done)
                 if self._end_step(is_last=done == stop):
                     break
         self._end("interrupted" if self.step < stop else "stopped")
 
+    def _load(self, batches: Iterator[list[Any]]) -> list[Any]:
+        self._advance(_LOADING)
+        try:
+            micro_batches = next(batches)
+        except Exception as error:
+            # Several ranks hear of it two steps earlier, unless it is in their first step.
+            if distributed.world_size() > 1:
+                raise
+            if self.step > (self._checkpointer.saved_step or 0):
+                self._failure = error
+                self._save()
+            self._fail(error)
+        if self.step == self._first_step:  # the next step's data may have failed already
+            self._ballot.cast(False, False, False, self._feeds.failure is not None)
+        return micro_batches
+
     def _end_step(self, is_last: bool) -> bool:
         """Log and save if that is due. Returns whether a signal asks the run to stop."""
         cfg, done = self.cfg, self.step + 1
+        self._is_validating = False
+        self._checkpointer.drop_held()
         self._updater.rescale()
+        self._advance("at the end of a step")
+        logs = is_last or bool(self._validation) or done % cfg.log_every == 0
+        due = done % (cfg.checkpoint_every or self._per_epoch) == 0 or self._is_snapshot(done)
         self._reach(done)
         self._progress.advance()
-        logs = is_last or bool(self._validation) or done % cfg.log_every == 0
-        due = done % (cfg.checkpoint_every or self._per_epoch) == 0 or self._is_snapshot()
         interrupted, overdue = self._agree(wait=logs or due)
-        if logs or interrupted:
+        stops = interrupted or self._failure is not None
+        if logs or stops:
             self._require_finite_losses()
-            self._reporter.training(self._averager.result(), self._progress)
+            metrics = self._averager.result() | self._updater.overflow_metrics()
+            self._reporter.training(metrics, self._progress)
         improved = bool(self._validation) and self._reporter.validation(self._validation)
-        if is_last or due or interrupted or overdue or improved:
+        if is_last or due or stops or overdue or improved:
             self._save()
+        if self._failure:
+            self._fail(self._failure)
         return interrupted
 
     def _end_after_break(self) -> None:
@@ -301,6 +359,7 @@ class Run:
 
     def _end(self, if_cut_short: Status) -> None:
         self._order.end_loop()
+        self._is_validating = False
         if self._checkpointer.saved_step != self.step:  # --max-steps 0, or a break within a step
             self._agree(wait=True)
             self._save()
@@ -312,12 +371,18 @@ class Run:
         self.step = step
         self._reporter.reach(step, self._feeds.unreadable)
 
+    def _advance(self, doing: str, is_timed: bool = True) -> None:
+        """The first step starts the workers, compiles and searches for kernels."""
+        is_later = self._is_stepping and self.step > self._first_step
+        self._watchdog.advance(self.step, doing, is_timed and is_later)
+
     def _optimizers(self) -> list[Optimizer]:
         return [part for part in self._checkpointer.parts.values() if isinstance(part, Optimizer)]
 
     def _begin_step(self, index: int) -> None:
         self._validation = {}
         self._order.begin_step()
+        self._advance("in a forward pass")
         seed_globals(self.cfg.seed, Stream.STEP, index, distributed.rank())
         if self._exchange:
             self._exchange.begin_step()
@@ -335,33 +400,92 @@ class Run:
         self._checkpointer.check()
         asked = self._stop_request.received or cluster.launcher_asks_to_stop()
         overdue = time.monotonic() - self._saved_at >= 60 * self.cfg.checkpoint_minutes
-        votes = (asked, overdue, self._feeds.has_unreported)
-        stops, saves, failed = self._ballot.cast(*votes, wait=wait)
-        if failed:
-            self._feeds.report_unreadable()
+        votes = (asked, overdue, self._feeds.has_unreported, self._feeds.failure is not None)
+        stops, saves, has_unreadable, fails = self._ballot.cast(*votes, wait=wait)
+        if fails:
+            self._failure = share_error(self._feeds.failure)
+        elif has_unreadable:
+            try:
+                self._feeds.report_unreadable()
+            except UserError as too_many:
+                self._failure = too_many
         return stops, saves
 
     def _require_finite_losses(self) -> None:
-        if self._updater.losses_were_finite():
+        is_finite, scale = self._updater.losses_were_finite(), self._updater.loss_scale
+        skipped = self._updater.skipped
+        has_collapsed = (skipped and scale < 1) or skipped >= self.step >= max(10, self._total)
+        if is_finite and not has_collapsed:
             return
         self._checkpointer.wait()
-        saved = self._checkpointer.saved_step
-        kept = "" if saved is None else f" {self.folder.last} still holds step {saved}."
-        raise UserError(
-            f"The loss became NaN or infinite by step {self.step}, so the run stops without "
-            f"saving.{kept} Try a lower --lr, or --precision fp32."
+        if not is_finite:
+            raise self._checkpointer.diverged(
+                f"The loss became NaN or infinite by step {self.step}"
+            )
+        raise self._checkpointer.diverged(
+            f"The gradients keep overflowing in fp16: by step {self.step}, "
+            f"{skipped} updates were skipped and the loss scale fell to {scale:g}",
+            "Look for a NaN in the backward pass, or use --precision bf16 or fp32",
         )
 
     def _save(self) -> None:
         self._require_finite_losses()
-        self._checkpointer.note_unreadable(self._feeds.unreadable)
+        self._advance("saving", is_timed=False)
+        if not self._failure:  # samples that have just vanished will be back
+            self._checkpointer.note_unreadable(self._feeds.unreadable)
         self._checkpointer.save(self.step, self._lasting_copies())
         self._reporter.checkpoint()
         self._saved_at = time.monotonic()
 
-    def _is_snapshot(self) -> bool:
+    # Keeping the healthy steps after an error
+
+    def _fail(self, error: Exception) -> NoReturn:
+        self._checkpointer.wait()
+        if self._checkpointer.saved_step == self.step:
+            log.info(f"Step {self.step} is saved in {self.folder.last}.")
+        if isinstance(error, Hang) and distributed.is_main():
+            self._reporter.requeue_after_hang(self._checkpointer.saved_step)
+        distributed.barrier()  # the first rank to exit ends the others
+        raise error
+
+    def _hold_checkpoint(self) -> None:
+        self._require_finite_losses()
+        self._advance("saving", is_timed=False)
+        self._checkpointer.note_unreadable(self._feeds.unreadable)
+        self._checkpointer.hold(self.step, self._lasting_copies())
+        self._is_validating = True
+
+    def _save_after_failed_validation(self, error: BaseException) -> None:
+        if isinstance(error, Diverged):
+            return
+        try:
+            self._checkpointer.save_held()
+            if isinstance(error, Exception) and distributed.all_arrive(f"failed{self.step}", 20):
+                self._reach(self.step + 1)
+                self._require_finite_losses()
+                self._checkpointer.save_unvalidated(self.step)
+                self._fail(error)
+            self._checkpointer.wait()
+        except Exception as second:  # the first error is the one to tell
+            if second is not error:
+                log.warning(f"Saving failed too: {second}")
+
+    def _save_in_a_hang(self) -> None:
+        """In the watchdog's thread. Only between two steps is the state whole."""
+        if not distributed.is_main():
+            return
+        self._checkpointer.save_held()
+        networks = [p for p in self._checkpointer.parts.values() if isinstance(p, nn.Module)]
+        is_split = any(is_sharded(p) for network in networks for p in network.parameters())
+        is_whole = self._watchdog.doing == _LOADING and not (is_split and self._exchange)
+        if is_whole and self.step > (self._checkpointer.saved_step or 0):
+            with distributed.alone():
+                self._checkpointer.save(self.step, self._lasting_copies())
+        self._checkpointer.wait()
+
+    def _is_snapshot(self, step: int) -> bool:
         every = (self.cfg.keep_every or 0) * self._per_epoch
-        return every > 0 and self.step > 0 and self.step % every == 0
+        return every > 0 and step > 0 and step % every == 0
 
     def _lasting_copies(self) -> list[Path]:
         """The other names that this step's checkpoint is kept under."""
@@ -369,4 +493,4 @@ class Run:
         # Until the first validation, the newest weights are the best that are known.
         is_best = self.cfg.validates and (best is None or best["step"] == self.step)
         snapshot = self.folder.snapshot(self.step // self._per_epoch)
-        return [self.folder.best] * is_best + [snapshot] * self._is_snapshot()
+        return [self.folder.best] * is_best + [snapshot] * self._is_snapshot(self.step)

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import io
 import os
 import re
+import select
 import sys
 import traceback
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from typing import Any, NoReturn
 
 from . import cluster
 from .cluster import launched_world_size
-from .errors import UserError
+from .errors import Hang, Interrupted, UserError
 from .logs import log_to_console
 
 _LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited", re.I)
@@ -22,15 +24,23 @@ _DEAD_WORKER = re.compile(r"DataLoader worker \(pid")
 def run_script(main: Callable[[], object]) -> None:
     """Run `main` as the program. A user's mistake gets a message; a bug keeps its traceback."""
     log_to_console()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name is printed as the bytes it has
+        sys.stdout.reconfigure(errors="surrogateescape")
     cluster.sign_in()
     try:
         try:
             main()
+            sys.stdout.flush()
         finally:
             cluster.sign_out()
     except KeyboardInterrupt:
         _exit(130)
+    except Interrupted:
+        _exit(0 if cluster.has_launcher() else 75)  # launch.sh exits 75, without torchrun's report
     except Exception as error:
+        if isinstance(error, BrokenPipeError) and _nobody_reads():  # as after `| head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            _exit(141)
         if is_first_to_fail():
             if _explain(error) is None:
                 traceback.print_exc()
@@ -43,6 +53,24 @@ def run_script(main: Callable[[], object]) -> None:
             # torchrun ends all ranks once one has exited, so let the first one speak.
             _ask_store(lambda store: store.wait(["failure_reported"], timedelta(seconds=20)))
         _exit(1)
+
+
+def _nobody_reads() -> bool:
+    poll = select.poll()
+    poll.register(1, select.POLLERR)
+    return bool(poll.poll(0))
+
+
+def share_error(error: Exception | None) -> Exception | None:
+    """This rank's error, or else one that stands for another's. Every rank must call it."""
+    from .distributed import gather_objects
+
+    if error:
+        is_first_to_fail()  # so that it is the one to speak, with its traceback
+    mine = (isinstance(error, Hang), describe_error(error)) if error else None
+    shared = gather_objects(mine)
+    theirs = [(Hang if hangs else UserError)(text) for hangs, text in filter(None, shared)]
+    return error or next(iter(theirs), None)
 
 
 def describe_error(error: BaseException) -> str:

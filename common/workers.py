@@ -1,21 +1,26 @@
 """Loader processes, and moving what they load to the device."""
 
+import contextlib
+import faulthandler
 import functools
 import gc
+import os
 import signal
 import sys
+import tempfile
+import threading
 import time
 import warnings
-from collections.abc import Callable, Generator, Iterable, Sized
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from typing import Any, ClassVar
 
 import cv2
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from .cluster import STOP_SIGNALS, cores_per_rank
-from .errors import UserError
+from .cluster import STOP_SIGNALS, cores_per_rank, is_frozen
+from .errors import Hang, UserError
 
 
 def default_workers(device: torch.device) -> int:
@@ -30,6 +35,7 @@ def load_in_workers(
     workers = default_workers(device) if workers is None else workers
     if isinstance(keys, Sized):
         workers = min(workers, len(keys))
+    crew, can_fork = Crew(), bool(workers) and sys.platform == "linux"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
         loaded = iter(
@@ -40,24 +46,121 @@ def load_in_workers(
                 collate_fn=_unchanged,
                 num_workers=workers,
                 pin_memory=device.type == "cuda",
-                worker_init_fn=_start_worker,
+                worker_init_fn=crew.start_worker if can_fork else _start_worker,
                 # Forked workers share the sample index with their rank instead of copying it.
-                multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+                multiprocessing_context="fork" if can_fork else None,
                 # Without its own generator, a loader advances the global one.
                 generator=torch.Generator(),
             )
         )
+    crew.hire(getattr(loaded, "_workers", []))
     try:
-        for item in loaded:
+        while True:
+            with crew.awaiting():
+                item = next(loaded, crew)
+            if item is crew:
+                return
             if isinstance(item, UserError):
                 raise item
             yield item
-    except (ConnectionError, EOFError):
-        # A dying worker's socket closes first. Its SIGCHLD follows, and raises the real cause here.
-        time.sleep(5 if workers else 0)
-        raise
     finally:
         del loaded  # ends the workers now, although an error's traceback keeps this frame
+        crew.close()
+
+
+class Crew:
+    """A loader's worker processes, as the watchdog sees them."""
+
+    awaited: ClassVar["Crew | None"] = None
+    """The one whose next batch this process is waiting for."""
+
+    def __init__(self) -> None:
+        self.delivered = 0
+        self._processes: list[Any] = []
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
+        self._why_ended: str | None = None
+
+    def start_worker(self, number: int) -> None:
+        _start_worker(number)
+        faulthandler.register(signal.SIGUSR2, self._stacks, all_threads=False)
+
+    def hire(self, processes: list[Any]) -> None:
+        self._processes = processes
+        if processes and threading.current_thread() is threading.main_thread():
+            _defer_deaths()
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    @property
+    def whose_turn(self) -> int:
+        return self.delivered % len(self._processes)
+
+    def frozen(self) -> list[int]:
+        return [number for number, pid in enumerate(self.pids) if is_frozen(pid)]
+
+    @contextlib.contextmanager
+    def awaiting(self) -> Iterator[None]:
+        try:
+            Crew.awaited = self if self._processes else None
+            for process in self._processes:
+                if code := process.exitcode:
+                    cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+                    raise RuntimeError(f"DataLoader worker (pid {process.pid}) has ended: {cause}")
+            try:
+                yield
+            except (ConnectionError, EOFError):
+                # A dying worker's socket closes first. Its SIGCHLD follows with the real cause.
+                time.sleep(5 if self._processes and not self._why_ended else 0)
+                raise
+            self.delivered += 1
+        except Exception:
+            if self._why_ended:
+                raise Hang(self._why_ended) from None
+            raise
+        finally:
+            Crew.awaited = None
+
+    def stacks(self) -> str:
+        """Of the workers that can answer."""
+        text, file = "", self._stacks.fileno()
+        for number, pid in enumerate(self.pids):
+            start = os.fstat(file).st_size
+            with contextlib.suppress(OSError):
+                os.kill(pid, signal.SIGUSR2)
+            time.sleep(0.2)
+            if stack := os.pread(file, 100_000, start).decode(errors="replace"):
+                text += f"Worker {number}: {stack}"
+        return text
+
+    def end(self, why: str) -> None:
+        """Kill the workers, so that the wait for them raises `Hang`."""
+        self._why_ended = why
+        for process in self._processes:
+            process.kill()
+
+    def close(self) -> None:
+        for number in self.frozen():  # it would never exit, and nor would we
+            self._processes[number].kill()
+        self._stacks.close()
+
+
+@functools.cache
+def _defer_deaths() -> None:
+    """torch raises a worker's death at once, in mid-step. At the next batch the run can save."""
+    torchs: Any = signal.getsignal(signal.SIGCHLD)
+
+    def handle(*arguments: Any) -> None:
+        crew = Crew.awaited
+        try:
+            torchs(*arguments)
+        except RuntimeError as death:
+            if crew and any(f"pid {pid})" in str(death) for pid in crew.pids):
+                raise
+
+    if callable(torchs):
+        signal.signal(signal.SIGCHLD, handle)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

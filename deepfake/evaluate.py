@@ -13,7 +13,8 @@ if __spec__ is None:  # started by path
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
-from common.options import InferenceOptions, require_at_least
+from common.options import InferenceOptions, has_list, require_at_least, unless
+from common.outputs import Output, written_through
 from common.script import run_script
 
 from .options import Compression
@@ -22,6 +23,8 @@ from .options import Compression
 @dataclass(frozen=True, kw_only=True)
 class Options(InferenceOptions):
     """Score a deepfake detector on face crops. Under torchrun the ranks share the work."""
+
+    OUTPUTS = InferenceOptions.OUTPUTS | {"csv": Output((".csv",), b'"set","video"')}
 
     data: tuple[Path, ...]
     """One or more sets: prepare.py's folders, DeepfakeBench's, folders of crops, or lists."""
@@ -42,6 +45,9 @@ class Options(InferenceOptions):
     plots: Path | None = None
     """Draw the ROC curves into this folder."""
 
+    def unused(self) -> dict[str, str]:
+        return unless(has_list(*self.data), "a list in --data", "image_root")
+
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
@@ -52,6 +58,7 @@ from typing import Any
 
 from common.distributed import is_main, process_group
 from common.files import write_csv
+from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 from common.precision import use_channels_last
 from common.results import Metrics, name_sets, publish
@@ -83,6 +90,8 @@ def evaluate(options: Options) -> None:
         for name, path in name_sets(options.data).items():
             videos = selection.open_crops(path)
             log.info(f"Scoring {videos.describe()}.")
+            if videos.split in (None, cfg.split or "train") or cfg.split == "all":
+                warn_if_trained_on(path, cfg.data)
             sets[name] = EvaluationFrames(videos, cfg.input_size, options.frames_per_video)
             warn_of_other_crops(crops, sets[name])
         inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
@@ -91,7 +100,8 @@ def evaluate(options: Options) -> None:
             metrics = {n: protocol(sets[n]) | results[n].report(class_names) for n in sets}
             publish(metrics, options.json)
             if options.csv:
-                write_scores(results, options.csv)
+                with written_through(options.csv) as target:
+                    write_scores(results, target)
             if options.plots:
                 draw_curves(results, options.plots)
 

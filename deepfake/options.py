@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import CommonConfig, flag, require_at_least
+from common.options import CommonConfig, flag, has_list, require_at_least, unless
 
 BackboneName = Literal[
     "efficientnet_b0", "efficientnet_b1", "efficientnet_b2", "efficientnet_b3", "efficientnet_b4",
@@ -147,6 +147,19 @@ class Config(CommonConfig):
             all(0 <= beta < 1 for beta in self.betas),
             f"--betas must be from 0 to below 1, not {self.betas}.",
         )
+
+    def unused(self) -> dict[str, str]:
+        of_agda = ("agda", "match_weight")
+        of_attention = (*of_agda, "maps", "attention_layer", "augmented_weight", "map_dropout")
+        of_centres = ("independence_weight", "alpha", "alpha_decay", "class_margins")
+        return {
+            **super().unused(),
+            **unless(has_list(self.data, *self.val_data), "a list as --data", "image_root"),
+            **unless(self.val_data, "--val-data", "val_split"),
+            **unless(self.schedule == "step", "--schedule step", "halve_every"),
+            **unless(self.augmented_weight, "--augmented-weight", *of_agda),
+            **unless(self.network == "full", "--network full", *of_attention, *of_centres),
+        }
 
     @property
     def input_size(self) -> int:

@@ -17,7 +17,7 @@ from tyro.conf import Positional
 from common.config import answer_help, parse_flags
 from common.errors import UnreadableSample, name_some, require
 from common.logs import log
-from common.options import InferenceOptions, require_at_least
+from common.options import InferenceOptions, require_at_least, unless
 from common.script import run_script
 
 
@@ -41,6 +41,10 @@ class Options(InferenceOptions):
     min_score: float = 0.7
     """The detector's confidence below which a face is ignored."""
 
+    def unused(self) -> dict[str, str]:
+        unused = unless(self.crop != "never", "cropping", "detector", "min_score")
+        return unused | unless(False, "loader workers, which the detector does not use", "workers")
+
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
@@ -54,9 +58,10 @@ import torch
 from PIL import Image
 
 from common.distributed import pick_device
-from common.files import UniqueNames, expand_paths, write_json
+from common.files import UniqueNames, expand_paths
 from common.formats.images import IMAGE_SUFFIXES, read_image, to_square
 from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
+from common.outputs import publish_predictions, require_finite_results
 from common.precision import use_channels_last
 from common.progress import progress_bar
 
@@ -200,6 +205,7 @@ def predict(options: Options) -> None:
             failures.append(file)
             continue
         described = [face.record(trained.classes) for face in faces]
+        require_finite_results(described)
         records.append({"file": str(file), "faces": described})
         stem = unique(file.stem)
         for number, face in enumerate(faces, 1):
@@ -210,9 +216,8 @@ def predict(options: Options) -> None:
                 draw_face(face, f"{file.name}, face {number}", picture)
                 described[number - 1]["picture"] = str(picture)
 
-    if options.json and records:
-        write_json(options.json, records)
-        log.info(f"Wrote {len(records):,} result(s) to {options.json}.")
+    if records:
+        publish_predictions(records, (), options.json)
     require(records, f"No verdict for {name_some(failures)}. The lines above say why.")
     require(
         options.skip_unreadable or not failures,

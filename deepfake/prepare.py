@@ -15,6 +15,7 @@ from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
 from common.options import require_at_least
+from common.outputs import FOLDER, check_outputs
 from common.script import run_script
 
 from .options import Compression
@@ -24,7 +25,8 @@ from .options import Compression
 class Options:
     """Follow the main face through each video, and write its crops into a folder.
 
-    The same command continues an interrupted job. Under torchrun the ranks share the videos.
+    The same command continues the job, or follows changes in --data.
+    Under torchrun the ranks share the videos.
     """
 
     data: Path
@@ -53,21 +55,23 @@ class Options:
     def __post_init__(self) -> None:
         require_at_least(self, 1, "size", "every")
         require(0 < self.scale <= 10, f"--scale is a factor such as 1.3, not {self.scale}.")
+        check_outputs(self, {"out": FOLDER})
 
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
 import dataclasses
-import shutil
+from collections.abc import Callable, Iterable, Sequence
+from math import inf
 
-from common.distributed import barrier, gather_objects, is_main, process_group, rank, world_size
+from common.distributed import is_main, process_group
 from common.errors import UnreadableSample, UserError, name_some
 from common.files import walk_files, write_text
 from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.text import read_text
-from common.formats.videos import Video
-from common.progress import progress_bar
+from common.formats.videos import Frame, Video
+from common.preparing import Job, Preparing, Work
 
 from . import tracking
 from .formats import manifest
@@ -89,65 +93,89 @@ def prepare(options: Options) -> None:
     settings = CropSettings(options.scale, options.size, options.every, options.min_score)
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
-        videos = selection.open_videos(options.data)
+        found = selection.scan_videos(options.data)
+        videos = selection.choose(found)
         log.info(f"Preparing {videos.describe()}.")
         find_faces = tracking.face_finder(options.detector, options.min_score)
-        prepare_videos(videos, options.out, settings, find_faces)
+        prepare_videos(videos, options.out, settings, find_faces, [e.name for e in found.entries])
 
 
 def prepare_videos(
-    videos: Catalogue, out: Path, settings: CropSettings, find_faces: FindFaces
+    videos: Catalogue,
+    out: Path,
+    settings: CropSettings,
+    find_faces: FindFaces,
+    existing: Sequence[str] | None = None,
 ) -> None:
-    """Write the crops that `out` still lacks, and list the videos with no face or several."""
-    everything = _claim_folder(videos, out, settings)
-    problems = {}
-    for entry in progress_bar(videos.entries[rank() :: world_size()], unit="video"):
-        try:
-            if not (out / entry.name).exists():
-                _write_crops(entry, out / entry.name, settings, find_faces)
-        except UnreadableSample as error:
-            problems[entry.name] = str(error)
-    problems = {name: why for theirs in gather_objects(problems) for name, why in theirs.items()}
+    """Bring these videos' crops up to date, and list the videos with no face or several.
 
-    if is_main():
-        _write_lists(everything, out, problems)
-    if len(problems) == len(videos.entries):
+    `existing` names all videos of the data set, chosen or not. The crops of any other are removed.
+    """
+    videos = dataclasses.replace(videos, crops=dataclasses.asdict(settings))
+    _check_folder(videos, out)
+    entries, order = videos.entries, {name: place for place, name in enumerate(existing or ())}
+
+    def spares(name: str) -> bool:
+        return existing is None or name in order
+
+    def make(index: int, draft: Path) -> None:
+        entry = entries[index]
+        _write_crops(entry, draft / entry.name, settings, find_faces, preparing.until_stopped)
+
+    def find_older(index: int) -> list[str]:
+        name = entries[index].name
+        files = walk_files(out / name, IMAGE_SUFFIXES) if (out / name).is_dir() else ()
+        return [f"{name}/{file}" for file in files]
+
+    def write_manifest() -> Catalogue:
+        """These videos, beside those that an earlier call prepared."""
+        before = manifest.read_manifest(out).entries if (out / manifest.FILE).exists() else []
+        kept = {e.name: e for e in before if spares(e.name) or e.path.exists()}
+        kept |= {e.name: e for e in entries if e.split or not getattr(kept.get(e.name), "split", 0)}
+        whole = videos.with_entries(sorted(kept.values(), key=lambda e: order.get(e.name, inf)))
+        manifest.write_manifest(whole, out)
+        return whole
+
+    jobs = [Job(e.name, (e.path, e.mask) if e.mask else (e.path,)) for e in entries]
+    with Preparing(out, videos.root) as preparing:
+        if is_main():
+            write_manifest()
+        work = Work("video", jobs, make, IMAGE_SUFFIXES, find_older=find_older, spares=spares)
+        problems = {entries[i].name: why for i, why in preparing.update(work).problems.items()}
+        if is_main():
+            _write_lists(write_manifest(), out, problems)
+    if len(problems) == len(entries):
         raise UserError(
             f"No video gave a face. {min(problems.values())} See {out / 'skipped.txt'}."
         )
-    log.info(f"The faces of {len(videos.entries) - len(problems):,} videos are in {out}.")
+    log.info(f"The faces of {len(entries) - len(problems):,} videos are in {out}.")
 
 
-def _claim_folder(videos: Catalogue, out: Path, settings: CropSettings) -> Catalogue:
-    """Record the settings and videos in `out`, beside any that an earlier call prepared."""
+def _check_folder(wanted: Catalogue, out: Path) -> None:
     require(
-        not out.resolve().is_relative_to(videos.root.resolve()),
-        f"--out {out} lies in --data {videos.root}. Put it beside.",
+        not out.resolve().is_relative_to(wanted.root.resolve()),
+        f"--out {out} lies in --data {wanted.root}. Put it beside.",
     )
-    wanted = dataclasses.replace(videos, crops=dataclasses.asdict(settings))
-    if is_main():
-        if (out / manifest.FILE).exists():
-            before = manifest.read_manifest(out)
-            made, asked = ((one.layout, one.compression, one.crops) for one in (before, wanted))
-            require(made == asked, f"{out} holds {made}, not {asked}. Choose another --out.")
-            entries = {entry.name: entry for entry in before.entries}
-            for entry in wanted.entries:
-                if entry.split or entry.name not in entries:
-                    entries[entry.name] = entry
-            wanted = wanted.with_entries(list(entries.values()))
-        else:
-            require(
-                not (out.is_dir() and any(walk_files(out, IMAGE_SUFFIXES))),
-                f"{out} already holds images that prepare.py did not make. Choose another --out.",
-            )
-        manifest.write_manifest(wanted, out)
-    barrier()
-    return wanted
+    if (out / manifest.FILE).exists():
+        before = manifest.read_manifest(out)
+        made, asked = ((one.layout, one.compression, one.crops) for one in (before, wanted))
+        require(made == asked, f"{out} holds {made}, not {asked}. Choose another --out.")
+    else:
+        require(
+            not (out.is_dir() and any(walk_files(out, IMAGE_SUFFIXES))),
+            f"{out} already holds images that prepare.py did not make. Choose another --out.",
+        )
 
 
-def _write_crops(entry: Entry, folder: Path, settings: CropSettings, find_faces: FindFaces) -> None:
+def _write_crops(
+    entry: Entry,
+    folder: Path,
+    settings: CropSettings,
+    find_faces: FindFaces,
+    watch: Callable[[Iterable[Frame]], Iterable[Frame]],
+) -> None:
     video, tracker = Video(entry.path), Tracker(find_faces)
-    for frame in video.frames(settings.every):
+    for frame in watch(video.frames(settings.every)):
         tracker.look(frame)
     if not tracker.tracks:
         raise UnreadableSample(f"{entry.path} shows no face.")
@@ -155,15 +183,12 @@ def _write_crops(entry: Entry, folder: Path, settings: CropSettings, find_faces:
     track, reason = _choose(tracker.tracks, entry, settings.every, (width, height))
 
     # Decoding again is cheap beside detecting, and no video has to fit into memory.
-    draft = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    for frame in video.frames(settings.every):
+    for frame in watch(video.frames(settings.every)):
         if (box := track.boxes.get(frame.number)) is not None:
             crop = crop_face(frame.pixels, box, settings.scale, settings.size)
-            write_image(draft / f"{frame.number:06d}.jpg", crop)
+            write_image(folder / f"{frame.number:06d}.jpg", crop)
     if len(tracker.tracks) > 1:
-        write_text(draft / _NOTE, f"{entry.path} shows {len(tracker.tracks)} faces; {reason}.\n")
-    draft.rename(folder)
+        write_text(folder / _NOTE, f"{entry.path} shows {len(tracker.tracks)} faces; {reason}.\n")
 
 
 def _choose(
@@ -182,7 +207,8 @@ def _write_lists(videos: Catalogue, out: Path, problems: dict[str, str]) -> None
     skipped_file = out / "skipped.txt"
     lines = read_text(skipped_file).splitlines() if skipped_file.exists() else []
     reasons = dict(line.partition("\t")[::2] for line in lines) | problems
-    skipped = sorted(name for name in reasons if name and not (out / name).exists())
+    names = sorted(entry.name for entry in videos.entries)
+    skipped = [name for name in names if name in reasons and not (out / name).exists()]
     write_text(skipped_file, "".join(f"{name}\t{reasons[name]}\n" for name in skipped))
     notes = [out / entry.name / _NOTE for entry in videos.entries]
     crowded = [read_text(note) for note in notes if note.exists()]

@@ -15,6 +15,8 @@ _OLD_PLACES = OldPlaces(
         "pairs": "formats.pairs",
         "photos": "alignment",
         "preparation": "prepare",
+        "preparation.copy_pair_lists": "_retired.copy_pair_lists",
+        "preparation.write_crops": "_retired.write_crops",
         "published": "formats.published",
         "recordio": "formats.recordio",
         "verification": "metrics",

@@ -67,7 +67,7 @@ class Photos(Faces):
     def __init__(
         self, faces: Faces, when: Align, detector: Path | None, min_score: float = 0.7
     ) -> None:
-        self.faces, self.when = faces, when
+        self.faces, self.when, self.min_score = faces, when, min_score
         self._detector_options = (detector, min_score)
         self.detections: dict[int, list[Detection]] = {}
         """The faces in each photo that the detector has seen, the main one first."""

@@ -8,9 +8,10 @@ import numpy as np
 
 from common.data import Draw
 from common.errors import require
-from common.files import find_entry
+from common.files import find_entry, subfolders
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import fingerprint, read_labelled_list, scan_class_folders
+from common.logs import log
 from common.seeds import held_out
 
 from .formats.faces import SIZE, FaceFiles, Faces, SomeFaces
@@ -46,6 +47,8 @@ def open_people(path: Path, image_root: Path | None = None) -> People:
     """Index a folder for each person, a list of `path label` lines, or a RecordIO set."""
     require(path.exists(), f"No file or folder {path}. Check the path.")
     if path.is_dir() and (packed := find_entry(path, "train.rec") or find_entry(path, "train.idx")):
+        if folders := subfolders(path):
+            log.info(f"Reading {packed}, and not the {len(folders):,} folder(s) beside it.")
         path = packed
     require(
         path.suffix.lower() not in (".bin", *IMAGE_SUFFIXES) or path.is_dir(),

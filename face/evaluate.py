@@ -32,6 +32,7 @@ if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
 from common.distributed import is_main, process_group
+from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 from common.results import publish
 
@@ -45,6 +46,8 @@ def evaluate(options: Options) -> None:
     with process_group(options.device) as device:
         trained = load_trained(options.checkpoint, options.cfg)
         sets = open_evaluation_sets(options.data, options.image_root, options.skip_unreadable)
+        for path in options.data:
+            warn_if_trained_on(path, trained.cfg.data)
         inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
         embed = Embedder.of(trained, inference)
         results = {name: one.evaluate(embed) for name, one in sets.items()}

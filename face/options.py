@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require, suggest
-from common.options import CommonConfig, require_at_least
+from common.options import CommonConfig, has_list, require_at_least, unless
 
 BACKBONES = (
     *(f"{family}_{depth}" for family in ("ir", "ir_se", "resnet") for depth in (50, 101, 152)),
@@ -114,3 +114,10 @@ class Config(CommonConfig):
             self.head == "arcface" or not self.easy_margin,
             "--easy-margin belongs to ArcFace. Add --head arcface, or drop it.",
         )
+
+    def unused(self) -> dict[str, str]:
+        return {
+            **super().unused(),
+            **unless(has_list(self.data), "a list as --data", "image_root"),
+            **unless(self.schedule == "step", "--schedule step", "milestones"),
+        }

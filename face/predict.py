@@ -16,7 +16,7 @@ from tyro.conf import Positional
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
-from common.options import InferenceOptions, require_at_least
+from common.options import InferenceOptions, require_at_least, unless
 from common.script import run_script
 
 UNCALIBRATED_THRESHOLD = 1.4  # a cosine of 0.3
@@ -43,6 +43,14 @@ class Options(InferenceOptions):
     min_score: float = 0.7
     """The detector's confidence below which a face is ignored."""
 
+    def unused(self) -> dict[str, str]:
+        return {
+            **unless(self.gallery, "--gallery", "top"),
+            **unless(self.gallery or self.compare, "--compare or --gallery", "threshold"),
+            **unless(self.align != "never", "aligning", "detector", "min_score"),
+            **unless(False, "loader workers, which the detector does not use", "workers"),
+        }
+
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
@@ -53,9 +61,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.distributed import pick_device
-from common.files import expand_paths, write_json
+from common.files import expand_paths
 from common.formats.images import IMAGE_SUFFIXES
 from common.inference import Inference
+from common.outputs import publish_predictions
 
 from .alignment import Photos
 from .formats.faces import FaceFiles
@@ -75,6 +84,7 @@ def predict(options: Options) -> None:
     require(options.paths, "Name at least one photo or folder, after the options.")
     require(not (options.compare and options.gallery), "Use either --compare or --gallery.")
     require_at_least(options, 1, "top")
+    require_at_least(options, 0, "threshold")
     trained = load_trained(options.checkpoint, options.cfg)
     # No workers: the detector has threads of its own, and what it finds is reported from here.
     inference = Inference(
@@ -98,11 +108,7 @@ def predict(options: Options) -> None:
         results = describe(faces)
 
     lines, records = zip(*results, strict=True)
-    if options.json:
-        write_json(options.json, records)
-        log.info(f"Wrote {len(records):,} result(s) to {options.json}.")
-    else:
-        print(*lines, sep="\n")
+    publish_predictions(records, lines, options.json)
 
 
 def choose_threshold(given: float | None, validated: float | None) -> float:

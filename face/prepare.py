@@ -13,6 +13,8 @@ if __spec__ is None:  # started by path
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, parse_flags
+from common.options import has_list, unless
+from common.outputs import FOLDER, check_outputs
 from common.script import run_script
 
 
@@ -20,7 +22,8 @@ from common.script import run_script
 class Options:
     """Find, align and crop the main face of each photo.
 
-    The same command continues an interrupted job. Under torchrun the ranks share the photos.
+    The same command continues the job, or follows changes in --data.
+    Under torchrun the ranks share the photos.
     """
 
     data: Path
@@ -38,21 +41,29 @@ class Options:
     image_root: Path | None = None
     """The folder that the paths in a list start from. By default the list's own."""
 
+    def __post_init__(self) -> None:
+        check_outputs(self, {"out": FOLDER})
+
+    def unused(self) -> dict[str, str]:
+        unused = unless(has_list(self.data), "a list as --data", "image_root")
+        return unused | unless(self.align != "never", "aligning", "detector", "min_score")
+
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
+import hashlib
 import itertools
-import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from common.distributed import gather_objects, is_main, process_group, rank, world_size
-from common.errors import UnreadableSample, UserError, require
+from common.distributed import is_main, process_group
+from common.errors import UserError, require
 from common.files import UniqueNames, require_folder, walk_files, write_text
 from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.lists import read_labelled_list, scan_class_folders
 from common.formats.prepared import claim_folder
 from common.logs import log
+from common.preparing import Job, Preparing, Work
 from common.progress import progress_bar
 
 from .alignment import Photos
@@ -61,17 +72,21 @@ from .formats.recordio import write_recordio
 
 
 def prepare(options: Options) -> None:
+    data, out = options.data, options.out
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
-        files, crops = find_photos(options.data, options.image_root)
-        claim_folder(options.out, options.data, {"align": options.align}, (*IMAGE_SUFFIXES, ".rec"))
+        files, crops = find_photos(data, options.image_root)
+        claim_folder(out, data, {"align": options.align}, (*IMAGE_SUFFIXES, ".rec"))
         photos = Photos(files, options.align, options.detector, options.min_score)
-        write_crops(photos, crops, options.out)
-        if is_main():
-            copy_pair_lists(options.data, options.out)
+        with Preparing(out, data) as preparing:
+            update_crops(preparing, photos, crops)
+            # With its pairs.txt, the aligned folder can be evaluated as it is.
+            lists = sorted(data.glob("[pP]airs*.txt")) if data.is_dir() else []
+            preparing.copy("pair list", {path.name: path for path in lists})
             # Training prefers train.rec, so one that exists must not fall behind the folders.
-            if options.pack or (options.out / "train.rec").exists():
-                pack(options.out)
+            packed = out / "train.rec", out / "train.idx"
+            if is_main() and (options.pack or any(map(Path.exists, packed))):
+                pack(out, preparing.until_stopped)
 
 
 def find_photos(data: Path, image_root: Path | None) -> tuple[FaceFiles, list[str]]:
@@ -96,53 +111,68 @@ def find_photos(data: Path, image_root: Path | None) -> tuple[FaceFiles, list[st
     return FaceFiles(root, paths), crops
 
 
-def write_crops(photos: Photos, crops: list[str], out: Path) -> None:
-    """Write the crops that `out` still lacks, and list the photos that gave none."""
-    problems: dict[int, str] = {}
-    kept = crowded = 0
-    for index in progress_bar(range(rank(), len(photos), world_size()), unit="photo"):
-        if (out / crops[index]).exists():
-            kept += 1
-            continue
-        try:
-            write_image(out / crops[index], photos[index])
-        except UnreadableSample as error:
-            problems[index] = str(error)
-        crowded += len(photos.detections.pop(index, [])) > 1
+def update_crops(
+    preparing: Preparing, photos: Photos, crops: list[str], removes: bool = True
+) -> None:
+    """Bring the crops up to date, and list the photos that gave none."""
+    out, recipe = preparing.out, "" if photos.when == "never" else f"score {photos.min_score}"
 
-    all_problems, all_kept, all_crowded = zip(
-        *gather_objects((problems, kept, crowded)), strict=True
+    def job(index: int) -> Job:
+        if isinstance(source := photos.source(index), bytes):
+            return Job(crops[index], (), recipe + hashlib.sha256(source).hexdigest())
+        return Job(crops[index], (str(source),), recipe)
+
+    def make(index: int, draft: Path) -> int:
+        write_image(draft / crops[index], photos[index])
+        return len(photos.detections.pop(index, []))
+
+    work = Work(
+        "photo",
+        list(map(job, range(len(photos)))),
+        make,
+        IMAGE_SUFFIXES,
+        find_older=lambda index: [crops[index]] * (out / crops[index]).exists(),
+        spares=lambda name: not removes,
     )
-    skipped = [why for _, why in sorted(itertools.chain(*(p.items() for p in all_problems)))]
+    records, problems, _ = preparing.update(work)
+    skipped, listing = list(problems.values()), out / "skipped.txt"
     if is_main():
-        write_text(out / "skipped.txt", "".join(f"{why}\n" for why in skipped))
+        write_text(listing, "".join(f"{why}\n" for why in skipped))
     if len(skipped) == len(photos):
-        raise UserError(f"No photo gave a face. {skipped[0]} {out / 'skipped.txt'} names the rest.")
-    log.info(f"{len(photos) - len(skipped):,} faces are in {out}; {sum(all_kept):,} were already.")
-    if sum(all_crowded):
-        log.info(f"{sum(all_crowded):,} photos show several faces: the large, central one is kept.")
+        raise UserError(f"No photo gave a face. {skipped[0]} {listing} names the rest.")
+    log.info(f"{len(photos) - len(skipped):,} faces are in {out}.")
+    if crowded := sum(record.facts > 1 for record in records.values()):
+        log.info(f"{crowded:,} photos show several faces: the large, central one is kept.")
     if skipped:
-        log.warning(f"{len(skipped):,} photos gave no face. {out / 'skipped.txt'} says why.")
+        log.warning(f"{len(skipped):,} photos gave no face. {listing} says why.")
 
 
-def copy_pair_lists(data: Path, out: Path) -> None:
-    """Take `pairs.txt` along, so that the aligned folder can be evaluated as it is."""
-    for listed in data.glob("[pP]airs*.txt") if data.is_dir() else []:
-        shutil.copyfile(listed, out / listed.name)
-
-
-def pack(out: Path) -> None:
+def pack(out: Path, watch: Callable[[Iterable], Iterable] = iter) -> None:
     """Pack the people's folders in `out` into `train.rec`, with their names in `people.txt`."""
     files = scan_class_folders(out, IMAGE_SUFFIXES)
+    names = "".join(f"{name}\n" for name in files.classes)
+    if _is_packed(out, names, [*files.paths, *{path.rpartition("/")[0] for path in files.paths}]):
+        log.info(f"{out / 'train.rec'} is up to date.")
+        return
 
     def people() -> Iterator[Iterator[bytes]]:
         rows = progress_bar(zip(files.labels, files.paths, strict=True), total=len(files))
-        for _, theirs in itertools.groupby(rows, key=lambda row: row[0]):
+        for _, theirs in itertools.groupby(watch(rows), key=lambda row: row[0]):
             yield ((out / path).read_bytes() for _, path in theirs)
 
     count = write_recordio(out, people())
-    write_text(out / "people.txt", "".join(f"{name}\n" for name in files.classes))
+    write_text(out / "people.txt", names)
     log.info(f"Packed {count:,} faces of {len(files.classes):,} people into {out / 'train.rec'}.")
+
+
+def _is_packed(out: Path, names: str, paths: list[str]) -> bool:
+    """Whether it has these people, and is newer than every crop and every folder of crops."""
+    try:
+        times = [(out / name).stat().st_mtime_ns for name in ("train.rec", "train.idx")]
+        is_same = (out / "people.txt").read_bytes() == names.encode(errors="backslashreplace")
+        return is_same and all((out / path).stat().st_ctime_ns < min(times) for path in paths)
+    except OSError:
+        return False
 
 
 if __name__ == "__main__":

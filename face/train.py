@@ -18,6 +18,7 @@ if __name__ == "__main__":
 
 from common import schedules
 from common.errors import require
+from common.formats.splits import warn_of_shared_files
 from common.inference import Inference
 from common.logs import log
 from common.normalize import Normalize
@@ -30,7 +31,7 @@ from .dataset import People, TrainingFaces, open_people
 from .demo import demo_data
 from .formats.evaluation_sets import open_evaluation_sets
 from .formats.ijb import TemplateSet
-from .formats.pairs import pairs_from_people
+from .formats.pairs import PairSet, pairs_from_people
 from .heads import CurricularFace
 from .metrics import EvaluationSet
 from .model import Embedder, build_head, build_margin, init_backbone, init_head
@@ -97,6 +98,9 @@ def open_data(cfg: Config) -> tuple[People, dict[str, EvaluationSet]]:
     people.faces.warn_if_unaligned()
     require(len(people.names) >= 2, f"{cfg.data} holds one person. Training needs two or more.")
     validation_sets = open_evaluation_sets(cfg.val_data, allow_missing=cfg.skip_unreadable)
+    for name, each in validation_sets.items():
+        if isinstance(each, PairSet):
+            warn_of_shared_files(name, list(each.faces.files()), people.faces.files())
     if cfg.val_fraction:
         people, unseen = people.split(cfg.val_fraction)
         validation_sets["unseen"] = pairs_from_people(unseen, f"--val-fraction {cfg.val_fraction}")

@@ -23,6 +23,7 @@ _OLD_PLACES = OldPlaces(
         "origami.Transition": "_retired.Transition",
         "page_xml": "formats.page_xml",
         "preparation": "prepare",
+        "preparation.SampleWriter": "_retired.SampleWriter",
         "published": "formats.published",
         "room": "dataset",
         "samples": "formats.samples",

@@ -12,7 +12,8 @@ if __spec__ is None:  # started by path
 
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.options import require_at_least
+from common.options import has_list, require_at_least, unless
+from common.outputs import Output, written_through
 from common.script import run_script
 
 from .options import ReadingOptions
@@ -21,6 +22,8 @@ from .options import ReadingOptions
 @dataclass(frozen=True, kw_only=True)
 class Options(ReadingOptions):
     """Score a reader on transcribed images. Under torchrun the ranks share the work."""
+
+    OUTPUTS = ReadingOptions.OUTPUTS | {"report": Output((".html", ".htm"), b"<!doctype html>")}
 
     data: tuple[Path, ...]
     """Folders or lists of images, each with a .txt or .gt.txt beside it."""
@@ -33,11 +36,16 @@ class Options(ReadingOptions):
     plots: Path | None = None
     """Draw each set's error rates and confusions into this folder."""
 
+    def unused(self) -> dict[str, str]:
+        unused = unless(has_list(*self.data, self.alphabet), "a list in --data", "image_root")
+        return unused | unless(self.report, "--report", "report_limit")
+
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
 from common.distributed import is_main, process_group
+from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 from common.results import name_sets, publish
 
@@ -61,6 +69,7 @@ def evaluate(options: Options) -> None:
 
         results, metrics = {}, {}
         for name, samples in sets.items():
+            warn_if_trained_on(paths[name], trained.cfg.data)
             warn_of_unknown_characters(name, samples, reader.alphabet)
             results[name] = reader.read_samples(samples)
             metrics[name] = score_readings(results[name])
@@ -70,7 +79,8 @@ def evaluate(options: Options) -> None:
         if is_main():
             publish(metrics, options.json)
             if options.report:
-                write_report(options.report, results, metrics, options.report_limit)
+                with written_through(options.report) as report:
+                    write_report(report, results, metrics, options.report_limit)
             if options.plots:
                 for name, some in results.items():
                     draw_errors(some, name, options.plots / f"{name}_errors.png")

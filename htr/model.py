@@ -165,7 +165,7 @@ class Trained(NamedTuple):
 def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Trained:
     """The averaged weights in eval mode. `cfg` names the recipe of the authors' files."""
     path = Path(checkpoint)
-    state, options, alphabet = _read_weights(path)
+    state, options, alphabet = _read_weights(path, cfg)
     require("output.scale" in state, f"{path} holds no OrigamiNet. Give an htr checkpoint.")
     if options is None:
         if cfg is None:
@@ -236,13 +236,15 @@ def init_weights(model: OrigamiNet, alphabet: Alphabet, cfg: Config) -> None:
     load_matching(model, state, cfg.init)
 
 
-def _read_weights(path: Path) -> tuple[dict[str, Tensor], Config | None, Alphabet | None]:
+def _read_weights(
+    path: Path, cfg: Path | str | None = None
+) -> tuple[dict[str, Tensor], Config | None, Alphabet | None]:
     file = open_weights(path, Config.TASK)
     if not file.is_ours:
         return published.network_state(file.contents, path), None, None
     characters = file.get("alphabet")
     require(characters is not None, f"{path} lacks its alphabet. Use a file that training wrote.")
-    return dict(file.get("average", file.state())), file.options(Config, None), Alphabet(characters)
+    return dict(file.get("average", file.state())), file.options(Config, cfg), Alphabet(characters)
 
 
 def _warn_of_another_shape(before: Config, now: Config) -> None:

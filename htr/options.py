@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import CommonConfig, InferenceOptions, flag, require_at_least
+from common.options import CommonConfig, InferenceOptions, flag, has_list, require_at_least, unless
 
 from .layout import Layout, Resize
 
@@ -101,6 +101,14 @@ class Config(CommonConfig):
         )
         require(self.init or not self.init_alphabet, "--init-alphabet needs --init.")
         self._check_layout()
+
+    def unused(self) -> dict[str, str]:
+        has_lists = has_list(self.data, *self.val_data, self.init_alphabet)
+        return {
+            **super().unused(),
+            **unless(has_lists, "a list as --data or --val-data", "image_root"),
+            **unless(self.schedule == "exponential", "--schedule exponential", "decay_steps"),
+        }
 
     @property
     def saves_memory(self) -> bool:

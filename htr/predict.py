@@ -16,6 +16,7 @@ from tyro.conf import Positional
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
+from common.outputs import FOLDER, publish_predictions
 from common.script import run_script
 
 from .options import ReadingOptions
@@ -24,6 +25,8 @@ from .options import ReadingOptions
 @dataclass(frozen=True, kw_only=True)
 class Options(ReadingOptions):
     """Transcribe images, or with a line model fill in the lines of PAGE and ALTO files."""
+
+    OUTPUTS = ReadingOptions.OUTPUTS | {"out": FOLDER}
 
     paths: Positional[tuple[Path, ...]]
     """Images, PAGE or ALTO files, or folders. A folder with images stands for those alone."""
@@ -48,7 +51,7 @@ import numpy as np
 
 from common.distributed import pick_device
 from common.errors import UnreadableSample
-from common.files import expand_paths, walk_files, write_json, write_text
+from common.files import expand_paths, walk_files, write_text
 from common.formats.images import IMAGE_SUFFIXES
 from common.inference import Inference
 
@@ -102,7 +105,7 @@ class Transcriber:
 
     def _check(self, jobs: Sequence[Job]) -> None:
         """Refuse, before any work, what cannot be done or would lose a file."""
-        first_of_name: dict[Path, Job] = {}
+        first_of_name, inputs = dict[Path, Job](), {job.file.resolve() for job in jobs}
         for job in jobs:
             require(
                 not (job.is_xml and self.reader.model.layout.reads_pages),
@@ -115,7 +118,7 @@ class Transcriber:
             )
             if self.out and (target := self._target(job, self.out)).exists():
                 require(
-                    not target.parent.samefile(job.file.parent),
+                    target.resolve() not in inputs and not target.parent.samefile(job.file.parent),
                     f"--out {self.out} would replace {target}. Choose another folder.",
                 )
 
@@ -189,17 +192,14 @@ def predict(options: Options) -> None:
     transcribe = Transcriber(reader, options.out, options.format, options.plots, options.image_root)
     records = transcribe(jobs)
 
-    if options.json:
-        write_json(options.json, records)
-        log.info(f"Wrote {len(records):,} result(s) to {options.json}.")
-    else:
-        for record in records:
-            place = f"{record['file']}#{record['line']}" if "line" in record else record["file"]
-            print(
-                place, f"{record['confidence']:.2f}", record["text"].replace("\n", " ⏎ "), sep="\t"
-            )
+    publish_predictions(records, map(_describe, records), options.json)
     if options.out:
         log.info(f"The transcripts are in {options.out}.")
+
+
+def _describe(record: Record) -> str:
+    place = f"{record['file']}#{record['line']}" if "line" in record else record["file"]
+    return "\t".join([place, f"{record['confidence']:.2f}", record["text"].replace("\n", " ⏎ ")])
 
 
 def find_jobs(paths: Sequence[Path]) -> list[Job]:

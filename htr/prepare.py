@@ -13,8 +13,9 @@ if __spec__ is None:  # started by path
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, parse_flags
-from common.errors import UnreadableSample, require
-from common.options import require_at_least
+from common.errors import require
+from common.options import require_at_least, unless
+from common.outputs import FOLDER, check_outputs
 from common.script import run_script
 
 
@@ -22,7 +23,8 @@ from common.script import run_script
 class Options:
     """Cut pages, regions or lines from transcribed scans, or render them from a text.
 
-    The same command continues an interrupted job. Under torchrun the ranks share the work.
+    The same command continues the job, or follows changes in --data.
+    Under torchrun the ranks share the work.
     """
 
     data: Path
@@ -54,67 +56,42 @@ class Options:
     seed: int = 0
     """Decides the rendered passages and their looks."""
 
+    def __post_init__(self) -> None:
+        check_outputs(self, {"out": FOLDER})
+
+    @property
+    def renders(self) -> bool:
+        return self.data.is_file() and self.data.suffix.lower() == ".txt"
+
+    def unused(self) -> dict[str, str]:
+        if not self.renders:
+            return unless(False, "a .txt as --data", "count", "line_length", "page_lines", "seed")
+        unused = unless(False, "scans as --data", "image_root", "only", "colour", "skip_unreadable")
+        return unused | unless(self.unit != "lines", "--unit pages", "page_lines")
+
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
-from collections.abc import Sequence
-from dataclasses import field
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
 
 from common.config import plain_values
-from common.distributed import gather_objects, is_main, process_group, share_of
+from common.distributed import is_main, object_from_main, process_group
 from common.errors import UserError, name_some
-from common.files import atomic_write, write_text
-from common.formats.images import write_image
+from common.files import write_text
+from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.prepared import claim_folder
 from common.logs import log
-from common.progress import progress_bar
+from common.preparing import Job, Preparing, Work
 
 from .canvas import resize
+from .formats.corrections import Corrections, describe
 from .formats.cropping import Piece, cut_pieces, find_xml_files, match_images
 from .rendering import Renderer
-
-
-@dataclass
-class SampleWriter:
-    out: Path
-    max_height: int | None
-    written: int = 0
-    kept: int = 0
-    skipped: list[str] = field(default_factory=list)
-
-    def keeps(self, name: str) -> bool:
-        """Whether a sample is there already. Its transcript may have been corrected since."""
-        exists = all((self.out / f"{name}{suffix}").exists() for suffix in (".png", ".txt"))
-        self.kept += exists
-        return exists
-
-    def write(self, piece: Piece) -> None:
-        name, pixels, text = piece
-        height, width = pixels.shape[:2]
-        if self.max_height and height > self.max_height:
-            width = max(1, round(width * self.max_height / height))
-            pixels = resize(pixels, self.max_height, width)
-        if not (transcript := self.out / f"{name}.txt").exists():
-            with atomic_write(transcript, sync=False) as file:
-                file.write(f"{text}\n".encode())
-        write_image(self.out / f"{name}.png", pixels)
-        self.written += 1
-
-    def finish(self, skipped_by_all: Sequence[str] = ()) -> None:
-        """Sum up, and list what gave no sample. Every rank must call it."""
-        writers = gather_objects(self)
-        written, kept = sum(each.written for each in writers), sum(each.kept for each in writers)
-        skipped = [*skipped_by_all, *(why for each in writers for why in each.skipped)]
-        listing = self.out / "skipped.log"  # a .txt could be taken for a transcript
-        if is_main():
-            write_text(listing, "".join(f"{why}\n" for why in skipped))
-        if not written + kept:
-            raise UserError(f"Nothing gave a sample. {skipped[0]} {listing} names the rest.")
-        log.info(f"{written + kept:,} samples are in {self.out}; {kept:,} were already.")
-        if skipped:
-            shown = name_some([why.rstrip(".") for why in skipped], 10)
-            log.warning(f"Skipped {len(skipped):,}, as {listing} lists: {shown}.")
 
 
 def prepare(options: Options) -> None:
@@ -123,7 +100,7 @@ def prepare(options: Options) -> None:
     require_at_least(options, 0, "seed")
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
-        if options.data.is_file() and options.data.suffix.lower() == ".txt":
+        if options.renders:
             render(options)
         else:
             require(not options.fonts, "--fonts is for rendering. Give a .txt file as --data.")
@@ -131,22 +108,20 @@ def prepare(options: Options) -> None:
 
 
 def crop(options: Options) -> None:
-    unused: list[str] = []
+    unused, unreadable = list[str](), list[str]()
     xml_files = find_xml_files(options.data, options.only)
-    sources = match_images(xml_files, options.image_root, options.skip_unreadable, unused)
+    sources = match_images(xml_files, options.image_root, True, unused, unreadable)
+    if not sources:  # most often --image-root is missing, which must not empty the folder
+        raise UserError(f"Nothing gave a sample. {(unreadable or unused)[0]}")
     claim_folder(options.out, options.data, _settings(options, "colour", "only"))
-    writer = SampleWriter(options.out, options.max_height)
     mode: Literal["RGB", "L"] = "RGB" if options.colour else "L"
-    for index in progress_bar(share_of(len(sources)), unit="page"):
-        try:
-            for piece in cut_pieces(sources[index], options.unit, mode, writer.skipped):
-                if not writer.keeps(piece.name):
-                    writer.write(piece)
-        except UnreadableSample as error:
-            hint = "To go on without it, pass --skip-unreadable."
-            require(options.skip_unreadable, f"{error} {hint}")
-            writer.skipped.append(str(error))
-    writer.finish(unused)
+    root = options.data if options.data.is_dir() else options.data.parent
+    jobs = [Job(s.name, (s.xml_file, s.image), str(s.xml_file.relative_to(root))) for s in sources]
+
+    def cut(index: int, notes: list[str]) -> Iterable[Piece]:
+        return cut_pieces(sources[index], options.unit, mode, notes)
+
+    _update(options, "page", jobs, [job.recipe for job in jobs], cut, unused, unreadable)
 
 
 def render(options: Options) -> None:
@@ -154,11 +129,71 @@ def render(options: Options) -> None:
     renderer = Renderer(options.data, options.fonts, lines, options.line_length, options.seed)
     settings = _settings(options, "fonts", "line_length", "page_lines", "seed")
     claim_folder(options.out, options.data, settings)
-    writer = SampleWriter(options.out, options.max_height)
-    for number in progress_bar(share_of(options.count), unit="sample"):
-        if not writer.keeps(name := f"rendered{number:06d}"):
-            writer.write(Piece(name, *renderer(number)))
-    writer.finish()
+    recipe = str([zlib.crc32(path.read_bytes()) for path in (options.data, *renderer.words_of)])
+    names = [f"rendered{number:06d}" for number in range(options.count)]
+    jobs = [Job(name, (), recipe) for name in names]
+    _update(options, "sample", jobs, names, lambda n, _: [Piece(names[n], *renderer(n))])
+
+
+def _update(
+    options: Options,
+    unit: str,
+    jobs: Sequence[Job],
+    pages: Sequence[str],
+    pieces_of: Callable[[int, list[str]], Iterable[Piece]],
+    unused: Sequence[str] = (),
+    unreadable: Sequence[str] = (),
+) -> None:
+    """Bring the samples up to date, and list what gave none. `pages` name the jobs' sources."""
+    out, corrections = options.out, Corrections(options.out, pages)
+    listing = out / "skipped.log"  # a .txt could be taken for a transcript
+
+    def make(index: int, draft: Path) -> dict[str, Any]:
+        notes: list[str] = []
+        pieces = list(pieces_of(index, notes))
+        taken = corrections.take(pages[index], samples := list(map(describe, pieces)))
+        for name, pixels, text in pieces:
+            write_image(draft / f"{name}.png", _no_taller(pixels, options.max_height))
+            write_text(draft / f"{name}.txt", f"{taken.get(name, (0, text))[1]}\n", sync=False)
+        identities = [identity for identity, _ in taken.values()]
+        return {"page": pages[index], "samples": samples, "notes": notes, "taken": identities}
+
+    with Preparing(out, options.data) as preparing:
+        records, problems, blocked = preparing.update(
+            Work(
+                unit,
+                jobs,
+                make,
+                IMAGE_SUFFIXES,
+                editable=(".txt",),
+                before_removal=corrections.collect,
+            )
+        )
+        facts = [records[job.name].facts for job in jobs if job.name in records]
+        notes = (note for each in facts for note in each["notes"])
+        skipped = [*unreadable, *problems.values(), *unused, *notes]
+        if is_main():
+            corrections.conclude(records.values())
+            write_text(listing, "".join(f"{why}\n" for why in skipped))
+    count, skipped = object_from_main((sum(len(each["samples"]) for each in facts), skipped))
+
+    if count:
+        log.info(f"{count:,} samples are in {out}.")
+    if (bad := [*unreadable, *problems.values()]) and not options.skip_unreadable:
+        more = f" {listing} names {len(bad) - 1:,} more." * (len(bad) > 1)
+        raise UserError(f"{bad[0]} To go on without it, pass --skip-unreadable.{more}")
+    if not (count or blocked):
+        raise UserError(f"Nothing gave a sample. {skipped[0]} {listing} names the rest.")
+    if skipped:
+        shown = name_some([why.rstrip(".") for why in skipped], 10)
+        log.warning(f"Skipped {len(skipped):,}, as {listing} lists: {shown}.")
+
+
+def _no_taller(pixels: np.ndarray, most: int | None) -> np.ndarray:
+    height, width = pixels.shape[:2]
+    if not most or height <= most:
+        return pixels
+    return resize(pixels, most, max(1, round(width * most / height)))
 
 
 def _settings(options: Options, *names: str) -> dict[str, object]:

@@ -27,6 +27,7 @@ import torch
 from common import schedules
 from common.data import Order
 from common.errors import name_some, require
+from common.formats.splits import warn_of_shared_files
 from common.inference import Inference
 from common.logs import log
 from common.results import join_sets, name_sets
@@ -116,6 +117,8 @@ def open_data(cfg: Config) -> TrainingData:
     for some in (samples, *sets.values()):
         for image, text in some:
             refuse_right_to_left(text, f"The transcript of {image}")
+    for name, some in sets.items():
+        warn_of_shared_files(name, [one.image for one in some], (one.image for one in samples))
     if cfg.val_fraction:
         samples, sets["unseen"] = split_by_page(samples, cfg.val_fraction)
         log.info(f"{len(sets['unseen']):,} images are kept back for validation.")

@@ -13,6 +13,7 @@ from common.errors import require
 from common.files import require_folder
 from common.formats.images import IMAGE_SUFFIXES, StoredImage, open_image
 from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
+from common.logs import log
 from common.seeds import Stream, generator
 
 from .augmentation import Augmentation, Crop, centre_crop
@@ -31,6 +32,8 @@ def open_images(
     require_folder(path)
     if is_flat(path):
         return read_flat_folder(path, label_file)
+    if label_file:
+        log.warning(f"--label-file is ignored for {path}, whose subfolders are its classes.")
     return scan_class_folders(path, IMAGE_SUFFIXES)
 
 

@@ -13,10 +13,9 @@ if __spec__ is None:  # started by path
 from common.cluster import launched_rank
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.files import write_json
 from common.logs import log
-from common.options import InferenceOptions
-from common.results import join_sets, name_sets, publish
+from common.options import InferenceOptions, has_list, unless
+from common.results import name_sets, publish
 from common.script import run_script
 
 
@@ -38,11 +37,15 @@ class Options(InferenceOptions):
     plots: Path | None = None
     """Draw the classes' accuracies into this folder."""
 
+    def unused(self) -> dict[str, str]:
+        return unless(has_list(*self.data), "a list in --data", "image_root")
+
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
 from common.distributed import process_group
+from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 
 from .dataset import open_validation
@@ -62,6 +65,8 @@ def evaluate(options: Options) -> None:
             )
             for name, path in name_sets(options.data).items()
         }
+        for path in options.data:
+            warn_if_trained_on(path, classifier.cfg.data)
         first = next(iter(sets))
         acceptable = read_real_labels(options.real, sets[first].paths) if options.real else None
         inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
@@ -73,16 +78,17 @@ def evaluate(options: Options) -> None:
     results = {name: each.metrics() for name, each in predictions.items()}
     if acceptable:
         results[first] |= predictions[first].real(acceptable)
-    publish(results, json_path=None)
-    for name, each in predictions.items():
-        accuracies = {classes.names[c]: value for c, value in each.class_accuracies().items()}
-        results[name] |= {f"top1_of_{label}": value for label, value in accuracies.items()}
+    of_classes = {
+        name: {classes.names[c]: value for c, value in each.class_accuracies().items()}
+        for name, each in predictions.items()
+    }
+    details = {n: {f"top1_of_{c}": v for c, v in one.items()} for n, one in of_classes.items()}
+    publish(results, options.json, details)
+    for name, accuracies in of_classes.items():
         if options.plots:
             picture = options.plots / (f"{name}_classes.png" if len(sets) > 1 else "classes.png")
             draw_class_accuracies(accuracies, picture)
             log.info(f"Drew {picture}.")
-    if options.json:  # too long to print, with a figure for each class
-        write_json(options.json, join_sets(results))
 
 
 if __name__ == "__main__":

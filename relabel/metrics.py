@@ -1,6 +1,5 @@
 """Top-1, top-5, ReaL and each class's accuracy."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.errors import UserError, require
-from common.formats.text import read_text
+from common.formats.text import read_json
 from common.inference import Inference
 from common.results import Metrics
 
@@ -76,10 +75,10 @@ def classify(
 def read_real_labels(path: Path, images: Sequence[Path]) -> list[list[int]]:
     """Each image's list from `real.json`, which follows the order of the files' names."""
     try:
-        lists = json.loads(read_text(path))
+        lists = read_json(path)
         if not all(type(row) is list and all(type(x) is int for x in row) for row in lists):
             raise ValueError("it holds something else")
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError) as error:
         raise UserError(
             f"{path} is not a JSON list of lists of class numbers ({error}). Give ReaL's real.json."
         ) from None

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import CommonConfig, flag, require_at_least
+from common.options import CommonConfig, flag, has_list, require_at_least, unless
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +93,8 @@ class Config(CommonConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 0, "lighting", "cutmix_off_epochs", "weight_decay", "bn_eps")
+        require_at_least(self, 0, "lighting", "cutmix_off_epochs", "weight_decay")
+        require_at_least(self, 1e-12, "bn_eps")
         require_at_least(self, 0, "warmup_epochs", "warmup_lr")
         require_at_least(self, 1, "image_size", "step_epochs")
         for name in ("cutmix", "label_smoothing", "color_jitter", "bn_momentum"):
@@ -105,3 +106,15 @@ class Config(CommonConfig):
         require(0 <= self.momentum < 1, f"--momentum must be below 1, not {self.momentum}.")
         require(self.cutmix_beta > 0, f"--cutmix-beta must be positive, not {self.cutmix_beta}.")
         require(min(self.std) > 0, f"--std must be positive, not {self.std}.")
+
+    def unused(self) -> dict[str, str]:
+        has_maps = self.label_maps and self.targets != "single"
+        return {
+            **super().unused(),
+            **unless(has_list(self.data), "a list as --data", "image_root"),
+            **unless(self.val_data, "--val-data", "label_file"),
+            **unless(has_maps, "ReLabel's targets", "label_maps", "transpose_maps"),
+            **unless(self.cutmix, "--cutmix", "cutmix_beta", "cutmix_off_epochs"),
+            **unless(self.schedule == "step", "--schedule step", "step_epochs"),
+            **unless(self.warmup_epochs, "--warmup-epochs", "warmup_lr"),
+        }

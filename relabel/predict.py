@@ -14,9 +14,8 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.files import write_json
 from common.logs import log
-from common.options import InferenceOptions, require_at_least
+from common.options import InferenceOptions, require_at_least, unless
 from common.script import run_script
 
 
@@ -35,6 +34,9 @@ class Options(InferenceOptions):
     transpose_maps: bool = False
     """Read the stored maps as columns × rows, as the authors' code does."""
 
+    def unused(self) -> dict[str, str]:
+        return unless(self.label_maps, "--label-maps", "transpose_maps")
+
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
@@ -50,6 +52,7 @@ from common.errors import UserError
 from common.files import UniqueNames, expand_paths
 from common.formats.images import IMAGE_SUFFIXES, open_image
 from common.inference import Inference
+from common.outputs import publish_predictions
 
 from .dataset import CentreCrops
 from .formats.classes import readable
@@ -69,18 +72,17 @@ def predict(options: Options) -> None:
     files = expand_paths(options.paths, IMAGE_SUFFIXES)
     results = likeliest_classes(classifier, files, options.top, inference)
 
-    if options.json:
-        write_json(options.json, results)
-        log.info(f"Wrote {len(results):,} result(s) to {options.json}.")
-    else:
-        for result in results:
-            ranked = zip(result["classes"], result["probabilities"], strict=True)
-            print(f"{result['file']}:", ", ".join(f"{readable(c)} {p:.3f}" for c, p in ranked))
+    publish_predictions(results, map(_describe, results), options.json)
     if options.plots:
         files = [Path(result["file"]) for result in results]
         draw_maps(
             classifier, files, options.plots, device, options.label_maps, options.transpose_maps
         )
+
+
+def _describe(result: dict[str, Any]) -> str:
+    ranked = zip(result["classes"], result["probabilities"], strict=True)
+    return f"{result['file']}: " + ", ".join(f"{readable(c)} {p:.3f}" for c, p in ranked)
 
 
 def likeliest_classes(

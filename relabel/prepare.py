@@ -14,7 +14,8 @@ if __spec__ is None:  # started by path
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
-from common.options import DeviceName, require_at_least
+from common.options import DeviceName, has_list, require_at_least, unless
+from common.outputs import FOLDER, check_outputs
 from common.script import run_script
 
 
@@ -22,7 +23,8 @@ from common.script import run_script
 class Options:
     """Write packed label maps for a training set, from --teacher or from --label-maps.
 
-    The same command continues an interrupted job. Under torchrun the ranks share the images.
+    The same command continues the job, or follows changes in --data.
+    Under torchrun the ranks share the images.
     """
 
     data: Path
@@ -50,7 +52,7 @@ class Options:
     batch_size: int = 32
     """Images in one pass, on each rank."""
     workers: int | None = None
-    """Loader processes for each rank. By default its spare cores, up to 8."""
+    """Loader processes for each rank. By default its spare cores."""
     device: DeviceName = "auto"
     """Where to compute. auto takes a GPU if there is one."""
 
@@ -68,20 +70,24 @@ class Options:
         )
         require_at_least(self, 1, "size", "top_k", "batch_size")
         require_at_least(self, 0, "workers")
+        check_outputs(self, {"out": FOLDER})
+
+    def unused(self) -> dict[str, str]:
+        unused = unless(has_list(self.data), "a list as --data", "image_root")
+        return unused | unless(self.teacher, "--teacher", "cfg", "skip_unreadable")
 
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
-from common.distributed import gather_objects, is_main, process_group
-from common.errors import UnreadableSample, UserError
+from common.distributed import is_main, process_group
 from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
 
@@ -93,51 +99,9 @@ from .map_report import report_on_maps
 from .model import load_trained
 from .teacher import Teacher, square
 
-_CERTAIN = 20.0  # a logit that leaves the other classes nothing
 
-
-class Squares(NamedTuple):
-    pixels: Tensor
-    unreadable: list[tuple[int, int, str]]
-    """Of each image that was skipped: its row, its folder's class, and why."""
-
-
-@dataclass(frozen=True)
-class SquareReader:
-    files: LabelledFiles
-    size: int
-    skip_unreadable: bool
-
-    def __call__(self, samples: range) -> Squares:
-        pixels, unreadable = [], []
-        for row, sample in enumerate(samples):
-            try:
-                image = open_image(self.files.path(sample))
-            except UnreadableSample as error:
-                if not self.skip_unreadable:
-                    raise UserError(
-                        f"{error} To go on without it, pass --skip-unreadable."
-                    ) from None
-                image = Image.new("RGB", (1, 1))
-                unreadable.append((row, int(self.files.labels[sample]), str(error)))
-            pixels.append(square(image, self.size))
-        return Squares(torch.from_numpy(np.stack(pixels)), unreadable)
-
-
-class Labeller:
-    """Labels squares. A skipped image keeps its folder's label, in case it is repaired later."""
-
-    def __init__(self, teacher: Teacher) -> None:
-        self.teacher = teacher
-        self.skipped: list[str] = []
-
-    def __call__(self, squares: Squares) -> Tensor:
-        maps = self.teacher(squares.pixels)
-        for row, label, why in squares.unreadable:
-            maps[row] = 0
-            maps[row, 0, 0], maps[row, 1, 0] = _CERTAIN, label
-            self.skipped.append(why)
-        return maps
+def _read_squares(files: LabelledFiles, size: int, samples: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.stack([square(open_image(files.path(i)), size) for i in samples]))
 
 
 @dataclass(frozen=True)
@@ -145,7 +109,7 @@ class PublishedReader:
     files: LabelledFiles
     maps: MapFiles
 
-    def __call__(self, samples: range) -> Tensor:
+    def __call__(self, samples: Sequence[int]) -> Tensor:
         return torch.stack([self.maps.load(self.files.paths[sample]) for sample in samples])
 
 
@@ -170,20 +134,17 @@ def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
     teacher = Teacher(classifier, device, outputs, options.size, options.top_k, options.temperature)
     log.info(f"Labelling {len(files):,} images at {teacher.size} pixels with {options.teacher}.")
 
-    read, label = SquareReader(files, teacher.size, options.skip_unreadable), Labeller(teacher)
     write_packed_maps(
         options.out,
         files,
         teacher.describe(),
-        read,
-        label,
+        functools.partial(_read_squares, files, teacher.size),
+        teacher,
         device,
         options.batch_size,
         options.workers,
+        skip_unreadable=options.skip_unreadable,
     )
-    for skipped in gather_objects(label.skipped):
-        for why in skipped:
-            log.warning(f"{why} Its map is its folder's label.")
 
 
 def pack_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> None:
@@ -195,19 +156,16 @@ def pack_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
     )
     published = MapFiles(options.label_maps)
     published.match(files)
-    settings, read = (
-        {"published": published.checksum(len(files))},
-        PublishedReader(files, published),
-    )
     write_packed_maps(
         options.out,
         files,
-        settings,
-        read,
+        {"published": published.checksum(len(files))},
+        PublishedReader(files, published),
         torch.as_tensor,
         device,
         options.batch_size,
         options.workers,
+        source_of=published.file_of,
     )
 
 

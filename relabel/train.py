@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from common import schedules
 from common.errors import require
+from common.formats.splits import warn_of_shared_files
 from common.inference import Inference
 from common.logs import log
 from common.normalize import Normalize
@@ -116,6 +117,8 @@ def open_data(cfg: Config) -> tuple[TrainingCrops, dict[str, CentreCrops]]:
         name: open_validation(path, classes, preprocessing, label_file=cfg.label_file)
         for name, path in name_sets(cfg.val_data).items()
     }
+    for name, unseen in validation_sets.items():
+        warn_of_shared_files(name, unseen.paths, files.full_paths())
     held = hold_out(files, cfg.val_fraction) if cfg.val_fraction else np.zeros(len(files), bool)
     if held.any():
         paths = [files.path(sample) for sample in np.flatnonzero(held).tolist()]

@@ -58,7 +58,7 @@ def seeded_and_logged(caplog):
 def without_curves(request, monkeypatch):
     """Drawing them is half of a short run's time. Runs in processes of their own still do."""
     if not request.node.get_closest_marker("curves"):
-        monkeypatch.setattr("common.runtime.history.History.draw", lambda _: None)
+        monkeypatch.setattr("common.runtime.history.History.draw", lambda self: None)
 
 
 @pytest.fixture(scope="session")
@@ -68,3 +68,16 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("needs the real sample data: set VISION_RECIPES_DATA")
     return folder.resolve()
+
+
+@pytest.fixture
+def odd_name(monkeypatch):
+    """A name that is not UTF-8. pytest's workers cannot report a log that holds it."""
+
+    def escape(record):
+        record.msg = ascii(record.msg)
+        return True
+
+    log = logging.getLogger("vision_recipes")
+    monkeypatch.setattr(log, "filters", [*log.filters, escape])
+    return os.fsdecode(b"caf\xe9")

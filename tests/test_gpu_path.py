@@ -21,7 +21,13 @@ def our_waits(found):
     return [cause for cause in found.waits if not cause.startswith(TORCHS_OWN)]
 
 
-@pytest.mark.parametrize(("task", "recipe", "ranks"), RECIPES)
+def slow_if(condition, *values):
+    return pytest.param(*values, marks=[pytest.mark.slow] * condition)
+
+
+@pytest.mark.parametrize(
+    ("task", "recipe", "ranks"), [slow_if(each[2] != 8, *each) for each in RECIPES]
+)
 def test_a_papers_step_never_waits_and_launches_no_more_than_the_plain_loop(
     task, recipe, ranks, tmp_path
 ):
@@ -41,8 +47,8 @@ def test_a_papers_step_never_waits_and_launches_no_more_than_the_plain_loop(
         *TASKS,
         "face --sample-rate 0.2 --accumulate 2 --precision fp16 --exchange-precision bf16",
         "relabel --cutmix 1 --cutmix-off-epochs 0 --optimizer adamw --sync-bn",
-        "deepfake --agda pointwise --precision fp16",
-        "video_ssl --queue-length 24 --precision fp16",
+        slow_if(True, "deepfake --agda pointwise --precision fp16"),
+        slow_if(True, "video_ssl --queue-length 24 --precision fp16"),
     ],
 )
 def test_a_demo_trains_validates_and_saves_on_two_gpus(flags, tmp_path):

@@ -150,6 +150,7 @@ def whole_graphs(monkeypatch):
     ],
     ids=" ".join,
 )
+@pytest.mark.slow
 def test_a_network_compiles_once_and_whole_and_so_do_the_losses(demo, tmp_path, whole_graphs):
     train_demo(*demo, "--device", "cpu", "--compile", out=tmp_path)
     assert len(whole_graphs["network"]) == 1

@@ -24,6 +24,7 @@ from common.files import refuse_newer_format
 from common.formats.text import read_text
 from common.logs import log
 from common.options import flag
+from common.outputs import Output, check_outputs, written_through
 from common.results import format_columns, format_number
 from common.runtime.curves import draw_curves
 from common.runtime.history import read_history
@@ -33,7 +34,7 @@ from common.script import run_script
 # These say where a run lies and how it is watched, and change nothing that it learns.
 _BOOKKEEPING = {
     *("cfg", "out", "resume", "force", "workers", "profile", "wandb"),
-    *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_every"),
+    *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_every", "hang_minutes"),
 }
 
 
@@ -152,9 +153,11 @@ def compare(options: Options) -> None:
         options.plot.suffix.lower() in (".png", ".pdf", ".svg"),
         f"--plot {options.plot} names no format. End it with .png, .pdf or .svg.",
     )
+    check_outputs(options, {"plot": Output((options.plot.suffix.lower(),))})
     groups = group_by_setting(read_runs(options.runs))
     print(format_comparison(groups))
-    draw_curves({name: [r.history for r in group] for name, group in groups.items()}, options.plot)
+    with written_through(options.plot) as target:
+        draw_curves({name: [r.history for r in group] for name, group in groups.items()}, target)
     log.info(f"The curves are in {options.plot}.")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from common.data import Draw
+from common.formats.splits import warn_of_shared_files
 from common.logs import log
 from common.results import name_sets
 
@@ -103,6 +104,9 @@ def open_data(
         name: selection.open(path, cfg.val_split, VALIDATION)
         for name, path in name_sets(cfg.val_data).items()
     }
+    for name, one in unseen.items():
+        training = map(videos.path, range(len(videos)))
+        warn_of_shared_files(name, list(map(one.path, range(len(one)))), training)
     if "flow" in modalities:
         alternative = f"pass {rgb_option} rgb"
         videos = videos.with_flow(alternative, expected_flow)

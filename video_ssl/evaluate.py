@@ -12,7 +12,7 @@ if __spec__ is None:  # started by path
 
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.options import InferenceOptions, require_at_least
+from common.options import InferenceOptions, has_list, require_at_least, unless
 from common.script import run_script
 
 from .options import Modality, Split
@@ -56,6 +56,13 @@ class Options(InferenceOptions):
         require_at_least(self, 1, "crops", "fold")
         require_at_least(self, 2, "clips")
 
+    def unused(self) -> dict[str, str]:
+        return {
+            **unless(False, "foreign weights, which this task does not read", "cfg"),
+            **unless(has_list(*self.data, self.gallery), "a list in --data", "video_root"),
+            **unless(self.probe, "--probe", "probe_penalty"),
+        }
+
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
@@ -63,6 +70,7 @@ if __name__ == "__main__":
 import torch
 
 from common.distributed import is_main, process_group
+from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 from common.logs import log
 from common.precision import use_channels_last
@@ -104,6 +112,8 @@ class Evaluator:
         if self.probe_penalty is not None:
             require(gallery, f"--probe needs labelled videos apart from {path}. Pass --gallery.")
             refuse_shared_sources(gallery or videos, videos)
+        if split in ("train", "all") or not selection.has_training_part(path):
+            warn_if_trained_on(path, self.trained.cfg.data)
         log.info(f"Scoring {videos.describe()}.")
         log.info(f"Searching {gallery.describe() if gallery else 'those of other sources'}.")
 

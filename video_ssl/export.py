@@ -12,7 +12,7 @@ if __spec__ is None:  # started by path
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, parse_flags
-from common.options import ExportOptions
+from common.options import ExportOptions, unless
 from common.script import run_script
 
 
@@ -22,6 +22,9 @@ class Options(ExportOptions):
 
     modality: Literal["rgb", "flow"] | None = None
     """Which backbone. By default the checkpoint's first, which is RGB's if it has one."""
+
+    def unused(self) -> dict[str, str]:
+        return unless(False, "foreign weights, which this task does not read", "cfg")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import CommonConfig, flag, require_at_least
+from common.options import CommonConfig, flag, has_list, require_at_least, unless
 
 Mode = Literal["rgb", "flow", "average", "mixed", "independent", "guided"]
 Modality = Literal["rgb", "flow"]
@@ -65,6 +65,13 @@ class VideoConfig(CommonConfig):
         for name in ("flip", "reverse", "color_jitter", "grey", "blur"):
             chance = getattr(self, name)
             require(0 <= chance <= 1, f"{flag(name)} is a chance from 0 to 1, not {chance}.")
+
+    def unused(self) -> dict[str, str]:
+        return {
+            **super().unused(),
+            **unless(has_list(self.data, *self.val_data), "a list as --data", "video_root"),
+            **unless(self.val_data, "--val-data", "val_split"),
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,6 +189,16 @@ class Config(VideoConfig):
             f"--queue-length {self.queue_length} rounds down to no queue. "
             f"Give 0, or at least the batch size, {self.batch_size}.",
         )
+
+    def unused(self) -> dict[str, str]:
+        of_guidance = ("prior_epsilon", "cycles", "guidance_epoch", "released_sign")
+        return {
+            **super().unused(),
+            **unless(self.mode == "guided", "--mode guided", *of_guidance),
+            **unless(self.learn_prototypes, "--learn-prototypes", "spread_weight"),
+            **unless(self.queue_length, "--queue-length", "queue_epoch"),
+            **unless(self.short_clips, "--short-clips", "short_frames"),
+        }
 
     @property
     def modalities(self) -> tuple[str, ...]:

@@ -17,7 +17,7 @@ from tyro.conf import Positional
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
-from common.options import InferenceOptions, require_at_least
+from common.options import InferenceOptions, require_at_least, unless
 from common.script import run_script
 
 from .options import Modality
@@ -44,6 +44,12 @@ class Options(InferenceOptions):
     batch_size: int = 2
     """Videos in one pass."""
 
+    def unused(self) -> dict[str, str]:
+        return {
+            **unless(False, "foreign weights, which this task does not read", "cfg"),
+            **unless(self.gallery, "--gallery", "top"),
+        }
+
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
@@ -51,9 +57,10 @@ if __name__ == "__main__":
 import torch
 
 from common.distributed import pick_device
-from common.files import expand_paths, write_json
+from common.files import expand_paths
 from common.formats.videos import VIDEO_SUFFIXES
 from common.inference import Inference
+from common.outputs import publish_predictions
 from common.precision import use_channels_last
 
 from .features import extract, views_of
@@ -98,11 +105,7 @@ def predict(options: Options) -> None:
                 for row, cosine in zip(its_rows, its_cosines.tolist(), strict=True)
             ]
 
-    if options.json:
-        write_json(options.json, records)
-        log.info(f"Wrote {len(records):,} result(s) to {options.json}.")
-    else:
-        print("\n".join(map(describe, records)))
+    publish_predictions(records, map(describe, records), options.json)
     if options.plots:
         tiles = [
             [Tile(Path(record["file"]), record.get("class", "query"))]

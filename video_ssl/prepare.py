@@ -14,6 +14,7 @@ if __spec__ is None:  # started by path
 
 from common.config import answer_help, parse_flags
 from common.options import require_at_least
+from common.outputs import FOLDER, check_outputs
 from common.script import run_script
 
 from .options import FlowMethod
@@ -23,7 +24,8 @@ from .options import FlowMethod
 class Options:
     """Write small videos that are quick to seek in, their flow, and the data set's split files.
 
-    The same command continues an interrupted job. Under torchrun the ranks share the videos.
+    The same command continues the job, or follows changes in --data.
+    Under torchrun the ranks share the videos.
     """
 
     data: Path
@@ -42,11 +44,13 @@ class Options:
     def __post_init__(self) -> None:
         require_at_least(self, 32, "short_side")
         require_at_least(self, 0.1, "segment_seconds")
+        check_outputs(self, {"out": FOLDER})
 
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterable
@@ -54,13 +58,13 @@ from fractions import Fraction
 
 import numpy as np
 
-from common.distributed import gather_objects, is_main, process_group, rank, world_size
+from common.distributed import is_main, object_from_main, process_group
 from common.errors import UnreadableSample, name_some, require
-from common.files import copy_file, require_folder, write_text
+from common.files import require_folder, walk_files, write_text
 from common.formats.prepared import claim_folder
 from common.formats.videos import SEEKABLE_H264, VIDEO_SUFFIXES, Video, write_video
 from common.logs import log
-from common.progress import progress_bar
+from common.preparing import Job, Outcome, Preparing, Work
 
 from .formats.catalogue import segment_name
 from .formats.flow import FlowSettings, flow_estimator, write_flow
@@ -76,7 +80,7 @@ class Preparation:
     segment_seconds: float | None = None
 
     def run(self, data: Path, split_files: Path | None = None) -> None:
-        """Write what `out` still lacks. Every rank must call it."""
+        """Bring `out` up to date. Every rank must call it."""
         root, names = find_videos(data)
         stems = Counter(name.rpartition(".")[0] for name in names)
         twins = [stem for stem, count in stems.items() if count > 1]
@@ -92,19 +96,11 @@ class Preparation:
         for path in lists:
             read_split_file(path)  # a fault shows now, and not after days of work
         self.claim(data)
-        for path in lists if is_main() else []:
-            copy_file(path, self.out / "splits" / path.name)
-
-        problems = {}
-        for name in progress_bar(names[rank() :: world_size()], unit="video"):
-            try:
-                for path in self._resize(root / name, name.rpartition(".")[0]):
-                    self.add_flow(path)
-            except UnreadableSample as error:
-                problems[name] = str(error)
-        self._report(
-            [why for each in gather_objects(problems) for why in each.values()], len(names)
-        )
+        with Preparing(self.out, data) as preparing:
+            preparing.copy("split file", {f"splits/{path.name}": path for path in lists})
+            videos = self._update_videos(preparing, [root / name for name in names], list(stems))
+            flows = self._update_flow(preparing, videos)
+            self._report([*videos.problems.values()], [*flows.problems.values()], len(names))
 
     def claim(self, data: Path) -> None:
         if self.flow_method:
@@ -116,47 +112,82 @@ class Preparation:
             claim_folder(self.out / "videos_flow", data, flow, VIDEO_SUFFIXES)
 
     def add_video(self, stem: str, frames: Iterable[np.ndarray], rate: Fraction | int) -> Path:
-        path = self._path(stem)
-        even = (frame[: len(frame) // 2 * 2, : frame.shape[1] // 2 * 2] for frame in frames)
-        write_video(path, even, rate, options=SEEKABLE_H264 | {"crf": "20"})
+        _write_video(path := self.out / f"videos/{stem}.mp4", frames, rate)
         return path
 
     def add_flow(self, video: Path) -> None:
-        """It is computed from the stored video, so that the two have the same frames."""
         path = self.out / "videos_flow" / video.relative_to(self.out / "videos")
         if self.flow_method and not path.exists():
             write_flow(video, path, self.flow_method)
 
-    def _path(self, stem: str) -> Path:
-        return self.out / "videos" / f"{stem}.mp4"
-
-    def _resize(self, source: Path, stem: str) -> list[Path]:
-        video, stems, length = Video(source, self.short_side), [stem], 1
-        if self.segment_seconds:
-            length = len(video)
-            count = min(length, round(length / video.rate / self.segment_seconds))
-            stems = [segment_name(stem, number) for number in range(count)] if count > 1 else stems
-
-        def segment(frame_number: int) -> str:
-            return stems[min(frame_number, length - 1) * len(stems) // length]
-
-        if not all(self._path(each).exists() for each in stems):
+    def _update_videos(
+        self, preparing: Preparing, sources: list[Path], stems: list[str]
+    ) -> Outcome:
+        def make(index: int, draft: Path) -> None:
+            video = Video(sources[index], self.short_side)
+            names = self._files_of(video, stems[index])
+            length = len(video) if len(names) > 1 else 1
             rate = max(Fraction(1), video.rate.limit_denominator(1001))
-            for each, frames in itertools.groupby(video.frames(), lambda f: segment(f.number)):
-                if not self._path(each).exists():
-                    self.add_video(each, (frame.pixels for frame in frames), rate)
-        return [path for path in map(self._path, stems) if path.exists()]
+            for name, frames in itertools.groupby(
+                preparing.until_stopped(video.frames()),
+                lambda frame: names[min(frame.number, length - 1) * len(names) // length],
+            ):
+                _write_video(draft / name, (frame.pixels for frame in frames), rate)
 
-    def _report(self, problems: list[str], total: int) -> None:
-        skipped = self.out / "skipped.txt"
+        def find_older(index: int) -> list[str]:
+            with contextlib.suppress(UnreadableSample):
+                names = self._files_of(Video(sources[index]), stems[index])
+                return names * all((self.out / name).exists() for name in names)
+            return []
+
+        jobs = [Job(stem, (source,)) for stem, source in zip(stems, sources, strict=True)]
+        return preparing.update(Work("video", jobs, make, VIDEO_SUFFIXES, "videos", find_older))
+
+    def _files_of(self, video: Video, stem: str) -> list[str]:
+        count = 1
+        if self.segment_seconds:
+            count = min(len(video), round(len(video) / video.rate / self.segment_seconds))
+        stems = [segment_name(stem, number) for number in range(count)] if count > 1 else [stem]
+        return [f"videos/{each}.mp4" for each in stems]
+
+    def _update_flow(self, preparing: Preparing, videos: Outcome) -> Outcome:
+        """It is computed from the stored videos, so that the two have the same frames."""
+        checksums = {n: c for record in videos.records.values() for n, c in record.files.items()}
+        names = walk_files(self.out / "videos", VIDEO_SUFFIXES) if is_main() else ()
+        jobs = object_from_main([Job(n, (), str(checksums.get(f"videos/{n}"))) for n in names])
+        files = [f"videos_flow/{job.name}" for job in jobs]
+
+        def make(index: int, draft: Path) -> None:
+            assert self.flow_method
+            video = self.out / "videos" / jobs[index].name
+            write_flow(video, draft / files[index], self.flow_method, preparing.until_stopped)
+
+        work = Work(
+            "flow video",
+            jobs,
+            make if self.flow_method else None,
+            VIDEO_SUFFIXES,
+            "videos_flow",
+            find_older=lambda index: [files[index]] * (self.out / files[index]).exists(),
+            is_derived=True,
+        )
+        return preparing.update(work)
+
+    def _report(self, unread: list[str], without_flow: list[str], total: int) -> None:
+        skipped, problems = self.out / "skipped.txt", sorted([*unread, *without_flow])
         if is_main():
-            write_text(skipped, "".join(f"{why}\n" for why in sorted(problems)))
-        for why in sorted(problems)[:5]:
+            write_text(skipped, "".join(f"{why}\n" for why in problems))
+        for why in problems[:5]:
             log.warning(why)
-        require(len(problems) < total, f"No video could be read. {skipped} says why.")
+        require(len(unread) < total, f"No video could be read. {skipped} says why.")
         if problems:
             log.warning(f"{len(problems):,} video(s) were left out. {skipped} names them all.")
-        log.info(f"{total - len(problems):,} video(s) are ready. Train with --data {self.out}.")
+        log.info(f"{total - len(unread):,} video(s) are ready. Train with --data {self.out}.")
+
+
+def _write_video(path: Path, frames: Iterable[np.ndarray], rate: Fraction | int) -> None:
+    even = (frame[: len(frame) // 2 * 2, : frame.shape[1] // 2 * 2] for frame in frames)
+    write_video(path, even, rate, options=SEEKABLE_H264 | {"crf": "20"})
 
 
 def prepare(options: Options) -> None:

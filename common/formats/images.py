@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..errors import UnreadableSample
 from ..files import atomic_write
@@ -29,7 +29,14 @@ _FORMAT_OF = {
     for suffix, kind in Image.registered_extensions().items()
     if suffix in IMAGE_SUFFIXES
 }
-_FORMATS = sorted(set(_FORMAT_OF.values()), key=lambda kind: kind != "JPEG")
+_FORMATS = sorted({*_FORMAT_OF.values(), "JPEG2000"}, key=lambda kind: kind != "JPEG")
+_TURN = Image.Transpose
+_UPRIGHT = {
+    **{2: _TURN.FLIP_LEFT_RIGHT, 3: _TURN.ROTATE_180, 4: _TURN.FLIP_TOP_BOTTOM},
+    **{5: _TURN.TRANSPOSE, 6: _TURN.ROTATE_270, 7: _TURN.TRANSVERSE, 8: _TURN.ROTATE_90},
+}
+"""For each of EXIF's orientations."""
+_ROWS_AT_ONCE = 128
 
 Mode = Literal["RGB", "L"]
 
@@ -51,11 +58,9 @@ class StoredImage:
     def size(self) -> tuple[int, int]:
         """The width and the height, once it is upright."""
         with self._reading():
-            orientation = self._image.getexif().get(ExifTags.Base.Orientation)
-        is_sideways = (
-            orientation in (5, 6, 7, 8) and self._image.format != "TIFF"
-        )  # it turns itself
-        return self._image.size[::-1] if is_sideways else self._image.size
+            if self._image.format == "PNG":  # its EXIF may follow its pixels
+                self._image.load()
+            return self._image.size[::-1] if self._orientation() >= 5 else self._image.size
 
     def decode(self, mode: Mode = "RGB", scale: float = 1.0) -> Image.Image:
         """Upright, in 8 bits, and on white where it is transparent.
@@ -67,14 +72,21 @@ class StoredImage:
             if scale <= 0.5:
                 image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _to_8_bits(image, mode)
+            turn, plain = _UPRIGHT.get(self._orientation()), _to_8_bits(image, mode)
+            return plain if turn is None else plain.transpose(turn)
 
     def decode_for(self, width: int, height: int, mode: Mode = "RGB") -> Image.Image:
         """`decode`, for an image that will be resized to this."""
         if max(self._image.size) < 2 * min(width, height):
             return self.decode(mode)
         return self.decode(mode, max(width / self.size[0], height / self.size[1]))
+
+    def _orientation(self) -> int:
+        with contextlib.suppress(Exception):  # damaged EXIF raises many kinds, and spoils no pixel
+            orientation = self._image.getexif()[ExifTags.Base.Orientation]
+            if orientation in _UPRIGHT and self._image.format != "TIFF":  # which turns itself
+                return int(orientation)
+        return 1
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -145,8 +157,11 @@ def write_image(path: Path, pixels: np.ndarray) -> None:
 def _to_8_bits(image: Image.Image, mode: Mode) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips 16-bit values at 255, which whitens nearly everything.
-        scale = 255 if image.mode == "F" else 1 / 257
-        image = Image.fromarray((np.asarray(image) * scale).round().clip(0, 255).astype(np.uint8))
+        scale, grey = 255 if image.mode == "F" else 1 / 257, Image.new("L", image.size)
+        for top in range(0, image.height, _ROWS_AT_ONCE):  # whole, a scan's floats take a gigabyte
+            rows = np.asarray(image.crop((0, top, image.width, top + _ROWS_AT_ONCE))) * scale
+            grey.paste(Image.fromarray(rows.round().clip(0, 255).astype(np.uint8)), (0, top))
+        image = grey
     elif image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))

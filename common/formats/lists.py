@@ -1,5 +1,6 @@
 """Labelled files, from a folder for each class or from a list of `path label` lines."""
 
+import os
 import re
 import zlib
 from array import array
@@ -9,16 +10,29 @@ from pathlib import Path
 
 import numpy as np
 
-from ..errors import UserError, require
-from ..files import require_folder, subfolders, walk_files
+from ..errors import UserError, name_some, require
+from ..files import require_folder, subfolders, top_files, walk_files
+from ..logs import warn_once
+from .splits import split_folders
 from .strings import PackedStrings
-from .text import is_comment, is_header, read_lines, split_fields, whole_number
+from .text import is_comment, is_header, read_columns, require_label, split_fields, whole_number
 
 _LONGEST_ROW = 10_000
-_COLUMN_NAMES = (
-    ("path", "filepath", "imagepath", "file", "filename", "image", "video"),
-    ("label", "class", "identity", "person", "target"),
+PATH_COLUMN = (
+    *("path", "filepath", "imagepath", "videopath", "file", "filename", "image", "video"),
+    *("imagename", "videoname", "img", "imageid", "folder", "directory"),
 )
+LABEL_COLUMN = (
+    "label",
+    "class",
+    "identity",
+    "person",
+    "target",
+    "classname",
+    "classid",
+    "category",
+)
+"""What a header may call them, the likeliest first."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,9 @@ class LabelledFiles:
     def path(self, index: int) -> Path:
         return self.root / self.paths[index]
 
+    def full_paths(self) -> Iterator[str]:
+        return (os.path.join(self.root, path) for path in self.paths)  # noqa: PTH118
+
 
 def fingerprint(labels: np.ndarray) -> str:
     """Describes a data set by its labels, which moving it leaves alone."""
@@ -48,9 +65,11 @@ def scan_class_folders(root: Path, suffixes: tuple[str, ...]) -> LabelledFiles:
     """A class for each subfolder of `root` that holds such files, at any depth."""
     require_folder(root)
     paths, counts, classes = PackedStrings(), [], []
+    links: list[Path] = []
     for name in subfolders(root):
+        links += [root / name] * (root / name).is_symlink()
         before = len(paths)
-        for file in walk_files(root / name, suffixes):
+        for file in walk_files(root / name, suffixes, links):
             paths.append(f"{name}/{file}")
         if len(paths) > before:
             classes.append(name)
@@ -60,8 +79,42 @@ def scan_class_folders(root: Path, suffixes: tuple[str, ...]) -> LabelledFiles:
         f"{root} has no subfolders with {', '.join(suffixes[:4])} or similar files. "
         "Give the folder that holds one folder for each class, or a list of `path label` lines.",
     )
+    _refuse_links_between_classes(root, classes, links)
+    _check_class_folders(root, classes, suffixes)
     labels = np.repeat(np.arange(len(classes), dtype=np.int32), counts)
     return LabelledFiles(root, paths, labels, classes)
+
+
+def _refuse_links_between_classes(root: Path, classes: list[str], links: list[Path]) -> None:
+    real_root, known = root.resolve(), set(classes)
+    for link in links:
+        if (target := link.resolve()).is_relative_to(real_root):
+            other = target.relative_to(real_root).parts[0]
+            require(
+                other not in known or other == link.relative_to(root).parts[0],
+                f"{link} is a link into the class {other}, whose files would have two labels. "
+                "Remove the link.",
+            )
+
+
+def _check_class_folders(root: Path, classes: list[str], suffixes: tuple[str, ...]) -> None:
+    splits = split_folders(classes)
+    # Among many, "test" may be a class. Beside a few others, or with classes inside, it is not.
+    if splits and (len(classes) <= len(splits) + 1 or any(subfolders(root / s) for s in splits)):
+        raise UserError(
+            f"{root} holds the splits {name_some(splits)}, which would be taken for classes. "
+            f"Give one of them, such as {root / splits[-1]}."
+        )
+    if loose := top_files(root, suffixes):
+        warn_once(
+            f"{len(loose):,} file(s) in {root} lie in no class's folder, and are ignored: "
+            f"{name_some(loose, 3)}."
+        )
+    if empty := sorted(set(subfolders(root)).difference(classes)):
+        warn_once(
+            f"{len(empty):,} folder(s) in {root} hold no {suffixes[0]} or similar files, and are "
+            f"no classes: {name_some(empty, 3)}."
+        )
 
 
 def read_labelled_list(
@@ -69,10 +122,11 @@ def read_labelled_list(
 ) -> LabelledFiles:
     """Read `path label` lines. Paths are relative to `root`, by default the list's folder."""
     paths, seen_order, first_seen = PackedStrings(), array("i"), dict[str, int]()
-    first_line_of_kind: dict[bool, int] = {}
+    first_line_of_kind, first_minus_one = dict[bool, int](), 0
     for number, file, label in labelled_rows(path, suffixes):
         if label not in first_seen:
             first_seen[label] = len(first_seen)
+            first_minus_one = first_minus_one or number * (whole_number(label) == -1)
             first_line_of_kind.setdefault(whole_number(label) is None, number)
         paths.append(file)
         seen_order.append(first_seen[label])
@@ -88,6 +142,11 @@ def read_labelled_list(
         label if True in first_line_of_kind else whole_number(label) for label in first_seen
     ]
     position = {key: index for index, key in enumerate(sorted(set(keys)))}
+    require(
+        not (first_minus_one and set(position) != {-1, 1}),
+        f"{path}, line {first_minus_one}: -1 stands for a missing label. Write it in, or remove "
+        "the row.",
+    )
     labels = np.array([position[key] for key in keys], np.int32)[np.frombuffer(seen_order, np.intc)]
     files = LabelledFiles(root or path.parent, paths, labels, [str(key) for key in position])
     # Checking millions of files would take minutes; a few tell whether the root is right.
@@ -109,18 +168,19 @@ def labelled_rows(
     endings = "|".join(map(re.escape, suffixes))
     row = re.compile(rf'"?(.+(?:{endings}))(?:\s*")? *([\s,;|])(.*)', re.IGNORECASE)
     names_file = re.compile(rf"(?:{endings})\b", re.IGNORECASE)
-    in_header, columns = True, None
-    for count, (number, line) in enumerate(read_lines(path)):
+    in_header = True
+    for count, (number, line) in enumerate(
+        read_columns(path, PATH_COLUMN, LABEL_COLUMN, optional=label_optional)
+    ):
         file, _, label = line.rpartition(" ")
         is_usual = label.isdecimal() and file.endswith(suffixes) and file[0] not in '#"'
-        if columns or not is_usual:  # which takes several times as long
+        if not is_usual:  # which takes several times as long
             if is_comment(line):
                 continue
             if in_header and not names_file.search(line) and is_header(split_fields(line), count):
-                columns = _named_columns(split_fields(line))
                 continue
-            entry = _by_columns(line, columns) if columns else _by_ending(line, row)
-            if label_optional and not (entry or columns):
+            entry = _by_ending(line, row)
+            if label_optional and not entry:
                 entry = line.rstrip(' \t,;|"').lstrip('"'), ""
             if not (entry and entry[0].lower().endswith(suffixes)):
                 raise UserError(
@@ -129,6 +189,8 @@ def labelled_rows(
                     "columns `path` and `label` in a header."
                 )
             file, label = entry
+            if label:
+                require_label(label, path, number)
         in_header = False
         yield number, file.replace("\\", "/"), label
 
@@ -138,20 +200,3 @@ def _by_ending(line: str, row: re.Pattern[str]) -> tuple[str, str] | None:
     # The separator after the path parts the rest too: with commas, a label may hold spaces.
     fields = split_fields(match[3].lstrip(" \t,;|") + match[2]) if match else []
     return (match[1].strip(), fields[0]) if match and len(fields) == 1 else None
-
-
-def _named_columns(header: list[str]) -> tuple[int, int] | None:
-    """Where a header puts the path and the label, if it does and they are not simply the two."""
-    names = [re.sub("[^a-z]", "", name.lower()) for name in header]
-    paths, labels = (
-        [names.index(name) for name in known if name in names] for known in _COLUMN_NAMES
-    )
-    if not (paths and labels) or (paths[0], labels[0], len(names)) == (0, 1, 2):
-        return None
-    return paths[0], labels[0]
-
-
-def _by_columns(line: str, columns: tuple[int, int]) -> tuple[str, str] | None:
-    fields = split_fields(line)
-    complete = max(columns) < len(fields) and fields[columns[1]]
-    return (fields[columns[0]], fields[columns[1]]) if complete else None

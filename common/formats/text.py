@@ -1,33 +1,40 @@
 """The text reader: lines and rows of a file, however it was saved."""
 
 import csv
+import itertools
+import json
 import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ..errors import UserError, require
+from ..files import kind_of
 
 _DELIMITERS = "\t;,|"
 _MOST_TITLE_LINES = 5
+MAX_JSON_BYTES = 100_000_000
+
+# What spreadsheets, pandas, R and SQL write into an empty cell. "none" and "Nan" can be names.
+_NO_VALUE = re.compile(r"|[-?\u2013\u2014]+|NA|<NA>|NaN|nan|NULL|null|\\N|(?i:#?n/a|#[a-z/0]+[!?])")
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The number and stripped text of each line that holds more than separators."""
     require(path.is_file(), f"No file {path}. Check the path.")
-    not_utf8 = UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line:  # UTF-16 without its mark, or not text at all
-                    raise not_utf8
+                    raise _not_text(path)
                 line = line.strip()
                 if line.strip(' "' + _DELIMITERS):
                     yield number, line
     except UnicodeDecodeError:
-        raise not_utf8 from None
+        raise _not_text(path) from None
 
 
 def read_text(path: Path) -> str:
@@ -36,7 +43,74 @@ def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+        raise _not_text(path) from None
+
+
+def _not_text(path: Path) -> UserError:
+    if not (kind := kind_of(path)):
+        return UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    fix = "Unpack it, and give the folder" if "archive" in kind else "Give a .txt or .csv file"
+    return UserError(f"{path} is {kind}, and a text file belongs here. {fix}.")
+
+
+def read_json(path: Path) -> Any:
+    require(
+        not path.is_file() or path.stat().st_size <= MAX_JSON_BYTES,
+        f"{path} has more than {MAX_JSON_BYTES:,} bytes, which is the most for JSON. "
+        "Check that it is the right file, or split the data set.",
+    )
+    try:
+        return json.loads(read_text(path))
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is not valid JSON ({error}). Copy or download it again.") from None
+
+
+def read_columns(
+    path: Path, *columns: tuple[str, ...], optional: int = 0
+) -> Iterator[tuple[int, str]]:
+    """`read_lines`, for a table whose header may put the columns in any order, among others.
+
+    Each of `columns` gives the names that one goes by, in lower-case letters and digits. Below a
+    header that names them all, the rows come as if the file had just these, in this order.
+    It need not name the last `optional` ones.
+    """
+    lines = read_lines(path)
+    top = list(itertools.islice(lines, _MOST_TITLE_LINES + 1))
+    for above, (_, line) in enumerate(top):
+        names = [re.sub("[^a-z0-9]", "", name.lower()) for name in split_fields(line.lstrip("# "))]
+        places = [next((names.index(n) for n in known if n in names), -1) for known in columns]
+        # In `file,who`, the second column is the label, whatever it is called.
+        is_by_position = -1 in places and places[0] == 0 and len(names) == len(places)
+        if -1 in places[: len(places) - optional] or is_by_position:
+            continue
+        places = [at for at in places if at >= 0]
+        rows = itertools.chain(top[above + 1 :], lines)
+        if places == list(range(len(names))):
+            return rows
+        return (_pick(path, *row, places, names) for row in rows if not is_comment(row[1]))
+    return itertools.chain(top, lines)
+
+
+def _pick(
+    path: Path, number: int, line: str, places: list[int], names: list[str]
+) -> tuple[int, str]:
+    fields = split_fields(line)
+    has_spaces = not any(each in line for each in _DELIMITERS)
+    lacking = [names[at] for at in places if at >= len(fields) or not fields[at]]
+    if lacking or (has_spaces and len(fields) > len(names)):
+        problem = f"has no {lacking[0]}" if lacking else "has more columns than the header"
+        raise UserError(
+            f"{path}, line {number}: `{line[:120]}` {problem}. Fill in each of the header's "
+            "columns, with commas or tabs between them."
+        )
+    cells = (f'"{f}"' if re.search("[;,|]", f) else f for f in map(fields.__getitem__, places))
+    return number, "\t".join(cells)
+
+
+def require_label(label: str, path: Path, number: int) -> None:
+    if _NO_VALUE.fullmatch(label):
+        found = f"`{label}` stands for a missing label" if label else "the label is missing"
+        raise UserError(f"{path}, line {number}: {found}. Write it in, or remove the row.")
 
 
 def split_fields(line: str) -> list[str]:
@@ -69,10 +143,10 @@ def whole_number(field: str) -> int | None:
     return None
 
 
-def read_rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+def read_rows(path: Path, *columns: tuple[str, ...]) -> Iterator[tuple[int, list[str]]]:
     """The number and fields of each row of a table with numbers in it, below any header."""
-    in_header = True
-    for count, (number, line) in enumerate(read_lines(path)):
+    in_header, lines = True, read_columns(path, *columns) if columns else read_lines(path)
+    for count, (number, line) in enumerate(lines):
         if is_comment(line):
             continue
         fields = split_fields(line)
@@ -88,7 +162,7 @@ def is_header(fields: list[str], lines_above: int) -> bool:
 
 
 def read_integer_table(path: Path, columns: tuple[str, ...]) -> np.ndarray:
-    """A table of whole numbers as an int64 array of rows × columns."""
+    """A table of whole numbers as an int64 array of rows × columns. A header may reorder them."""
     try:  # NumPy reads a clean file of millions of rows twenty times as fast
         with warnings.catch_warnings(action="error"):
             table = np.loadtxt(path, np.int64, comments=None, ndmin=2, encoding="utf-8-sig")
@@ -98,7 +172,7 @@ def read_integer_table(path: Path, columns: tuple[str, ...]) -> np.ndarray:
         pass
 
     def numbers() -> Iterator[int | None]:
-        for number, fields in read_rows(path):
+        for number, fields in read_rows(path, *((name,) for name in columns)):
             values = [whole_number(field) for field in fields]
             require(
                 len(values) == len(columns) and None not in values,

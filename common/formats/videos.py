@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from ..errors import UnreadableSample
-from ..files import atomic_write
+from ..files import atomic_write, utf8_path
+from ..logs import warn_once
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream
@@ -21,7 +22,12 @@ VIDEO_SUFFIXES = (
     *(".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v"),
     *(".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".ogv", ".mts"),
 )
+MAX_SIDE, MAX_PIXELS = 16_384, 40_000_000
+"""Of a frame, as it is stored and as it is scaled. 8K has 33 million pixels."""
+MAX_FRAMES = 3_000_000
+"""More than a day at 30 frames a second."""
 _USUAL_RATE = 25
+_HDR_TRANSFERS = (16, 18)  # PQ and HLG
 
 SEEKABLE_H264 = {
     **{
@@ -73,7 +79,7 @@ class Video:
     def frames(self, every: int = 1) -> Iterator[Frame]:
         """Decode from the start, and yield the first of each `every` frames."""
         with self._stream() as stream:
-            convert, start, time = _Converter(self.short_side), None, 0.0
+            convert, start, time = self._converter(stream), None, 0.0
             for number, frame in enumerate(self._decode(stream)):
                 start = (frame.time or 0.0) if start is None else start
                 stated = (frame.time or 0.0) - start
@@ -127,9 +133,9 @@ class Video:
 
     def _seek(self, wanted: list[int], timeline: _Timeline) -> dict[int, np.ndarray] | None:
         """None if the decoder does not give the frames that the packets promised."""
-        found, convert, position = {}, _Converter(self.short_side), 0
+        found, position = {}, 0
         with self._stream() as stream:
-            decoded = self._decode(stream)
+            convert, decoded = self._converter(stream), self._decode(stream)
             for number in wanted:
                 key = timeline.keyframes[bisect.bisect_right(timeline.keyframes, number) - 1]
                 if key > position:
@@ -146,8 +152,8 @@ class Video:
         return found
 
     def _scan(self, wanted: list[int]) -> dict[int, np.ndarray]:
-        convert, chosen = _Converter(self.short_side), set(wanted)
         with self._stream() as stream:
+            convert, chosen = self._converter(stream), set(wanted)
             decoded = enumerate(itertools.islice(self._decode(stream), wanted[-1] + 1))
             found = {number: convert(frame) for number, frame in decoded if number in chosen}
         if len(found) < len(wanted):
@@ -162,50 +168,93 @@ class Video:
             raise UnreadableSample(f"{self.path} does not exist. Restore it, or remove its entry.")
         try:
             # Only files: a playlist that is named like a video must not open addresses.
-            with av.open(
-                f"file:{self.path.absolute()}",
-                container_options={"protocol_whitelist": "file"},
-                metadata_errors="ignore",
-            ) as container:
+            with (
+                utf8_path(self.path.absolute()) as name,
+                av.open(
+                    f"file:{name}",
+                    container_options={"protocol_whitelist": "file"},
+                    metadata_errors="ignore",
+                ) as container,
+            ):
                 cover = av.stream.Disposition.attached_pic
                 streams = [s for s in container.streams.video if not s.disposition & cover]
                 if not streams or streams[0].codec_context is None:
                     raise self._fault("has no video track that can be decoded")
                 streams[0].codec_context.thread_count = 1  # the ranks and workers are the threads
+                self._check_limits(streams[0])
                 yield streams[0]
         except av.FFmpegError as error:
             raise self._fault(f"is damaged or not a video ({error.strerror})") from None
 
+    def _check_limits(self, stream: "VideoStream") -> None:
+        """From the header, so that the refusal is quick."""
+        stored = stream.codec_context.width, stream.codec_context.height
+        for width, height in (stored, _shown_size(*stored, stream, self.short_side)):
+            if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
+                scaled = "" if (width, height) == stored else f", or {width} × {height} once scaled"
+                raise UnreadableSample(
+                    f"{self.path} is {stored[0]} × {stored[1]}{scaled}. A frame may have "
+                    f"{MAX_SIDE:,} pixels on a side and {MAX_PIXELS:,} in all. Crop or shrink it."
+                )
+        if stream.frames > MAX_FRAMES and self.path.stat().st_size > stream.frames:  # or it lies
+            raise self._too_long()
+
+    def _converter(self, stream: "VideoStream") -> "_Converter":
+        if stream.codec_context.color_trc in _HDR_TRANSFERS:
+            warn_once(
+                f"{self.path} is in HDR, so its frames are read with pale colours. "
+                "Export it as SDR first, or tone-map it with ffmpeg."
+            )
+        return _Converter(stream, self.short_side)
+
     def _packets(self, stream: "VideoStream") -> Iterator["Packet"]:
-        for packet in stream.container.demux(stream):  # type: ignore[attr-defined]
+        for count, packet in enumerate(stream.container.demux(stream)):  # type: ignore[attr-defined]
             if packet.is_corrupt:
                 raise self._fault("is truncated or damaged")
+            if count > MAX_FRAMES:
+                raise self._too_long()
             yield packet
 
     def _decode(self, stream: "VideoStream") -> Iterator["VideoFrame"]:
         for packet in self._packets(stream):
             yield from stream.decode(packet)
 
+    def _too_long(self) -> UnreadableSample:
+        return UnreadableSample(f"{self.path} has over {MAX_FRAMES:,} frames. Cut it into parts.")
+
     def _fault(self, problem: str) -> UnreadableSample:
         return UnreadableSample(f"{self.path} {problem}. Replace or remove it.")
 
 
 class _Converter:
-    """Decoded frames to upright RGB, all at the size of the first."""
+    """Decoded frames to RGB as a player shows them, all at the size of the first."""
 
-    def __init__(self, short_side: int | None) -> None:
+    def __init__(self, stream: "VideoStream", short_side: int | None) -> None:
         from av.video.reformatter import VideoReformatter
 
-        self._short_side, self._reformatter = short_side, VideoReformatter()
+        self._stream, self._short_side, self._reformatter = stream, short_side, VideoReformatter()
         self._size: tuple[int, int] | None = None
 
     def __call__(self, frame: "VideoFrame") -> np.ndarray:
         if self._size is None:
-            scale = self._short_side / min(frame.width, frame.height) if self._short_side else 1
-            self._size = round(frame.width * scale), round(frame.height * scale)
-            self._quarter_turns = round(frame.rotation / 90)
+            self._size = _shown_size(frame.width, frame.height, self._stream, self._short_side)
+            stated: Any = frame.side_data.get("DISPLAYMATRIX")
+            self._matrix = np.frombuffer(stated, np.int32).astype(int) if stated else np.eye(3).flat
         pixels = self._reformatter.reformat(frame, *self._size, "rgb24", threads=1).to_ndarray()
-        return np.ascontiguousarray(np.rot90(pixels, self._quarter_turns))
+        # The matrix shows the point (x, y) at (a·x + c·y, b·x + d·y): turned, mirrored, or both.
+        a, b, c, d = self._matrix[[0, 1, 3, 4]]
+        if abs(b) > abs(a):
+            pixels, a, d = pixels.swapaxes(0, 1), c, b
+        return np.ascontiguousarray(pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1])
+
+
+def _shown_size(
+    width: int, height: int, stream: "VideoStream", short_side: int | None
+) -> tuple[int, int]:
+    """With square pixels, and before it is turned."""
+    wide = width * float(stream.sample_aspect_ratio or 1)
+    scale = short_side / max(1, min(wide, height)) if short_side else 1
+    return max(1, round(wide * scale)), max(1, round(height * scale))
 
 
 def _rate(stream: "VideoStream") -> Fraction:

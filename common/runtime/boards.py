@@ -34,7 +34,10 @@ class Board:
     def add(self, step: int, group: str, metrics: Mapping[str, float]) -> None:
         from tensorboardX.proto.summary_pb2 import Summary
 
-        values = [Summary.Value(tag=f"{group}/{k}", simple_value=v) for k, v in metrics.items()]
+        values = [
+            Summary.Value(tag=f"{group}/{name}".encode(errors="replace").decode(), simple_value=v)
+            for name, v in metrics.items()
+        ]
         self._write(step, summary=Summary(value=values))
 
     def close(self) -> None:

@@ -4,21 +4,28 @@ import copy
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..checkpoint import load_checkpoint, save_checkpoint
+from ..checkpoint import load_checkpoint, not_finite, require_finite_weights, save_checkpoint
 from ..config import plain_values
 from ..distributed import barrier, is_main, object_from_main
-from ..errors import UserError, require
+from ..errors import Diverged, UserError, name_some, require
 from ..files import copy_file
 from ..options import CommonConfig
 from ..shards import Stateful, load_whole_state, whole_state
 from .resume import Start, digest_starting_files, find_start, refuse_change
 from .run_folder import RunFolder
 from .storable import require_storable, restored_state, storable_constant, storable_state
+
+
+class _Capture(NamedTuple):
+    step: int
+    contents: dict[str, Any] | None
+    """Only rank 0 has them."""
+    copies: list[Path]
 
 
 class Checkpointer:
@@ -41,6 +48,10 @@ class Checkpointer:
         self.facts["origin"] = start.origin
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
+        self._held: _Capture | None = None
+        self._meant_infinite: dict[str, list[str]] = {}
+        self._written_step = self.saved_step
+        self.facts.pop("unvalidated", None)
 
     def check_data(self, fingerprint: str, loader: int = 0) -> list[int]:
         """Refuse other data than that loader had. Returns the samples that it could not read."""
@@ -82,6 +93,7 @@ class Checkpointer:
                 f"{type(part).__name__} lacks. A value that never changes goes to run.attach.",
             )
             require_storable(f"The state of {name}", storable_state(part.state_dict()))
+            self._meant_infinite[name] = not_finite(_weights(part.state_dict()))
         self.parts.update(parts)
         for name, part in parts.items() if self.resumed_from else ():
             try:
@@ -92,6 +104,9 @@ class Checkpointer:
                     f"({' '.join(str(error).split())[:300]}). "
                     "To start a new run from its weights, use --init and another --out."
                 ) from None
+            assert self.resumed_from
+            weights = _weights(part.state_dict())
+            require_finite_weights(weights, self.resumed_from, self._meant_infinite[name])
 
     def continue_settings(self) -> None:
         """Give optimizers back the settings that training had changed, such as a scheduler's rate.
@@ -128,17 +143,53 @@ class Checkpointer:
         Training waits only while the state is copied into memory, and for the write before.
         """
         self.wait()
+        self._submit(self._capture(step, copies))
+
+    def hold(self, step: int, copies: list[Path]) -> None:
+        """Keep in memory what `save` would write, in case the next step's validation fails."""
+        self._held = self._capture(step, copies) if step != self.saved_step else None
+
+    def drop_held(self) -> None:
+        self._held = None
+
+    def save_held(self) -> None:
+        """Start to write it. That needs no other rank."""
+        self.wait()
+        if held := self._held:
+            self._held = None
+            self._submit(held)
+
+    def save_unvalidated(self, step: int) -> None:
+        """A resume takes the checkpoint before this one, so that the validation is not missed."""
+        self.facts["unvalidated"] = True
+        self.save(step, [])
+        del self.facts["unvalidated"]
+        self.wait()
+
+    def _capture(self, step: int, copies: list[Path]) -> _Capture:
         scratch = self._folder.checkpoints
         states = {n: storable_state(whole_state(part, scratch)) for n, part in self.parts.items()}
         for name, state in states.items():
             if not isinstance(self.parts[name], nn.Module | Optimizer):  # it may have gained some
                 require_storable(f"The state of {name}", state)
-        if is_main():
-            header = {"task": self._cfg.TASK, "config": plain_values(self._cfg), "step": step}
-            contents = {**header, **states, **self.constants, "run": self.facts}
-            live = [part.state_dict() for part in self.parts.values()]
-            self._writing = self._writer.submit(self._write, _snapshot(contents, live), copies)
-        self.saved_step = step
+        if not is_main():
+            return _Capture(step, None, copies)
+        header = {"task": self._cfg.TASK, "config": plain_values(self._cfg), "step": step}
+        contents = {**header, **states, **self.constants, "run": self.facts}
+        live = [part.state_dict() for part in self.parts.values()]
+        return _Capture(step, _snapshot(contents, live), copies)
+
+    def _submit(self, capture: _Capture) -> None:
+        if capture.contents:
+            self._writing = self._writer.submit(self._write, capture.contents, capture.copies)
+        self.saved_step = capture.step
+
+    def diverged(self, what: str, fix: str = "Try a lower --lr, or --precision fp32") -> Diverged:
+        step, kept = self._written_step if is_main() else self.saved_step, ""
+        if step is not None:
+            kept = f" {self._folder.last} still holds step {step}."
+            fix += ", with --force to continue from there"
+        return Diverged(f"{what}, so the run stops without saving.{kept} {fix}.")
 
     def check(self) -> None:
         """Raise the error of a write that has failed."""
@@ -156,9 +207,23 @@ class Checkpointer:
         self._writer.shutdown()
 
     def _write(self, contents: dict[str, Any], copies: list[Path]) -> None:
+        spoilt = [
+            f"{part}.{name}"
+            for part, meant in self._meant_infinite.items()
+            for name in not_finite(_weights(contents.get(part)))
+            if name not in meant
+        ]
+        if spoilt:
+            step = contents["step"]
+            raise self.diverged(f"{name_some(spoilt, 3)} became NaN or infinite by step {step}")
         save_checkpoint(self._folder.last, contents, previous=self._folder.previous)
+        self._written_step = contents["step"]
         for other in copies:
             copy_file(self._folder.last, other)
+
+
+def _weights(state: Any) -> Mapping[str, Any]:
+    return state if isinstance(state, Mapping) else {}
 
 
 def _require_free(name: str, taken: Mapping[str, Any], call: str) -> None:

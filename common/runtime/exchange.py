@@ -37,12 +37,14 @@ class Exchange:
         device: torch.device,
         passes: int,
         half: bool = False,
+        timeout: timedelta | None = None,
     ) -> None:
         """The parameters come in the network's order, so that the last layers' leave first."""
         self._find_parameters, self._device = find_parameters, device
         self._passes_in_step, self._half = passes, half
         # In a group of their own, the buckets cannot interleave with the network's collectives.
-        self._group: Any = dist.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        self._group: Any = dist.new_group(backend=backend, timeout=timeout)
         self._meeting: Any = dist.new_group(backend="gloo")
         self._ddp: DistributedDataParallel | None = None
         self.parameters: list[Tensor] = []

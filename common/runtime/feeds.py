@@ -54,6 +54,11 @@ class Feeds:
         return any(loader.unreported for loader in self._loaders)
 
     @property
+    def failure(self) -> Exception | None:
+        failures = (getattr(loader, "failure", None) for loader in self._loaders)
+        return next((each for each in failures if isinstance(each, Exception)), None)
+
+    @property
     def unreadable(self) -> list[set[int]]:
         return [loader.unreadable for loader in self._loaders]
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,8 @@ from ..config import plain_values, task_folder
 from ..distributed import gather_objects, is_main, world_size
 from ..errors import UserError
 from ..files import is_cached
+from ..formats.ledger import warn_if_unfinished
+from ..formats.splits import warn_if_named_unseen
 from ..logs import log, log_to_console, log_to_file, stop_logging_to
 from ..options import CommonConfig
 from ..precision import Precision
@@ -29,7 +32,7 @@ from .run_folder import RunFolder, Status
 from .scores import Scores
 
 _SECONDS_BETWEEN_DRAWINGS = 300
-_STARVING = 0.15
+_STARVING, _MOST_HANGS = 0.15, 3
 _MORE_CORES = "Give each GPU 8 cores or more (sbatch --cpus-per-gpu 8), and leave --workers unset."
 
 
@@ -55,14 +58,45 @@ class Reporter:
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         with self._stack:
             if error is not None and self._owns_summary and is_first_to_fail():
-                message = describe_error(error)
-                with contextlib.suppress(UserError):  # the disk may be the cause
-                    self._write_summary("failed", error=message)
-                with (
-                    contextlib.suppress(OSError),
-                    self._folder.log.open("a", encoding="utf-8", errors="replace") as file,
-                ):
-                    file.write(f"error: {message}\n")
+                self._record_failure(describe_error(error))
+
+    def _record_failure(self, message: str) -> None:
+        with contextlib.suppress(UserError):  # the disk may be the cause
+            self._write_summary("failed", error=message)
+        self._append(f"error: {message}")
+
+    def _append(self, text: str) -> None:
+        with (
+            contextlib.suppress(OSError),
+            self._folder.log.open("a", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            file.write(f"{text}\n")
+
+    def note(self, text: str) -> None:
+        """Into the log, from any rank and any thread."""
+        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+        self._append(text)
+
+    def hang(self, message: str, saved_step: int | None) -> None:
+        """The last words of a run whose main thread is stuck."""
+        if not cluster.leave_last_words(f"error: {message}"):
+            os.write(2, f"error: {message}\n".encode(errors="backslashreplace"))
+        if self._owns_summary:
+            self._record_failure(message)
+        self.requeue_after_hang(saved_step)
+
+    def requeue_after_hang(self, saved_step: int | None) -> None:
+        if not cluster.job_name():
+            return
+        with contextlib.suppress(UserError):  # without a count, it might restart for ever
+            if (hangs := self._folder.count_hang(saved_step)) >= _MOST_HANGS:
+                self.note(
+                    f"It has hung {hangs} times with no new checkpoint, so it is not requeued."
+                )
+            elif cluster.has_launcher():
+                cluster.leave_status("hung")
+            elif cluster.requeue(warned=True):
+                self.note("The job is requeued.")
 
     def reach(self, step: int, unreadable: Sequence[set[int]] = ()) -> None:
         """What follows is reported for this step. `unreadable` has a set for each loader."""
@@ -80,6 +114,12 @@ class Reporter:
                 f"These are the demo's settings, which are too small for real data. "
                 f"Use --cfg {recipes / 'small.py'}, or a paper's recipe beside it."
             )
+        for path in filter(None, (cfg.data, *cfg.val_data)):
+            warn_if_unfinished(path)
+        if cfg.data:
+            warn_if_named_unseen(cfg.data)
+            if self._folder.path.resolve().is_relative_to(cfg.data.resolve()):
+                log.warning("--out lies in --data, where its curves.png may be taken for a sample.")
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         log.info(f"Run folder {self._folder.path}, recipe {cfg.cfg}.")
         log.info(

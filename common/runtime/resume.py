@@ -1,5 +1,6 @@
 """Which checkpoint a run continues from, and whether it may."""
 
+import contextlib
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -69,13 +70,19 @@ def _newest_intact(folder: RunFolder, task: str) -> tuple[Path, dict[str, Any]]:
     try:
         if not folder.last.exists():
             raise DamagedFile(f"{folder.last} is missing.")
-        return folder.last, _load_intact(folder.last, task)
+        checkpoint = _load_intact(folder.last, task)
     except DamagedFile as damage:
         if not folder.previous.exists():
             raise
         checkpoint = _load_intact(folder.previous, task)
         log.warning(f"{str(damage).split('. ')[0].rstrip('.')}. Using {folder.previous} instead.")
         return folder.previous, checkpoint
+    if checkpoint["run"].get("unvalidated"):
+        with contextlib.suppress(UserError):
+            if (before := _load_intact(folder.previous, task))["step"] == checkpoint["step"] - 1:
+                log.info(f"Step {checkpoint['step']} was not validated, so it is taken again.")
+                return folder.previous, before
+    return folder.last, checkpoint
 
 
 def _load_intact(path: Path, task: str) -> dict[str, Any]:

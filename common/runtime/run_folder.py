@@ -1,15 +1,11 @@
 """The run folder's layout, its lock, and its summary."""
 
-import contextlib
-import errno
-import fcntl
-from collections.abc import Iterator
+import json
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from ..errors import UserError
-from ..files import cannot_write, write_json
-from ..logs import log
+from ..files import locked_folder, write_json
 
 FORMAT_VERSION = 1
 
@@ -27,6 +23,7 @@ class RunFolder:
         self.curves = path / "curves.png"
         self.trace = path / "trace.json"
         self.wandb_id = path / "wandb_id.txt"
+        self.hangs = path / "hangs.json"
         self.summary = path / "summary.json"
         self.checkpoints = path / "checkpoints"
         self.last = self.checkpoints / "last.pt"
@@ -42,22 +39,14 @@ class RunFolder:
     def write_summary(self, status: Status, **facts: Any) -> None:
         write_json(self.summary, {"format_version": FORMAT_VERSION, "status": status, **facts})
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Make the folder and keep other runs out. The lock ends with this process, however."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            file = (self.path / ".lock").open("a")
-        except OSError as error:
-            raise cannot_write(self.path, error) from error
-        with file:
-            try:
-                # Unlike flock, lockf is not inherited by loader workers that outlive a kill.
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise UserError(
-                        f"Another run is using {self.path}. Wait for it, or choose another --out."
-                    ) from None
-                log.warning(f"{self.path} cannot be locked. Start only one run in it.")
-            yield
+    def count_hang(self, saved_step: int | None) -> int:
+        """Note a hang, and return how many there have been since that step was saved."""
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION, "step": saved_step, "hangs": 1}
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if (before := json.loads(self.hangs.read_bytes()))["step"] == saved_step:
+                record["hangs"] = before["hangs"] + 1
+        write_json(self.hangs, record)
+        return record["hangs"]
+
+    def locked(self) -> AbstractContextManager[None]:
+        return locked_folder(self.path, "run")

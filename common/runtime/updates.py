@@ -54,6 +54,7 @@ class Updater:
         self._scaler = torch.amp.GradScaler(precision.device.type, enabled=precision.name == "fp16")
         self._zero_or_nan = torch.zeros((), device=precision.device)
         self._unscaled: list[Optimizer] = []
+        self._skipped, self._skips_logged = torch.zeros((), device=precision.device), 0
 
     def backward(self, loss: Tensor) -> None:
         """Add the gradient of one micro-batch's mean loss."""
@@ -95,7 +96,9 @@ class Updater:
     def rescale(self) -> None:
         """Let fp16's loss scale follow the overflows since the last call."""
         if self._unscaled:
+            before = self._scaler.scale(one := torch.ones_like(self._skipped))
             self._scaler.update()
+            self._skipped += self._scaler.scale(one) < before
             self._unscaled = []
 
     @contextlib.contextmanager
@@ -108,6 +111,23 @@ class Updater:
     def losses_were_finite(self) -> bool:
         """Whether all losses so far were, on all ranks. It waits for the device."""
         return not sum_in_place(self._zero_or_nan.isnan().int().cpu())
+
+    @property
+    def loss_scale(self) -> float:
+        """1 unless the precision is fp16. Then it waits for the device, as the next two do."""
+        return self._scaler.get_scale()
+
+    @property
+    def skipped(self) -> int:
+        """How many updates have overflowed in this process."""
+        return int(self._skipped) if self._scaler.is_enabled() else 0
+
+    def overflow_metrics(self) -> dict[str, float]:
+        """For a log line in fp16: the scale, and the updates skipped since the line before."""
+        if not self._scaler.is_enabled():
+            return {}
+        before, self._skips_logged = self._skips_logged, self.skipped
+        return {"loss_scale": self.loss_scale, "skipped_steps": self._skips_logged - before}
 
     def state_dict(self) -> dict[str, Any]:
         return self._scaler.state_dict()

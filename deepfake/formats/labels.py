@@ -1,28 +1,24 @@
 """The data sets' label and split files."""
 
-import json
+import difflib
 import re
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from common.errors import UserError, require
 from common.files import find_entry
-from common.formats.lists import labelled_rows
-from common.formats.text import is_comment, read_lines, read_text, whole_number
+from common.formats.lists import LABEL_COLUMN, PATH_COLUMN, labelled_rows
+from common.formats.text import is_comment, read_columns, read_json, require_label, whole_number
 from common.formats.videos import VIDEO_SUFFIXES
 
-from .catalogue import FAKE, REAL, SPLITS
+from .catalogue import FAKE, FFPP_METHODS, REAL, SPLITS
 
 REAL_NAMES = (REAL, "original", "pristine", "genuine", "authentic")
 _TITLE_LINES = 5
-
-
-def read_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is not valid JSON ({error}). Copy or download it again.") from None
+_UNCLEAR = (
+    *("true", "false", "yes", "no", "nan", "na", "none", "null"),
+    *("unknown", "unsure", "unclear", "unlabelled", "unlabeled", "missing", "todo", "tbd"),
+)
 
 
 def read_ffpp_splits(folder: Path) -> dict[str, str]:
@@ -51,7 +47,7 @@ def read_celeb_test_list(path: Path) -> dict[str, bool]:
     """Whether each test video, as `folder/name` in lower case, is fake. Here 1 means real."""
     row = re.compile(r'"?([01])(?:\.0*)?[\s,;|"]+([^"]+?)\.mp4[\s,;|"]*', re.IGNORECASE)
     listed = {}
-    for count, (number, line) in enumerate(read_lines(path)):
+    for count, (number, line) in enumerate(read_columns(path, LABEL_COLUMN, PATH_COLUMN)):
         if match := row.fullmatch(line[:1000]):
             parts = PurePosixPath(match[2].replace("\\", "/").lower()).parts
             listed["/".join(parts[-2:])] = match[1] == "0"
@@ -95,8 +91,9 @@ def read_dfdc_labels(path: Path) -> dict[str, tuple[str, str]]:
 def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
     """The path and method of each `folder label` row. A label is 0, 1, real, fake or a method."""
     row = re.compile(r'"?(.+?)[\s,;|"]+([^\s,;|"]+)[\s,;|"]*')
-    seen: dict[Path, int] = {}
-    for count, (number, line) in enumerate(read_lines(path)):
+    seen, first_of_method = dict[Path, int](), dict[str, tuple[int, str]]()
+    lines = read_columns(path, PATH_COLUMN, (*LABEL_COLUMN, "method"))
+    for count, (number, line) in enumerate(lines):
         if is_comment(line):
             continue
         where = f"{path}, line {number}"
@@ -106,6 +103,8 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
         is_row = exists or "/" in folder or method in (REAL, FAKE)
         if not (is_row or seen) and count < _TITLE_LINES:
             continue
+        if label:
+            require_label(label, path, number)
         require(method, f"{where}: write a folder and then 0 for real, 1 for fake, or a method.")
         require(
             exists,
@@ -114,14 +113,25 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
         )
         first = seen.setdefault(root / folder, number)
         require(first == number, f"{where}: {folder} is in line {first} too. Keep one row.")
+        first_of_method.setdefault(method, (number, folder))
         yield folder, method
     require(seen, f"{path} lists no folders. Write one `folder label` on each line.")
+    for method, (number, folder) in first_of_method.items():
+        # Any word would count as fake. Beside plain 1s, a method needs more to go by than that.
+        known = [name.lower() for name in (REAL, FAKE, *FFPP_METHODS, *folder.split("/")[:-1])]
+        is_typo = difflib.get_close_matches(method.lower(), REAL_NAMES, cutoff=0.75)
+        is_known = method.lower() in known or re.fullmatch(r"method\d+", method)
+        require(
+            is_known or not (is_typo or FAKE in first_of_method),
+            f"{path}, line {number}: the label `{method}` is unknown. Write 0 for real or 1 for "
+            "fake, or else name the method of every fake.",
+        )
 
 
 def _method(label: str) -> str:
     """Empty for a label that could mean either class, such as `true` or -1."""
     if (number := whole_number(label)) is not None:
         return {0: REAL, 1: FAKE}.get(number, f"method{number}" if number > 0 else "")
-    if label.lower() in ("true", "false", "yes", "no", "nan") or not label[:1].isalpha():
+    if label.lower() in _UNCLEAR or not label[:1].isalpha():
         return ""
     return REAL if label.lower() in REAL_NAMES else FAKE if label.lower() == FAKE else label

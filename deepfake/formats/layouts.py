@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Literal
 
 from common.errors import UserError, name_some, require
-from common.files import find_entry, require_folder, subfolders, walk_files
+from common.files import find_entry, require_folder, subfolders, top_files, walk_files
 from common.formats.images import IMAGE_SUFFIXES
+from common.formats.splits import SPLIT_NAMES, split_folders
 from common.formats.videos import VIDEO_SUFFIXES
-from common.logs import log
+from common.logs import log, warn_once
 
 from . import labels
 from .catalogue import FAKE, REAL, SPLITS, Catalogue, Entry
@@ -22,6 +23,24 @@ _CELEB_FOLDERS = {"Celeb-real": REAL, "YouTube-real": REAL, "Celeb-synthesis": F
 def scan(root: Path, kind: Kind, compression: str | None = None) -> Catalogue:
     """All of a folder's videos. FaceForensics++'s ids are not yet put into splits."""
     require_folder(root)
+    found = _scan(root, kind, compression)
+    if found.entries:
+        _warn_of_ignored(found, kind)
+    return found
+
+
+def _warn_of_ignored(found: Catalogue, kind: Kind) -> None:
+    """Name the folders and files at the top that hold such files, and gave no video."""
+    paths = (path for entry in found.entries for path in (entry.path, entry.mask) if path)
+    used = {path.relative_to(found.root).parts[0] for path in paths} | {"masks"}
+    suffixes = VIDEO_SUFFIXES if kind == "videos" else IMAGE_SUFFIXES
+    others = [name for name in subfolders(found.root) if name not in used]
+    ignored = [f"{name}/" for name in others if any(walk_files(found.root / name, suffixes))]
+    if ignored := [*ignored, *(n for n in top_files(found.root, suffixes) if n not in used)]:
+        warn_once(f"{found.root} is read as {found.layout}, which ignores {name_some(ignored)}.")
+
+
+def _scan(root: Path, kind: Kind, compression: str | None) -> Catalogue:
     if find_entry(root, "manipulated_videos"):
         return _deeper_forensics(root, kind, compression)
     if find_entry(root, "original_sequences") or find_entry(root, "manipulated_sequences"):
@@ -37,7 +56,9 @@ def scan(root: Path, kind: Kind, compression: str | None = None) -> Catalogue:
 def _face_forensics(root: Path, kind: Kind, compression: str | None) -> Catalogue:
     entries, compression = _youtube(root, kind, compression)
     for method in _folders(root / "manipulated_sequences"):
-        if method.name != "DeepFakeDetection":  # a data set of its own, outside the splits
+        if method.name == "DeepFakeDetection":
+            warn_once(f"{method} is ignored: it is a data set of its own, outside the splits.")
+        else:
             masks = _videos_in(method / "masks", "videos")
             entries += [
                 Entry(f"{method.name}/{name}", path, method.name, name[:3], mask=masks.get(name))
@@ -116,15 +137,21 @@ def _dfdc(part: Path, kind: Kind) -> Iterator[Entry]:
 
 def scan_folders(root: Path, kind: Kind) -> list[Entry]:
     """`real/`, and `fake/` or a folder for each method; or those in `train/`, `val/`, `test/`."""
-    parts = {split: part for split in SPLITS if (part := find_entry(root, split)) and part.is_dir()}
+    named = [(SPLIT_NAMES.get(folder.name.lower()), folder) for folder in _folders(root)]
+    parts = {split: part for split in SPLITS for its_split, part in named if its_split == split}
     if parts and not find_entry(root, REAL):
         return [e for split, part in parts.items() for e in _class_folders(part, kind, split)]
     return _class_folders(root, kind, None)
 
 
 def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
-    found = {}
-    for folder in _folders(root):
+    found, folders = {}, _folders(root)
+    if splits := split_folders(folder.name for folder in folders):
+        raise UserError(
+            f"{root} holds the splits {name_some(splits)}, which would be taken for methods of "
+            "faking. Give one of them, or move real/ into them."
+        )
+    for folder in folders:
         top = folder.name.lower()
         for name, path in _nested_videos(folder, kind).items() if top != "masks" else ():
             method = REAL if top in labels.REAL_NAMES else folder.name
@@ -165,6 +192,8 @@ def _videos_in(folder: Path, kind: Kind) -> dict[str, Path]:
         return {video.name: video for video in _folders(folder / "frames")}
     folder = find_entry(folder, "videos") or folder
     found = _nested_videos(folder, kind) if folder.is_dir() else {}
+    if nested := [name for name in found if "/" in name]:
+        warn_once(f"The videos in the subfolders of {folder} are ignored: {name_some(nested, 3)}.")
     return {name: path for name, path in found.items() if "/" not in name}
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from common.errors import UserError
 from common.files import refuse_newer_format, write_json
+from common.formats.text import read_json
 
 from .catalogue import Catalogue, Entry
-from .labels import read_json
 
 FORMAT_VERSION = 1
 FILE = "prepared.json"

@@ -26,17 +26,20 @@ class Selection:
     image_root: Path | None = None
 
     def open_videos(self, path: Path) -> Catalogue:
+        return self.choose(self.scan_videos(path))
+
+    def scan_videos(self, path: Path) -> Catalogue:
         found = layouts.scan(path, "videos", self.compression)
         require(
             found.entries,
             f"{path} holds no videos in a known layout. Put them into real/ and fake/, or give "
             "the top folder of FaceForensics++, Celeb-DF, DFDC or DeeperForensics.",
         )
-        return self._choose(found)
+        return found
 
     def open_crops(self, path: Path) -> Catalogue:
         """The chosen videos that have crops, of both classes. The others are named."""
-        chosen = self._choose(self._scan_crops(path))
+        chosen = self.choose(self._scan_crops(path))
         absent = tuple(entry for entry in chosen.entries if not _has_crops(entry.path))
         if absent:
             hint = f" {path / 'skipped.txt'} says why, or prepare.py did not finish."
@@ -74,7 +77,7 @@ class Selection:
         )
         return _with_settings_of(path.absolute().parent, found)
 
-    def _choose(self, found: Catalogue) -> Catalogue:
+    def choose(self, found: Catalogue) -> Catalogue:
         repeated = [name for name, n in Counter(e.name for e in found.entries).items() if n > 1]
         require(not repeated, f"{found} holds {name_some(repeated)} twice. Remove one copy.")
         split = self.split or self.usual_split
@@ -86,10 +89,28 @@ class Selection:
         if found.layout in (layouts.FFPP, layouts.DEEPER):
             found = self._with_ffpp_splits(found, needed=split != "all")
         elif found.layout != layouts.CELEB_DF and len({e.split for e in found.entries}) == 1:
+            self._warn_of_only_split(found)
             split = self.split or "all"
+        if self.compression and not found.compression:
+            log.warning(f"--compression is ignored for {found}, which has no such levels.")
+        if self.split_files and found.layout not in (layouts.FFPP, layouts.DEEPER):
+            log.warning(f"--split-files is ignored for {found}, which is not FaceForensics++.")
         if split != "all":
             found = found.only_split(split, self.split_option)
         return found.only_methods(self.methods)
+
+    def _warn_of_only_split(self, found: Catalogue) -> None:
+        only, trains = found.entries[0].split, self.usual_split == "train"
+        if self.split or not only or self.usual_split == "all" or (only == "train") == trains:
+            return
+        use = "trained on" if trains else "scored"
+        problem = f"All videos that were found in {found} belong to its {only} split"
+        is_part = all(found.root in entry.path.parents[:2] for entry in found.entries)
+        require(
+            is_part or not trains,
+            f"{problem}. Give the folder of the training videos, or pass --split {only}.",
+        )
+        log.warning(f"{problem}, and are {use}.")
 
     def _with_ffpp_splits(self, found: Catalogue, needed: bool) -> Catalogue:
         places = [self.split_files] if self.split_files else [found.root / "splits", found.root]

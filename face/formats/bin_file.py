@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pickletools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import UserError, require
+from common.files import kind_of
 
 _NUMBER_TYPES = {"b1", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8"}
 
@@ -16,8 +18,13 @@ _NUMBER_TYPES = {"b1", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8
 def read_bin(path: Path) -> tuple[list[bytes], np.ndarray]:
     """The encoded images, two for each pair, and whether each pair is one person."""
     try:
+        content = path.read_bytes()
+        # The unpickler would allocate whatever size is announced. This walk checks each first.
+        for operation, value, _ in pickletools.genops(content):
+            if operation.name.endswith("PUT") and (value or 0) > len(content):
+                raise ValueError
         # "bytes" keeps Python 2's strings, which are the images, undecoded.
-        images, same = _Unpickler(io.BytesIO(path.read_bytes()), encoding="bytes").load()
+        images, same = _Unpickler(io.BytesIO(content), encoding="bytes").load()
         images = [image if type(image) is bytes else _image_bytes(image) for image in images]
         same = np.array([float(flag) for flag in same])
     except _Forbidden as name:
@@ -28,8 +35,9 @@ def read_bin(path: Path) -> tuple[list[bytes], np.ndarray]:
     except OSError:
         raise
     except Exception:  # a damaged pickle raises nearly anything
+        problem = f"{kind}, and" if (kind := kind_of(path)) else "truncated, damaged or"
         raise UserError(
-            f"{path} is truncated, damaged or not a pickle of (images, same). Download it again."
+            f"{path} is {problem} not a pickle of (images, same). Download it again."
         ) from None
     require(
         len(images) == 2 * len(same) > 0 and np.isin(same, (0, 1)).all(),

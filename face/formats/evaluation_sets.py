@@ -38,9 +38,13 @@ def _open_pairs(path: Path, image_root: Path | None, allow_missing: bool) -> Pai
         if listed := find_entry(path, "pairs.txt") or find_entry(path, "pairs.csv"):
             return pairs_from_text(listed, image_root or path, allow_missing)
     elif path.suffix.lower() == ".bin":
+        if image_root:
+            log.warning(f"--image-root is ignored for {path}, which holds its images.")
         return pairs_from_bin(path)
     elif path.suffix.lower() not in (".rec", ".idx", *IMAGE_SUFFIXES) and not _names_images(path):
         return pairs_from_text(path, image_root or path.parent, allow_missing)
+    if image_root and path.is_dir():
+        log.warning(f"--image-root is ignored for {path}, which has no pairs.txt.")
     pairs = pairs_from_people(open_people(path, image_root), str(path))
     log.info(f"{path} has no pairs.txt, so {len(pairs.same):,} pairs are drawn from its people.")
     return pairs

@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,10 @@ class Faces(ABC):
     def open(self, index: int) -> Image.Image:
         return open_image(self.source(index), name=self.name(index))
 
+    def files(self) -> Iterator[str]:
+        """The files that hold the images."""
+        return iter(())
+
     def warn_if_unaligned(self) -> None:
         with contextlib.suppress(UnreadableSample):
             width, height = self.open(0).size
@@ -57,6 +61,9 @@ class FaceFiles(Faces):
 
     def source(self, index: int) -> Path:
         return self.root / self.paths[index]
+
+    def files(self) -> Iterator[str]:
+        return (path if path.startswith("/") else f"{self.root}/{path}" for path in self.paths)
 
     def __getitem__(self, index: int) -> np.ndarray:
         if type(self).source is not FaceFiles.source:
@@ -92,6 +99,9 @@ class SomeFaces(Faces):
 
     def source(self, index: int) -> Path | bytes:
         return self.faces.source(int(self.indices[index]))
+
+    def files(self) -> Iterator[str]:
+        return self.faces.files()
 
     def __getitem__(self, index: int) -> np.ndarray:
         return self.faces[int(self.indices[index])]

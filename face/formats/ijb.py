@@ -7,6 +7,7 @@ import numpy as np
 
 from common.errors import UserError, require
 from common.files import find_entry, walk_files
+from common.formats.lists import PATH_COLUMN
 from common.formats.text import read_integer_table, read_rows
 from common.results import Metrics
 
@@ -14,6 +15,12 @@ from ..alignment import align
 from ..metrics import Comparisons, pair_cosines
 from ..model import Embedder, unit_length
 from .faces import FaceFiles
+
+_MEMBERS = (
+    ("name", *PATH_COLUMN),
+    ("template", "templateid", "tid"),
+    ("media", "mediaid", "mid", "sightingid"),
+)
 
 
 def is_ijb(folder: Path) -> bool:
@@ -39,7 +46,9 @@ class TemplateSet:
             raise UserError(f"{root} lacks IJB's loose_crop folder. Put it beside meta.")
         landmarks_path = _meta_file(root, "_name_5pts_score.txt")
         landmarks = dict(_named_rows(landmarks_path, 11, "a name, ten coordinates and a score"))
-        members = _named_rows(_meta_file(root, "_face_tid_mid.txt"), 2, "name, template and media")
+        members = _named_rows(
+            _meta_file(root, "_face_tid_mid.txt"), 2, "name, template and media", *_MEMBERS
+        )
         names = [name for name, _ in members]
         if unknown := next((name for name in names if name not in landmarks), None):
             raise UserError(f"{landmarks_path} has no row for {unknown}. Download it again.")
@@ -50,7 +59,7 @@ class TemplateSet:
         templates, self.media = np.array([ids for _, ids in members], np.int64).T
         ids, self.first_faces, self.templates = np.unique(templates, True, True)
         pairs_path = _meta_file(root, "_template_pair_label.txt")
-        table = read_integer_table(pairs_path, ("template", "template", "label"))
+        table = read_integer_table(pairs_path, ("template1", "template2", "label"))
         self.pairs = np.searchsorted(ids, table[:, :2]).clip(max=len(ids) - 1).astype(np.int32)
         self.same = table[:, 2] == 1
         if len(lacking := table[:, :2][ids[self.pairs] != table[:, :2]]):
@@ -101,9 +110,11 @@ def _meta_file(root: Path, ending: str) -> Path:
     return meta / found[0]
 
 
-def _named_rows(path: Path, count: int, layout: str) -> list[tuple[str, list[float]]]:
+def _named_rows(
+    path: Path, count: int, layout: str, *columns: tuple[str, ...]
+) -> list[tuple[str, list[float]]]:
     rows = []
-    for line, fields in read_rows(path):
+    for line, fields in read_rows(path, *columns):
         try:
             numbers = [float(field) for field in fields[-count:]]
         except ValueError:

@@ -66,7 +66,7 @@ def pairs_from_text(path: Path, root: Path, allow_missing: bool = False) -> Pair
     files: dict[str, int] = {}
     pairs: list[list[int]] = []
     same, announced = [], None
-    for line, fields in read_rows(path):
+    for line, fields in _pair_rows(path):
         numbers = [whole_number(field) for field in fields]
         if not pairs and announced is None and len(fields) <= 2 and None not in numbers:
             announced = 2 * int(np.prod(np.array(numbers, float)))
@@ -89,6 +89,16 @@ def pairs_from_text(path: Path, root: Path, allow_missing: bool = False) -> Pair
     if announced not in (None, len(pairs), 2 * len(pairs)):
         log.warning(f"{path} announces {announced:,} pairs but lists {len(pairs):,}. Is it whole?")
     return PairSet(FaceFiles(root, list(files)), np.array(pairs), np.array(same))
+
+
+def _pair_rows(path: Path) -> list[tuple[int, list[str]]]:
+    """A header may give the columns in another order. Pairs of one person need only one name."""
+    names = [(f"name{n}", f"person{n}", *["name", "person"] * (n == 1)) for n in (1, 2)]
+    numbers = [tuple(f"{word}{n}" for word in ("imagenum", "number", "image")) for n in (1, 2)]
+    rows = list(read_rows(path, names[0], numbers[0], names[1], numbers[1]))
+    if all(len(fields) == 3 for _, fields in rows):
+        rows = list(read_rows(path, names[0], *numbers))
+    return rows
 
 
 def _parse_pair(fields: list[str], where: str) -> list[tuple[str, int]]:

@@ -67,6 +67,9 @@ class RecordFaces(Faces):
             raise UnreadableSample(f"{self.name(index)} has a damaged label.")
         return record.image
 
+    def files(self) -> Iterator[str]:
+        yield str(self.path)
+
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_descriptor": None}
 
@@ -156,7 +159,10 @@ class RecordFaces(Faces):
             self._descriptor = os.open(self.path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
         # pread has no file position, so forked workers can share the descriptor.
-        return os.pread(self._descriptor, length, offset)
+        content = os.pread(self._descriptor, length, offset)
+        if len(content) < length:  # every later sample would be missing too
+            raise UserError(f"{self.path} has become shorter since it was opened. Restore it.")
+        return content
 
 
 def write_recordio(folder: Path, people: Iterable[Iterable[bytes]]) -> int:

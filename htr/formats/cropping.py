@@ -11,7 +11,8 @@ from common.distributed import gather_objects, share_of
 from common.errors import UnreadableSample, name_some, require
 from common.files import UniqueNames, walk_files
 from common.formats.images import IMAGE_SUFFIXES, Mode
-from common.formats.text import is_comment, read_lines
+from common.formats.lists import PATH_COLUMN
+from common.formats.text import is_comment, read_columns
 from common.progress import progress_bar
 
 from .documents import Document, Part
@@ -42,7 +43,7 @@ def find_xml_files(data: Path, only: Path | None) -> list[Path]:
     endings = "|".join(map(re.escape, (".xml", *IMAGE_SUFFIXES)))
     wanted = {
         re.sub(rf"^.*[/\\]|(?:{endings})$", "", line.strip(' \t,;|"').lower()): None
-        for _, line in read_lines(only)
+        for _, line in read_columns(only, ("page", "form", "name", *PATH_COLUMN))
         if not is_comment(line)
     }
     require(wanted, f"{only} lists no pages. Write one page's name on each line.")
@@ -57,10 +58,17 @@ def find_xml_files(data: Path, only: Path | None) -> list[Path]:
 
 
 def match_images(
-    xml_files: list[Path], image_root: Path | None, skip_unreadable: bool, skipped: list[str]
+    xml_files: list[Path],
+    image_root: Path | None,
+    skip_unreadable: bool,
+    skipped: list[str],
+    unreadable: list[str] | None = None,
 ) -> list[Source]:
-    """Each image once, with the first XML file that describes it. Every rank must call it."""
-    mine: list[Path | str] = []
+    """Each image once, with the first XML file that describes it. Every rank must call it.
+
+    The others are named in `skipped`, or in `unreadable` if that is given and they are faulty.
+    """
+    mine: list[Path | str | UnreadableSample] = []
     for index in progress_bar(share_of(len(xml_files)), unit="file"):
         try:
             document = read_document(xml_files[index])
@@ -68,13 +76,15 @@ def match_images(
             mine.append(find_scan(document, image_root).resolve() if document else other)
         except UnreadableSample as error:
             require(skip_unreadable, f"{error} To go on without it, pass --skip-unreadable.")
-            mine.append(str(error))
+            mine.append(UnreadableSample(str(error)))
 
     sources: dict[Path, Source] = {}
     unique = UniqueNames()
     found = [each for theirs in gather_objects(mine) for each in theirs]
     for xml_file, image in zip(xml_files, found, strict=True):
-        if isinstance(image, str):
+        if isinstance(image, UnreadableSample):
+            (skipped if unreadable is None else unreadable).append(str(image))
+        elif isinstance(image, str):
             skipped.append(image)
         elif image in sources:
             skipped.append(f"{xml_file} describes the same image as {sources[image].xml_file}.")

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import UserError, require
-from common.files import find_entry, walk_files
+from common.errors import UserError, name_some, require
+from common.files import find_entry, subfolders, walk_files
 from common.formats.images import IMAGE_SUFFIXES
-from common.formats.text import is_comment, read_lines
-from common.logs import log
+from common.formats.lists import PATH_COLUMN
+from common.formats.splits import split_folders
+from common.formats.text import is_comment, read_columns, read_lines
+from common.logs import log, warn_once
 from common.seeds import held_out
 
 from .transcripts import read_transcript
@@ -47,6 +49,11 @@ def find_images(path: Path, image_root: Path | None = None) -> list[Path]:
     if path.is_dir():
         images = [path / name for name in walk_files(path, IMAGE_SUFFIXES)]
         require(images, f"{path} holds no images. Give a folder of images and their .txt files.")
+        if splits := split_folders(subfolders(path)):
+            warn_once(
+                f"{path} holds the splits {name_some(splits)}, and all of them are used together. "
+                f"For one alone, give its folder, such as {path / splits[-1]}."
+            )
         return images
     require(path.suffix.lower() != ".xml", f"{path} is XML. Run prepare.py on it first.")
     if path.suffix.lower() in IMAGE_SUFFIXES:
@@ -67,7 +74,7 @@ def names_images(path: Path) -> bool:
 
 def _listed_names(path: Path) -> Iterator[str]:
     titles: list[str] | None = []
-    for number, line in read_lines(path):
+    for number, line in read_columns(path, PATH_COLUMN):
         name = line.strip(' \t,;|"')
         if is_comment(line):
             continue

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common.errors import UserError, name_some, require
-from common.formats.text import is_comment, read_lines, split_fields, whole_number
+from common.formats.text import is_comment, read_columns, split_fields, whole_number
 from common.logs import log
 
 
@@ -62,7 +62,8 @@ def read_class_map(path: Path, teacher: ModelClasses, folders: Sequence[str]) ->
     Rows are `folder teacher_class`, the class by name or number, and a folder may have several.
     Or the file names each of the teacher's classes in order, one on a line.
     """
-    rows = [(n, split_fields(line)) for n, line in read_lines(path) if not is_comment(line)]
+    lines = read_columns(path, ("folder",), ("teacherclass", "teacher", "class"))
+    rows = [(n, split_fields(line)) for n, line in lines if not is_comment(line)]
     position_of = {folder.casefold(): n for n, folder in enumerate(folders)}
     position_of |= {folder: n for n, folder in enumerate(folders)}
 

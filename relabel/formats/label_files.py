@@ -8,9 +8,9 @@ import numpy as np
 from common.errors import UserError, name_some, require
 from common.files import find_entry, walk_files
 from common.formats.images import IMAGE_SUFFIXES
-from common.formats.lists import LabelledFiles
+from common.formats.lists import LABEL_COLUMN, PATH_COLUMN, LabelledFiles
 from common.formats.strings import PackedStrings
-from common.formats.text import is_comment, read_lines, split_fields, whole_number
+from common.formats.text import is_comment, read_columns, require_label, split_fields, whole_number
 
 # Kaggle's LOC_val_solution.csv follows the class with its boxes.
 _CLASS_WITH_BOXES = re.compile(r"(n\d{8})( \d+){4}.*")
@@ -34,7 +34,8 @@ def read_flat_folder(folder: Path, label_file: Path | None) -> LabelledFiles:
             "Add one with `image label` rows; for a validation set, --label-file may name it."
         )
     images = list(walk_files(folder, IMAGE_SUFFIXES))
-    lines = [(number, line) for number, line in read_lines(label_file) if not is_comment(line)]
+    rows = read_columns(label_file, PATH_COLUMN, LABEL_COLUMN)
+    lines = [(number, line) for number, line in rows if not is_comment(line)]
     labels = _by_name(lines, images, label_file) or _by_position(lines, images, label_file)
     lacking = [image for image in images if image not in labels]
     require(not lacking, f"{label_file} has no label for {name_some(lacking)}. Add a row for each.")
@@ -58,12 +59,15 @@ def _by_name(lines: list[tuple[int, str]], images: list[str], path: Path) -> dic
         for gap in reversed(list(re.finditer(r'"?[\s,;|]+', line[:1000]))):
             name = line[: gap.start()].lstrip('"').replace("\\", "/").rpartition("/")[2]
             fields = split_fields(line[gap.end() :])
+            if not fields and name.lower() in known:
+                require_label("", path, number)
             if fields and (image := known.get(name.lower())):
                 require(
                     len(fields) == 1 or not re.search(r"[\t,;|]", line[gap.end() :].rstrip(",;|")),
                     f"{path}, line {number}: {image} has several columns. Keep only its label.",
                 )
                 label = " ".join(fields)
+                require_label(label, path, number)
                 label = match[1] if (match := _CLASS_WITH_BOXES.fullmatch(label)) else label
                 require(
                     labels.setdefault(image, label) == label,
@@ -81,6 +85,8 @@ def _by_position(lines: list[tuple[int, str]], images: list[str], path: Path) ->
         f"{path} names none of the {len(images):,} images, and has {len(labels):,} lines. Write "
         "`image label` rows, or only the labels, without a header, in the order of the names.",
     )
+    for (number, _), label in zip(lines, labels, strict=True):
+        require_label(label, path, number)
     numbers = [whole_number(label) for label in labels]
     require(
         None in numbers or 0 in numbers,

@@ -1,6 +1,7 @@
 """Reading label maps: our packed folder, or the published `.pt` file for each image."""
 
 import json
+import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -77,7 +78,7 @@ def open_label_maps(folder: Path) -> LabelMaps:
 
 
 class PackedMaps(LabelMaps):
-    """`maps.npy` has a record for each line of `images.txt`, and is memory-mapped."""
+    """`maps.npy` has a record for each line of `images.txt`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -85,10 +86,12 @@ class PackedMaps(LabelMaps):
             self.manifest = json.loads(read_text(folder / MANIFEST))
             refuse_newer_format(folder, self.manifest["format_version"], FORMAT_VERSION)
             self.classes, self._probes = list(self.manifest["classes"]), self.manifest["probes"]
-            self._records = np.asarray(np.load(folder / MAPS, mmap_mode="r"))
+            self._version = _version((folder / MAPS).stat())
+            records = np.load(folder / MAPS, mmap_mode="r")
+            self._layout, self._offset = records.dtype, records.offset
             with (folder / IMAGES).open(encoding="utf-8-sig", errors="surrogateescape") as lines:
                 keys = _keys(filter(None, (line.rstrip("\n") for line in lines)))
-            if not (0 < len(keys) == len(self._records) and self._records["logits"].ndim == 4):
+            if not (0 < len(keys) == len(records) and records["logits"].ndim == 4):
                 raise ValueError(f"{IMAGES} and {MAPS} do not agree")
         except (ValueError, KeyError, TypeError, IndexError, EOFError, OSError) as error:
             raise UserError(
@@ -106,7 +109,16 @@ class PackedMaps(LabelMaps):
         return self._read_rows(rows)[0] if rows[0] >= 0 else None
 
     def _read_rows(self, rows: np.ndarray) -> Tensor:
-        records = self._records.take(rows)
+        # Not through a mapping: if the file is cut meanwhile, that kills the process.
+        size, changed = (
+            self._layout.itemsize,
+            f"{self.folder / MAPS} has changed since it was opened.",
+        )
+        with (self.folder / MAPS).open("rb", buffering=0) as file:
+            starts = (self._offset + size * rows).tolist()
+            content = b"".join([os.pread(file.fileno(), size, start) for start in starts])
+            require(_version(os.fstat(file.fileno())) == self._version, f"{changed} Restore it.")
+        records = np.frombuffer(content, self._layout)
         require(
             records["classes"].max() < len(self.classes),
             f"{self.folder / MAPS} is damaged: it holds unknown classes. Copy or prepare it again.",
@@ -155,11 +167,14 @@ class MapFiles(LabelMaps):
         return torch.stack([self.load(self._paths[sample]).float() for sample in samples])
 
     def lookup(self, name: str) -> Tensor | None:
-        return self.load(name).float() if (self.folder / _map_name(name)).is_file() else None
+        return self.load(name).float() if self.file_of(name).is_file() else None
+
+    def file_of(self, image_name: str) -> Path:
+        return self.folder / _map_name(image_name)
 
     def load(self, image_name: str) -> Tensor:
         """One map, in the precision that it was stored in."""
-        path = self.folder / _map_name(image_name)
+        path = self.file_of(image_name)
         stored = read_torch_file(path)
         is_map = isinstance(stored, Tensor) and stored.ndim == 4 and len(stored) == 2
         require(
@@ -195,6 +210,10 @@ def thumbnail(path: Path) -> list[int] | None:
         return np.array(open_image(path).resize((4, 4), Image.Resampling.BOX)).ravel().tolist()
     except UnreadableSample:
         return None
+
+
+def _version(of: os.stat_result) -> tuple[int, int]:
+    return of.st_size, of.st_mtime_ns
 
 
 def _map_name(image_name: str) -> str:

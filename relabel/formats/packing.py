@@ -1,9 +1,14 @@
-"""Writing packed label maps: in parts that ranks share and a restart keeps, joined at the end."""
+"""Writing packed label maps: in parts that ranks share and a restart keeps, joined at the end.
 
+Each map has a key, the digest of its source and the settings. A map whose key is known is reused.
+"""
+
+import functools
 import hashlib
+import itertools
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,79 +17,232 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.distributed import barrier, is_main, object_from_main, rank, world_size
-from common.errors import UserError, require
+from common.distributed import gather_objects, is_main, object_from_main
+from common.errors import UserError, name_some, require
 from common.files import atomic_write, write_json
+from common.formats.ledger import Ledger, Record
 from common.formats.lists import LabelledFiles
-from common.formats.text import read_text
+from common.formats.text import read_json
 from common.logs import log
-from common.progress import progress_bar
+from common.preparing import Job, Preparing
 from common.workers import load_in_workers
 
 from .label_maps import FORMAT_VERSION, IMAGES, MANIFEST, MAPS, PARTS, thumbnail
 
 _BATCHES_IN_A_PART = 8
 _PROBES = 8
+_KEYS, _PLAN = ".maps.keys", f"{PARTS}/plan.json"
+_ROWS_AT_ONCE = 4096
+_CERTAIN = 20.0  # a logit that leaves the other classes nothing
 
 
 def write_packed_maps(
     out: Path,
     files: LabelledFiles,
     settings: dict[str, Any],
-    load: Callable[[range], Any],
+    load: Callable[[Any], Any],
     make: Callable[[Any], Tensor],
     device: torch.device,
     batch_size: int = 32,
     workers: int | None = None,
+    source_of: Callable[[str], Path] | None = None,
+    skip_unreadable: bool = False,
 ) -> None:
     """Pack `make(load(samples))` for all samples. `load` runs in loader workers.
 
     `settings` say how the maps are made: a folder that was begun with others is refused.
+    `source_of` gives the file that an image's map is made from, if that is not the image.
     """
-    part_size = object_from_main(_begin(out, files, settings, batch_size) if is_main() else 0)
-    if not part_size:
-        log.info(f"{out} is already complete.")
+    wanted = _describe(files, settings)
+    if object_from_main(is_main() and _is_complete_without_keys(out, files, wanted)):
         return
-    everything = range(len(files))
-    parts = {
-        out / PARTS / f"{start:010d}.npy": everything[start : start + part_size]
-        for start in everything[::part_size]
-    }
-    pending = object_from_main([path for path in parts if not path.exists()])
-    if len(pending) < len(parts):
-        log.info(f"Continuing: {len(parts) - len(pending):,} of {len(parts):,} parts are done.")
+    # Published maps are copied one by one, so a checksum of several decides nothing.
+    recipe = json.dumps([files.classes, settings | {"published": None}])
+    recipe = hashlib.sha256(recipe.encode()).hexdigest()
+    source_of = source_of or files.root.joinpath
+    jobs = [Job(name, (str(source_of(name)),), recipe) for name in files.paths]
 
-    mine = {path: _batches(parts[path], batch_size) for path in pending[rank() :: world_size()]}
-    keys = [batch for batches in mine.values() for batch in batches]
-    with closing(load_in_workers(load, keys, device, workers)) as loaded:
-        for path, batches in progress_bar(mine.items(), unit="part"):
-            maps = torch.cat([make(next(loaded)).cpu() for _ in batches])
-            with atomic_write(path) as file:
-                np.save(file, _records(maps, len(files.classes)))
-    barrier()
-    if is_main():
-        _join(out, list(parts), files, settings)
-    barrier()
-
-
-def _begin(out: Path, files: LabelledFiles, settings: dict[str, Any], batch_size: int) -> int:
-    """Check or write the folder's plan. Returns the size of a part, or 0 if all is done."""
-    plan_path, wanted = out / PARTS / "plan.json", _describe(files, settings)
-    for path in (out / MANIFEST, plan_path):
-        if path.exists():
-            try:
-                stored = dict(json.loads(read_text(path)))
-            except (ValueError, TypeError):
-                raise UserError(f"{path} is damaged. Choose another --out.") from None
-            changed = [key for key, value in wanted.items() if stored.get(key) != value]
-            require(
-                not changed,
-                f"{out} was made with other {' and '.join(changed).replace('_', ' ')} "
-                f"(see {path.name}). Choose another --out.",
+    with Preparing(out, files.root) as preparing:
+        ledger = Ledger(out, "image")
+        before = ledger.read() if is_main() else {}
+        identities = preparing.identify(jobs, before)
+        keys, todo = [], None
+        if is_main():
+            keys = [identities[index][1] for index in range(len(jobs))]
+            _refuse_other_data(out, preparing.origin, before, keys)
+            ledger.write(
+                {
+                    job.name: Record(preparing.origin, *identities[i], {})
+                    for i, job in enumerate(jobs)
+                }
             )
-            return stored.get("part_size", 0)
-    write_json(plan_path, wanted | {"part_size": _BATCHES_IN_A_PART * batch_size})
-    return _BATCHES_IN_A_PART * batch_size
+            todo = _begin(out, wanted, keys)
+        if (todo := object_from_main(todo)) is None:
+            log.info(f"{out} is already complete.")
+            return
+        problems = _write_parts(
+            preparing, todo, _Loader(load), make, len(files.classes), device, batch_size, workers
+        )
+        if problems and not skip_unreadable:
+            hint = " To go on without it, pass --skip-unreadable." * ("published" not in settings)
+            more = f" {len(problems) - 1:,} more cannot be read." * (len(problems) > 1)
+            raise UserError(f"{problems[0]}{hint}{more} The other maps are done, and are kept.")
+        for why in problems:
+            log.warning(f"{why} Its map is its folder's label.")
+        if is_main():
+            _join(preparing, keys, files, wanted)
+
+
+def _is_complete_without_keys(out: Path, files: LabelledFiles, wanted: dict[str, Any]) -> bool:
+    """Refuse a folder with other settings. One that a release finished is only looked at."""
+    path = next(filter(Path.exists, (out / MANIFEST, out / _PLAN)), None)
+    if path is None:
+        foreign = [name for name in (MAPS, IMAGES, f"{PARTS}/[!.]*") if any(out.glob(name))]
+        require(not foreign, f"{out} holds {name_some(foreign)} of its own. Choose another --out.")
+        return False
+    stored = read_json(path)
+    require(isinstance(stored, dict), f"{path} is damaged. Choose another --out.")
+    changed = [key for key, value in wanted.items() if stored.get(key) != value]
+    has_keys = (out / _KEYS).exists() or (path.name != MANIFEST and "part_size" not in stored)
+    if has_keys:  # the teacher's checksum covers the classes
+        is_published = "published" in wanted["settings"] and "published" in stored["settings"]
+        free = {"image_names", "classes", *["settings"] * (is_published or "classes" in changed)}
+        changed = [key for key in changed if key not in free]
+    require(
+        not changed,
+        f"{out} was made with other {' and '.join(changed).replace('_', ' ')} "
+        f"(see {path.name}). Choose another --out.",
+    )
+    if has_keys or path.name != MANIFEST:
+        return False
+    made = path.stat().st_mtime_ns
+    paths = (files.root / name for name in files.paths)
+    if stale := [each for each in paths if each.exists() and each.stat().st_mtime_ns > made]:
+        log.warning(
+            f"{len(stale):,} map(s) in {out} look stale, since their image is newer: "
+            f"{name_some(stale, 20)}. It has no record of its sources. Choose another --out."
+        )
+    log.info(f"{out} is already complete.")
+    return True
+
+
+def _refuse_other_data(out: Path, origin: str, before: dict[str, Record], keys: list[str]) -> None:
+    theirs = next((record.origin for record in before.values()), origin)
+    is_copy = not {record.digest for record in before.values()}.isdisjoint(keys)
+    require(
+        theirs == origin or is_copy or not Path(theirs).exists(),
+        f"{out} holds the maps of {theirs}, which has other images. Choose another --out.",
+    )
+
+
+def _begin(out: Path, wanted: dict[str, Any], keys: list[str]) -> list[tuple[int, str]] | None:
+    """The images that have no map yet, with their keys. None if the folder is complete."""
+    earlier = out / PARTS / "earlier.npy"
+    if (out / MANIFEST).exists():
+        stored = _read_keys(out / _KEYS)
+        is_whole = (out / MAPS).exists() and (out / IMAGES).exists() and all(keys)
+        names = read_json(out / MANIFEST)["image_names"]
+        if is_whole and (stored, names) == (keys, wanted["image_names"]):
+            shutil.rmtree(out / PARTS, ignore_errors=True)
+            return None
+        if (out / MAPS).exists():  # they become a part, and each step of that may be repeated
+            write_json(out / _PLAN, wanted)
+            _write_keys(earlier.with_suffix(".keys"), stored)
+            (out / MAPS).replace(earlier)
+    elif (out / _PLAN).exists() and (size := read_json(out / _PLAN).get("part_size")):
+        for part in (out / PARTS).glob("[0-9]*.npy"):  # a release named them by their first image
+            _write_keys(part.with_suffix(".keys"), keys[int(part.stem) :][:size])
+    write_json(out / _PLAN, wanted)
+    (out / MANIFEST).unlink(missing_ok=True)
+
+    known = _find_maps(out)
+    todo = [(index, key) for index, key in enumerate(keys) if key not in known]
+    gone = len(known.keys() - set(keys))
+    log.info(
+        f"Images: {len(todo):,} new or changed, {len(keys) - len(todo):,} unchanged"
+        + (f"; {gone:,} earlier maps are removed." if gone else ".")
+    )
+    return todo
+
+
+class _Loader:
+    """Loads a batch without its bad samples."""
+
+    def __init__(self, load: Callable[[Any], Any]) -> None:
+        self._load = load
+
+    def __call__(self, batch: tuple[list[tuple[int, str]], bool]) -> tuple[Any, ...]:
+        samples, ends_part = batch
+        problems: dict[int, str] = {}
+        try:
+            return self._some(samples), samples, problems, ends_part
+        except UserError:
+            for sample in samples:
+                try:
+                    self._some([sample])
+                except UserError as error:
+                    problems[sample[0]] = str(error)
+        good = [sample for sample in samples if sample[0] not in problems]
+        return self._some(good) if good else None, good, problems, ends_part
+
+    def _some(self, samples: Sequence[tuple[int, str]]) -> Any:
+        indices = [index for index, _ in samples]
+        span = range(indices[0], indices[-1] + 1)
+        return self._load(span if len(span) == len(indices) else indices)
+
+
+def _write_parts(
+    preparing: Preparing,
+    todo: list[tuple[int, str]],
+    load: _Loader,
+    make: Callable[[Any], Tensor],
+    classes: int,
+    device: torch.device,
+    batch_size: int,
+    workers: int | None,
+) -> list[str]:
+    """Returns why some images gave no map."""
+    size = _BATCHES_IN_A_PART * batch_size
+
+    def batches() -> Iterator[tuple[list[tuple[int, str]], bool]]:
+        for number in preparing.share(-(-len(todo) // size), "part"):
+            part = todo[number * size : (number + 1) * size]
+            for start in range(0, len(part), batch_size):
+                yield part[start : start + batch_size], start + batch_size >= len(part)
+
+    problems, maps, keys = dict[int, str](), [], list[str]()
+    loader = load_in_workers(load, batches(), device, workers)
+    with preparing.until_all_are_done(), closing(loader):
+        for loaded, samples, failures, ends_part in loader:
+            problems |= failures
+            if samples:
+                maps.append(make(loaded).cpu())
+                keys += [key for _, key in samples]
+            if ends_part and maps:
+                name = hashlib.sha256("".join(keys).encode()).hexdigest()[:16]
+                path = preparing.out / PARTS / f"part-{name}.npy"
+                _write_keys(path.with_suffix(".keys"), keys)
+                with atomic_write(path) as file:
+                    np.save(file, _records(torch.cat(maps), classes))
+                preparing.bytes_written += 2 * path.stat().st_size  # it is copied when joined
+                maps, keys = [], []
+    return [why for _, why in sorted(x for each in gather_objects(problems) for x in each.items())]
+
+
+def _read_keys(path: Path) -> list[str]:
+    return path.read_text(encoding="ascii").splitlines()
+
+
+def _write_keys(path: Path, keys: Sequence[str]) -> None:
+    with atomic_write(path) as file:
+        file.write("".join(f"{key}\n" for key in keys).encode())
+
+
+def _find_maps(out: Path) -> dict[str, tuple[Path, int]]:
+    """The part and the row of each key."""
+    parts = sorted((out / PARTS).glob("*.npy"))
+    keyed = ((part, _read_keys(part.with_suffix(".keys"))) for part in parts)
+    return {key: (part, row) for part, keys in keyed for row, key in enumerate(keys) if key}
 
 
 def _describe(files: LabelledFiles, settings: dict[str, Any]) -> dict[str, Any]:
@@ -102,10 +260,6 @@ def _image_lines(files: LabelledFiles) -> bytes:
     return "".join(f"{name}\n" for name in files.paths).encode(errors="surrogateescape")
 
 
-def _batches(samples: range, size: int) -> list[range]:
-    return [samples[start : start + size] for start in range(0, len(samples), size)]
-
-
 def _records(maps: Tensor, classes: int) -> np.ndarray:
     """Half-precision logits stay so, and others become float32: packing changes no value."""
     logits = maps[:, 0] if maps.dtype == torch.float16 else maps[:, 0].float()
@@ -118,19 +272,36 @@ def _records(maps: Tensor, classes: int) -> np.ndarray:
     return records
 
 
-def _join(out: Path, parts: list[Path], files: LabelledFiles, settings: dict[str, Any]) -> None:
-    layout = np.load(parts[0]).dtype
-    header = {"descr": layout.descr, "fortran_order": False, "shape": (len(files),)}
+def _join(preparing: Preparing, keys: list[str], files: LabelledFiles, wanted: dict) -> None:
+    out, known = preparing.out, _find_maps(preparing.out)
+    places = [known.get(key, (None, 0)) for key in keys]
+    first = next((part for part, _ in places if part), None)
+    require(first, f"No image in {files.root} can be read. The log says why.")
+    open_part = functools.lru_cache(16)(lambda part: np.load(part, mmap_mode="r"))
+    layout = open_part(first).dtype
+
     with atomic_write(out / MAPS) as file:
+        header = {"descr": layout.descr, "fortran_order": False, "shape": (len(files),)}
         np.lib.format.write_array_header_1_0(file, header)
-        for part in parts:
-            records = np.load(part)
-            require(records.dtype == layout, f"The maps in {part} differ in shape or precision.")
+        runs = itertools.groupby(range(len(keys)), lambda i: (places[i][0], i // _ROWS_AT_ONCE))
+        for (part, _), run in preparing.until_stopped(runs):
+            samples = list(run)
+            if part:
+                records = open_part(part)[[places[sample][1] for sample in samples]]
+                require(
+                    records.dtype == layout, f"The maps in {part} differ in shape or precision."
+                )
+            else:  # a skipped image keeps its folder's label, in case it is repaired later
+                records = np.zeros(len(samples), layout)
+                records["logits"][:, 0] = _CERTAIN
+                records["classes"][:, 0] = files.labels[samples][:, None, None]
             file.write(records.tobytes())
     with atomic_write(out / IMAGES) as file:
         file.write(_image_lines(files))
+    _write_keys(out / _KEYS, [key if key in known else "" for key in keys])
     probed = [files.paths[index] for index in np.linspace(0, len(files) - 1, _PROBES).astype(int)]
     probes = {name: colors for name in probed if (colors := thumbnail(files.root / name))}
     # The manifest comes last: it says that the folder is whole.
-    write_json(out / MANIFEST, _describe(files, settings) | {"probes": probes})
+    write_json(out / MANIFEST, wanted | {"probes": probes})
+    open_part.cache_clear()  # NFS cannot remove a folder with open files
     shutil.rmtree(out / PARTS)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -160,3 +161,26 @@ def test_two_runs_share_a_machine_but_not_a_folder(task, tmp_path):
         first.communicate(timeout=60)
     assert (first.returncode, summary(tmp_path / "a")["status"]) == (75, "interrupted")
     assert summary(tmp_path / "b")["status"] == "finished"
+
+
+@pytest.mark.slow
+@every_task
+def test_a_stopped_worker_or_rank_is_named_in_time_and_changes_no_bit(task, undisturbed, tmp_path):
+    flags, limit = short_run(tmp_path, STEPS, "--workers", 1, "--hang-minutes", 0.2), 12
+    victim = TASKS.index(task) % 2
+    for culprit, name in (
+        (lambda pid: children(pid)[0], "Loader worker 0"),
+        (int, "does not answer"),
+    ):
+        reached = logged_step(tmp_path)
+        with started([ROOT / "launch.sh", task, *flags], env=ON_TWO) as launcher:
+            wait_for_step(launcher, tmp_path, reached + 3)
+            pids = family(launcher.pid)
+            os.kill(culprit(rank_process(children(launcher.pid)[-1], victim)), signal.SIGSTOP)
+            stopped_at = time.monotonic()
+            cause = last_line_after_all_ended(launcher, pids)
+        assert time.monotonic() - stopped_at < limit + 25  # torchrun alone would wait 30 s more
+        assert name in cause and f"rank {victim} on" in cause
+        assert checkpoint(tmp_path)["step"] >= (reached or 3)
+    run(f"{task}/train.py", *flags, ranks=2)
+    assert_same_run(tmp_path, undisturbed(task))

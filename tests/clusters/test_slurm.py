@@ -6,8 +6,10 @@ import shlex
 import shutil
 import sys
 
+import numpy as np
 import pytest
 
+from common.formats.videos import write_video
 from tests.processes import (
     ROOT,
     TASKS,
@@ -246,3 +248,27 @@ def test_the_doctor_examines_every_node_and_leaves_no_run(slurm):
     assert slurm.outcome(job) == ("COMPLETED", 0), slurm.output(job)
     assert re.search(r"rank 1 .*all-reduce .*whole run .*Advice:", slurm.output(job), re.S)
     assert not list(slurm.folder.glob(f"runs/*/*-{job}"))
+
+
+def test_a_hung_job_is_requeued_but_not_for_ever(slurm, tmp_path):
+    script = "from tests.common.test_errors_and_hangs import *"
+    script += "; run_script(lambda: train(load_config(Config)))"
+    (tmp_path / "train.py").write_text(f"import sys; sys.path[0] = {str(ROOT)!r}\n{script}")
+    flags = ["--fault", "rank stops", "--checkpoint-every", 4, "--hang-minutes", 0.1]
+    job = slurm.submit(LAUNCH, tmp_path, "--out", tmp_path / "run", *flags)
+    assert slurm.outcome(job) == ("FAILED", 2), slurm.output(job)
+    assert slurm.output(job).count("error: No progress for 0.1 minute(s): rank 1 on") == 3
+    assert "hung 3 times with no new checkpoint" in slurm.output(job)
+
+
+def test_a_warned_preparation_is_requeued_and_finished(slurm, tmp_path):
+    frames = np.random.default_rng(0).integers(256, size=(50, 32, 32, 3), dtype=np.uint8)
+    for number in range(6):
+        write_video(tmp_path / f"raw/{number}.mp4", np.tile(frames, (60, 1, 1, 1)))
+    flags = ["--data", tmp_path / "raw", "--out", tmp_path / "out", "--short-side", 32]
+    job = slurm.submit(LAUNCH, "prepare", "video_ssl", *flags)
+    wait_until((tmp_path / "out/videos/0.mp4").exists)
+    slurm("scancel", "--batch", "--signal", "USR1", job)
+    assert slurm.outcome(job) == ("COMPLETED", 1), slurm.output(job)
+    assert "Interrupted. The same command continues" in slurm.output(job)
+    assert len(list(tmp_path.glob("out/videos*/*.mp4"))) == 12

@@ -1,7 +1,11 @@
+import io
+import struct
+import tracemalloc
+
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision.transforms import functional as torchvision
 
 from common.errors import UnreadableSample
@@ -106,3 +110,42 @@ def test_a_small_jpeg_reads_as_through_pillow_and_a_cut_one_is_named(tmp_path, m
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(UnreadableSample, match=r"a\.png cannot be read"):
         read_square(path, 24)
+
+
+def with_exif(body, jpeg):
+    return jpeg[:2] + b"\xff\xe1" + struct.pack(">H", len(body) + 8) + b"Exif\0\0" + body + jpeg[2:]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        b"junkjunkjunk",
+        b"II*\0\xff\xff\xff\x7f",
+        b"II*\0\x08\0\0\0\x01\0\x12\x01\x02\0\x02\0\0\0x\0\0\0\0\0\0\0",  # its orientation is text
+        b"II*\0\x08\0\0\0\x01\0\x12\x01\x03\0\x01\0\0\0\x09\0\0\0\0\0\0\0",  # or is 9
+    ],
+)
+def test_junk_exif_spoils_no_pixel(body):
+    Image.fromarray(GREY).save(file := io.BytesIO(), "JPEG", dpi=(72, 72))
+    content = with_exif(body, file.getvalue())
+    assert StoredImage(content).size == GREY.shape[::-1]
+    np.testing.assert_array_equal(read_image(content, "L"), Image.open(file))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_pillows(kind, orientation):
+    (exif := Image.Exif())[0x0112] = orientation
+    Image.fromarray(GREY).convert("RGB").save(file := io.BytesIO(), kind, exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(file))
+    assert StoredImage(file.getvalue()).size == expected.size
+    np.testing.assert_array_equal(read_image(file.getvalue()), expected)
+
+
+def test_a_16_bit_scan_needs_no_float_for_each_pixel():
+    Image.fromarray(np.full((4000, 500), 257 * 7, np.uint16)).save(file := io.BytesIO(), "TIFF")
+    tracemalloc.start()
+    pixels = read_image(file.getvalue(), "L")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (pixels == 7).all() and peak < 6 * pixels.size

@@ -1,9 +1,14 @@
+import os
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import UserError
+from common.files import find_entry
+from common.formats import text
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import read_labelled_list, scan_class_folders
 from common.formats.strings import PackedStrings
@@ -42,14 +47,14 @@ def test_windows_paths_and_spreadsheet_numbers_are_understood(folder):
 
 
 @pytest.mark.parametrize(
-    "text",
+    "content",
     [
         f"Label;File name\n9;{PATHS[0]}\n1.2e+01;{PATHS[2]}\n",
         f",path,label,note\n0,{PATHS[0]},9,checked\n1,{PATHS[2]},12,\n",
     ],
 )
-def test_a_header_may_name_the_columns_in_any_order(folder, text):
-    files = read(folder, text)
+def test_a_header_may_name_the_columns_in_any_order(folder, content):
+    files = read(folder, content)
     assert (list(files.paths), files.classes) == ([PATHS[0], PATHS[2]], ["9", "12"])
 
 
@@ -115,3 +120,55 @@ def test_a_faulty_row_of_integers_is_named(tmp_path):
 def test_packed_strings_behave_like_a_list(strings, repeats):
     packed = PackedStrings(strings * repeats)
     assert list(packed) == [packed[index] for index in range(len(packed))] == strings * repeats
+
+
+@pytest.mark.parametrize("label", ["n/a", "N/A", "#N/A", "NaN", "NULL", "?", "-", "#VALUE!", "-1"])
+def test_a_missing_label_is_refused_with_its_line(folder, label):
+    first = "0" if label == "-1" else "ann"
+    with pytest.raises(UserError, match=r"list\.txt, line 3: .* stands for a missing label"):
+        read(folder, f"path,label\n{PATHS[0]},{first}\n{PATHS[2]},{label}\n")
+    with pytest.raises(UserError, match=r"list\.txt, line 3: .* has no label"):
+        read(folder, f"label,path\n{first},{PATHS[0]}\n,{PATHS[2]}\n")
+
+
+def test_a_link_to_the_root_or_to_a_class_gives_no_second_label(tmp_path):
+    for name in ("cat/0.jpg", "cat/2.jpg", "dog/1.jpg", "dog/3.jpg"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    for link, target in (
+        ("cat/up", ".."),
+        ("cat/higher", "../.."),
+        ("here", "."),
+        ("loop", "loop"),
+    ):
+        (tmp_path / link).symlink_to(target)
+    files = scan_class_folders(tmp_path, IMAGE_SUFFIXES)
+    assert (files.classes, files.labels.tolist()) == (["cat", "dog"], [0, 0, 1, 1])
+    for link, target in (("kitten", "cat"), ("cat/friends", "../dog")):
+        (tmp_path / link).symlink_to(target)
+        with pytest.raises(UserError, match=f"{link} is a link .* two labels"):
+            scan_class_folders(tmp_path, IMAGE_SUFFIXES)
+        (tmp_path / link).unlink()
+
+
+def test_a_header_may_reorder_a_table_of_integers(tmp_path):
+    (tmp_path / "a").write_text("Offset;Key\n0;1\n50;2\n")
+    assert read_integer_table(tmp_path / "a", ("key", "offset")).tolist() == [[1, 0], [2, 50]]
+
+
+def test_a_large_folder_is_listed_once_for_any_number_of_missing_names(tmp_path):
+    for number in range(200):
+        (tmp_path / f"{number}.PNG").touch()
+    with mock.patch("os.scandir", wraps=os.scandir) as listings:
+        assert not any(find_entry(tmp_path, f"{number}.txt") for number in range(200))
+        assert find_entry(tmp_path, "7.png") == tmp_path / "7.PNG"
+    assert listings.call_count == 1
+    (tmp_path / "NEW.txt").touch()
+    assert find_entry(tmp_path, "new.txt") == tmp_path / "NEW.txt"
+
+
+def test_json_past_its_limit_is_refused_unread(tmp_path):
+    with (tmp_path / "big.json").open("wb") as file:
+        file.truncate(text.MAX_JSON_BYTES + 1)
+    with pytest.raises(UserError, match=r"big\.json has more than 100,000,000 bytes"):
+        text.read_json(tmp_path / "big.json")

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import UnreadableSample
+from common.formats import videos
 from common.formats.videos import Video, write_video
 
 
@@ -23,7 +24,11 @@ def moving(count, height=32, width=48):
 
 def decoded(path):
     with av.open(path) as container:
-        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        stream = container.streams.video[0]
+        width = round(stream.width * (stream.sample_aspect_ratio or 1))
+        return np.stack(
+            [f.to_ndarray(format="rgb24", width=width) for f in container.decode(stream)]
+        )
 
 
 def remux(source, target, rotation=0, stamp=lambda pts: pts, **options):
@@ -140,3 +145,52 @@ def test_any_damage_gives_frames_or_our_error(tmp_path, kind, where, junk):
         assert list(video.frames())
     except UnreadableSample as error:
         assert str(path) in str(error)
+
+
+@pytest.mark.parametrize("rotation", [0, 90, 180, -90])
+@pytest.mark.parametrize(("hflip", "vflip"), [(True, False), (False, True)])
+def test_a_mirror_flag_is_applied_after_the_rotation(rotation, hflip, vflip, tmp_path):
+    write_video(plain := tmp_path / "plain.mp4", moving(2))
+    with av.open(plain) as old, av.open(tmp_path / "phone.mp4", "w") as new:
+        stream = new.add_stream_from_template(old.streams.video[0])
+        stream.set_display_rotation(rotation, hflip=hflip, vflip=vflip)
+        for packet in filter(lambda packet: packet.size, old.demux(video=0)):
+            packet.stream = stream
+            new.mux(packet)
+    expected = np.flip(np.rot90(decoded(plain), rotation // 90, (1, 2)), 2 if hflip else 1)
+    assert np.array_equal(Video(tmp_path / "phone.mp4").read([0, 1]), expected)
+
+
+def write_with(path, **facts):
+    with av.open(path, "w") as file:
+        stream = file.add_stream("libx264", 25, width=48, height=32)
+        for name, value in facts.items():
+            setattr(stream.codec_context, name, value)
+        for pixels in moving(2):
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        file.mux(stream.encode())
+    return path
+
+
+def test_pixels_that_are_not_square_are_stretched_as_a_player_does(tmp_path):
+    path = write_with(tmp_path / "wide.mp4", sample_aspect_ratio=Fraction(4, 3))
+    assert Video(path).read([0]).shape == (1, 32, 64, 3)
+    assert next(Video(path, short_side=16).frames()).pixels.shape == (16, 32, 3)
+
+
+@pytest.mark.parametrize(("transfer", "warnings"), [(1, 0), (16, 1), (18, 1)])
+def test_hdr_gets_one_warning(transfer, warnings, tmp_path, caplog):
+    video = Video(write_with(tmp_path / "phone.mp4", color_trc=transfer))
+    video.read([0]), video.read([1])
+    assert caplog.text.count("phone.mp4 is in HDR") == warnings
+
+
+def test_a_video_past_the_limits_is_refused_from_its_header(tmp_path, monkeypatch):
+    write_video(strip := tmp_path / "strip.mp4", moving(3, 16, 1400))
+    assert Video(strip, short_side=32).read([0]).shape == (1, 32, 2800, 3)
+    monkeypatch.setattr(Video, "_packets", None)
+    with pytest.raises(UnreadableSample, match="is 1400 × 16, or 22400 × 256 once scaled"):
+        len(Video(strip, short_side=256))
+    monkeypatch.setattr(videos, "MAX_FRAMES", 2)
+    with pytest.raises(UnreadableSample, match="has over 2 frames"):
+        len(Video(strip))

@@ -189,3 +189,32 @@ def test_augmentation_repeats_and_has_the_papers_odds(crops):
     untouched = np.mean([pixels.tobytes() in both for pixels in damaged])
     assert untouched == pytest.approx(0.5 * 0.5 * 0.7 * 0.7 * 0.9, abs=0.05)
     assert (np.ptp(damaged, axis=3) == 0).all((1, 2)).mean() == pytest.approx(0.1, abs=0.05)
+
+
+@pytest.mark.parametrize("label", ["n/a", "unknown", "rael", "maybe", "", "-1"])
+def test_an_unknown_label_is_refused_with_its_line(label, tmp_path):
+    folders(tmp_path, "v0", "v1", "v2", "v3")
+    (tmp_path / "list.csv").write_text(f"folder,label\nv0,0\nv1,{label}\nv2,1\nv3,0\n")
+    with pytest.raises(UserError, match=r"list\.csv, line 3"):
+        methods_of(tmp_path / "list.csv")
+
+
+@every_way
+def test_a_header_may_reorder_the_columns_of_every_list(save, tmp_path):
+    folders(tmp_path, "a", "b")
+    rows, header = [(0, "x", "a"), (1, "y", "b")], ["Label", "note", "Folder"]
+    listed = save(tmp_path / "list.csv", [header, *rows], ["My", "title"])
+    assert methods_of(listed) == {"a": "real", "b": "fake"}
+    rows = [("path", "label"), ("Celeb-real/a.mp4", 1), ("Celeb-synthesis/b.mp4", 0)]
+    celeb = labels.read_celeb_test_list(save(tmp_path / "celeb.txt", rows, ["My", "title"]))
+    assert celeb == {"celeb-real/a": False, "celeb-synthesis/b": True}
+
+
+def test_a_test_set_that_is_all_that_was_found_is_not_trained_on_unasked(tmp_path, caplog):
+    folders(tmp_path, "test/frames/a", "test/frames/b", "train/elsewhere/frames/c")
+    (tmp_path / "test/labels.csv").write_text("filename,label\na.mp4,0\nb.mp4,1\n")
+    with pytest.raises(UserError, match=r"belong to its test split.* pass --split test"):
+        methods_of(tmp_path, usual_split="train")
+    assert "which ignores train/" in caplog.text
+    assert methods_of(tmp_path, split="test") == methods_of(tmp_path / "test", usual_split="train")
+    assert "belong to its test split, and are trained on" in caplog.text

@@ -7,6 +7,7 @@ from tests.exports import exported
 from .conftest import train_here
 
 
+@pytest.mark.slow
 def test_an_export_holds_the_network_its_input_and_its_classes(trained, tmp_path):
     metadata, _ = exported(export, trained, tmp_path, load_model(trained))
     assert metadata["classes"] == load_trained(tmp_path / "net.safetensors").classes

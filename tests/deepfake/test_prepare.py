@@ -10,7 +10,7 @@ from common.formats.images import read_image
 from common.formats.videos import Frame, Video, write_video
 from deepfake.formats.selection import Selection
 from deepfake.prepare import Options, prepare
-from deepfake.tracking import Tracker, crop_face
+from deepfake.tracking import Tracker, crop_face, face_finder
 from tests.common.test_videos import remux
 from tests.processes import checkpoint, run
 
@@ -154,8 +154,8 @@ def test_videos_without_crops_are_named_counted_and_tried_again(trained, tmp_pat
 
     written = (out / "fake/b/000000.jpg").stat().st_mtime_ns
     tree(root, fake=["fake/broken"])
-    (out / "fake/.broken.partial").mkdir()  # as a killed job leaves it
-    (out / "fake/.broken.partial/000009.jpg").touch()
+    (draft := out / ".preparing/draft0/fake/broken").mkdir(parents=True)  # as a kill leaves it
+    (draft / "000009.jpg").touch()
     prepare_here(root, out)
     assert (out / "fake/b/000000.jpg").stat().st_mtime_ns == written
     assert len(list((out / "fake/broken").iterdir())) == 4
@@ -232,3 +232,15 @@ def test_two_ranks_share_the_videos(real_data, yunet, tmp_path):
     run("deepfake/prepare.py", *flags, "--detector", yunet, ranks=2)
     assert len(list(tmp_path.glob("crops/*/*/*.jpg"))) == 3 * 4
     assert (tmp_path / "crops/skipped.txt").read_text().startswith("fake/d\t")
+
+
+def test_a_detector_and_videos_whose_names_are_not_utf8_work(
+    real_data, yunet, odd_name, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("deepfake.tracking.face_finder", face_finder)  # the real detector
+    (odd := tmp_path / odd_name).mkdir()
+    write_video(
+        odd / "in/real/\udce9.mp4", Video(real_data / "video/carphone_pristine.mp4").read([0])
+    )
+    prepare_here(odd / "in", odd / "out", "--detector", shutil.copy(yunet, odd))
+    assert read_image(odd / "out/real/\udce9/000000.jpg").shape == (64, 64, 3)

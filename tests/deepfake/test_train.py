@@ -15,6 +15,7 @@ from .conftest import train_here
 STATE = ("model", "optimizer")
 
 
+@pytest.mark.slow
 def test_three_ranks_share_their_centres_and_resume_exactly(crops, tmp_path):
     def flags(out, *more):  # three steps an epoch
         options = ["--batch-size", 6, "--frames-per-video", 1, "--steps", 7, "--log-every", 1]

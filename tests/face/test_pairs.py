@@ -2,6 +2,7 @@ import contextlib
 import os
 import pickle
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -143,3 +144,36 @@ def test_a_damaged_bin_file_gives_pairs_or_our_error(tmp_path, content, position
     with contextlib.suppress(UserError):
         images, same = read_bin(tmp_path / "a.bin")
         assert len(images) == 2 * len(same)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\x80\x02Nr\0\0\0\x02.",
+        b"\x80\x04\x8e\0\0\0\x20\0\0\0\0",
+        b"\x80\x05\x96\0\0\0\x20\0\0\0\0",
+    ],
+)
+def test_a_tiny_bin_that_announces_a_large_object_needs_no_memory(content, tmp_path):
+    (tmp_path / "a.bin").write_bytes(content)
+    tracemalloc.start()
+    with pytest.raises(UserError, match="truncated, damaged"):
+        read_bin(tmp_path / "a.bin")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1e6
+
+
+@pytest.mark.parametrize(
+    ("content", "same"),
+    [
+        ("name1,name2,imagenum1,imagenum2\np1,p1,1,2\np1,p2,1,2\n", [True, False]),
+        ("imagenum2,name,imagenum1\n2,p1,1\n2,p2,1\n", [True, True]),
+        ("name,imagenum1,imagenum2,\np1,1,2,\np1,1,p2,2\n", [True, False]),
+    ],
+)
+def test_a_header_may_reorder_a_pair_lists_columns(content, same, people, tmp_path):
+    (tmp_path / "pairs.csv").write_text(content)
+    found = pairs_from_text(tmp_path / "pairs.csv", people)
+    assert found.same.tolist() == same
+    assert [found.faces.name(i)[-8:] for i in found.pairs[1]] == ["0001.jpg", "0002.jpg"]

@@ -9,6 +9,7 @@ from tests.processes import checkpoint
 from .conftest import draw_line, train_here
 
 
+@pytest.mark.slow
 def test_a_line_model_exports_its_averaged_weights_for_any_width(line_model, tmp_path):
     model = load_model(line_model)
     metadata, session = exported(export, line_model, tmp_path, model)

@@ -22,6 +22,8 @@ from tests.processes import run
 
 from .layouts import PAGE_2019, SIZE, TEXTS, alto_file, page_file, points, write_scan
 
+EQUIV = "<TextEquiv><Unicode>{}</Unicode></TextEquiv>"
+
 
 def prepared(data, out, *flags):
     prepare(parse_flags(Options, list(map(str, ["--data", data, "--out", out, *flags]))))
@@ -283,3 +285,44 @@ def test_a_real_page_gives_the_same_from_its_page_and_its_alto_file(real_data, t
     assert texts(page) == texts(alto) and len(page) == 36
     assert page[0].text == "Fevrier 1742"
     assert [one.image.read_bytes() for one in page] == [one.image.read_bytes() for one in alto]
+
+
+@pytest.mark.parametrize("ending", [".txt", ".gt.txt"])
+def test_a_correction_follows_its_line(ending, export, boxes, tmp_path, caplog):
+    def expect(*wanted):
+        assert texts(prepared(volumes, out)) == list(wanted)
+
+    volumes, out = tmp_path / "volumes", tmp_path / "out"
+    save(export, page_file(boxes))
+    second = shutil.copytree(export, volumes / "vol2")
+    prepared(volumes, out)[1].image.with_suffix(ending).write_text("corrected\n")
+
+    new = f'<TextLine><Coords points="{points(5, 5, 50, 40)}"/>{EQUIV.format("new")}</TextLine>'
+    save(second, page_file(boxes, extra=new))
+    its_texts = [TEXTS[0], "new", "corrected", TEXTS[2]]
+    expect(*its_texts)
+    shutil.copytree(export, volumes / "vol1")  # it takes the other's name
+    expect(*TEXTS, *its_texts)
+    wider = [boxes[0], (*boxes[1][:2], 150, 40), boxes[2]]
+    save(second, page_file(wider, extra=new))
+    expect(*TEXTS, *its_texts)
+    second.rename(away := tmp_path / "away")
+    expect(*TEXTS)
+    assert "their lines are gone" in caplog.text
+    assert "corrected" in (out / "corrections.json").read_text()
+    away.rename(volumes / "vol3")
+    expect(*TEXTS, *its_texts)
+    assert not (out / "corrections.json").exists()
+
+
+def test_a_changed_text_is_rendered_again_and_a_lower_count_removes_the_rest(tmp_path):
+    (book := tmp_path / "book.txt").write_text("one " * 20)
+    prepared(book, tmp_path / "out", "--count", 3)
+    book.write_text("two " * 20)
+    samples = prepared(book, tmp_path / "out", "--count", 2)
+    assert [set(text.split()) for text in texts(samples)] == [{"two"}] * 2
+
+
+def test_a_header_may_put_a_lists_paths_in_any_column(lines, tmp_path):
+    (listed := tmp_path / "list.csv").write_text("writer,image\n7,page 00-1.png\n")
+    assert [sample.image for sample in open_samples(listed, lines)] == [lines / "page 00-1.png"]

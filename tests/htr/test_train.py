@@ -19,6 +19,7 @@ from .conftest import draw_line, train_here, write_lines
 STATE = ("model", "average", "optimizer")
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_exactly_and_agree_with_accumulation(lines, line_recipe, tmp_path):
     # 27 lines make four steps an epoch, and some batches mix widths.
     def flags(out, *more):

@@ -35,8 +35,8 @@ def audit(task, ranks, scratch, *flags, whole=False):
     data = script.demo_data()
     given = ["--data", data["data"], "--val-data", *data["val_data"] * whole]
     given += ["--label-maps", data["label_maps"]] if "label_maps" in data else []
-    given += ["--out", scratch / "run", "--workers", 0, "--max-steps", 3]
-    given += ["--validate-every", 3, "--checkpoint-every", 3, *flags]
+    given += ["--out", scratch / "run", "--workers", 0, "--max-steps", 4]
+    given += ["--validate-every", 4, "--checkpoint-every", 4, *flags]
     found = Audit(load_config(script.Config, args=list(map(str, given))))
     steps, load, restore = Run.steps, StepLoader._load, Run.restore
 

@@ -137,7 +137,7 @@ def test_an_interrupted_job_continues_on_two_ranks_to_the_same_maps(quarters, tr
 
     flags = ["--data", data, "--teacher", trained, "--out", tmp_path / "out", "--skip-unreadable"]
     output = run("relabel/prepare.py", *flags, ranks=2)
-    assert "1 of 4 parts are done" in output
+    assert "1 new or changed, 31 unchanged" in output
     assert "v1.3.png" in output
     resumed, intact = all_maps(tmp_path / "out", data), torch.arange(32) != 11
     boxes = torch.tensor([[0.1, 0.2, 0.6, 0.9]] * 32)
@@ -258,3 +258,35 @@ def test_a_real_teacher_labels_real_images_and_training_reads_them(real_data, tm
     short = ["--steps", 50, "--image-size", 112]
     train_here("--cfg", "relabel/configs/small.py", *flags, *short, "--out", tmp_path / "run")
     assert history(tmp_path / "run", "val")[-1]["top1"] > 0.5
+
+
+def test_published_maps_follow_their_files_and_a_new_class_starts_anew(tmp_path):
+    data, maps = write_quarters(tmp_path) / "train", tmp_path / "maps"
+    out = make(data, tmp_path / "out", label_maps=maps)
+    shutil.copy(maps / "red/v1.0.pt", maps / "blue/v1.0.pt")
+    (data / "red/v1.3.png").unlink()
+    assert torch.equal(all_maps(make(data, out, label_maps=maps), data), all_maps(maps, data))
+    for folder in (data, maps):
+        shutil.copytree(folder / "red", folder / "yellow")
+    assert torch.equal(all_maps(make(data, out, label_maps=maps), data), all_maps(maps, data))
+
+
+def test_parts_that_a_release_left_are_kept(quarters, packed, tmp_path, caplog):
+    plan = json.loads((packed / "label_maps.json").read_text()) | {"part_size": 8}
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/plan.json").write_text(json.dumps(plan))
+    np.save(tmp_path / "parts/0000000008.npy", np.load(packed / "maps.npy")[8:16])
+    make(quarters / "train", tmp_path, label_maps=quarters / "maps")
+    assert "24 new or changed, 8 unchanged" in caplog.text
+    assert (tmp_path / "maps.npy").read_bytes() == (packed / "maps.npy").read_bytes()
+
+
+def test_a_header_may_reorder_a_class_map_and_a_label_file(tmp_path):
+    (tmp_path / "map.txt").write_text("teacher class,folder\ndog,pets\nant,insects\n")
+    assert read_class_map(tmp_path / "map.txt", TEACHER, ["insects", "pets"]) == [[0], [3]]
+    (tmp_path / "a.jpg").touch(), (tmp_path / "b.jpg").touch()
+    (tmp_path / "labels.csv").write_text("class,score,image\ndog,1,a\nant,1,b.jpg\n")
+    assert (open_images(tmp_path).classes, *open_images(tmp_path).labels) == (["ant", "dog"], 1, 0)
+    (tmp_path / "labels.csv").write_text("image,class\na.jpg,dog\nb.jpg,n/a\n")
+    with pytest.raises(UserError, match="line 3: `n/a` stands for a missing label"):
+        open_images(tmp_path)

@@ -1,4 +1,3 @@
-import av
 import cv2
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ import torchvision.transforms.v2.functional as T
 from common.data import Draw
 from common.errors import UnreadableSample
 from common.formats.videos import write_video
+from tests.common.test_videos import decoded
 from video_ssl import augmentation
 from video_ssl.augmentation import Augmentation
 from video_ssl.clips import Clip, ClipShape, Recording
@@ -75,8 +75,7 @@ def test_rgb_and_flow_show_the_same_window(tmp_path, flipped):
 
 @pytest.mark.parametrize("name", ["tree.avi", "carphone_pristine.mp4", "bikes.mp4"])
 def test_clips_of_real_videos_equal_the_frames_of_a_full_decode(real_data, name):
-    with av.open(path := real_data / "video" / name) as container:
-        whole = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    whole = decoded(path := real_data / "video" / name)
     side, rng = whole.shape[1], np.random.default_rng(0)
     shape = ClipShape(2, side, (side, side))
     clips = [Augmentation().draw_clip(shape, n, len(whole), rng) for n in (40, 16, 16)]

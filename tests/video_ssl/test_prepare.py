@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from common.errors import UserError
-from common.formats.videos import Video
+from common.formats.videos import Video, write_video
 from tests.common.test_videos import remux
 from tests.processes import history, run
 from video_ssl.formats.flow import flow_estimator
@@ -128,3 +128,20 @@ def test_two_ranks_prepare_what_one_does(videos, tmp_path):
     flags = ["--data", raw, "--out", tmp_path / "two", "--short-side", 32]
     run("video_ssl/prepare.py", *flags, ranks=2)
     assert contents(tmp_path / "two") == contents(prepare_here(raw, tmp_path / "one"))
+
+
+def test_a_strip_that_no_encoder_takes_is_named_and_the_rest_is_done(tmp_path):
+    write_pan(tmp_path / "raw/good.mp4", 2)
+    write_video(tmp_path / "raw/strip.mp4", np.zeros((2, 16, 1400, 3), np.uint8))
+    out = prepare_here(tmp_path / "raw", tmp_path / "out", "--short-side", 256)
+    assert lengths(out / "videos") == {"good": 2}
+    assert "strip.mp4 is 1400 × 16" in (out / "skipped.txt").read_text()
+
+
+def test_stale_flow_goes_even_if_none_is_asked_for(tmp_path):
+    write_pan(tmp_path / "raw/a.mp4", 3), write_pan(tmp_path / "raw/b.mp4", 3)
+    out = prepare_here(tmp_path / "raw", tmp_path / "out")
+    write_pan(tmp_path / "raw/b.mp4", 5)
+    assert lengths(prepare_here(tmp_path / "raw", out, "--flow", "none") / "videos_flow") == {
+        "a": 2
+    }

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,6 +7,7 @@ from hypothesis import strategies as st
 from common.errors import UserError
 from tests.mutations import capped
 from tests.saved_as import WAYS, every_way
+from video_ssl.formats import selection
 from video_ssl.formats.selection import TESTING, TRAINING, Selection
 
 
@@ -145,3 +148,37 @@ def test_any_damage_to_a_split_file_gives_videos_or_our_error(tmp_path, name, at
         assert set(opened(tmp_path / name)) <= {"aaaaaaaaaaa_000001_000011.avi", "b.avi"}
     except UserError as error:
         assert str(tmp_path) in str(error)
+
+
+def test_a_row_without_a_label_among_labelled_ones_is_refused(tmp_path):
+    touch(tmp_path, "x/a.mp4", "x/b.mp4")
+    (tmp_path / "list.txt").write_text("x/a.mp4 run\nx/b.mp4\n")
+    with pytest.raises(UserError, match=r"list\.txt, line 2: the label is missing"):
+        opened(tmp_path / "list.txt")
+
+
+def test_a_header_may_reorder_the_columns_or_lack_the_label(tmp_path):
+    touch(tmp_path, "x/a.mp4", "y/b.mp4")
+    (tmp_path / "classInd.txt").write_text("name,index\nrun,1\nsit,2\n")
+    (tmp_path / "list.txt").write_text("label,length,video\n1,9,a.mp4\n2,9,b.mp4\n")
+    assert opened(tmp_path / "list.txt") == {"a.mp4": "run", "b.mp4": "sit"}
+    (tmp_path / "list.txt").write_text("length,video\n9,x/a.mp4\n9,y/b.mp4\n")
+    assert opened(tmp_path / "list.txt") == {"a.mp4": "x", "b.mp4": "y"}
+
+
+def test_unlisted_and_loose_videos_and_a_test_list_are_named(tmp_path, caplog):
+    touch(tmp_path, "A/a.avi", "B/b.avi", "loose.avi")
+    assert set(opened(tmp_path).values()) == {""}
+    assert "loose.avi in" in caplog.text
+    (tmp_path / "testlist01.txt").write_text("A/a.avi\nB/b.avi\n")
+    opened(tmp_path, TESTING), opened(tmp_path / "testlist01.txt")
+    assert "and are ignored: loose.avi" in caplog.text
+    assert "lists the test split, and that is trained on" in caplog.text
+
+
+def test_videos_of_one_name_cost_no_more_than_others(tmp_path, monkeypatch):
+    names = [f"{number}/clip.mp4" for number in range(100)]
+    (touch(tmp_path, *names) / "list.txt").write_text("\n".join(names))
+    monkeypatch.setattr(selection, "recording_of", counted := Mock(wraps=selection.recording_of))
+    assert list(Selection().open(tmp_path / "list.txt", None, TRAINING).names) == names
+    assert counted.call_count < 5 * len(names)

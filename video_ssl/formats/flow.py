@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,10 +49,12 @@ def flow_estimator(method: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray
     return estimate
 
 
-def write_flow(video: Path, path: Path, method: str) -> None:
+def write_flow(
+    video: Path, path: Path, method: str, watch: Callable[[Iterable], Iterable] = iter
+) -> None:
     """Store a video's flow as a video with x in red and y in green. Frame t leads to t + 1."""
     estimate, source = flow_estimator(method), Video(video)
-    frames = (frame.pixels for frame in source.frames())
+    frames = (frame.pixels for frame in watch(source.frames()))
     pairs = itertools.pairwise([next(frames)] * 2 if len(source) == 1 else frames)
     flows = (estimate(*pair) for pair in pairs)
     padded = (np.dstack([flow, np.zeros_like(flow[..., 0])]) for flow in flows)

@@ -5,13 +5,14 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.errors import name_some, require
+from common.errors import UserError, name_some, require
 from common.files import require_folder, walk_files
+from common.formats.splits import SPLIT_NAMES, split_folders, warn_if_named_unseen
 from common.formats.videos import VIDEO_SUFFIXES
-from common.logs import log
+from common.logs import log, warn_once
 
 from .catalogue import Catalogue, recording_of
-from .split_files import SPLIT_NAMES, Listed, find_split_files, read_split_file
+from .split_files import Listed, find_split_files, read_split_file
 
 TRAINING, VALIDATION, TESTING = ("train",), ("val", "test"), ("test", "val")
 """The parts that each use takes by default, the first that the data has."""
@@ -45,11 +46,20 @@ class Selection:
             root, names = find_videos(self.video_root or _videos_near(data))
             several = len({row.split for row in rows}) > 1
             rows = _part(rows, split, usual, data) if several else rows
+            if not (several or split) and rows[0].split not in ("", *usual):
+                use = "trained on" if usual == TRAINING else "scored"
+                log.warning(f"{data} lists the {rows[0].split} split, and that is {use}.")
         else:
             root, names = find_videos(data)
             if not (rows := self._official_rows(data)):
+                if self.fold != 1:
+                    warn_once(f"--fold is ignored for {data}, which has no split files.")
                 chosen = _part(_rows_of_folders(names), split, usual, data)
+                _warn_of_loose_videos(chosen, root)
+                if usual == TRAINING and not split:
+                    warn_if_named_unseen(root / os.path.commonpath([row.name for row in chosen]))
                 return Catalogue.of(root, {row.name: row.label for row in chosen})
+            _warn_of_unlisted(rows, root, names)
             rows = _part(rows, split, usual, data)
         return Catalogue.of(root, self._match(rows, root, names))
 
@@ -73,17 +83,11 @@ class Selection:
 
     def _match(self, rows: list[Listed], root: Path, names: list[str]) -> dict[str, str]:
         """Find the listed videos by the ends of their paths, so that prepared ones match too."""
-        by_stem = defaultdict(list)
-        for name in names:
-            by_stem[recording_of(name).rpartition("/")[2].lower()].append(name)
+        index = _ByEnding(names)
         labelled: dict[str, str] = {}
         missing: list[Listed] = []
         for row in rows:
-            wanted = recording_of(f"{row.name}.").lower().split("/")
-            found = by_stem.get(wanted[-1], [])
-            if row.name != recording_of(f"{row.name}."):  # the list names one segment
-                found = [n for n in found if Path(n).stem == row.name.rpartition("/")[2]]
-            found = _nearest_paths(found, wanted)
+            found = index.find(row.name)
             missing += [] if found else [row]
             labelled |= dict.fromkeys(found, row.label)
         problem = (
@@ -100,23 +104,54 @@ class Selection:
         return labelled
 
 
-def _nearest_paths(names: list[str], wanted: list[str]) -> list[str]:
-    """Of videos with one stem, those whose folders agree with `wanted` as far as both go."""
+class _ByEnding:
+    """Finds the videos whose folders agree with a listed path for as far as both go."""
 
-    def agreement(name: str) -> int:
-        pairs = list(zip(recording_of(name).lower().split("/")[::-1], wanted[::-1], strict=False))
-        return len(pairs) if all(ours == theirs for ours, theirs in pairs) else 0
+    def __init__(self, names: list[str]) -> None:
+        self._ending_in: dict[str, list[str]] = defaultdict(list)
+        self._whole: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            # A list may name a recording, or one of its segments.
+            for path in {recording_of(name).lower(), name.rpartition(".")[0].lower()}:
+                self._whole[path].append(name)
+                for ending in _endings(path):
+                    self._ending_in[ending].append(name)
 
-    best = max(map(agreement, names), default=0)
-    agreeing = [name for name in names if best and agreement(name) == best]
-    recordings = sorted(set(map(recording_of, agreeing)))
-    exact = [each for each in recordings if each.lower().split("/") == wanted]
-    require(
-        len(exact or recordings) <= 1,
-        f"The listed video {'/'.join(wanted)} could be any of {name_some(recordings, 3)}. "
-        "List it with its folder, or remove the copies.",
-    )
-    return [name for name in agreeing if recording_of(name) in (exact or recordings)]
+    def find(self, listed: str) -> list[str]:
+        wanted = listed.lower()
+        shorter = (self._whole[each] for each in _endings(wanted) if each in self._whole)
+        found = self._whole.get(wanted) or self._ending_in.get(wanted) or next(shorter, [])
+        recordings = sorted(set(map(recording_of, found)))
+        require(
+            len(recordings) <= 1,
+            f"The listed video {wanted} could be any of {name_some(recordings, 3)}. "
+            "List it with its folder, or remove the copies.",
+        )
+        return found
+
+
+def _endings(path: str) -> list[str]:
+    """`a/b/c`, `b/c` and `c`."""
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def _warn_of_unlisted(rows: list[Listed], root: Path, names: list[str]) -> None:
+    stems = {recording_of(f"{row.name}.").rpartition("/")[2].lower() for row in rows}
+    if unlisted := [n for n in names if recording_of(n).rpartition("/")[2].lower() not in stems]:
+        warn_once(
+            f"{len(unlisted):,} video(s) in {root} are in no split of its split files, and are "
+            f"ignored: {name_some(unlisted, 3)}."
+        )
+
+
+def _warn_of_loose_videos(rows: list[Listed], root: Path) -> None:
+    loose = [row.name for row in rows if not row.label]
+    if 0 < len(loose) < len(rows):
+        warn_once(
+            f"{name_some(loose, 3)} in {root} lie in no class's folder, so its other folders are "
+            "not taken for classes either. To use those labels, move these videos."
+        )
 
 
 def _videos_near(listing: Path) -> Path:
@@ -130,6 +165,13 @@ def _rows_of_folders(names: list[str]) -> list[Listed]:
     shared = len(Path(os.path.commonpath(list({name.rpartition("/")[0] for name in names}))).parts)
     folders = [name.split("/")[shared:-1] for name in names]
     has_parts = all(path and path[0].lower() in SPLIT_NAMES for path in folders)
+    if not has_parts and (splits := split_folders({path[0] for path in folders if path})):
+        others = {path[0] if path else name for name, path in zip(names, folders, strict=True)}
+        raise UserError(
+            f"--data holds the splits {name_some(sorted(splits))}, and beside them "
+            f"{name_some(sorted(others - {*splits}))}. Move those into a split, or give one "
+            "split's folder."
+        )
     return [
         Listed(name, "".join(path[1:2]), SPLIT_NAMES[path[0].lower()])
         if has_parts

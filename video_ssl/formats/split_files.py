@@ -9,14 +9,17 @@ from typing import NamedTuple
 from common.errors import UserError, require
 from common.files import find_entry, subfolders
 from common.formats.lists import labelled_rows
-from common.formats.text import is_comment, read_lines, split_fields, whole_number
+from common.formats.splits import SPLIT_NAMES
+from common.formats.text import (
+    is_comment,
+    read_columns,
+    read_lines,
+    require_label,
+    split_fields,
+    whole_number,
+)
 from common.formats.videos import VIDEO_SUFFIXES
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validate", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _UCF = re.compile(r"(train|test)list(\d{1,3})\.txt", re.IGNORECASE)
 _HMDB = re.compile(r"(.+)_test_split(\d{1,3})\.txt", re.IGNORECASE)
 _KINETICS_COLUMNS = ["label", "youtubeid", "timestart", "timeend", "split"]
@@ -60,7 +63,11 @@ def read_split_file(path: Path) -> list[Listed]:
 
 def _list_rows(path: Path) -> Iterator[Listed]:
     official, numbered = _UCF.fullmatch(path.name), None
-    for number, file, label in labelled_rows(path, VIDEO_SUFFIXES, label_optional=True):
+    rows = list(labelled_rows(path, VIDEO_SUFFIXES, label_optional=True))
+    has_labels = not official and any(label for _, _, label in rows)
+    for number, file, label in rows:
+        if has_labels:
+            require_label(label, path, number)
         if official or not label:  # UCF101's test list has no labels, so its folders serve both
             label = PurePosixPath(file).parent.name or label
         if (index := whole_number(label)) is not None and not official:
@@ -75,7 +82,8 @@ def _list_rows(path: Path) -> Iterator[Listed]:
 
 def _class_index(folder: Path) -> dict[int, str]:
     path = find_entry(folder, "classInd.txt")
-    rows = [split_fields(line) for _, line in read_lines(path)] if path else []
+    columns = ("index", "id", "number", "classid"), ("class", "name", "label", "classname")
+    rows = [split_fields(line) for _, line in read_columns(path, *columns)] if path else []
     numbers = [(whole_number(row[0]), " ".join(row[1:])) for row in rows if len(row) > 1]
     return {number: name for number, name in numbers if number is not None}
 
@@ -130,4 +138,6 @@ def _kinetics_rows(path: Path) -> Iterator[Listed]:
         )
         split = SPLIT_NAMES.get(stated, named)
         name = f"{row['youtubeid']}_{start:06d}_{end:06d}"
+        if "label" in columns and (row.get("label") or split != "test"):
+            require_label(row.get("label", ""), path, number)
         yield Listed(name, row.get("label", ""), split, may_lack=True)

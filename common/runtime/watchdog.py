@@ -1,0 +1,231 @@
+"""Noticing that a run hangs, and which rank or worker is the cause.
+
+Each rank has a thread that tells the others, through their shared store, where its main thread is.
+A rank that stops telling is frozen. If none advances, the one furthest behind is stuck.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from ..cluster import is_frozen, launched_world_size
+from ..distributed import rank, shared_store, world_size
+from ..errors import name_some
+from ..workers import Crew
+
+# A thread in these is compiling, or waits for a person in the debugger.
+_UNTIMED_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "/bdb.py")
+_SECONDS_TO_SAVE = 300
+_LONGEST_C_CALL = 60
+"""Seconds for which untimed work may hold Python's lock, and so silence a rank."""
+
+
+class _Status(NamedTuple):
+    tick: int
+    position: list[int]
+    doing: str
+    is_timed: bool
+    awaits_worker: bool
+    stack: str
+    host: str
+    process: tuple[str, int]
+    """Its id, and the namespace in which that counts."""
+
+
+class Watchdog:
+    def __init__(
+        self,
+        minutes: float,
+        note: Callable[[str], None],
+        rescue: Callable[[], None],
+        report: Callable[[str], None],
+    ) -> None:
+        """At a hang, one rank calls `note` with the stacks, `rescue`, and then `report`."""
+        self._limit, self._tick_seconds = 60 * minutes, min(5.0, 6 * minutes)
+        self._note, self._rescue, self._report = note, rescue, report
+        self._rank, self._ranks, self._main = rank(), world_size(), threading.get_ident()
+        self._for = f"for {minutes:g} minute(s)"
+        self._position, self.doing, self._is_timed = [0, 0], "starting", False
+        self._closed, self._is_ending = threading.Event(), False
+        self._mine = self._status(0, is_idle=False)
+        self._seen: dict[int, _Status] = {}
+        self._threads: list[threading.Thread] = []
+        if minutes and self._ranks > 1 and launched_world_size() > 1:
+            self._store: Any = shared_store().clone()  # the main thread may be blocked in its own
+            self._threads.append(_start(self._exchange))
+        else:
+            self._rank, self._ranks = 0, 1
+        if minutes:
+            self._threads.append(_start(self._watch))
+
+    def advance(self, step: int, doing: str, is_timed: bool = True) -> None:
+        """Note progress. What is not timed, such as validating, may take any time."""
+        self._position = [step, self._position[1] + 1 if step == self._position[0] else 0]
+        self.doing, self._is_timed = doing, is_timed
+        if self._is_ending:  # a late awakening must not change the weights that are being saved
+            threading.Event().wait()
+
+    def close(self) -> None:
+        self._closed.set()
+        for thread in self._threads:
+            thread.join(10)
+
+    def _status(self, tick: int, is_idle: bool) -> _Status:
+        frames, stack, is_timed = sys._current_frames(), "", self._is_timed
+        if is_idle and self._main in frames:
+            stack = "".join(traceback.format_stack(frames[self._main]))
+            running = (f for frame in frames.values() for f, _ in traceback.walk_stack(frame))
+            is_timed &= not any(f.f_code.co_filename.endswith(_UNTIMED_FILES) for f in running)
+        place = (socket.gethostname(), (_namespace(), os.getpid()))
+        return _Status(
+            tick, self._position, self.doing, is_timed, bool(Crew.awaited), stack, *place
+        )
+
+    def _exchange(self) -> None:
+        """In a thread of its own, since the store's host may be what is frozen."""
+        keys = [f"watchdog/{each}" for each in range(self._ranks)]
+        with contextlib.suppress(RuntimeError):  # a lost store ends the main thread too
+            while True:
+                self._store.set(keys[self._rank], json.dumps(self._mine))
+                if self._store.check(keys):
+                    statuses = map(json.loads, self._store.multi_get(keys))
+                    self._seen = {each: _Status(*status) for each, status in enumerate(statuses)}
+                if self._closed.wait(self._tick_seconds / 2):
+                    break
+            self._store.set(keys[self._rank], json.dumps(self._mine._replace(tick=-1)))
+
+    def _watch(self) -> None:
+        """Time is counted in ticks, so that a job that SLURM suspends does not hang."""
+        unchanged: dict[Any, tuple[Any, float]] = {}
+
+        def seconds_as_is(name: Any, value: Any) -> float:
+            before, seconds = unchanged.get(name, (None, 0.0))
+            unchanged[name] = value, seconds + self._tick_seconds if value == before else 0.0
+            return unchanged[name][1]
+
+        tick = 0
+        while not self._closed.wait(self._tick_seconds):
+            tick += 1
+            self._mine = self._status(tick, is_idle=seconds_as_is("me", self._position) > 0)
+            crew = Crew.awaited
+            awaited = crew and (self._mine.is_timed or crew.frozen()) and (crew, crew.delivered)
+            if seconds_as_is("crew", awaited or tick) >= self._limit and crew:
+                self._end_workers(crew)
+
+            ranks = {r: s for r, s in self._seen.items() if s.tick >= 0}
+            silent = {r: seconds_as_is(r, status.tick) for r, status in ranks.items()}
+            ranks[self._rank], silent[self._rank] = self._mine, 0
+            all_timed = all(status.is_timed for status in ranks.values())
+            positions = [status.position for status in ranks.values()]
+            stalled = seconds_as_is("all", positions if all_timed else tick)
+            # A rank that waits for a worker ends that itself, and then the run can save.
+            spare = 3 * self._tick_seconds + 10 * any(s.awaits_worker for s in ranks.values())
+            frozen = [r for r in ranks if silent[r] >= self._patience(ranks[r])]
+            if frozen or stalled >= self._limit + spare:
+                self._end(ranks, frozen or [r for r in ranks if silent[r] >= self._limit / 2])
+
+    def _patience(self, status: _Status) -> float:
+        is_sure = status.is_timed or (self._is_here(status) and is_frozen(status.process[1]))
+        return self._limit if is_sure else max(self._limit, _LONGEST_C_CALL)
+
+    def _is_here(self, status: _Status) -> bool:
+        return (status.host, status.process[0]) == (self._mine.host, self._mine.process[0])
+
+    def _end_workers(self, crew: Crew) -> None:
+        """The loader then fails, and the run saves as after any fault of its data."""
+        frozen = crew.frozen()
+        worker = frozen[0] if frozen else crew.whose_turn
+        state = "does not answer" if frozen else "is still loading"
+        stuck = f"Loader worker {worker} (pid {crew.pids[worker]}) of {self._name(self._mine)}"
+        self._note(f"{stuck} {state}.\n{crew.stacks()}")
+        crew.end(
+            f"{stuck} is stuck, and has given no batch {self._for}. Check the file system that "
+            "holds the data; if a batch does take so long, raise --hang-minutes. The same command "
+            "continues the run."
+        )
+
+    def _name(self, status: _Status, its_rank: int | None = None) -> str:
+        return f"rank {self._rank if its_rank is None else its_rank} on {status.host}"
+
+    def _end(self, ranks: dict[int, _Status], silent: list[int]) -> NoReturn:
+        self._is_ending = True
+        if len(silent) == self._ranks - 1 > 1:  # what has gone is the store, beside rank 0
+            silent = [0] if self._rank else silent
+        answering = {each: status for each, status in ranks.items() if each not in silent}
+        if self._rank == min(answering):
+            self._ask_store(lambda store: store.add("failures", 1))
+            self._note(_describe_stacks(answering))
+            _start(self._rescue).join(_SECONDS_TO_SAVE)
+            self._report(self._verdict(ranks, silent))
+            self._ask_store(lambda store: store.set("failure_reported", "yes"))
+        else:
+            deadline = time.monotonic() + _SECONDS_TO_SAVE + 60
+            while time.monotonic() < deadline:
+                if self._ask_store(lambda store: store.check(["failure_reported"])) is not False:
+                    break
+                time.sleep(0.2)
+        # A frozen process ignores torchrun's SIGTERM, and would hold its GPU for 30 s more.
+        for status in (ranks[each] for each in silent if self._is_here(ranks[each])):
+            with contextlib.suppress(OSError):
+                os.kill(status.process[1], signal.SIGKILL)
+        os._exit(1)
+
+    def _verdict(self, ranks: dict[int, _Status], silent: list[int]) -> str:
+        last = min(status.position for status in ranks.values())
+        stuck = silent or [each for each, status in ranks.items() if status.position == last]
+        names = name_some([self._name(ranks[each], each) for each in sorted(stuck)])
+        doing = f"{ranks[stuck[0]].doing}, after {ranks[stuck[0]].position[0]:,} step(s)"
+        if silent:
+            cause = f"{names} does not answer. It was {doing}. Check that node"
+        elif len(stuck) == self._ranks > 1:
+            cause = f"all ranks are {doing}. Check the network and the GPUs"
+        else:
+            cause = f"{names} is stuck, {doing}. If that does take so long, raise --hang-minutes"
+        return (
+            f"No progress {self._for}: {cause}. The log has the stacks. The same command "
+            "continues the run."
+        )
+
+    def _ask_store(self, question: Callable[[Any], Any]) -> Any:
+        """None if there is no store, or it does not answer."""
+        answers: list[Any] = [None]
+
+        def ask() -> None:
+            with contextlib.suppress(RuntimeError):
+                answers.append(question(self._store))
+
+        if self._ranks > 1:
+            _start(ask).join(5)
+        return answers[-1]
+
+
+def _describe_stacks(ranks: dict[int, _Status]) -> str:
+    alike = defaultdict(list)
+    for each, status in sorted(ranks.items()):
+        alike[status.doing, status.stack].append(each)
+    return "\n".join(
+        f"Rank {name_some(those, 64)} is {doing}:\n{stack}"
+        for (doing, stack), those in alike.items()
+    )
+
+
+def _start(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, name="watchdog", daemon=True)
+    thread.start()
+    return thread
+
+
+def _namespace() -> str:
+    with contextlib.suppress(OSError):
+        return str(Path("/proc/self/ns/pid").readlink())
+    return ""
