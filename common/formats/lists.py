@@ -15,7 +15,15 @@ from ..files import require_folder, subfolders, top_files, walk_files
 from ..logs import warn_once
 from .splits import split_folders
 from .strings import PackedStrings
-from .text import is_comment, is_header, read_columns, require_label, split_fields, whole_number
+from .text import (
+    is_comment,
+    is_header,
+    read_columns,
+    require_label,
+    split_fields,
+    warn_of_alike_labels,
+    whole_number,
+)
 
 _LONGEST_ROW = 10_000
 PATH_COLUMN = (
@@ -137,6 +145,8 @@ def read_labelled_list(
             f"in line {first_line_of_kind[True]} is not. Use numbers throughout, or names."
         )
 
+    if True in first_line_of_kind:
+        warn_of_alike_labels(first_seen, path)
     # "7", "07" and "7.0" are one class, and 10 comes after 9.
     keys: list = [
         label if True in first_line_of_kind else whole_number(label) for label in first_seen

@@ -4,8 +4,9 @@ import csv
 import itertools
 import json
 import re
+import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from ..errors import UserError, require
 from ..files import kind_of
+from ..logs import warn_once
 
 _DELIMITERS = "\t;,|"
 _MOST_TITLE_LINES = 5
@@ -76,7 +78,8 @@ def read_columns(
     """
     lines = read_lines(path)
     top = list(itertools.islice(lines, _MOST_TITLE_LINES + 1))
-    for above, (_, line) in enumerate(top):
+    for above, (_, line) in enumerate(top[:_MOST_TITLE_LINES]):
+        below = next((row for _, row in top[above + 1 :] if not is_comment(row)), "")
         names = [re.sub("[^a-z0-9]", "", name.lower()) for name in split_fields(line.lstrip("# "))]
         places = [next((names.index(n) for n in known if n in names), -1) for known in columns]
         # In `file,who`, the second column is the label, whatever it is called.
@@ -84,18 +87,30 @@ def read_columns(
         if -1 in places[: len(places) - optional] or is_by_position:
             continue
         places = [at for at in places if at >= 0]
+        if len(names) > len(places) and not _is_above_its_rows(line, below, len(places)):
+            continue
         rows = itertools.chain(top[above + 1 :], lines)
         if places == list(range(len(names))):
             return rows
-        return (_pick(path, *row, places, names) for row in rows if not is_comment(row[1]))
+        delimiter = _delimiter(line)
+        return (_pick(path, *r, places, names, delimiter) for r in rows if not is_comment(r[1]))
     return itertools.chain(top, lines)
 
 
+def _is_above_its_rows(line: str, below: str, known_names: int) -> bool:
+    """Tells a header with further columns from `My image list`, and from `my image 1.jpg`."""
+    if is_comment(line) or re.search(r"\.\w{3,4}\b", line):
+        return False
+    if _delimiter(line) != " ":
+        return _delimiter(line) in below
+    return known_names > 1 and len(split_fields(line)) == len(split_fields(below))
+
+
 def _pick(
-    path: Path, number: int, line: str, places: list[int], names: list[str]
+    path: Path, number: int, line: str, places: list[int], names: list[str], delimiter: str
 ) -> tuple[int, str]:
-    fields = split_fields(line)
-    has_spaces = not any(each in line for each in _DELIMITERS)
+    delimiter = delimiter if delimiter in line else _delimiter(line)
+    fields, has_spaces = _split(line, delimiter), delimiter == " "
     lacking = [names[at] for at in places if at >= len(fields) or not fields[at]]
     if lacking or (has_spaces and len(fields) > len(names)):
         problem = f"has no {lacking[0]}" if lacking else "has more columns than the header"
@@ -103,7 +118,7 @@ def _pick(
             f"{path}, line {number}: `{line[:120]}` {problem}. Fill in each of the header's "
             "columns, with commas or tabs between them."
         )
-    cells = (f'"{f}"' if re.search("[;,|]", f) else f for f in map(fields.__getitem__, places))
+    cells = (f'"{f}"' if re.search(r"[\t;,|]", f) else f for f in map(fields.__getitem__, places))
     return number, "\t".join(cells)
 
 
@@ -113,13 +128,30 @@ def require_label(label: str, path: Path, number: int) -> None:
         raise UserError(f"{path}, line {number}: {found}. Write it in, or remove the row.")
 
 
+def warn_of_alike_labels(labels: Iterable[str], path: Path) -> None:
+    """`A` and `a` may be two classes, so they stay apart. More often one is a slip."""
+    first_alike: dict[str, str] = {}
+    for label in labels:
+        spelling = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if (first := first_alike.setdefault(spelling, label)) != label:
+            warn_once(f"{path}: {first!a} and {label!a} are two classes. If not, spell them alike.")
+            return
+
+
 def split_fields(line: str) -> list[str]:
     """A row's fields, split at tabs, semicolons, commas or bars if it has any, else at spaces.
 
     Quotes protect separators, as in CSV. Empty fields at the end are dropped.
     """
+    return _split(line, _delimiter(line))
+
+
+def _delimiter(line: str) -> str:
     unquoted = re.sub(r'"[^"]*"', "", line) if '"' in line else line
-    delimiter = next((each for each in _DELIMITERS if each in unquoted), " ")
+    return next((each for each in _DELIMITERS if each in unquoted), " ")
+
+
+def _split(line: str, delimiter: str) -> list[str]:
     if '"' in line and len(line) <= csv.field_size_limit():
         fields = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     else:
@@ -138,7 +170,7 @@ def whole_number(field: str) -> int | None:
     """The value of "12", a spreadsheet's "12.0" or NumPy's "1.2e+01"; None for anything else."""
     if match := re.fullmatch(r"([-+]?[0-9]{1,18})(\.0*)?", field):
         return int(match[1])
-    if re.fullmatch(r"[-+]?[0-9]\.[0-9]+[eE]\+(0?[0-9]|1[0-4])", field):
+    if re.fullmatch(r"[-+]?[0-9](\.[0-9]+)?[eE]\+(0?[0-9]|1[0-4])", field):
         return int(float(field)) if float(field).is_integer() else None
     return None
 

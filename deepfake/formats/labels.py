@@ -8,7 +8,14 @@ from pathlib import Path, PurePosixPath
 from common.errors import UserError, require
 from common.files import find_entry
 from common.formats.lists import LABEL_COLUMN, PATH_COLUMN, labelled_rows
-from common.formats.text import is_comment, read_columns, read_json, require_label, whole_number
+from common.formats.text import (
+    is_comment,
+    read_columns,
+    read_json,
+    require_label,
+    warn_of_alike_labels,
+    whole_number,
+)
 from common.formats.videos import VIDEO_SUFFIXES
 
 from .catalogue import FAKE, FFPP_METHODS, REAL, SPLITS
@@ -116,6 +123,7 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
         first_of_method.setdefault(method, (number, folder))
         yield folder, method
     require(seen, f"{path} lists no folders. Write one `folder label` on each line.")
+    warn_of_alike_labels(first_of_method, path)
     for method, (number, folder) in first_of_method.items():
         # Any word would count as fake. Beside plain 1s, a method needs more to go by than that.
         known = [name.lower() for name in (REAL, FAKE, *FFPP_METHODS, *folder.split("/")[:-1])]

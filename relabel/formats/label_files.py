@@ -10,7 +10,14 @@ from common.files import find_entry, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import LABEL_COLUMN, PATH_COLUMN, LabelledFiles
 from common.formats.strings import PackedStrings
-from common.formats.text import is_comment, read_columns, require_label, split_fields, whole_number
+from common.formats.text import (
+    is_comment,
+    read_columns,
+    require_label,
+    split_fields,
+    warn_of_alike_labels,
+    whole_number,
+)
 
 # Kaggle's LOC_val_solution.csv follows the class with its boxes.
 _CLASS_WITH_BOXES = re.compile(r"(n\d{8})( \d+){4}.*")
@@ -44,6 +51,7 @@ def read_flat_folder(folder: Path, label_file: Path | None) -> LabelledFiles:
     numeric = None not in numbers.values()
     names = {label: str(number) if numeric else label for label, number in numbers.items()}
     classes = sorted(set(names.values()), key=int if numeric else None)
+    warn_of_alike_labels(classes, label_file)
     position = {name: index for index, name in enumerate(classes)}
     indices = np.array([position[names[labels[image]]] for image in images], np.int32)
     return LabelledFiles(folder, PackedStrings(images), indices, classes)

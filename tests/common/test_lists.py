@@ -172,3 +172,24 @@ def test_json_past_its_limit_is_refused_unread(tmp_path):
         file.truncate(text.MAX_JSON_BYTES + 1)
     with pytest.raises(UserError, match=r"big\.json has more than 100,000,000 bytes"):
         text.read_json(tmp_path / "big.json")
+
+
+@pytest.mark.parametrize("other", ["JOSÉ", "Jose\u0301", "José."])
+def test_labels_that_are_nearly_alike_are_named(folder, other, caplog):
+    assert len(read(folder, f"{PATHS[0]},José\n{PATHS[2]},{other}\n").classes) == 2
+    assert "are two classes. If not, spell them alike" in caplog.text
+
+
+def test_the_header_decides_the_separator(folder):
+    files = read(folder, f"label,note,path\n1E+00,a; b,{PATHS[0]}\n2,c\td,{PATHS[2]}\n")
+    assert (list(files.paths), files.classes) == ([PATHS[0], PATHS[2]], ["1", "2"])
+
+
+@pytest.mark.parametrize(
+    "first",
+    ["My image list", "# image, as a path", "Pages, image", "my image 1.jpg", "a.jpg,image"],
+)
+def test_a_title_or_a_row_is_not_taken_for_a_header(first, tmp_path):
+    (tmp_path / "list.txt").write_text(f"{first}\nmy own 2.jpg\n")
+    rows = text.read_columns(tmp_path / "list.txt", ("image",))
+    assert list(rows) == [(1, first), (2, "my own 2.jpg")]
