@@ -12,6 +12,7 @@ from common.checkpoint import (
     load_exactly,
     load_matching,
     open_weights,
+    require_finite_weights,
 )
 from common.distributed import world_size
 from common.errors import require, suggest
@@ -78,6 +79,7 @@ def init_head(head: Head, path: Path) -> None:
         "was trained with, or drop --init-head.",
     )
     used = {name: value for name, value in state.items() if name in own}
+    require_finite_weights(used, path, ())
     load_whole_state(head, own | used)
     log.info(f"Loaded the head's {' and '.join(used)} from {path}.")
 

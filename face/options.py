@@ -101,6 +101,7 @@ class Config(CommonConfig):
             self.backbone.startswith("timm/") or not self.pretrained,
             f"--pretrained is for timm backbones. Give weights for {self.backbone} as --init.",
         )
+        require(min(self.milestones, default=0) >= 0, "--milestones are epochs, from 0 upwards.")
         require(min(self.std) > 0, f"--std must be positive, not {self.std}.")
         require(
             0 < self.sample_rate <= 1,

@@ -404,3 +404,11 @@ def test_a_bad_output_ends_every_rank_with_one_message(task):
     flags = ["--checkpoint", STORED / task / "last.pt", "--data", STORED / task / "data"]
     output = run(f"{task}/evaluate.py", *flags, "--json", flags[1], ranks=2, succeeds=False)
     assert output.count("error: ") == 1
+
+
+def test_a_spoilt_head_is_named_too(tmp_path):
+    stored = torch.load(STORED / "face/last.pt")
+    stored["head"]["centres"][0, 0] = math.nan
+    torch.save(stored, head := tmp_path / "head.pt")
+    with pytest.raises(UserError, match=r"head\.pt holds NaN or infinity in centres"):
+        train("face", STORED / "face/data", tmp_path / "run", "--init-head", head)

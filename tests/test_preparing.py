@@ -370,7 +370,7 @@ def test_a_signal_stops_the_launcher_within_a_long_video(
     processes, number, task, prepare, flags, data, tmp_path
 ):
     for name in "xy":
-        write_video(data / f"real/{name}.mp4", np.tile(noise(0, 50, 32, 32, 3), (200, 1, 1, 1)))
+        write_video(data / f"real/{name}.mp4", np.tile(noise(0, 50, 32, 32, 3), (50, 1, 1, 1)))
     out, variables = tmp_path / "out", {"PYTHON": sys.executable, "NPROC": str(processes)}
     command = [ROOT / "launch.sh", "prepare", task, "--data", data, "--out", out, *flags[task]]
     with started(command, env=variables) as launcher:

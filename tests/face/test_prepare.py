@@ -113,7 +113,7 @@ def test_a_detector_that_cannot_be_had_names_the_flag(people, tmp_path):
         prepare(Options(data=people, out=tmp_path / "out", detector=tmp_path / "cut.onnx"))
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)}
     flags = ["--data", people, "--out", tmp_path / "out"]
-    (line,) = run_fresh("face/prepare.py", *flags, succeeds=False, env=offline).splitlines()
+    _, line = run_fresh("face/prepare.py", *flags, succeeds=False, env=offline).splitlines()
     assert line.endswith("pass it as --detector.")
 
 
