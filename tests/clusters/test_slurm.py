@@ -235,6 +235,7 @@ def test_a_shell_from_srun_pty_trains_alone_and_can_start_tasks(slurm, tmp_path)
 
     train = f"{sys.executable} {ROOT / TASK}/train.py"
     (script := tmp_path / "typed.sh").write_text(
+        "[ -t 0 ] || exit 0\n"  # as the other tasks' shells do, which have no input
         f"{train} {flags('bare')}; {LAUNCH} {TASK} {flags('launched')}\n"
         f"srun --overlap --ntasks 2 {train} {flags('tasks')}"
     )
