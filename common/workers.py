@@ -64,8 +64,9 @@ def load_in_workers(
                 raise item
             yield item
     finally:
-        del loaded  # ends the workers now, although an error's traceback keeps this frame
         crew.close()
+        # Left to the iterator's deletion, which a traceback can put off, they would block the exit.
+        getattr(loaded, "_shutdown_workers", lambda: None)()
 
 
 class Crew:

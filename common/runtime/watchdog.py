@@ -81,10 +81,12 @@ class Watchdog:
             thread.join(10)
 
     def _status(self, tick: int, is_idle: bool) -> _Status:
-        frames, stack, is_timed = sys._current_frames(), "", self._is_timed
-        if is_idle and self._main in frames:
-            stack = "".join(traceback.format_stack(frames[self._main]))
-            running = (f for frame in frames.values() for f, _ in traceback.walk_stack(frame))
+        stack, is_timed = "", self._is_timed
+        if is_idle:
+            frames = sys._current_frames()
+            del frames[threading.get_ident()]  # a cycle through this frame would keep their tensors
+            stack = "".join(traceback.format_stack(frames.get(self._main)))
+            running = [f for frame in frames.values() for f, _ in traceback.walk_stack(frame)]
             is_timed &= not any(f.f_code.co_filename.endswith(_UNTIMED_FILES) for f in running)
         place = (socket.gethostname(), (_namespace(), os.getpid()))
         return _Status(

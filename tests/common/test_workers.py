@@ -1,4 +1,5 @@
 import gc
+import multiprocessing
 import os
 import signal
 import threading
@@ -45,3 +46,10 @@ class LastBatch:
 def test_a_worker_that_dies_while_it_hands_over_a_batch_is_named_as_the_cause():
     with pytest.raises(RuntimeError, match=r"DataLoader worker \(pid"):
         list(load_in_workers(LastBatch, [0], torch.device("cpu"), workers=1))
+
+
+def test_workers_end_although_an_error_keeps_their_loader_alive():
+    before = set(multiprocessing.active_children())
+    with pytest.raises(ZeroDivisionError) as kept:
+        list(load_in_workers(lambda key: 1 / key, [1, 0, 2], torch.device("cpu"), workers=2))
+    assert kept.tb and set(multiprocessing.active_children()) <= before
