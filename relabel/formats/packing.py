@@ -68,7 +68,8 @@ def write_packed_maps(
         identities = preparing.identify(jobs, before)
         keys, todo = [], None
         if is_main():
-            keys = [identities[index][1] for index in range(len(jobs))]
+            # `load` may know of samples that have no file.
+            keys = [identities[i][1] or _key_by_name(job) for i, job in enumerate(jobs)]
             _refuse_other_data(out, preparing.origin, before, keys)
             ledger.write(
                 {
@@ -140,7 +141,7 @@ def _begin(out: Path, wanted: dict[str, Any], keys: list[str]) -> list[tuple[int
     earlier = out / PARTS / "earlier.npy"
     if (out / MANIFEST).exists():
         stored = _read_keys(out / _KEYS)
-        is_whole = (out / MAPS).exists() and (out / IMAGES).exists() and all(keys)
+        is_whole = (out / MAPS).exists() and (out / IMAGES).exists()
         names = read_json(out / MANIFEST)["image_names"]
         if is_whole and (stored, names) == (keys, wanted["image_names"]):
             shutil.rmtree(out / PARTS, ignore_errors=True)
@@ -227,6 +228,10 @@ def _write_parts(
                 preparing.bytes_written += 2 * path.stat().st_size  # it is copied when joined
                 maps, keys = [], []
     return [why for _, why in sorted(x for each in gather_objects(problems) for x in each.items())]
+
+
+def _key_by_name(job: Job) -> str:
+    return hashlib.sha256(ascii((job.name, job.recipe)).encode()).hexdigest()[:20]
 
 
 def _read_keys(path: Path) -> list[str]:

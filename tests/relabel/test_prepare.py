@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from common.errors import UserError
+from common.formats.lists import LabelledFiles
+from common.formats.strings import PackedStrings
 from relabel.dataset import open_images
 from relabel.formats import packing
 from relabel.formats.classes import ModelClasses, read_class_map
@@ -290,3 +292,11 @@ def test_a_header_may_reorder_a_class_map_and_a_label_file(tmp_path):
     (tmp_path / "labels.csv").write_text("image,class\na.jpg,dog\nb.jpg,n/a\n")
     with pytest.raises(UserError, match="line 3: `n/a` stands for a missing label"):
         open_images(tmp_path)
+
+
+def test_a_program_may_pack_maps_for_images_that_are_not_there(tmp_path):
+    files = LabelledFiles(tmp_path, PackedStrings(["a/0.jpg", "a/1.jpg"]), np.zeros(2, int), ["a"])
+    maps = torch.rand(2, 2, 1, 3, 3) * torch.tensor([1, 0]).view(2, 1, 1, 1)
+    load, cpu = (lambda samples: maps[samples.start : samples.stop]), torch.device("cpu")
+    packing.write_packed_maps(tmp_path / "out", files, {}, load, torch.as_tensor, cpu, workers=0)
+    assert torch.equal(open_label_maps(tmp_path / "out").lookup("a/1.jpg"), maps[1])
