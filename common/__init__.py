@@ -19,7 +19,7 @@ _OLD_PLACES = OldPlaces(
         "checkpointer": "runtime.checkpointer",
         "curves": "runtime.curves",
         "flags": "config",
-        "folders": "files",
+        "folders": "formats.folders",
         "history": "runtime.history",
         "images": "formats.images",
         "launcher": "cluster",

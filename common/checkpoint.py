@@ -1,6 +1,7 @@
 """Files of weights: checkpoints, which `weights_only=True` opens, other people's, and timm's."""
 
 import contextlib
+import io
 import json
 import pickle
 import re
@@ -17,6 +18,7 @@ from torch import Tensor, nn
 from .config import AnyConfig, config_from_checkpoint, config_from_recipe
 from .errors import UserError, name_some, require
 from .files import atomic_write, copy_file, kind_of, refuse_newer_format, utf8_path
+from .formats.folders import exists, read_bytes
 from .logs import log
 
 FORMAT_VERSION = 1
@@ -51,14 +53,21 @@ def read_torch_file(path: Path) -> Any:
     """What `torch.save` wrote, memory-mapped if possible, or safetensors. It runs no code."""
     hint = "A run's checkpoints are in its checkpoints/ folder, as last.pt and best.pt."
     require(not path.is_dir(), f"{path} is a folder, not a checkpoint. {hint}")
-    require(path.exists(), f"No file {path}. {hint}")
+    require(exists(path), f"No file {path}. {hint}")
+    if not path.exists():  # in an archive
+        return _load_torch(io.BytesIO(read_bytes(path)), path)
     if path.suffix.lower() == ".safetensors":
         return _read_safetensors(path)
     with path.open("rb") as file:
         is_archive = file.read(2) == b"PK"  # torch before 1.6 wrote bare pickles
+    with utf8_path(path) as name:
+        return _load_torch(name, path, mmap=is_archive)
+
+
+def _load_torch(source: Path | io.BytesIO, path: Path, mmap: bool = False) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"), utf8_path(path) as name:
-            return torch.load(name, map_location="cpu", weights_only=True, mmap=is_archive)
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # a damaged pickle raises nearly anything
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UserError(

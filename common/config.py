@@ -196,8 +196,9 @@ def typed_values(values: Mapping[str, Any], config: type, source: Path) -> dict[
     known = [field.name for field in dataclasses.fields(config)]
     typed = {}
     for name, value in values.items():
-        hint = suggest(name, known) or " Start a helper variable's name with _."
-        require(name in known, f"{source}: unknown option {name}.{hint}")
+        if name not in known:
+            hint = suggest(name, known) or " Start a helper variable's name with _."
+            raise UserError(f"{source}: unknown option {name}.{hint}")
         try:
             typed[name] = _typed(name, value, config, hints[name])
         except (TypeError, ValueError):

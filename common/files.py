@@ -1,10 +1,9 @@
-"""Finding files past the litter in folders, and writing them so that nobody sees half of one."""
+"""Writing files so that nobody sees half of one, locks, the cache, and a file's kind."""
 
 import contextlib
 import csv
 import errno
 import fcntl
-import functools
 import io
 import json
 import os
@@ -16,8 +15,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .errors import UserError, name_some, require
-from .logs import log, warn_once
+from .errors import UserError, require
+from .logs import log
 
 _KINDS = {
     rb"(?s).{257}ustar": "a tar archive",
@@ -36,12 +35,6 @@ _KINDS = {
     rb"(?i)\s*<(!doctype )?html": "a web page",
     rb"version https://git-lfs": "a Git LFS pointer",
 }
-# Beside the files that we read, these would be taken by a user for part of the data.
-_UNREAD = {
-    ".jpg": (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".pdf"),
-    ".mp4": (".ts", ".m2ts", ".vob", ".mxf", ".dv", ".gif"),
-}
-_LARGE_FOLDER = 100
 
 
 @contextlib.contextmanager
@@ -85,100 +78,6 @@ def write_json(path: Path, value: Any) -> None:
 def copy_file(source: Path, target: Path) -> None:
     with source.open("rb") as original, atomic_write(target) as copy:
         shutil.copyfileobj(original, copy, length=16 << 20)
-
-
-def require_folder(path: Path) -> None:
-    require(path.exists(), f"No file or folder {path}. Check the path.")
-    require(path.is_dir(), f"{path} is a file. Give a folder.")
-
-
-def subfolders(root: Path) -> list[str]:
-    """The names of the folders in `root`, sorted."""
-    return [entry.name for entry in _entries(root) if entry.is_dir()]
-
-
-def top_files(root: Path, suffixes: tuple[str, ...]) -> list[str]:
-    """The names of the files in `root` itself that end in a suffix, in any case, sorted."""
-    return [e.name for e in _entries(root) if e.name.lower().endswith(suffixes) and not e.is_dir()]
-
-
-def find_entry(folder: Path, name: str) -> Path | None:
-    """The file or folder `name` in `folder`, in any letter case."""
-    if (folder / name).exists():
-        return folder / name
-    if not folder.is_dir():
-        return None
-    # Listing a large folder for each of many missing names would take quadratic time.
-    listing = (os.path.abspath(folder), folder.stat().st_mtime_ns)  # noqa: PTH100
-    names = _names_in(*listing)
-    names = names if len(names) > _LARGE_FOLDER else _names_in.__wrapped__(*listing)
-    return folder / names[name.lower()] if name.lower() in names else None
-
-
-@functools.lru_cache(maxsize=16)
-def _names_in(folder: str, changed_at: int) -> dict[str, str]:
-    return {entry.name.lower(): entry.name for entry in reversed(_entries(folder))}
-
-
-def walk_files(
-    root: Path, suffixes: tuple[str, ...], links: list[Path] | None = None
-) -> Iterator[str]:
-    """The relative paths of the files at any depth that end in a suffix, in any case, sorted.
-
-    The links to folders that it follows are added to `links`.
-    """
-    unread_suffixes = tuple(s for usual in _UNREAD if usual in suffixes for s in _UNREAD[usual])
-    unread = []
-
-    def walk(folder: str, prefix: str) -> Iterator[str]:
-        for entry in _entries(folder):
-            if entry.is_dir():
-                if links is not None and entry.is_symlink():
-                    links.append(Path(entry.path))
-                yield from walk(entry.path, f"{prefix}{entry.name}/")
-            elif entry.name.lower().endswith(suffixes):
-                yield prefix + entry.name
-            elif entry.name.lower().endswith(unread_suffixes):
-                unread.append(prefix + entry.name)
-
-    yield from walk(str(root), "")
-    if unread:
-        warn_once(
-            f"{len(unread):,} file(s) in {root} are ignored, since that format is not read: "
-            f"{name_some(unread, 3)}. To use them, convert them to {suffixes[0]}."
-        )
-
-
-def expand_paths(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[Path]:
-    """The files that were named, and those found in the folders that were named."""
-    files = []
-    for path in paths:
-        require(path.exists(), f"No file or folder {path}. Check the path.")
-        found = [path / name for name in walk_files(path, suffixes)] if path.is_dir() else [path]
-        require(found, f"{path} holds no {', '.join(suffixes)} files. Check the path.")
-        files += found
-    return files
-
-
-def _entries(folder: Path | str) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        wanted = [e for e in entries if not e.name.startswith(".") and e.name != "__MACOSX"]
-    wanted = [entry for entry in wanted if not entry.is_symlink() or _leads_on(entry.path)]
-    return sorted(wanted, key=lambda entry: entry.name)
-
-
-def _leads_on(link: str) -> bool:
-    """False for a link back to a folder above it, through which all would be found again."""
-    if not os.path.isdir(link):  # noqa: PTH112
-        # A broken link to a file stays, and its reader names it.
-        if os.path.exists(link) or Path(link).suffix:  # noqa: PTH110
-            return True
-        warn_once(f"The link {link} leads nowhere, and is ignored.")
-        return False
-    target, above = Path(link).resolve(), Path(os.path.abspath(link)).parents  # noqa: PTH100
-    if leads_back := any(folder.resolve().is_relative_to(target) for folder in above):
-        warn_once(f"The link {link} leads back to a folder above it, and is ignored.")
-    return not leads_back
 
 
 def kind_of(path: Path) -> str | None:

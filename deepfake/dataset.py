@@ -8,7 +8,7 @@ import numpy as np
 
 from common.data import Draw
 from common.errors import UnreadableSample, name_some, require
-from common.files import walk_files
+from common.formats.folders import is_folder, read_bytes, span_of, walk_files
 from common.formats.images import IMAGE_SUFFIXES, read_square
 from common.formats.strings import PackedStrings
 
@@ -18,7 +18,7 @@ from .formats.catalogue import FAKE, REAL, Catalogue
 
 def frame_files(video: Path) -> list[str]:
     """A video's crops in order of time, in which 10.png comes after 9.png."""
-    if not video.is_dir():
+    if not is_folder(video):
         return [str(video)]
     if not (names := sorted(walk_files(video, IMAGE_SUFFIXES), key=len)):
         raise UnreadableSample(f"{video} holds no crops. Restore them, or remove it.")
@@ -123,9 +123,9 @@ def refuse_shared_videos(training: Catalogue, validation: Catalogue) -> None:
 
 
 def _first_size(video: Path) -> int:
-    return Path(frame_files(video)[0]).stat().st_size
+    return span_of(frame_files(video)[0]).size
 
 
 def _ends(video: Path) -> list[bytes]:
     files = frame_files(video)
-    return [Path(file).read_bytes() for file in (files[0], files[-1])]
+    return [read_bytes(file) for file in (files[0], files[-1])]

@@ -58,7 +58,8 @@ import torch
 from PIL import Image
 
 from common.distributed import pick_device
-from common.files import UniqueNames, expand_paths
+from common.files import UniqueNames
+from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES, read_image, to_square
 from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
 from common.outputs import publish_predictions, require_finite_results

@@ -30,9 +30,11 @@ class Options:
     """
 
     data: Path
-    """FaceForensics++, Celeb-DF, DFDC, DeeperForensics, or a folder with real/ and fake/."""
+    """FaceForensics++, Celeb-DF, DFDC, DeeperForensics, real/ and fake/ folders, or Parquet."""
     out: Path
     """The folder for the crops."""
+    pack: bool = False
+    """Write a few large tars in place of many files. Every script reads them as the folder."""
     split: str = "all"
     """The part to prepare: train, val, test or all."""
     split_files: Path | None = None
@@ -67,15 +69,19 @@ from math import inf
 
 from common.distributed import is_main, process_group
 from common.errors import UnreadableSample, UserError, name_some
-from common.files import walk_files, write_text
+from common.files import write_text
+from common.formats.folders import exists, walk_files
 from common.formats.images import IMAGE_SUFFIXES, write_image
+from common.formats.parquet import find_tables
 from common.formats.text import read_text
 from common.formats.videos import Frame, Video
 from common.preparing import Job, Preparing, Work
+from common.preparing.tables import convert_tables
 
 from . import tracking
 from .formats import manifest
 from .formats.catalogue import Catalogue, Entry
+from .formats.labels import class_folder
 from .formats.manifest import CropSettings
 from .formats.selection import Selection
 from .tracking import FindFaces, Track, Tracker, crop_face, mask_coverage
@@ -93,11 +99,16 @@ def prepare(options: Options) -> None:
     settings = CropSettings(options.scale, options.size, options.every, options.min_score)
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
+        if tables := find_tables(options.data):
+            log.info("The tables' images are taken as face crops, as they are.")
+            convert_tables(tables, options.data, options.out, class_folder, options.pack)
+            return
         found = selection.scan_videos(options.data)
         videos = selection.choose(found)
         log.info(f"Preparing {videos.describe()}.")
         find_faces = tracking.face_finder(options.detector, options.min_score)
-        prepare_videos(videos, options.out, settings, find_faces, [e.name for e in found.entries])
+        existing = [entry.name for entry in found.entries]
+        prepare_videos(videos, options.out, settings, find_faces, existing, options.pack)
 
 
 def prepare_videos(
@@ -106,6 +117,7 @@ def prepare_videos(
     settings: CropSettings,
     find_faces: FindFaces,
     existing: Sequence[str] | None = None,
+    pack: bool = False,
 ) -> None:
     """Bring these videos' crops up to date, and list the videos with no face or several.
 
@@ -130,7 +142,7 @@ def prepare_videos(
     def write_manifest() -> Catalogue:
         """These videos, beside those that an earlier call prepared."""
         before = manifest.read_manifest(out).entries if (out / manifest.FILE).exists() else []
-        kept = {e.name: e for e in before if spares(e.name) or e.path.exists()}
+        kept = {e.name: e for e in before if spares(e.name) or exists(e.path)}
         kept |= {e.name: e for e in entries if e.split or not getattr(kept.get(e.name), "split", 0)}
         whole = videos.with_entries(sorted(kept.values(), key=lambda e: order.get(e.name, inf)))
         manifest.write_manifest(whole, out)
@@ -140,7 +152,9 @@ def prepare_videos(
     with Preparing(out, videos.root) as preparing:
         if is_main():
             write_manifest()
-        work = Work("video", jobs, make, IMAGE_SUFFIXES, find_older=find_older, spares=spares)
+        work = Work(
+            "video", jobs, make, IMAGE_SUFFIXES, find_older=find_older, spares=spares, pack=pack
+        )
         problems = {entries[i].name: why for i, why in preparing.update(work).problems.items()}
         if is_main():
             _write_lists(write_manifest(), out, problems)
@@ -208,10 +222,10 @@ def _write_lists(videos: Catalogue, out: Path, problems: dict[str, str]) -> None
     lines = read_text(skipped_file).splitlines() if skipped_file.exists() else []
     reasons = dict(line.partition("\t")[::2] for line in lines) | problems
     names = sorted(entry.name for entry in videos.entries)
-    skipped = [name for name in names if name in reasons and not (out / name).exists()]
+    skipped = [name for name in names if name in reasons and not exists(out / name)]
     write_text(skipped_file, "".join(f"{name}\t{reasons[name]}\n" for name in skipped))
     notes = [out / entry.name / _NOTE for entry in videos.entries]
-    crowded = [read_text(note) for note in notes if note.exists()]
+    crowded = [read_text(note) for note in notes if exists(note)]
     write_text(out / _NOTE, "".join(crowded))
     if crowded:
         log.info(f"{len(crowded):,} video(s) show several faces. {out / _NOTE} lists them.")

@@ -8,7 +8,7 @@ import numpy as np
 
 from common.data import Draw
 from common.errors import require
-from common.files import find_entry, subfolders
+from common.formats.folders import exists, find_entry, is_file, is_folder, subfolders
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import fingerprint, read_labelled_list, scan_class_folders
 from common.logs import log
@@ -45,22 +45,24 @@ class People:
 
 def open_people(path: Path, image_root: Path | None = None) -> People:
     """Index a folder for each person, a list of `path label` lines, or a RecordIO set."""
-    require(path.exists(), f"No file or folder {path}. Check the path.")
-    if path.is_dir() and (packed := find_entry(path, "train.rec") or find_entry(path, "train.idx")):
+    require(exists(path), f"No file or folder {path}. Check the path.")
+    if is_folder(path) and (
+        packed := find_entry(path, "train.rec") or find_entry(path, "train.idx")
+    ):
         if folders := subfolders(path):
             log.info(f"Reading {packed}, and not the {len(folders):,} folder(s) beside it.")
         path = packed
     require(
-        path.suffix.lower() not in (".bin", *IMAGE_SUFFIXES) or path.is_dir(),
+        path.suffix.lower() not in (".bin", *IMAGE_SUFFIXES) or is_folder(path),
         f"{path} is not a set of people. Give a folder that holds a folder for each person, "
         "a list of `path label` lines, or train.rec.",
     )
-    if path.is_file() and path.suffix.lower() in (".rec", ".idx"):
+    if is_file(path) and path.suffix.lower() in (".rec", ".idx"):
         records = RecordFaces(path if path.suffix.lower() == ".rec" else path.with_suffix(".rec"))
         stored = np.unique(records.stored_labels)
         labels = np.searchsorted(stored, records.stored_labels).astype(np.int32)
         return People(records, labels, [str(label) for label in stored])
-    if path.is_dir():
+    if is_folder(path):
         files = scan_class_folders(path, IMAGE_SUFFIXES)
     else:
         files = read_labelled_list(path, IMAGE_SUFFIXES, image_root)

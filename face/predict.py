@@ -61,7 +61,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.distributed import pick_device
-from common.files import expand_paths
+from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES
 from common.inference import Inference
 from common.outputs import publish_predictions

@@ -27,7 +27,7 @@ class Options:
     """
 
     data: Path
-    """A folder of photos, with a subfolder for each person, or a list of `path label` lines."""
+    """A folder of photos, with a subfolder for each person; `path label` lines; or Parquet."""
     out: Path
     """The folder for the 112 × 112 crops."""
     pack: bool = False
@@ -58,12 +58,17 @@ from collections.abc import Callable, Iterable, Iterator
 
 from common.distributed import is_main, process_group
 from common.errors import UserError, require
-from common.files import UniqueNames, require_folder, walk_files, write_text
+from common.files import UniqueNames, write_text
+from common.formats.folders import is_file, is_folder, require_folder, top_files, walk_files
 from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.lists import read_labelled_list, scan_class_folders
+from common.formats.names import folder_name
+from common.formats.parquet import find_tables
 from common.formats.prepared import claim_folder
+from common.formats.sidecars import read_sidecars
 from common.logs import log
 from common.preparing import Job, Preparing, Work
+from common.preparing.tables import convert_tables
 from common.progress import progress_bar
 
 from .alignment import Photos
@@ -75,23 +80,29 @@ def prepare(options: Options) -> None:
     data, out = options.data, options.out
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
+        if tables := find_tables(data):
+            data = out / ".photos"  # hidden, so that nothing takes them for crops
+            convert_tables(tables, options.data, data, pack=True)
         files, crops = find_photos(data, options.image_root)
         claim_folder(out, data, {"align": options.align}, (*IMAGE_SUFFIXES, ".rec"))
         photos = Photos(files, options.align, options.detector, options.min_score)
         with Preparing(out, data) as preparing:
             update_crops(preparing, photos, crops)
             # With its pairs.txt, the aligned folder can be evaluated as it is.
-            lists = sorted(data.glob("[pP]airs*.txt")) if data.is_dir() else []
-            preparing.copy("pair list", {path.name: path for path in lists})
+            texts = top_files(data, (".txt",)) if is_folder(data) else []
+            preparing.copy(
+                "pair list", {n: data / n for n in texts if n.lower().startswith("pairs")}
+            )
             # Training prefers train.rec, so one that exists must not fall behind the folders.
-            packed = out / "train.rec", out / "train.idx"
+            people = out / "train" if tables and (out / "train").is_dir() else out
+            packed = people / "train.rec", people / "train.idx"
             if is_main() and (options.pack or any(map(Path.exists, packed))):
-                pack(out, preparing.until_stopped)
+                pack(people, preparing.until_stopped)
 
 
 def find_photos(data: Path, image_root: Path | None) -> tuple[FaceFiles, list[str]]:
     """The photos in a folder tree or a list, and for each the relative path of its crop."""
-    if data.is_file():
+    if is_file(data):
         listed = read_labelled_list(data, IMAGE_SUFFIXES, image_root)
         root, paths = listed.root, list(listed.paths)
         people = [name.replace("/", "_").lstrip(".") or "_" for name in listed.classes]
@@ -104,6 +115,9 @@ def find_photos(data: Path, image_root: Path | None) -> tuple[FaceFiles, list[st
         root, paths = data, list(walk_files(data, IMAGE_SUFFIXES))
         require(paths, f"{data} holds no photos. Give a folder with a folder for each person.")
         targets = paths
+        if beside := read_sidecars(data, IMAGE_SUFFIXES, required=False):
+            paths, people = list(beside[0]), list(map(folder_name, beside[2]))
+            targets = [f"{people[n]}/{Path(p).name}" for p, n in zip(paths, beside[1], strict=True)]
 
     # a.png beside a.jpg, or one name twice in a list, must not become one crop.
     unique = UniqueNames()

@@ -51,7 +51,8 @@ import numpy as np
 
 from common.distributed import pick_device
 from common.errors import UnreadableSample
-from common.files import expand_paths, walk_files, write_text
+from common.files import write_text
+from common.formats.folders import expand_paths, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.inference import Inference
 
@@ -118,7 +119,8 @@ class Transcriber:
             )
             if self.out and (target := self._target(job, self.out)).exists():
                 require(
-                    target.resolve() not in inputs and not target.parent.samefile(job.file.parent),
+                    target.resolve() not in inputs
+                    and target.parent.resolve() != job.file.parent.resolve(),
                     f"--out {self.out} would replace {target}. Choose another folder.",
                 )
 
@@ -206,7 +208,7 @@ def find_jobs(paths: Sequence[Path]) -> list[Job]:
     """A folder stands for its images or, if it has none, for its XML files."""
     files: list[Path] = []
     for path in paths:
-        has_images = path.is_dir() and any(walk_files(path, IMAGE_SUFFIXES))
+        has_images = is_folder(path) and any(walk_files(path, IMAGE_SUFFIXES))
         files += expand_paths([path], IMAGE_SUFFIXES if has_images else (".xml", *IMAGE_SUFFIXES))
     absolute = {Path(os.path.normpath(file.absolute())): file for file in files}
     root = os.path.commonpath([file.parent for file in absolute])

@@ -28,9 +28,11 @@ class Options:
     """
 
     data: Path
-    """A PAGE, ALTO or IAM file, or a folder of them; or a .txt file to render."""
+    """A PAGE, ALTO or IAM file, or a folder of them; Parquet tables; or a .txt file to render."""
     out: Path
     """The folder for the images and their transcripts."""
+    pack: bool = False
+    """Write a few large tars in place of many files. Every script reads them as the folder."""
     unit: Literal["pages", "regions", "lines"] = "lines"
     """What one sample shows."""
     max_height: int | None = None
@@ -61,7 +63,7 @@ class Options:
 
     @property
     def renders(self) -> bool:
-        return self.data.is_file() and self.data.suffix.lower() == ".txt"
+        return self.data.suffix.lower() == ".txt" and not self.data.is_dir()
 
     def unused(self) -> dict[str, str]:
         if not self.renders:
@@ -83,10 +85,13 @@ from common.config import plain_values
 from common.distributed import is_main, object_from_main, process_group
 from common.errors import UserError, name_some
 from common.files import write_text
+from common.formats.folders import exists, is_folder, read_bytes
 from common.formats.images import IMAGE_SUFFIXES, write_image
+from common.formats.parquet import find_tables
 from common.formats.prepared import claim_folder
 from common.logs import log
 from common.preparing import Job, Preparing, Work
+from common.preparing.tables import convert_tables
 
 from .canvas import resize
 from .formats.corrections import Corrections, describe
@@ -95,13 +100,19 @@ from .rendering import Renderer
 
 
 def prepare(options: Options) -> None:
-    require(options.data.exists(), f"No file or folder {options.data}. Check the path.")
+    require(exists(options.data), f"No file or folder {options.data}. Check the path.")
     require_at_least(options, 1, "max_height", "count", "line_length", "page_lines")
     require_at_least(options, 0, "seed")
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
         if options.renders:
             render(options)
+        elif tables := find_tables(options.data):
+            require(
+                not options.max_height,
+                "A table's images are copied as they are. Drop --max-height.",
+            )
+            convert_tables(tables, options.data, options.out, None, options.pack)
         else:
             require(not options.fonts, "--fonts is for rendering. Give a .txt file as --data.")
             crop(options)
@@ -115,7 +126,7 @@ def crop(options: Options) -> None:
         raise UserError(f"Nothing gave a sample. {(unreadable or unused)[0]}")
     claim_folder(options.out, options.data, _settings(options, "colour", "only"))
     mode: Literal["RGB", "L"] = "RGB" if options.colour else "L"
-    root = options.data if options.data.is_dir() else options.data.parent
+    root = options.data if is_folder(options.data) else options.data.parent
     jobs = [Job(s.name, (s.xml_file, s.image), str(s.xml_file.relative_to(root))) for s in sources]
 
     def cut(index: int, notes: list[str]) -> Iterable[Piece]:
@@ -129,7 +140,7 @@ def render(options: Options) -> None:
     renderer = Renderer(options.data, options.fonts, lines, options.line_length, options.seed)
     settings = _settings(options, "fonts", "line_length", "page_lines", "seed")
     claim_folder(options.out, options.data, settings)
-    recipe = str([zlib.crc32(path.read_bytes()) for path in (options.data, *renderer.words_of)])
+    recipe = str([zlib.crc32(read_bytes(path)) for path in (options.data, *renderer.words_of)])
     names = [f"rendered{number:06d}" for number in range(options.count)]
     jobs = [Job(name, (), recipe) for name in names]
     _update(options, "sample", jobs, names, lambda n, _: [Piece(names[n], *renderer(n))])
@@ -167,6 +178,7 @@ def _update(
                 IMAGE_SUFFIXES,
                 editable=(".txt",),
                 before_removal=corrections.collect,
+                pack=options.pack,
             )
         )
         facts = [records[job.name].facts for job in jobs if job.name in records]

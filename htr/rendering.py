@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from common.errors import UserError, require
-from common.files import expand_paths
+from common.formats.folders import expand_paths
 from common.logs import log
 from common.seeds import Stream, generator
 

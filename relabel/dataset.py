@@ -10,7 +10,7 @@ from torch import Tensor
 
 from common.data import Draw
 from common.errors import require
-from common.files import require_folder
+from common.formats.folders import is_file, require_folder
 from common.formats.images import IMAGE_SUFFIXES, StoredImage, open_image
 from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
 from common.logs import log
@@ -27,7 +27,7 @@ def open_images(
     path: Path, image_root: Path | None = None, label_file: Path | None = None
 ) -> LabelledFiles:
     """A folder for each class, a list of `path label` lines, or a flat folder with a label file."""
-    if path.is_file():
+    if is_file(path):
         return read_labelled_list(path, IMAGE_SUFFIXES, image_root)
     require_folder(path)
     if is_flat(path):

@@ -49,7 +49,8 @@ from torch import Tensor
 
 from common.distributed import pick_device
 from common.errors import UserError
-from common.files import UniqueNames, expand_paths
+from common.files import UniqueNames
+from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES, open_image
 from common.inference import Inference
 from common.outputs import publish_predictions

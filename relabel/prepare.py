@@ -23,6 +23,7 @@ from common.script import run_script
 class Options:
     """Write packed label maps for a training set, from --teacher or from --label-maps.
 
+    With neither, convert the Parquet tables in --data into a folder for each class.
     The same command continues the job, or follows changes in --data.
     Under torchrun the ranks share the images.
     """
@@ -31,6 +32,8 @@ class Options:
     """The training images: a subfolder for each class, or a list of `path label` lines."""
     out: Path
     """The folder for the packed maps and their report."""
+    pack: bool = False
+    """Convert Parquet into a few large tars, in place of many files. Maps are always packed."""
     teacher: str | None = None
     """One of our checkpoints, or a timm or torchvision name such as timm/resnet18.a1_in1k."""
     label_maps: Path | None = None
@@ -57,8 +60,11 @@ class Options:
     """Where to compute. auto takes a GPU if there is one."""
 
     def __post_init__(self) -> None:
+        from common.formats.parquet import find_tables
+
         require(
-            bool(self.teacher) != bool(self.label_maps),
+            bool(self.teacher) != bool(self.label_maps)
+            or (not self.teacher and find_tables(self.data)),
             "Pass either --teacher, to make maps, or --label-maps, to pack published ones.",
         )
         require(0 < self.temperature < 1e6, "--temperature must be a positive number.")
@@ -88,8 +94,11 @@ import torch
 from torch import Tensor
 
 from common.distributed import is_main, process_group
+from common.formats.folders import is_folder
 from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
+from common.formats.parquet import find_tables
+from common.preparing.tables import convert_tables
 
 from .dataset import open_images
 from .formats.classes import read_class_map
@@ -116,6 +125,14 @@ class PublishedReader:
 def prepare(options: Options) -> None:
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group(options.device, timeout=timedelta(days=2)) as device:
+        if tables := find_tables(options.data):
+            require(
+                not (options.teacher or options.label_maps),
+                f"{options.data} is Parquet. Convert it first, with only --data and --out. "
+                "Then give that folder as --data.",
+            )
+            convert_tables(tables, options.data, options.out, pack=options.pack)
+            return
         files = open_images(options.data, options.image_root)
         (make_maps if options.teacher else pack_maps)(options, files, device)
         if is_main():
@@ -149,7 +166,7 @@ def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
 
 def pack_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> None:
     assert options.label_maps is not None
-    require(options.label_maps.is_dir(), f"--label-maps: no folder {options.label_maps}.")
+    require(is_folder(options.label_maps), f"--label-maps: no folder {options.label_maps}.")
     require(
         not options.out.resolve().is_relative_to(options.label_maps.resolve()),
         f"--out {options.out} lies in --label-maps {options.label_maps}. Put it beside.",

@@ -242,8 +242,8 @@ def test_a_file_of_another_kind_is_called_what_it_is(task, data, tmp_path):
         with pytest.raises(UserError, match=f"is ({kind}), not a file of weights"):
             evaluate(task, last=last)
     for kind, message in (("tar", "a tar"), ("gztar", "a compressed"), ("zip", "a zip")):
-        archive = shutil.make_archive(tmp_path / "data", kind, data)
-        with pytest.raises(UserError, match=f"is {message} archive.* Unpack it"):
+        archive = Path(shutil.make_archive(tmp_path / "data", kind, data)).rename(tmp_path / kind)
+        with pytest.raises(UserError, match=f"is {message} archive.* (Unpack it|end its name)"):
             evaluate(task, data=archive)
 
 

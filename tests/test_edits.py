@@ -34,7 +34,9 @@ def readme_edit(task):
     return name, old, new
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    "task", [pytest.param(t, marks=[pytest.mark.slow] * (t in ("htr", "video_ssl"))) for t in TASKS]
+)
 def test_the_readmes_edit_of_the_formula_gives_other_weights(task, tmp_path):
     copy_of(task, tmp_path)
     unedited, _ = train(tmp_path / "mine/train.py", tmp_path / "unedited")

@@ -44,7 +44,7 @@ def test_a_papers_step_never_waits_and_launches_no_more_than_the_plain_loop(
 @pytest.mark.parametrize(
     "flags",
     [
-        *TASKS,
+        *(slow_if(task == "htr", task) for task in TASKS),
         "face --sample-rate 0.2 --accumulate 2 --precision fp16 --exchange-precision bf16",
         "relabel --cutmix 1 --cutmix-off-epochs 0 --optimizer adamw --sync-bn",
         slow_if(True, "deepfake --agda pointwise --precision fp16"),

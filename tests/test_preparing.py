@@ -161,6 +161,19 @@ CHANGES = st.one_of(
 )
 
 
+def apply_change(task, data, change, name, value, prepare):
+    if change == "write":
+        put(task, data, name, value)
+    elif change == "remove":
+        for file in files_of(data, name):
+            file.unlink()
+    elif change == "move" and name != value:
+        move(data, name, value)
+    elif change != "move":
+        with disturbed(change, value):
+            prepare()
+
+
 @every_task
 @pytest.mark.parametrize("examples", [4, pytest.param(80, marks=pytest.mark.slow)])
 def test_after_any_changes_and_interruptions_the_folder_equals_a_fresh_one(
@@ -173,17 +186,8 @@ def test_after_any_changes_and_interruptions_the_folder_equals_a_fresh_one(
         data = write_sources(task, folder / "data", ("real/a", "real/x", "fake/b", "fake/y"))
         out = folder / "out"
         for number, changes in enumerate(rounds):
-            for change, name, value in changes:
-                if change == "write":
-                    put(task, data, name, value)
-                elif change == "remove":
-                    for file in files_of(data, name):
-                        file.unlink()
-                elif change == "move" and name != value:
-                    move(data, name, value)
-                elif change != "move":
-                    with disturbed(change, value):
-                        prepare(data, out)
+            for change in changes:
+                apply_change(task, data, *change, lambda: prepare(data, out))
             assert contents(prepare(data, out)) == contents(prepare(data, folder / f"{number}"))
 
     check()

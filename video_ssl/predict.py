@@ -57,7 +57,7 @@ if __name__ == "__main__":
 import torch
 
 from common.distributed import pick_device
-from common.files import expand_paths
+from common.formats.folders import expand_paths, is_folder
 from common.formats.videos import VIDEO_SUFFIXES
 from common.inference import Inference
 from common.outputs import publish_predictions
@@ -73,7 +73,9 @@ from .plots import Tile, draw_contact_sheet
 
 def predict(options: Options) -> None:
     def catalogue(paths: tuple[Path, ...]) -> Catalogue:
-        roots = [find_videos(path)[0] if path.is_dir() else path for path in paths]  # not the flow
+        roots = [
+            find_videos(path)[0] if is_folder(path) else path for path in paths
+        ]  # not the flow
         return Catalogue.of(Path(), {str(file): "" for file in expand_paths(roots, VIDEO_SUFFIXES)})
 
     require(options.paths, "Name at least one video or folder, after the options.")

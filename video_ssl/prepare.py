@@ -32,6 +32,8 @@ class Options:
     """UCF101, HMDB51, Kinetics, or any folder of videos."""
     out: Path
     """The folder for videos/, videos_flow/ and splits/."""
+    pack: bool = False
+    """Write a few large tars in place of many files. Every script reads them as the folder."""
     split_files: Path | None = None
     """The folder of the data set's split files, if they are not in the data's."""
     short_side: int = 256
@@ -60,7 +62,9 @@ import numpy as np
 
 from common.distributed import is_main, object_from_main, process_group
 from common.errors import UnreadableSample, name_some, require
-from common.files import require_folder, walk_files, write_text
+from common.files import write_text
+from common.formats.folders import require_folder, walk_files
+from common.formats.names import folder_name
 from common.formats.prepared import claim_folder
 from common.formats.videos import SEEKABLE_H264, VIDEO_SUFFIXES, Video, write_video
 from common.logs import log
@@ -68,7 +72,7 @@ from common.preparing import Job, Outcome, Preparing, Work
 
 from .formats.catalogue import segment_name
 from .formats.flow import FlowSettings, flow_estimator, write_flow
-from .formats.selection import find_videos
+from .formats.selection import find_videos, sidecar_labels
 from .formats.split_files import find_split_files, read_split_file
 
 
@@ -78,11 +82,13 @@ class Preparation:
     short_side: int
     flow_method: str | None
     segment_seconds: float | None = None
+    pack: bool = False
 
     def run(self, data: Path, split_files: Path | None = None) -> None:
         """Bring `out` up to date. Every rank must call it."""
         root, names = find_videos(data)
-        stems = Counter(name.rpartition(".")[0] for name in names)
+        labels = sidecar_labels(root)  # they become class folders
+        stems = Counter(_stem(name, labels.get(name)) for name in names)
         twins = [stem for stem, count in stems.items() if count > 1]
         require(
             not twins,
@@ -141,7 +147,9 @@ class Preparation:
             return []
 
         jobs = [Job(stem, (source,)) for stem, source in zip(stems, sources, strict=True)]
-        return preparing.update(Work("video", jobs, make, VIDEO_SUFFIXES, "videos", find_older))
+        return preparing.update(
+            Work("video", jobs, make, VIDEO_SUFFIXES, "videos", find_older, pack=self.pack)
+        )
 
     def _files_of(self, video: Video, stem: str) -> list[str]:
         count = 1
@@ -170,6 +178,7 @@ class Preparation:
             "videos_flow",
             find_older=lambda index: [files[index]] * (self.out / files[index]).exists(),
             is_derived=True,
+            pack=self.pack,
         )
         return preparing.update(work)
 
@@ -185,6 +194,11 @@ class Preparation:
         log.info(f"{total - len(unread):,} video(s) are ready. Train with --data {self.out}.")
 
 
+def _stem(name: str, label: str | None) -> str:
+    folder, slash, file = name.rpartition(".")[0].rpartition("/")
+    return folder + slash + (f"{folder_name(label)}/" if label else "") + file
+
+
 def _write_video(path: Path, frames: Iterable[np.ndarray], rate: Fraction | int) -> None:
     even = (frame[: len(frame) // 2 * 2, : frame.shape[1] // 2 * 2] for frame in frames)
     write_video(path, even, rate, options=SEEKABLE_H264 | {"crf": "20"})
@@ -192,7 +206,9 @@ def _write_video(path: Path, frames: Iterable[np.ndarray], rate: Fraction | int)
 
 def prepare(options: Options) -> None:
     method = None if options.flow == "none" else options.flow
-    preparation = Preparation(options.out, options.short_side, method, options.segment_seconds)
+    preparation = Preparation(
+        options.out, options.short_side, method, options.segment_seconds, options.pack
+    )
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
         preparation.run(options.data, options.split_files)

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from ..errors import UnreadableSample
+from ..errors import UnreadableSample, UserError
 from ..files import atomic_write
+from .archives.mounts import known_member
+from .folders import open_file
+from .names import IMAGE_SUFFIXES
 
-IMAGE_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".avif"),
-    *(".tif", ".tiff", ".gif", ".pgm", ".ppm", ".pbm"),
-)
 MAX_PIXELS = 150_000_000
 _SMALL_FILE = 128_000
 """Bytes. An intact JPEG of MAX_PIXELS needs more."""
@@ -46,9 +45,8 @@ class StoredImage:
 
     def __init__(self, source: Path | bytes, name: str | None = None) -> None:
         self._name = name or (source if isinstance(source, Path) else "The image")
-        file = io.BytesIO(source) if isinstance(source, bytes) else source
         with self._reading():
-            self._image = Image.open(file, formats=_FORMATS)
+            self._image = _open(source)
             self._image.filename = ""  # with a name Pillow maps the file, and garbles turned TIFFs
             if self._image.width * self._image.height > MAX_PIXELS:
                 self._image.close()
@@ -94,6 +92,8 @@ class StoredImage:
             with warnings.catch_warnings(action="ignore"):
                 yield
             return
+        except UserError:  # its archive's fault
+            raise
         except FileNotFoundError:
             problem = "does not exist. Restore it, or remove its entry"
         except Image.DecompressionBombError:
@@ -105,6 +105,17 @@ class StoredImage:
         raise UnreadableSample(f"{self._name} {problem}.")
 
 
+def _open(source: Path | bytes) -> ImageFile.ImageFile:
+    if isinstance(source, bytes):
+        return Image.open(io.BytesIO(source), formats=_FORMATS)
+    if (member := known_member(source)) and member.span:
+        return Image.open(member.span.open(source), formats=_FORMATS)
+    try:
+        return Image.open(source, formats=_FORMATS)  # given a path, Pillow closes the file itself
+    except (FileNotFoundError, NotADirectoryError):
+        return Image.open(open_file(source), formats=_FORMATS)
+
+
 def open_image(source: Path | bytes, mode: Mode = "RGB", name: str | None = None) -> Image.Image:
     """Decode a file or its bytes into an upright 8-bit image, on white where it is transparent."""
     return StoredImage(source, name).decode(mode)
@@ -112,6 +123,8 @@ def open_image(source: Path | bytes, mode: Mode = "RGB", name: str | None = None
 
 def read_square(source: Path | str | bytes, side: int, name: str | None = None) -> np.ndarray:
     """RGB pixels, resized to side × side."""
+    if not isinstance(source, bytes) and (member := known_member(source)) and member.span:
+        source, name = member.span.read(source), name or str(source)
     pixels = _decode_small_jpeg(source)
     if pixels is None:
         stored = StoredImage(Path(source) if isinstance(source, str) else source, name)

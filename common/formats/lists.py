@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError, name_some, require
-from ..files import require_folder, subfolders, top_files, walk_files
 from ..logs import warn_once
+from .folders import exists, require_folder, subfolders, top_files, walk_files
+from .sidecars import read_sidecars
 from .splits import split_folders
 from .strings import PackedStrings
 from .text import (
@@ -70,8 +71,13 @@ def fingerprint(labels: np.ndarray) -> str:
 
 
 def scan_class_folders(root: Path, suffixes: tuple[str, ...]) -> LabelledFiles:
-    """A class for each subfolder of `root` that holds such files, at any depth."""
+    """A class for each subfolder of `root` that holds such files, at any depth.
+
+    Samples that have their labels in files beside them, as in WebDataset, need no such folders.
+    """
     require_folder(root)
+    if beside := read_sidecars(root, suffixes):
+        return LabelledFiles(root, *beside)
     paths, counts, classes = PackedStrings(), [], []
     links: list[Path] = []
     for name in subfolders(root):
@@ -161,7 +167,7 @@ def read_labelled_list(
     files = LabelledFiles(root or path.parent, paths, labels, [str(key) for key in position])
     # Checking millions of files would take minutes; a few tell whether the root is right.
     require(
-        any(files.path(i).exists() for i in range(0, len(files), max(1, len(files) // 20))),
+        any(exists(files.path(i)) for i in range(0, len(files), max(1, len(files) // 20))),
         f"{path} lists files that do not exist, such as {files.path(0)}. "
         "Pass the folder that its paths start from as --image-root.",
     )

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..distributed import barrier, is_main
 from ..errors import require
-from ..files import walk_files, write_json
+from ..files import write_json
+from .folders import walk_files
 from .images import IMAGE_SUFFIXES
 from .text import read_text
 
@@ -15,7 +16,11 @@ FORMAT_VERSION = 1
 
 
 def claim_folder(
-    out: Path, data: Path, settings: Mapping[str, Any], suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+    out: Path,
+    data: Path,
+    settings: Mapping[str, Any],
+    suffixes: tuple[str, ...] = IMAGE_SUFFIXES,
+    record_name: str = "prepared.json",
 ) -> None:
     """Record plain `settings` in `out`, and refuse to mix its files with any made otherwise.
 
@@ -25,13 +30,13 @@ def claim_folder(
         not (data.is_dir() and out.resolve().is_relative_to(data.resolve())),
         f"--out {out} lies in --data {data}, where it would be taken for input. Put it beside.",
     )
-    record, wanted = out / "prepared.json", {"format_version": FORMAT_VERSION, **settings}
+    record, wanted = out / record_name, {"format_version": FORMAT_VERSION, **settings}
     if is_main():
         if record.exists():
             try:
                 before = json.loads(read_text(record))
             except ValueError:
-                before = "a damaged prepared.json"
+                before = f"a damaged {record_name}"
             require(
                 before == wanted,
                 f"{out} was prepared with {before}, not {wanted}. Choose another --out.",

@@ -6,14 +6,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..errors import name_some
-from ..files import subfolders
 from ..logs import log, warn_once
+from .folders import exists, is_folder, subfolders
+from .names import SPLIT_NAMES
 
-SPLIT_NAMES = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validate", "validation"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _UNSEEN = re.compile(r"(.*[_.-])?(test|testing|val|valid|validation)([_-]?(set|list)\d*)?", re.I)
 
 
@@ -25,17 +21,17 @@ def split_folders(names: Iterable[str]) -> list[str]:
 
 
 def warn_if_named_unseen(data: Path) -> None:
-    inside = subfolders(data) if data.is_dir() else []
+    inside = subfolders(data) if is_folder(data) else []
     if _UNSEEN.fullmatch(data.stem) or (inside and all(map(_UNSEEN.fullmatch, inside))):
         warn_once(f"By its names, {data} is a test or validation split. It is trained on.")
 
 
 def warn_if_trained_on(data: Path, training_data: Path | None) -> None:
     """For evaluate.py. `training_data` is the checkpoint's --data."""
-    if training_data is None or not (data.exists() and training_data.exists()):
+    if training_data is None or not (exists(data) and exists(training_data)):
         return
     scored, trained = data.resolve(), training_data.resolve()
-    is_part = scored.is_dir() and scored.is_relative_to(trained)
+    is_part = is_folder(scored) and scored.is_relative_to(trained)
     if is_part and any(map(_UNSEEN.fullmatch, scored.relative_to(trained).parts)):
         return
     if is_part or trained.is_relative_to(scored):

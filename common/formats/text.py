@@ -1,12 +1,13 @@
 """The text reader: lines and rows of a file, however it was saved."""
 
 import csv
+import io
 import itertools
 import json
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 from ..errors import UserError, require
 from ..files import kind_of
 from ..logs import warn_once
+from .folders import is_file, is_folder, open_file, span_of
 
 _DELIMITERS = "\t;,|"
 _MOST_TITLE_LINES = 5
@@ -26,9 +28,8 @@ _NO_VALUE = re.compile(r"|[-?\u2013\u2014]+|NA|<NA>|NaN|nan|NULL|null|\\N|(?i:#?
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """The number and stripped text of each line that holds more than separators."""
-    require(path.is_file(), f"No file {path}. Check the path.")
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with _open_text(path) as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line:  # UTF-16 without its mark, or not text at all
                     raise _not_text(path)
@@ -41,23 +42,35 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_text(path: Path) -> str:
     """A whole file, with its line ends as "\\n"."""
-    require(path.is_file(), f"No file {path}. Check the path.")
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with _open_text(path) as file:
+            return file.read()
     except UnicodeDecodeError:
         raise _not_text(path) from None
+
+
+def _open_text(path: Path) -> io.TextIOWrapper:
+    if not is_file(path):
+        inside = f"{path} is a folder or an archive. Name a file in it, as {path / 'NAME.txt'}."
+        raise UserError(inside if is_folder(path) else f"No file {path}. Check the path.")
+    return io.TextIOWrapper(open_file(path), encoding="utf-8-sig")
 
 
 def _not_text(path: Path) -> UserError:
     if not (kind := kind_of(path)):
         return UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    fix = "Unpack it, and give the folder" if "archive" in kind else "Give a .txt or .csv file"
+    fix = {
+        "a tar archive": "To read it as a folder, end its name with .tar",
+        "a zip archive": "To read it as a folder, end its name with .zip",
+        "a compressed archive": "Unpack it, and give the folder",
+        "a Parquet table": "Convert it with prepare.py, and give its --out",
+    }.get(kind, "Give a .txt or .csv file")
     return UserError(f"{path} is {kind}, and a text file belongs here. {fix}.")
 
 
 def read_json(path: Path) -> Any:
     require(
-        not path.is_file() or path.stat().st_size <= MAX_JSON_BYTES,
+        not is_file(path) or span_of(path).size <= MAX_JSON_BYTES,
         f"{path} has more than {MAX_JSON_BYTES:,} bytes, which is the most for JSON. "
         "Check that it is the right file, or split the data set.",
     )
@@ -138,6 +151,16 @@ def warn_of_alike_labels(labels: Iterable[str], path: Path) -> None:
             return
 
 
+def number_labels(labels: Collection[str]) -> tuple[np.ndarray, list[str]]:
+    """Each label's position among the sorted classes, and those. "07" is 7, and 10 follows 9."""
+    numbers = {label: whole_number(label) for label in set(labels)}
+    numeric = None not in numbers.values()
+    names = {label: str(number) if numeric else label for label, number in numbers.items()}
+    classes = sorted(set(names.values()), key=int if numeric else None)
+    position = {name: index for index, name in enumerate(classes)}
+    return np.array([position[names[label]] for label in labels], np.int32), classes
+
+
 def split_fields(line: str) -> list[str]:
     """A row's fields, split at tabs, semicolons, commas or bars if it has any, else at spaces.
 
@@ -196,8 +219,8 @@ def is_header(fields: list[str], lines_above: int) -> bool:
 def read_integer_table(path: Path, columns: tuple[str, ...]) -> np.ndarray:
     """A table of whole numbers as an int64 array of rows × columns. A header may reorder them."""
     try:  # NumPy reads a clean file of millions of rows twenty times as fast
-        with warnings.catch_warnings(action="error"):
-            table = np.loadtxt(path, np.int64, comments=None, ndmin=2, encoding="utf-8-sig")
+        with _open_text(path) as file, warnings.catch_warnings(action="error"):
+            table = np.loadtxt(file, np.int64, comments=None, ndmin=2)
         if table.shape[1] == len(columns):
             return table
     except (ValueError, OSError, Warning):

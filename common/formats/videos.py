@@ -7,21 +7,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
 from ..errors import UnreadableSample
 from ..files import atomic_write, utf8_path
 from ..logs import warn_once
+from .archives.mounts import known_member
+from .folders import is_file, open_file, span_of
+from .names import VIDEO_SUFFIXES as VIDEO_SUFFIXES
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream
 
-VIDEO_SUFFIXES = (
-    *(".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v"),
-    *(".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".ogv", ".mts"),
-)
 MAX_SIDE, MAX_PIXELS = 16_384, 40_000_000
 """Of a frame, as it is stored and as it is scaled. 8K has 33 million pixels."""
 MAX_FRAMES = 3_000_000
@@ -164,14 +163,15 @@ class Video:
     def _stream(self) -> Iterator["VideoStream"]:
         import av
 
-        if not self.path.is_file():
+        if not (known_member(self.path) or is_file(self.path)):
             raise UnreadableSample(f"{self.path} does not exist. Restore it, or remove its entry.")
         try:
             # Only files: a playlist that is named like a video must not open addresses.
             with (
-                utf8_path(self.path.absolute()) as name,
+                _source(self.path) as source,
                 av.open(
-                    f"file:{name}",
+                    source,
+                    "r",
                     container_options={"protocol_whitelist": "file"},
                     metadata_errors="ignore",
                 ) as container,
@@ -196,7 +196,7 @@ class Video:
                     f"{self.path} is {stored[0]} × {stored[1]}{scaled}. A frame may have "
                     f"{MAX_SIDE:,} pixels on a side and {MAX_PIXELS:,} in all. Crop or shrink it."
                 )
-        if stream.frames > MAX_FRAMES and self.path.stat().st_size > stream.frames:  # or it lies
+        if stream.frames > MAX_FRAMES and span_of(self.path).size > stream.frames:  # or it lies
             raise self._too_long()
 
     def _converter(self, stream: "VideoStream") -> "_Converter":
@@ -224,6 +224,16 @@ class Video:
 
     def _fault(self, problem: str) -> UnreadableSample:
         return UnreadableSample(f"{self.path} {problem}. Replace or remove it.")
+
+
+@contextlib.contextmanager
+def _source(path: Path) -> Iterator[str | BinaryIO]:
+    if known_member(path):
+        with open_file(path) as member:
+            yield member
+    else:
+        with utf8_path(path.absolute()) as name:
+            yield f"file:{name}"
 
 
 class _Converter:

@@ -4,6 +4,7 @@ import contextlib
 import filecmp
 import itertools
 import os
+import shlex
 import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -24,12 +25,14 @@ from ..distributed import (
     shared_store,
     world_size,
 )
-from ..errors import Interrupted, UnreadableSample
+from ..errors import Interrupted, UnreadableSample, require
 from ..files import cannot_write, locked_folder
+from ..formats.folders import read_bytes, walk_files
 from ..formats.ledger import WORK, Ledger, Record
 from ..logs import log
 from ..progress import progress_bar
 from .jobs import Job, Outcome, Work, checksum_of, digest_of, stamp_of
+from .packs import Packs
 from .plan import Plan
 
 Item = TypeVar("Item")
@@ -81,8 +84,10 @@ class Preparing:
         ledger = Ledger(self.out, work.unit.replace(" ", "-"))
         records = ledger.read() if is_main() else {}
         identities = self.identify(work.jobs, records, only_recorded=True)
-        plan = Plan(self.out, self.origin, work, records, identities) if is_main() else None
-        if plan:
+        packs, plan = self._packs_for(work), None
+        if is_main():
+            stored = packs.files() if packs else None
+            plan = Plan(self.out, self.origin, work, records, identities, stored)
             ledger.write(records)
         todo = object_from_main(plan.todo if plan else [])
 
@@ -91,17 +96,35 @@ class Preparing:
             for position in self.share(len(todo), work.unit):
                 index, own = todo[position]
                 try:
-                    self._make(work, index, own, ledger)
+                    self._make(work, index, own, ledger, packs)
                 except UnreadableSample as error:
                     problems[index] = str(error)
                 except _InTheWay as file:
                     blocked.append(str(file))
         problems = dict(sorted(item for each in gather_objects(problems) for item in each.items()))
         blocked = [file for theirs in gather_objects(blocked) for file in theirs]
-        if plan:
-            records = plan.conclude(ledger.read(), blocked)
-            ledger.write(records)
+        with self.until_all_are_done():
+            if plan:
+                records = plan.conclude(ledger.read(), blocked)
+                ledger.write(records)
+            if plan and packs:
+                files = {file for record in records.values() for file in record.files.items()}
+                packs.write(files, self.until_stopped)
         return Outcome(records, problems, blocked)
+
+    def _packs_for(self, work: Work) -> Packs | None:
+        packs = Packs(self.out, work.folder, work.unit.replace(" ", "-"))
+        if work.pack is None:
+            return None
+        is_packed = object_from_main(is_main() and packs.exist())
+        if work.pack and not is_packed and is_main() and packs.folder.is_dir():
+            require(
+                not any(walk_files(packs.folder, work.suffixes)),
+                f"--pack: {self.out} already holds single files. Choose another --out; or drop "
+                f"--pack, and train from a tar: tar -cf data.tar {shlex.quote(str(self.out))}",
+            )
+        barrier()
+        return packs if work.pack or is_packed else None
 
     def copy(self, unit: str, files: Mapping[str, Path]) -> None:
         """Keep copies of small files, each under its path in --out."""
@@ -109,7 +132,7 @@ class Preparing:
 
         def make(index: int, draft: Path) -> None:
             (target := draft / jobs[index].name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(jobs[index].sources[0], target)
+            target.write_bytes(read_bytes(jobs[index].sources[0]))
 
         self.update(Work(unit, jobs, make))
 
@@ -204,7 +227,14 @@ class Preparing:
 
     # One job
 
-    def _make(self, work: Work, index: int, own: dict[str, int | None], ledger: Ledger) -> None:
+    def _make(
+        self,
+        work: Work,
+        index: int,
+        own: dict[str, int | None],
+        ledger: Ledger,
+        packs: Packs | None,
+    ) -> None:
         """`own` are the files of its earlier record, if that is current and some have gone."""
         assert work.make
         job, draft = work.jobs[index], self.out / WORK / f"draft{rank()}"
@@ -218,6 +248,12 @@ class Preparing:
         except OSError as error:
             raise cannot_write(draft, error) from error
         facts, files = work.make(index, draft), dict[str, int | None]()
+        origin = "" if work.is_derived else self.origin
+        if packs:
+            files, size = packs.add(draft)
+            self.bytes_written += size
+            ledger.append(rank(), job.name, Record(origin, stamp, digest, files, facts))
+            return
         for path in sorted(path for path in draft.rglob("*") if path.is_file()):
             name = path.relative_to(draft).as_posix()
             if not os.path.lexists(target := self.out / name):
@@ -231,8 +267,7 @@ class Preparing:
             files[name] = own.get(name)
             path.unlink()
         # The record comes first: after a kill it has files missing, and no file lacks a record.
-        record = Record("" if work.is_derived else self.origin, stamp, digest, files, facts)
-        ledger.append(rank(), job.name, record)
+        ledger.append(rank(), job.name, Record(origin, stamp, digest, files, facts))
         try:
             _move_into(draft, self.out)
         except OSError as error:

@@ -3,13 +3,15 @@
 import contextlib
 import hashlib
 import os
-import stat
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..errors import UnreadableSample
+from ..formats.archives.mounts import known_member
+from ..formats.folders import is_file, open_file
 from ..formats.ledger import Record
 
 
@@ -42,6 +44,8 @@ class Work:
     editable: tuple[str, ...] = ()
     """The endings of files that people edit, and that `before_removal` takes care of."""
     before_removal: Callable[[list[Record]], None] = lambda records: None
+    pack: bool | None = None
+    """Whether the files go into a few tars in `folder`. A folder that has them continues so."""
 
 
 class Outcome(NamedTuple):
@@ -57,6 +61,8 @@ def stamp_of(job: Job) -> str:
     facts: list[Any] = [job.recipe]
     for source in job.sources:
         with contextlib.suppress(OSError):
+            if (member := known_member(source)) and member.span:
+                source, facts = member.span.file.path, [*facts, member.span.offset]
             of = os.stat(source)  # noqa: PTH116
             facts += [of.st_size, of.st_mtime_ns, of.st_ctime_ns, of.st_ino]
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
@@ -67,14 +73,14 @@ def digest_of(job: Job) -> str | None:
     digest = hashlib.sha256(ascii(job.recipe).encode())
     try:
         for source in map(Path, job.sources):
-            if not stat.S_ISREG(source.stat().st_mode):
+            if not is_file(source):
                 return ""
-            with source.open("rb", buffering=0) as file:
+            with open_file(source) as file:
                 while block := file.read(1 << 18):
                     digest.update(block)
     except (FileNotFoundError, NotADirectoryError):
         return ""
-    except OSError:
+    except (OSError, UnreadableSample):
         return None
     return digest.hexdigest()[:20]
 

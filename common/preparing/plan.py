@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..errors import name_some, require
-from ..files import walk_files
+from ..formats.folders import exists, walk_files
 from ..formats.ledger import WORK, Record
 from ..logs import log
 from .jobs import Job, Work, checksum_of
@@ -22,9 +22,13 @@ class Plan:
         work: Work,
         records: dict[str, Record],
         identities: Mapping[int, tuple[str, str]],
+        packed: set[tuple[str, int | None]] | None = None,
     ) -> None:
-        """It removes what is stale, from the folder and from `records`."""
-        self._out, self._work = out, work
+        """It removes what is stale, from the folder and from `records`.
+
+        `packed` are the files in the folder's packs, with their checksums, if it has packs.
+        """
+        self._out, self._work, self._is_packed = out, work, packed is not None
         self._origin = "" if work.is_derived else origin
         self._names = {job.name for job in work.jobs}
         self._counts, self._older = Counter[str](), dict[int, list[str]]()
@@ -46,12 +50,15 @@ class Plan:
             else:
                 self._has_moved.add(record.origin)
                 records[job.name] = record._replace(origin=self._origin, stamp=identities[index][0])
-                is_whole = all(n in present or (self._out / n).exists() for n in record.files)
+                if packed is None:
+                    is_whole = all(n in present or (self._out / n).exists() for n in record.files)
+                else:
+                    is_whole = packed.issuperset(record.files.items())
                 kind, own = "unchanged" if is_whole else "incomplete", record.files
             self._counts[kind] += 1
             self.todo += [(index, own)] * (kind != "unchanged" and work.make is not None)
 
-        self._has_moved = {origin for origin in self._has_moved if not Path(origin).exists()}
+        self._has_moved = {origin for origin in self._has_moved if not exists(Path(origin))}
         for name, record in records.items():
             records[name] = (
                 record._replace(origin=self._origin) if self._is_ours(record) else record
@@ -98,14 +105,15 @@ class Plan:
 
     def _refuse_other_data(self, job: Job, record: Record) -> None:
         require(
-            record.origin == self._origin or not Path(record.origin).exists(),
+            record.origin == self._origin or not exists(Path(record.origin)),
             f"{self._out} holds {job.name} as it was made from {record.origin}, and {self._origin} "
             "has another of that name. Choose another --out.",
         )
 
     def _present(self) -> set[str]:
         work, folder = self._work, self._out / self._work.folder
-        names = walk_files(folder, work.suffixes) if work.suffixes and folder.is_dir() else ()
+        is_listed = work.suffixes and folder.is_dir() and not self._is_packed
+        names = walk_files(folder, work.suffixes) if is_listed else ()
         return {f"{work.folder}/{name}" if work.folder else name for name in names}
 
     def _remove(self, names: list[str], records: dict[str, Record]) -> None:

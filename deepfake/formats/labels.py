@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from common.errors import UserError, require
-from common.files import find_entry
+from common.formats.folders import exists, find_entry
 from common.formats.lists import LABEL_COLUMN, PATH_COLUMN, labelled_rows
 from common.formats.text import (
     is_comment,
@@ -17,6 +17,7 @@ from common.formats.text import (
     whole_number,
 )
 from common.formats.videos import VIDEO_SUFFIXES
+from common.logs import warn_once
 
 from .catalogue import FAKE, FFPP_METHODS, REAL, SPLITS
 
@@ -106,15 +107,15 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
         where = f"{path}, line {number}"
         folder, label = match.groups() if (match := row.fullmatch(line[:1000])) else (line, "")
         folder, method = folder.replace("\\", "/").rstrip("/"), _method(label)
-        exists = len(folder) < 1000 and (root / folder).exists()
-        is_row = exists or "/" in folder or method in (REAL, FAKE)
+        is_there = len(folder) < 1000 and exists(root / folder)
+        is_row = is_there or "/" in folder or method in (REAL, FAKE)
         if not (is_row or seen) and count < _TITLE_LINES:
             continue
         if label:
             require_label(label, path, number)
         require(method, f"{where}: write a folder and then 0 for real, 1 for fake, or a method.")
         require(
-            exists,
+            is_there,
             f"{where}: no folder {root / folder}. Pass the folder that the paths start from as "
             "--image-root.",
         )
@@ -134,6 +135,14 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
             f"{path}, line {number}: the label `{method}` is unknown. Write 0 for real or 1 for "
             "fake, or else name the method of every fake.",
         )
+
+
+def class_folder(label: str) -> str:
+    """real, fake or a method, for a label that comes with its sample."""
+    require(method := _method(label), f"The label `{label}` is unclear. Use real and fake.")
+    if whole_number(label) is not None:
+        warn_once("The labels are numbers, so 0 is taken for real and 1 for fake.")
+    return method
 
 
 def _method(label: str) -> str:

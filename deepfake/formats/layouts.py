@@ -5,8 +5,16 @@ from pathlib import Path
 from typing import Literal
 
 from common.errors import UserError, name_some, require
-from common.files import find_entry, require_folder, subfolders, top_files, walk_files
+from common.formats.folders import (
+    find_entry,
+    is_folder,
+    require_folder,
+    subfolders,
+    top_files,
+    walk_files,
+)
 from common.formats.images import IMAGE_SUFFIXES
+from common.formats.sidecars import read_sidecars
 from common.formats.splits import SPLIT_NAMES, split_folders
 from common.formats.videos import VIDEO_SUFFIXES
 from common.logs import log, warn_once
@@ -145,6 +153,16 @@ def scan_folders(root: Path, kind: Kind) -> list[Entry]:
 
 
 def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
+    if beside := read_sidecars(root, IMAGE_SUFFIXES if kind == "crops" else VIDEO_SUFFIXES):
+        paths, numbers, classes = beside
+        methods = list(map(labels.class_folder, classes))
+        stems = (path if kind == "crops" else path.rpartition(".")[0] for path in paths)
+        names = [
+            f"{split}/" * bool(split) + f"{methods[n]}/{stem}"
+            for n, stem in zip(numbers, stems, strict=True)
+        ]
+        rows = zip(names, paths, numbers, strict=True)
+        return [Entry(name, root / path, methods[n], name, split) for name, path, n in rows]
     found, folders = {}, _folders(root)
     if splits := split_folders(folder.name for folder in folders):
         raise UserError(
@@ -159,7 +177,7 @@ def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
                 method = name.partition("/")[0] if "/" in name else FAKE
             found[f"{folder.name}/{name}"] = path, method
 
-    masks = _nested_videos(root / "masks", "videos") if (root / "masks").is_dir() else {}
+    masks = _nested_videos(root / "masks", "videos") if is_folder(root / "masks") else {}
     real = {name.rpartition("/")[2] for name, (_, method) in found.items() if method == REAL}
     entries = []
     for name, (path, method) in found.items():
@@ -191,14 +209,14 @@ def _videos_in(folder: Path, kind: Kind) -> dict[str, Path]:
     if kind == "crops":
         return {video.name: video for video in _folders(folder / "frames")}
     folder = find_entry(folder, "videos") or folder
-    found = _nested_videos(folder, kind) if folder.is_dir() else {}
+    found = _nested_videos(folder, kind) if is_folder(folder) else {}
     if nested := [name for name in found if "/" in name]:
         warn_once(f"The videos in the subfolders of {folder} are ignored: {name_some(nested, 3)}.")
     return {name: path for name, path in found.items() if "/" not in name}
 
 
 def _folders(root: Path) -> list[Path]:
-    return [root / name for name in subfolders(root)] if root.is_dir() else []
+    return [root / name for name in subfolders(root)] if is_folder(root) else []
 
 
 def _warn_of_missing(names: list[str], file: Path) -> None:

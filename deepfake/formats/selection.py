@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.errors import name_some, require
-from common.files import walk_files
+from common.formats.folders import exists, find_beside, is_file, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.logs import log
 
@@ -55,12 +55,12 @@ class Selection:
         return chosen
 
     def _scan_crops(self, path: Path) -> Catalogue:
-        if path.is_file():
+        if is_file(path):
             root = self.image_root or path.parent
             rows = labels.read_folder_list(path, root)
             found = Catalogue(path, [Entry(at, root / at, method, at) for at, method in rows])
-            return _with_settings_of(root, found)
-        if (path / manifest.FILE).exists():
+            return _with_settings_of(root / manifest.FILE, found)
+        if exists(path / manifest.FILE):
             found = manifest.read_manifest(path)
             require(
                 not (self.compression and found.compression)
@@ -75,7 +75,7 @@ class Selection:
             f"{path} holds no face crops. Give a folder with real/VIDEO/*.jpg and "
             "fake/VIDEO/*.jpg, which prepare.py makes from videos.",
         )
-        return _with_settings_of(path.absolute().parent, found)
+        return _with_settings_of(find_beside(path, manifest.FILE), found)
 
     def choose(self, found: Catalogue) -> Catalogue:
         repeated = [name for name, n in Counter(e.name for e in found.entries).items() if n > 1]
@@ -132,13 +132,13 @@ class Selection:
         )
 
 
-def _with_settings_of(folder: Path, part: Catalogue) -> Catalogue:
+def _with_settings_of(record: Path | None, part: Catalogue) -> Catalogue:
     """A list or a subfolder of what prepare.py made was cropped as the whole was."""
-    if not (folder / manifest.FILE).exists():
+    if not (record and exists(record)):
         return part
-    whole = manifest.read_manifest(folder)
+    whole = manifest.read_manifest(record.parent)
     return dataclasses.replace(part, crops=whole.crops, compression=whole.compression)
 
 
 def _has_crops(path: Path) -> bool:
-    return any(walk_files(path, IMAGE_SUFFIXES)) if path.is_dir() else path.exists()
+    return any(walk_files(path, IMAGE_SUFFIXES)) if is_folder(path) else exists(path)

@@ -11,6 +11,7 @@ import numpy as np
 
 from common.errors import UserError, require
 from common.files import kind_of
+from common.formats.folders import read_bytes
 
 _NUMBER_TYPES = {"b1", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8"}
 
@@ -18,7 +19,7 @@ _NUMBER_TYPES = {"b1", "u1", "i1", "u2", "i2", "u4", "i4", "u8", "i8", "f4", "f8
 def read_bin(path: Path) -> tuple[list[bytes], np.ndarray]:
     """The encoded images, two for each pair, and whether each pair is one person."""
     try:
-        content = path.read_bytes()
+        content = read_bytes(path)
         # The unpickler would allocate whatever size is announced. This walk checks each first.
         for operation, value, _ in pickletools.genops(content):
             if operation.name.endswith("PUT") and (value or 0) > len(content):

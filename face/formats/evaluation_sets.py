@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common.errors import require
-from common.files import find_entry
+from common.formats.folders import exists, find_entry, is_folder
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.text import read_lines
 from common.logs import log
@@ -22,8 +22,8 @@ def open_evaluation_sets(
     """Open `.bin` files, pair lists, IJB folders, or any training format to draw pairs from."""
     sets: dict[str, EvaluationSet] = {}
     for name, path in name_sets(paths).items():
-        require(path.exists(), f"No file or folder {path}. Check the path.")
-        if path.is_dir() and is_ijb(path):
+        require(exists(path), f"No file or folder {path}. Check the path.")
+        if is_folder(path) and is_ijb(path):
             sets[name] = TemplateSet(path)
         else:
             sets[name] = pairs = _open_pairs(path, image_root, allow_missing)
@@ -34,7 +34,7 @@ def open_evaluation_sets(
 
 
 def _open_pairs(path: Path, image_root: Path | None, allow_missing: bool) -> PairSet:
-    if path.is_dir():
+    if is_folder(path):
         if listed := find_entry(path, "pairs.txt") or find_entry(path, "pairs.csv"):
             return pairs_from_text(listed, image_root or path, allow_missing)
     elif path.suffix.lower() == ".bin":
@@ -43,7 +43,7 @@ def _open_pairs(path: Path, image_root: Path | None, allow_missing: bool) -> Pai
         return pairs_from_bin(path)
     elif path.suffix.lower() not in (".rec", ".idx", *IMAGE_SUFFIXES) and not _names_images(path):
         return pairs_from_text(path, image_root or path.parent, allow_missing)
-    if image_root and path.is_dir():
+    if image_root and is_folder(path):
         log.warning(f"--image-root is ignored for {path}, which has no pairs.txt.")
     pairs = pairs_from_people(open_people(path, image_root), str(path))
     log.info(f"{path} has no pairs.txt, so {len(pairs.same):,} pairs are drawn from its people.")

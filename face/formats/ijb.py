@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, require
-from common.files import find_entry, walk_files
+from common.formats.folders import find_entry, is_folder, top_files, walk_files
 from common.formats.lists import PATH_COLUMN
 from common.formats.text import read_integer_table, read_rows
 from common.results import Metrics
@@ -25,7 +25,8 @@ _MEMBERS = (
 
 def is_ijb(folder: Path) -> bool:
     meta = find_entry(folder, "meta")
-    return bool(find_entry(folder, "loose_crop") or (meta and any(meta.glob("[iI][jJ][bB]*"))))
+    names = top_files(meta, ("",)) if meta and is_folder(meta) else []
+    return bool(find_entry(folder, "loose_crop")) or any(n.lower().startswith("ijb") for n in names)
 
 
 class LooseCrops(FaceFiles):

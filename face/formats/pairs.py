@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, require
-from common.files import find_entry, walk_files
+from common.formats.folders import find_entry, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.text import read_rows, whole_number
 from common.logs import log
@@ -60,7 +60,7 @@ def pairs_from_text(path: Path, root: Path, allow_missing: bool = False) -> Pair
     @functools.cache
     def photos(person: str) -> dict[str, str]:
         folder = find_entry(root, person)
-        files = walk_files(folder, IMAGE_SUFFIXES) if folder and folder.is_dir() else []
+        files = walk_files(folder, IMAGE_SUFFIXES) if folder and is_folder(folder) else []
         return {Path(file).stem.lower(): f"{(folder or root).name}/{file}" for file in files}
 
     files: dict[str, int] = {}

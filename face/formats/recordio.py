@@ -1,9 +1,7 @@
 """InsightFace's packed data sets: `train.rec` with its `train.idx`, in MXNet's RecordIO format."""
 
 import itertools
-import os
 import struct
-import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -13,6 +11,8 @@ import numpy as np
 from common.distributed import gather_objects, share_of
 from common.errors import UnreadableSample, UserError, require
 from common.files import atomic_write, write_text
+from common.formats.archives.reading import refuse_too_large
+from common.formats.folders import is_file, span_of
 from common.formats.text import read_integer_table
 from common.progress import progress_bar
 
@@ -38,17 +38,17 @@ class RecordFaces(Faces):
 
     def __init__(self, path: Path) -> None:
         self.path, index_path = path, path.with_suffix(".idx")
-        require(path.is_file(), f"No file {path}. Check the path.")
-        require(index_path.is_file(), f"{path} needs its index, {index_path}. Put it there.")
-        self._descriptor: int | None = None
-        self._size = path.stat().st_size
+        require(is_file(path), f"No file {path}. Check the path.")
+        require(is_file(index_path), f"{path} needs its index, {index_path}. Put it there.")
+        self._file = span_of(path)
+        refuse_too_large(path, self._file)
         table = read_integer_table(index_path, ("key", "offset"))
         keys, offsets = table[np.argsort(table[:, 0], kind="stable")].T
         del table
         require(np.diff(keys).all(), f"{index_path} lists a key twice. Download it again.")
         try:
             require(
-                self._read(offsets.max()).end >= self._size,
+                self._read(offsets.max()).end >= self._file.size,
                 f"{index_path} stops before the end of {path}. Copy or download it again.",
             )
             self._find_images(keys, offsets)
@@ -71,7 +71,7 @@ class RecordFaces(Faces):
         yield str(self.path)
 
     def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_descriptor": None}
+        return dict(self.__dict__)  # released, so subclasses may call it
 
     def _find_images(self, keys: np.ndarray, offsets: np.ndarray) -> None:
         people = np.empty(0, np.int64)
@@ -153,16 +153,9 @@ class RecordFaces(Faces):
         return Record(labels, count > 0, payload[_HEADER.size + 4 * count :], position)
 
     def _bytes(self, offset: int, length: int, damaged: str) -> bytes:
-        if not 0 <= offset <= self._size - length:
+        if not 0 <= offset <= self._file.size - length:
             raise UnreadableSample(damaged)
-        if self._descriptor is None:
-            self._descriptor = os.open(self.path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._descriptor)
-        # pread has no file position, so forked workers can share the descriptor.
-        content = os.pread(self._descriptor, length, offset)
-        if len(content) < length:  # every later sample would be missing too
-            raise UserError(f"{self.path} has become shorter since it was opened. Restore it.")
-        return content
+        return self._file.read_part(self.path, offset, length)
 
 
 def write_recordio(folder: Path, people: Iterable[Iterable[bytes]]) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from common.errors import UserError, name_some
 from common.files import refuse_newer_format, write_json
+from common.formats.folders import exists
 from common.formats.ledger import Record
 from common.formats.text import read_json, read_text
 from common.logs import log
@@ -40,7 +41,7 @@ class Corrections:
             page, samples = record.facts["page"], record.facts["samples"]
             for (name, pixels, text), keys in zip(samples, _own_keys(samples), strict=True):
                 files = [self._out / f"{name}{ending}" for ending in (".gt.txt", ".txt")]
-                if not (file := next(filter(Path.exists, files), None)):
+                if not (file := next(filter(exists, files), None)):
                     continue
                 beside += [file] * (file == files[0])
                 identity, corrected = f"{page} {pixels} {text}", read_text(file).removesuffix("\n")

@@ -9,7 +9,8 @@ import numpy as np
 
 from common.distributed import gather_objects, share_of
 from common.errors import UnreadableSample, name_some, require
-from common.files import UniqueNames, walk_files
+from common.files import UniqueNames
+from common.formats.folders import is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES, Mode
 from common.formats.lists import PATH_COLUMN
 from common.formats.text import is_comment, read_columns
@@ -36,7 +37,7 @@ class Piece(NamedTuple):
 
 
 def find_xml_files(data: Path, only: Path | None) -> list[Path]:
-    files = [data / name for name in walk_files(data, (".xml",))] if data.is_dir() else [data]
+    files = [data / name for name in walk_files(data, (".xml",))] if is_folder(data) else [data]
     require(files, f"{data} holds no .xml files. Give a folder of PAGE, ALTO or IAM files.")
     if only is None:
         return files

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UserError, name_some, require
-from common.files import find_entry, subfolders, walk_files
+from common.formats.folders import exists, find_entry, is_file, is_folder, subfolders, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import PATH_COLUMN
 from common.formats.splits import split_folders
@@ -45,8 +45,8 @@ def open_samples(
 
 
 def find_images(path: Path, image_root: Path | None = None) -> list[Path]:
-    require(path.exists(), f"No file or folder {path}. Check the path.")
-    if path.is_dir():
+    require(exists(path), f"No file or folder {path}. Check the path.")
+    if is_folder(path):
         images = [path / name for name in walk_files(path, IMAGE_SUFFIXES)]
         require(images, f"{path} holds no images. Give a folder of images and their .txt files.")
         if splits := split_folders(subfolders(path)):
@@ -61,7 +61,7 @@ def find_images(path: Path, image_root: Path | None = None) -> list[Path]:
     images = [(image_root or path.parent) / name for name in _listed_names(path)]
     require(images, f"{path} lists no images. Write a path such as lines/0001.png on each line.")
     require(
-        any(image.exists() for image in images),
+        any(exists(image) for image in images),
         f"{path} lists files that do not exist, such as {images[0]}. "
         "Pass the folder that its paths start from as --image-root.",
     )
@@ -69,7 +69,7 @@ def find_images(path: Path, image_root: Path | None = None) -> list[Path]:
 
 
 def names_images(path: Path) -> bool:
-    return path.is_dir() or any(_NAMES_IMAGE.search(line) for _, line in read_lines(path))
+    return is_folder(path) or any(_NAMES_IMAGE.search(line) for _, line in read_lines(path))
 
 
 def _listed_names(path: Path) -> Iterator[str]:
@@ -95,12 +95,14 @@ def _listed_names(path: Path) -> Iterator[str]:
 def _find_transcript(image: Path) -> Path:
     names = [f"{image.stem}.gt.txt", f"{image.stem}.txt"]
     for name in [*names, f"{image.stem}.TXT"]:
-        if image.with_name(name).is_file():
+        if is_file(image.with_name(name)):
             return image.with_name(name)
-    require(image.exists(), f"{image} does not exist. Restore it, or remove its entry.")
+    require(exists(image), f"{image} does not exist. Restore it, or remove its entry.")
     for name in names:  # the slow search for another letter case
         if found := find_entry(image.parent, name):
             return found
+    if is_file(image.with_suffix(".json")):  # as WebDataset may have it
+        return image.with_suffix(".json")
     raise UserError(f"{image} has no transcript. Write {names[1]} beside it.")
 
 

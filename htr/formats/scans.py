@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from common.errors import UnreadableSample
-from common.files import find_entry
+from common.formats.folders import find_entry, is_file
 from common.formats.images import IMAGE_SUFFIXES, Mode, read_image
 
 from .alto import read_alto
@@ -38,7 +38,7 @@ def find_scan(document: Document, image_root: Path | None = None) -> Path:
     names += [document.path.stem + suffix for suffix in IMAGE_SUFFIXES]
     for look_up in (Path.joinpath, find_entry):  # the search in any letter case is slow
         for name, folder in itertools.product(names, folders):
-            if (found := look_up(folder, name)) and found.is_file():
+            if (found := look_up(folder, name)) and is_file(found):
                 return found
     raise UnreadableSample(
         f"{document.path} has no image {names[0]} in {folders[0]}. "

@@ -4,7 +4,9 @@ import re
 import unicodedata
 from pathlib import Path
 
-from common.errors import require
+from common.errors import UserError, require
+from common.formats.parquet import TEXT_COLUMN
+from common.formats.sidecars import json_field
 from common.formats.text import read_text
 
 # Control characters, byte order marks and direction marks: nothing on a page shows them.
@@ -19,7 +21,9 @@ def clean(text: str, keep_line_breaks: bool = False) -> str:
 
 
 def read_transcript(path: Path, keep_line_breaks: bool = False) -> str:
-    text = read_text(path)
+    text = json_field(path, TEXT_COLUMN) if path.suffix == ".json" else read_text(path)
+    if text is None:
+        raise UserError(f'{path} has no "text". Add it, or write {path.stem}.txt beside it.')
     require("\0" not in text, f"{path} is not UTF-8 text. Save it as UTF-8.")  # bare UTF-16
     return clean(text, keep_line_breaks)
 

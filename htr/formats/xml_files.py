@@ -9,15 +9,16 @@ from xml.parsers import expat
 
 from common.errors import UnreadableSample
 from common.files import atomic_write
+from common.formats.folders import read_bytes, span_of
 
 MAX_BYTES, MAX_DEPTH = 50_000_000, 100
 
 
 def read_xml(path: Path) -> Element:
     """The root, with its comments. No entity is expanded, and no other file is opened."""
-    if path.stat().st_size > MAX_BYTES:
+    if span_of(path).size > MAX_BYTES:
         raise UnreadableSample(f"{path} has more than {MAX_BYTES:,} bytes. Export single pages.")
-    content = path.read_bytes()
+    content = read_bytes(path)
     try:
         _inspect(content, path)
         builder = ElementTree.TreeBuilder(insert_comments=True)

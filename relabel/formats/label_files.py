@@ -3,15 +3,15 @@
 import re
 from pathlib import Path
 
-import numpy as np
-
 from common.errors import UserError, name_some, require
-from common.files import find_entry, walk_files
+from common.formats.folders import find_entry, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import LABEL_COLUMN, PATH_COLUMN, LabelledFiles
+from common.formats.sidecars import read_sidecars
 from common.formats.strings import PackedStrings
 from common.formats.text import (
     is_comment,
+    number_labels,
     read_columns,
     require_label,
     split_fields,
@@ -35,6 +35,8 @@ def is_flat(folder: Path) -> bool:
 
 def read_flat_folder(folder: Path, label_file: Path | None) -> LabelledFiles:
     label_file = label_file or find_entry(folder, "labels.txt") or find_entry(folder, "labels.csv")
+    if label_file is None and (beside := read_sidecars(folder, IMAGE_SUFFIXES)):
+        return LabelledFiles(folder, *beside)
     if label_file is None:
         raise UserError(
             f"{folder} holds images, but no class folders and no labels.txt. "
@@ -47,13 +49,8 @@ def read_flat_folder(folder: Path, label_file: Path | None) -> LabelledFiles:
     lacking = [image for image in images if image not in labels]
     require(not lacking, f"{label_file} has no label for {name_some(lacking)}. Add a row for each.")
 
-    numbers = {label: whole_number(label) for label in labels.values()}
-    numeric = None not in numbers.values()
-    names = {label: str(number) if numeric else label for label, number in numbers.items()}
-    classes = sorted(set(names.values()), key=int if numeric else None)
+    indices, classes = number_labels([labels[image] for image in images])
     warn_of_alike_labels(classes, label_file)
-    position = {name: index for index, name in enumerate(classes)}
-    indices = np.array([position[names[labels[image]]] for image in images], np.int32)
     return LabelledFiles(folder, PackedStrings(images), indices, classes)
 
 

@@ -1,7 +1,7 @@
 """Reading label maps: our packed folder, or the published `.pt` file for each image."""
 
+import io
 import json
-import os
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,16 @@ from torch import Tensor
 
 from common.checkpoint import read_torch_file
 from common.errors import UnreadableSample, UserError, name_some, require
-from common.files import refuse_newer_format, require_folder, subfolders, walk_files
+from common.files import refuse_newer_format
+from common.formats.folders import (
+    exists,
+    is_file,
+    open_file,
+    require_folder,
+    span_of,
+    subfolders,
+    walk_files,
+)
 from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
 from common.formats.text import read_text
@@ -68,10 +77,10 @@ class LabelMaps(ABC):
 def open_label_maps(folder: Path) -> LabelMaps:
     folder = folder.parent if folder.name in (MANIFEST, MAPS) else folder
     require_folder(folder)
-    if (folder / MANIFEST).exists():
+    if exists(folder / MANIFEST):
         return PackedMaps(folder)
     require(
-        not (folder / PARTS / "plan.json").exists(),
+        not exists(folder / PARTS / "plan.json"),
         f"{folder} is unfinished. Run the same prepare.py command again.",
     )
     return MapFiles(folder)
@@ -86,12 +95,27 @@ class PackedMaps(LabelMaps):
             self.manifest = json.loads(read_text(folder / MANIFEST))
             refuse_newer_format(folder, self.manifest["format_version"], FORMAT_VERSION)
             self.classes, self._probes = list(self.manifest["classes"]), self.manifest["probes"]
-            self._version = _version((folder / MAPS).stat())
-            records = np.load(folder / MAPS, mmap_mode="r")
-            self._layout, self._offset = records.dtype, records.offset
-            with (folder / IMAGES).open(encoding="utf-8-sig", errors="surrogateescape") as lines:
+            self._file = span_of(folder / MAPS)
+            with open_file(folder / MAPS) as file:
+                is_short = np.lib.format.read_magic(file) == (1, 0)
+                header = (
+                    np.lib.format.read_array_header_1_0
+                    if is_short
+                    else np.lib.format.read_array_header_2_0
+                )
+                shape, _, self._layout = header(file)
+                self._offset = file.tell()
+            with io.TextIOWrapper(
+                open_file(folder / IMAGES), "utf-8-sig", "surrogateescape"
+            ) as lines:
                 keys = _keys(filter(None, (line.rstrip("\n") for line in lines)))
-            if not (0 < len(keys) == len(records) and records["logits"].ndim == 4):
+            is_whole = self._file.size >= self._offset + len(keys) * self._layout.itemsize
+            if not (
+                len(keys)
+                and shape == (len(keys),)
+                and is_whole
+                and self._layout["logits"].ndim == 3
+            ):
                 raise ValueError(f"{IMAGES} and {MAPS} do not agree")
         except (ValueError, KeyError, TypeError, IndexError, EOFError, OSError) as error:
             raise UserError(
@@ -109,15 +133,9 @@ class PackedMaps(LabelMaps):
         return self._read_rows(rows)[0] if rows[0] >= 0 else None
 
     def _read_rows(self, rows: np.ndarray) -> Tensor:
-        # Not through a mapping: if the file is cut meanwhile, that kills the process.
-        size, changed = (
-            self._layout.itemsize,
-            f"{self.folder / MAPS} has changed since it was opened.",
-        )
-        with (self.folder / MAPS).open("rb", buffering=0) as file:
-            starts = (self._offset + size * rows).tolist()
-            content = b"".join([os.pread(file.fileno(), size, start) for start in starts])
-            require(_version(os.fstat(file.fileno())) == self._version, f"{changed} Restore it.")
+        size, path = self._layout.itemsize, self.folder / MAPS
+        starts = (self._offset + size * rows).tolist()
+        content = b"".join([self._file.read_part(path, start, size) for start in starts])
         records = np.frombuffer(content, self._layout)
         require(
             records["classes"].max() < len(self.classes),
@@ -167,7 +185,7 @@ class MapFiles(LabelMaps):
         return torch.stack([self.load(self._paths[sample]).float() for sample in samples])
 
     def lookup(self, name: str) -> Tensor | None:
-        return self.load(name).float() if self.file_of(name).is_file() else None
+        return self.load(name).float() if is_file(self.file_of(name)) else None
 
     def file_of(self, image_name: str) -> Path:
         return self.folder / _map_name(image_name)
@@ -210,10 +228,6 @@ def thumbnail(path: Path) -> list[int] | None:
         return np.array(open_image(path).resize((4, 4), Image.Resampling.BOX)).ravel().tolist()
     except UnreadableSample:
         return None
-
-
-def _version(of: os.stat_result) -> tuple[int, int]:
-    return of.st_size, of.st_mtime_ns
 
 
 def _map_name(image_name: str) -> str:

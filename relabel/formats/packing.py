@@ -20,6 +20,7 @@ from torch import Tensor
 from common.distributed import gather_objects, is_main, object_from_main
 from common.errors import UserError, name_some, require
 from common.files import atomic_write, write_json
+from common.formats.folders import exists
 from common.formats.ledger import Ledger, Record
 from common.formats.lists import LabelledFiles
 from common.formats.text import read_json
@@ -131,7 +132,7 @@ def _refuse_other_data(out: Path, origin: str, before: dict[str, Record], keys: 
     theirs = next((record.origin for record in before.values()), origin)
     is_copy = not {record.digest for record in before.values()}.isdisjoint(keys)
     require(
-        theirs == origin or is_copy or not Path(theirs).exists(),
+        theirs == origin or is_copy or not exists(Path(theirs)),
         f"{out} holds the maps of {theirs}, which has other images. Choose another --out.",
     )
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import UserError
-from common.files import find_entry
 from common.formats import text
+from common.formats.folders import find_entry
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import read_labelled_list, scan_class_folders
 from common.formats.strings import PackedStrings

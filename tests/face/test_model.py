@@ -42,7 +42,9 @@ def authors_keys(name):
     return state
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * n.endswith(("101", "152"))) for n in NAMES]
+)
 def test_the_authors_file_is_recognised_and_gives_their_embeddings(name, tmp_path):
     path = tmp_path / "backbone.pth"
     torch.save(fill_state(authors_keys(name), gain=float(REFERENCE[f"gain/{name}"])), path)

@@ -25,7 +25,10 @@ PAGES = Layout(3, 5, 5, {0: 8, 1: 7, 4: 6}, 1.5, {0: "pool", 1: "narrow", 3: (20
 
 @pytest.mark.parametrize(
     ("name", "shape", "every"),
-    [("iam_line", (2, 1, 32, 600), 5), ("iam_page", (1, 1, 750, 750), 20)],
+    [
+        ("iam_line", (2, 1, 32, 600), 5),
+        pytest.param("iam_page", (1, 1, 750, 750), 20, marks=pytest.mark.slow),
+    ],
 )
 def test_the_authors_checkpoint_gives_the_reference_scores(name, shape, every, tmp_path):
     reference, path = numbers("htr"), tmp_path / "authors.pth"

@@ -17,6 +17,7 @@ from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, ru
 from .conftest import train_here
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_exactly_with_cutmix(quarters, tmp_path):
     flags = ["relabel/train.py", "--data", quarters / "train", "--label-maps", quarters / "maps"]
     flags += ["--val-fraction", 0.25, "--batch-size", 12, "--epochs", 4, "--log-every", 1]

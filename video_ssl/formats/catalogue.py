@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from common.errors import name_some, require
-from common.files import walk_files
+from common.formats.folders import is_folder, walk_files
 from common.formats.strings import PackedStrings
 from common.formats.videos import VIDEO_SUFFIXES
 from common.logs import log
@@ -114,7 +114,7 @@ class Catalogue:
     def with_flow(self, alternative: str, expected: FlowSettings | None = None) -> Self:
         """Find each video's stored flow. `alternative` says how to do without it."""
         folder, settings = find_flow(self.root)
-        stored = walk_files(folder, VIDEO_SUFFIXES) if folder and folder.is_dir() else ()
+        stored = walk_files(folder, VIDEO_SUFFIXES) if folder and is_folder(folder) else ()
         by_stem = {name.rpartition(".")[0]: f"{folder}/{name}" for name in stored}
         missing = [name for name in self.names if name.rpartition(".")[0] not in by_stem]
         require(

@@ -11,6 +11,8 @@ import numpy as np
 
 from common.errors import UserError
 from common.files import refuse_newer_format
+from common.formats.folders import exists, find_beside, is_folder
+from common.formats.names import archive_stem, is_archive
 from common.formats.prepared import FORMAT_VERSION
 from common.formats.text import read_text
 from common.formats.videos import SEEKABLE_H264, Video, write_video
@@ -66,13 +68,14 @@ def find_flow(videos: Path) -> tuple[Path | None, FlowSettings | None]:
     """The folder parallel to `videos`, under some `NAME_flow/`, and its record if it has one."""
     for start in (videos.absolute(), videos.resolve()):
         for folder in (start, *start.parents)[:-1]:
-            if (parallel := folder.with_name(f"{folder.name}_flow")).is_dir():
+            name = archive_stem(folder.name) if is_archive(folder.name) else folder.name
+            if (parallel := find_beside(folder, f"{name}_flow")) and is_folder(parallel):
                 return parallel / start.relative_to(folder), _read_record(parallel)
     return None, None
 
 
 def _read_record(folder: Path) -> FlowSettings | None:
-    if not (path := folder / "prepared.json").exists():
+    if not exists(path := folder / "prepared.json"):
         return None
     try:
         record = json.loads(read_text(path))

@@ -6,7 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.errors import UserError, name_some, require
-from common.files import require_folder, walk_files
+from common.formats.folders import (
+    exists,
+    find_beside,
+    is_file,
+    is_folder,
+    require_folder,
+    subfolders,
+    walk_files,
+)
+from common.formats.sidecars import read_sidecars
 from common.formats.splits import SPLIT_NAMES, split_folders, warn_if_named_unseen
 from common.formats.videos import VIDEO_SUFFIXES
 from common.logs import log, warn_once
@@ -21,11 +30,22 @@ TRAINING, VALIDATION, TESTING = ("train",), ("val", "test"), ("test", "val")
 def find_videos(data: Path) -> tuple[Path, list[str]]:
     """The folder of the videos, which in a prepared folder is `videos/`, and their paths in it."""
     require_folder(data)
-    is_prepared = (data / "videos_flow").is_dir() or (data / "videos/prepared.json").exists()
-    root = data / "videos" if is_prepared and (data / "videos").is_dir() else data
+    is_prepared = is_folder(data / "videos_flow") or exists(data / "videos/prepared.json")
+    root = data / "videos" if is_prepared and is_folder(data / "videos") else data
     names = list(walk_files(root, VIDEO_SUFFIXES))
     require(names, f"{root} holds no {', '.join(VIDEO_SUFFIXES[:4])} or similar. Check the path.")
     return root, names
+
+
+def sidecar_labels(root: Path) -> dict[str, str]:
+    """The classes of videos that have them in files beside them, as in WebDataset."""
+    labels: dict[str, str] = {}
+    for part in [f"{name}/" for name in split_folders(subfolders(root))] or [""]:
+        # Videos need no labels, and a .txt or .json beside one is most often a caption.
+        if beside := read_sidecars(root / part, VIDEO_SUFFIXES, required=False):
+            paths, numbers, classes = beside
+            labels |= {part + path: classes[n] for path, n in zip(paths, numbers, strict=True)}
+    return labels
 
 
 @dataclass(frozen=True)
@@ -37,7 +57,7 @@ class Selection:
 
     def open(self, data: Path, split: str | None, usual: tuple[str, ...]) -> Catalogue:
         """The part `split` of a folder or list; by default the first of `usual` that it has."""
-        if data.is_file():
+        if is_file(data):
             require(
                 data.suffix.lower() not in VIDEO_SUFFIXES,
                 f"{data} is one video. Give a folder of videos, or a list of them.",
@@ -54,7 +74,11 @@ class Selection:
             if not (rows := self._official_rows(data)):
                 if self.fold != 1:
                     warn_once(f"--fold is ignored for {data}, which has no split files.")
-                chosen = _part(_rows_of_folders(names), split, usual, data)
+                labels = sidecar_labels(root)
+                rows = [
+                    r._replace(label=labels.get(r.name, r.label)) for r in _rows_of_folders(names)
+                ]
+                chosen = _part(rows, split, usual, data)
                 _warn_of_loose_videos(chosen, root)
                 if usual == TRAINING and not split:
                     warn_if_named_unseen(root / os.path.commonpath([row.name for row in chosen]))
@@ -64,14 +88,14 @@ class Selection:
         return Catalogue.of(root, self._match(rows, root, names))
 
     def has_training_part(self, data: Path) -> bool:
-        if data.is_file():
+        if is_file(data):
             return False
         rows = self._official_rows(data) or _rows_of_folders(find_videos(data)[1])
         return any(row.split == "train" for row in rows)
 
     def _official_rows(self, data: Path) -> list[Listed]:
-        is_inside_prepared = (data / "prepared.json").exists() and (data / "../splits").is_dir()
-        folder = self.split_files or (data / "../splits" if is_inside_prepared else data)
+        prepared = exists(data / "prepared.json") and find_beside(data.resolve(), "splits")
+        folder = self.split_files or prepared or data
         require_folder(folder)
         files = find_split_files(folder, self.fold)
         require(

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from common.errors import UserError, require
-from common.files import find_entry, subfolders
+from common.formats.folders import find_entry, subfolders, top_files
 from common.formats.lists import labelled_rows
 from common.formats.splits import SPLIT_NAMES
 from common.formats.text import (
@@ -39,7 +39,7 @@ class Listed(NamedTuple):
 def find_split_files(folder: Path, fold: int | None) -> list[Path]:
     """The official files of one fold, or of all, in a folder and the folders just below it."""
     folders = [folder, *(folder / name for name in subfolders(folder))]
-    tables = (path for each in folders for path in sorted(each.glob("[!.]*.[tTcC][xXsS][tTvV]")))
+    tables = (each / name for each in folders for name in top_files(each, (".txt", ".csv")))
     found, folds = [], set()
     for path in tables:
         if match := _UCF.fullmatch(path.name) or _HMDB.fullmatch(path.name):

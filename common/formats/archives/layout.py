@@ -1,0 +1,151 @@
+"""How archives make one folder: which of them count, and whether each is a class or a shard."""
+
+import os
+from collections.abc import Collection, Iterable, Mapping
+
+from ...errors import name_some, require
+from ..names import SAMPLE_SUFFIXES, SIDECAR_SUFFIXES, archive_stem, is_archive, split_named_in
+from .listing import PACK_RECORD, list_archive
+from .reading import Span
+
+Files = dict[str, Span]
+_MOST_NESTING = 3
+
+
+def are_the_data(archives: Iterable[str], unpacked: Iterable[str]) -> bool:
+    """Whether a folder's archives are read. `unpacked` names its samples and their folders."""
+    return set(unpacked) < set(map(archive_stem, archives))
+
+
+def ignored_archives(folder: str, archives: Iterable[str], unpacked: Collection[str]) -> list[str]:
+    """A warning, unless each of them lies beside its own unpacked folder."""
+    if not (ignored := [name for name in archives if archive_stem(name) not in unpacked]):
+        return []
+    return [
+        f"{name_some(ignored, 3)} in {folder or 'an archive'} is ignored, since unpacked data lies "
+        f"beside it ({min(unpacked)}). To use both, unpack everything or pack everything."
+    ]
+
+
+class Unfolding:
+    """Lists archives, and the archives within them. `notes` are warnings for whoever reads them."""
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+        self.wrapper = ""
+        """The folders around everything, which `tar -cf` puts there and nobody means."""
+
+    def one(self, name: str, archive: Span) -> Files:
+        files = self._contents(name, archive, 0)
+        if files.pop(PACK_RECORD, None) is None:
+            self.wrapper = _shared_folder(files)
+        return files
+
+    def several(self, folder: str, archives: Mapping[str, Span]) -> Files:
+        files = self._joined(folder, archives, 0)
+        if files.pop(PACK_RECORD, None) is None:
+            shared = _shared_folder(files)
+            is_class = any("/" not in path[len(shared) :] for path in files)
+            self.wrapper = shared[: shared.rfind("/", 0, -1) + 1] if is_class else shared
+        return files
+
+    def _contents(self, name: str, archive: Span, depth: int) -> Files:
+        require(depth <= _MOST_NESTING, f"{name} lies too deep in archives. Unpack the outer one.")
+        files, inner = list_archive(name, archive), dict[str, Files]()
+        for path in sorted(filter(is_archive, files)):
+            folder = path[: path.rfind("/") + 1]
+            inner.setdefault(folder, {})[path[len(folder) :]] = files.pop(path)
+        beside = _unpacked_in(inner, files) if inner else {}
+        for folder, archives in inner.items():
+            if not are_the_data(archives, unpacked := beside[folder]):
+                self.notes += ignored_archives(folder, archives, unpacked)
+                continue
+            joined = self._joined(f"{name}/{folder}".rstrip("/"), archives, depth + 1)
+            joined.pop(PACK_RECORD, None)
+            tops = {path.partition("/")[0] for path in joined}
+            # A class's unpacked folder stands for it. A shard's would be taken for a class.
+            shards = tuple(f"{folder}{top}/" for top in unpacked - tops)
+            files = (
+                {p: s for p, s in files.items() if not p.startswith(shards)} if shards else files
+            )
+            for path, span in joined.items():
+                if path.partition("/")[0] not in unpacked:
+                    files.setdefault(folder + path, span)
+        return files
+
+    def _joined(self, folder: str, archives: Mapping[str, Span], depth: int) -> Files:
+        # Of a.tar and a.zip, only the tar.
+        names = {archive_stem(name): name for name in sorted(archives, reverse=True)}.values()
+        parts = {n: self._contents(f"{folder}/{n}", archives[n], depth) for n in sorted(names)}
+        splits = {name: split for name in parts if (split := split_named_in(name))}
+        if len(set(splits.values())) < 2:
+            return self._merged(folder, parts)
+        if len(splits) < len(parts):  # the classes bullet_train and test_tube are no splits
+            require(
+                all(_is_class(parts[name]) or _shared_folder(parts[name]) for name in splits),
+                f"{folder} holds archives of several splits ({name_some(list(splits), 3)}), and "
+                f"{min(parts.keys() - splits.keys())}. Give each split a folder of its own.",
+            )
+            return self._merged(folder, parts)
+        files: Files = {}
+        for split in sorted(set(splits.values())):
+            theirs = {name: parts[name] for name in parts if splits[name] == split}
+            merged = self._merged(folder, theirs) if len(theirs) > 1 else theirs.popitem()[1]
+            wrapper = _shared_folder(merged)
+            # DFDC's train_part_0/ and a tar of train/ alike: a folder that is named for the split.
+            cut = len(wrapper) if split_named_in(wrapper) == split else 0
+            files |= {f"{split}/{p[cut:]}": s for p, s in merged.items() if p != PACK_RECORD}
+        return files
+
+    def _merged(self, folder: str, parts: Mapping[str, Files]) -> Files:
+        keyed = [path for files in parts.values() if _has_sidecars(files) for path in files]
+        samples = [path for path in keyed if path.lower().endswith(SAMPLE_SUFFIXES)]
+        keys_repeat = len(set(samples)) < len(samples)  # each shard may count from 0
+        merged: Files = {}
+        for name, files in parts.items():
+            prefix = f"{archive_stem(name)}/" if _is_class(files) else ""
+            if keys_repeat and PACK_RECORD not in files and _has_sidecars(files):
+                prefix = f"{archive_stem(name)}-"
+            files = {prefix + path: span for path, span in files.items()} if prefix else files
+            twice = sorted(path for path in files if path in merged and path != PACK_RECORD)
+            for path in twice:
+                require(
+                    not path.lower().endswith(SAMPLE_SUFFIXES),
+                    f"In {folder}, {path} is in {name} and in another archive. Remove the copy, "
+                    "or give one archive.",
+                )
+            if twice and not self.notes:
+                self.notes += [f"Several archives hold {twice[0]}. Only the last one's is read."]
+            merged.update(files)
+        return merged
+
+
+def _bare_sample(files: Files) -> str | None:
+    return min(
+        (p for p in files if "/" not in p and p.lower().endswith(SAMPLE_SUFFIXES)), default=None
+    )
+
+
+def _has_sidecars(files: Files) -> bool:
+    key = (_bare_sample(files) or "").rpartition(".")[0]
+    return bool(key) and any(key + suffix in files for suffix in SIDECAR_SUFFIXES)
+
+
+def _is_class(files: Files) -> bool:
+    return PACK_RECORD not in files and bool(_bare_sample(files)) and not _has_sidecars(files)
+
+
+def _shared_folder(files: Files) -> str:
+    start = os.path.commonprefix([min(files), max(files)]) if files else ""  # noqa: RUF071
+    return start[: start.rfind("/") + 1]
+
+
+def _unpacked_in(folders: Iterable[str], files: Files) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {folder: set() for folder in folders}
+    for path in files:
+        folder = ""
+        for part in path.split("/") if path.lower().endswith(SAMPLE_SUFFIXES) else ():
+            if folder in found:
+                found[folder].add(part)
+            folder += f"{part}/"
+    return found

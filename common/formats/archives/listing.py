@@ -1,0 +1,147 @@
+"""What one archive holds, and where. One that cannot be read as its folder would be is refused."""
+
+import contextlib
+import re
+import shlex
+import struct
+import tarfile
+import unicodedata
+import zipfile
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from ...errors import UserError, require
+from ...progress import progress_bar
+from ..names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, is_litter
+from .reading import Span, refuse_too_large
+
+PACK_RECORD = ".pack.json"
+"""The first member of the archives that prepare.py writes."""
+
+_DECOMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"(\xb5/\xfd": "zstd"}
+_PROGRAM_OF = {"gz": "gzip", "tgz": "gzip", "bz2": "bzip2", "xz": "xz", "zst": "zstd"}
+_MOST_PADDING = 4 << 20
+_ZIP_HEADER = struct.Struct("<4s22xHH")  # the magic; the lengths of the name and of the extras
+_ENCRYPTED, _UTF8_NAME = 1, 1 << 11
+
+
+def list_archive(name: str, archive: Span) -> dict[str, Span]:
+    """Its files by their paths. Of two with one path, the later counts, as when unpacking."""
+    require(
+        not archive.is_deflated,
+        f"{name} is compressed inside a zip, so it cannot be read at random. Unzip the outer "
+        "archive, and give the folder.",
+    )
+    files = {}
+    with archive.open(name) as file:
+        start = file.read(262)
+        is_tar = start[257:] == b"ustar"
+        for magic, program in () if is_tar else _DECOMPRESSORS.items():
+            require(not start.startswith(magic), compressed_message(name, program))
+        file.seek(0)
+        is_zip = not is_tar and (start.startswith(b"PK") or name.lower().endswith(".zip"))
+        members = (_zip_members if is_zip else _tar_members)(name, archive, file)
+        for path, span in progress_bar(members, desc="Indexing", unit=" files", delay=2):
+            parts = [part for part in path.split("/") if part not in ("", ".")]
+            require(
+                ".." not in parts and not re.match("/|[A-Za-z]:/", path),
+                f"{name} holds {path!r}, a path that leads out of it. Pack the files again, from "
+                "the folder that holds them.",
+            )
+            if (path := "/".join(parts)) and (path == PACK_RECORD or not is_litter(path)):
+                if isinstance(span, str):
+                    raise UserError(f"In {name}, {path} {span}")
+                if span.is_deflated and path.lower().endswith(SAMPLE_SUFFIXES):
+                    refuse_too_large(f"{name}/{path}", span)
+                files[path] = span
+    return files
+
+
+def compressed_message(path: str, program: str | None = None) -> str:
+    problem = f"{path} is compressed as a whole, so it cannot be read at random."
+    if not (program := program or _PROGRAM_OF.get(path.lower().rpartition(".")[2])):
+        return f"{problem} Unpack it, and pack the folder again: tar -cf NAME.tar FOLDER"
+    is_named_so = path.lower().endswith(COMPRESSED_SUFFIXES)
+    target = archive_stem(path) + (".tar" if is_named_so else "_plain.tar")
+    return f"{problem} Convert it: {program} -dc < {shlex.quote(path)} > {shlex.quote(target)}"
+
+
+def _damaged(name: str) -> UserError:
+    return UserError(f"{name} is truncated, damaged or not an archive. Copy or download it again.")
+
+
+def _tar_members(name: str, archive: Span, file: BinaryIO) -> Iterator[tuple[str, Span | str]]:
+    """Each file with its place, or with what is wrong with it."""
+    try:
+        tar = tarfile.TarFile(fileobj=file, encoding="utf-8")
+        while member := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]  # a million would take a gigabyte
+            if member.size < 0 or member.offset_data + member.size > archive.size:
+                raise _damaged(name)
+            if member.isfile() and not member.issparse():
+                offset = archive.offset + member.offset_data
+                yield member.name, Span(archive.file, offset, member.size, member.size)
+            elif member.issym() or member.islnk():
+                fix = "Pack the files themselves, with `tar --dereference --hard-dereference`."
+                yield member.name, f"is a link. {fix}"
+            elif not member.isdir():
+                yield member.name, "is a sparse or special file. Pack plain files, without -S."
+    except (tarfile.TarError, ValueError, OverflowError, RecursionError):
+        raise _damaged(name) from None
+    # tarfile takes a cut or damaged header for the end. A whole tar ends in a few blocks of zeros.
+    file.seek(tar.offset)
+    rest = file.read(_MOST_PADDING)
+    if not rest.startswith(bytes(tarfile.BLOCKSIZE)):
+        raise _damaged(name)
+    require(
+        not rest.strip(b"\0") and len(rest) < _MOST_PADDING,
+        f"{name} goes on after its end mark, so files would be missed. If it is damaged, copy it "
+        "again. If tars were joined with cat, give a folder that holds them instead.",
+    )
+
+
+def _zip_members(name: str, archive: Span, file: BinaryIO) -> Iterator[tuple[str, Span | str]]:
+    try:
+        members = zipfile.ZipFile(file).infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
+        raise _damaged(name) from None
+    # After a damaged length, zipfile drops the rest of the table without a word.
+    end = archive.read_part(name, max(0, archive.size - (1 << 17)), 1 << 17).rpartition(b"PK\5\6")[
+        2
+    ]
+    if int.from_bytes(end[6:8], "little") not in (0xFFFF, len(members) & 0xFFFF):
+        raise _damaged(name)
+    for member in members:
+        raw_name = member.orig_filename.encode(
+            "utf-8" if member.flag_bits & _UTF8_NAME else "cp437"
+        )
+        header = archive.read_part(
+            name, max(0, member.header_offset), _ZIP_HEADER.size + len(raw_name)
+        )
+        magic, *lengths = _ZIP_HEADER.unpack_from(header.ljust(_ZIP_HEADER.size))
+        start = member.header_offset + _ZIP_HEADER.size + sum(lengths)
+        is_inside = 0 <= start <= archive.size - member.compress_size
+        names = {each.replace(b"\\", b"/") for each in (raw_name, header[_ZIP_HEADER.size :])}
+        if magic != b"PK\3\4" or len(names) > 1 or not is_inside:
+            raise _damaged(name)
+        if (path := _zip_name(member)).endswith("/"):
+            continue
+        is_deflated = member.compress_type == zipfile.ZIP_DEFLATED
+        if member.flag_bits & _ENCRYPTED:
+            yield path, "is encrypted. Unzip it with its password, and pack it again without one."
+        elif member.external_attr >> 28 == 0o12:
+            yield path, "is a link. Pack the files themselves, without zip's -y."
+        elif not is_deflated and member.compress_type != zipfile.ZIP_STORED:
+            yield path, "is compressed by an unusual method. Unzip it, and pack it with tar."
+        else:
+            sizes = member.compress_size, min(member.file_size, 2**62)
+            yield path, Span(archive.file, archive.offset + start, *sizes, member.CRC, is_deflated)
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 without saying so, and accents apart. Windows may write backslashes."""
+    name = member.filename
+    if not member.flag_bits & _UTF8_NAME:
+        with contextlib.suppress(UnicodeError):
+            name = name.encode("cp437").decode()
+    return unicodedata.normalize("NFC", name).replace("\\", "/")

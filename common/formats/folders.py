@@ -1,0 +1,249 @@
+"""Finding and reading a data set's files, past the litter, on disk or inside archives.
+
+To these functions a tar or a zip is a folder, so `data.zip/train/1.jpg` is a file's path. Use them
+in place of `Path.exists`, `is_dir`, `is_file`, `open` and `read_bytes` for a user's data.
+"""
+
+import errno
+import functools
+import heapq
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from ..errors import name_some, require
+from ..logs import warn_once
+from .archives.index import walking_order
+from .archives.layout import ignored_archives
+from .archives.listing import compressed_message
+from .archives.mounts import (
+    Found,
+    find_member,
+    known_member,
+    mount_at,
+    refuse_compressed,
+    unpacked_in,
+)
+from .archives.reading import Span
+from .names import COMPRESSED_SUFFIXES, archive_stem, is_archive
+
+# Beside the files that we read, these would be taken by a user for part of the data.
+_UNREAD = {
+    ".jpg": (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".pdf"),
+    ".mp4": (".ts", ".m2ts", ".vob", ".mxf", ".dv", ".gif"),
+}
+_LARGE_FOLDER = 100
+
+
+# One file
+
+
+def exists(path: Path) -> bool:
+    return path.exists() or find_member(path) is not None
+
+
+def is_file(path: Path) -> bool:
+    if path.is_file():
+        refuse_compressed(path)
+        return not is_archive(path.name)
+    return bool(not path.is_dir() and (found := find_member(path)) and found.span)
+
+
+def is_folder(path: Path) -> bool:
+    if path.is_file():
+        refuse_compressed(path)
+        return is_archive(path.name)
+    return path.is_dir() or bool((found := find_member(path)) and not found.span)
+
+
+def span_of(path: Path | str) -> Span:
+    """Where a file's bytes lie, for its size and for reading parts of it."""
+    found = known_member(path) or (None if os.path.isfile(path) else find_member(path))  # noqa: PTH113
+    if found and found.span:
+        return found.span
+    if not os.path.isfile(path):  # noqa: PTH113
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+    return Span.whole(os.path.abspath(path))  # noqa: PTH100
+
+
+def open_file(path: Path | str) -> BinaryIO:
+    if not ((found := known_member(path)) and found.span):
+        try:
+            return open(path, "rb")  # noqa: PTH123
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+    return span_of(path).open(path)
+
+
+def read_bytes(path: Path | str) -> bytes:
+    with open_file(path) as file:
+        return file.read()
+
+
+# Folders
+
+
+def require_folder(path: Path) -> None:
+    require(exists(path), f"No file or folder {path}. Check the path.")
+    convert = f"{path} holds Parquet tables. Convert them with prepare.py, and give its --out."
+    require(path.suffix.lower() != ".parquet" or is_folder(path), convert)
+    require(is_folder(path), f"{path} is a file. Give a folder, or a .tar or .zip of one.")
+    if mount_at(path, recheck=True) or not path.is_dir():
+        return
+    with os.scandir(path) as entries:
+        names = (e.name for e in entries if e.name[0] != "." and not e.name.endswith(".md"))
+        packed = []
+        for name in names:
+            if not name.lower().endswith((".parquet", *COMPRESSED_SUFFIXES)):
+                return
+            packed.append(name)
+    for name in sorted(packed):
+        refuse_compressed(path / name)
+    require(not packed, convert)
+
+
+def subfolders(root: Path) -> list[str]:
+    """The names of the folders in `root`, sorted."""
+    return [name for name, is_dir in _names(root) if is_dir]
+
+
+def top_files(root: Path, suffixes: tuple[str, ...]) -> list[str]:
+    """The names of the files in `root` itself that end in a suffix, in any case, sorted."""
+    return [name for name, is_dir in _names(root) if name.lower().endswith(suffixes) and not is_dir]
+
+
+def find_entry(folder: Path, name: str) -> Path | None:
+    """The file or folder `name` in `folder`, in any letter case."""
+    if exists(folder / name):
+        return folder / name
+    if not is_folder(folder):
+        return None
+    # Listing a large folder for each of many missing names would take quadratic time.
+    found = find_member(folder)
+    version = found and found.contents.key, folder.exists() and folder.stat().st_mtime_ns
+    names = _lower_case_names(folder.absolute(), version)
+    names = names if len(names) > _LARGE_FOLDER else _lower_case_names.__wrapped__(folder, version)
+    return folder / names[name.lower()] if name.lower() in names else None
+
+
+def find_beside(path: Path, name: str) -> Path | None:
+    """The file, folder or archive `name` beside a path.
+
+    Beside what lies on disk it looks into no archive, which would index all that are there.
+    """
+    is_there = Path.exists if path.exists() else exists
+    places = (path.absolute().parent / f"{name}{ending}" for ending in ("", ".tar", ".zip"))
+    return next(filter(is_there, places), None)
+
+
+@functools.lru_cache(maxsize=16)
+def _lower_case_names(folder: Path, version: object) -> dict[str, str]:
+    return {name.lower(): name for name, _ in reversed(_names(folder))}
+
+
+def walk_files(
+    root: Path, suffixes: tuple[str, ...], links: list[Path] | None = None
+) -> Iterator[str]:
+    """The relative paths of the files at any depth that end in a suffix, in any case, sorted.
+
+    The links to folders that it follows are added to `links`.
+    """
+    unread_suffixes = tuple(s for usual in _UNREAD if usual in suffixes for s in _UNREAD[usual])
+    unread = []
+
+    def wanted(paths: Iterable[str], prefix: str) -> Iterator[str]:
+        for path in paths:
+            if path.lower().endswith(suffixes):
+                yield prefix + path
+            elif path.lower().endswith(unread_suffixes):
+                unread.append(prefix + path)
+
+    def on_disk(entries: list[os.DirEntry[str]], prefix: str) -> Iterator[str]:
+        for entry in entries:
+            if entry.is_dir():
+                if links is not None and entry.is_symlink():
+                    links.append(Path(entry.path))
+                yield from walk(entry.path, f"{prefix}{entry.name}/")
+            elif entry.name.lower().endswith(suffixes):
+                yield prefix + entry.name
+            elif entry.name.lower().endswith(unread_suffixes):
+                unread.append(prefix + entry.name)
+
+    def walk(folder: str, prefix: str) -> Iterator[str]:
+        entries, packed = _open_folder(folder)
+        if not packed:
+            return on_disk(entries, prefix)
+        members = packed.contents.walk(packed.name)
+        if not (hiding := {entry.name for entry in entries}):
+            return wanted(members, prefix)
+        members = (path for path in members if path.partition("/")[0] not in hiding)
+        return heapq.merge(on_disk(entries, prefix), wanted(members, prefix), key=walking_order)
+
+    yield from walk(str(root), "")
+    if unread:
+        warn_once(
+            f"{len(unread):,} file(s) in {root} are ignored, since that format is not read: "
+            f"{name_some(unread, 3)}. To use them, convert them to {suffixes[0]}."
+        )
+
+
+def expand_paths(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[Path]:
+    """The files that were named, and those found in the folders that were named."""
+    files = []
+    for path in paths:
+        require(exists(path), f"No file or folder {path}. Check the path.")
+        found = [path / name for name in walk_files(path, suffixes)] if is_folder(path) else [path]
+        require(found, f"{path} holds no {', '.join(suffixes)} files. Check the path.")
+        files += found
+    return files
+
+
+def _names(folder: Path) -> list[tuple[str, bool]]:
+    entries, packed = _open_folder(str(folder))
+    names = dict(packed.contents.entries(packed.name)) if packed else {}
+    return sorted((names | {entry.name: entry.is_dir() for entry in entries}).items())
+
+
+def _open_folder(folder: str) -> tuple[list[os.DirEntry[str]], Found | None]:
+    """What it holds on disk, sorted, and where archives hold the rest."""
+    if known_member(folder) or not os.path.isdir(folder):  # noqa: PTH112
+        found = find_member(folder)
+        if found and not found.span and not (os.path.isdir(folder) and mount_at(folder)):  # noqa: PTH112
+            return [], found
+    with os.scandir(folder) as listing:
+        entries = [e for e in listing if not e.name.startswith(".") and e.name != "__MACOSX"]
+    entries = [entry for entry in entries if not entry.is_symlink() or _leads_on(entry.path)]
+    entries.sort(key=lambda entry: entry.name)
+    endings = (".tar", ".zip", *COMPRESSED_SUFFIXES)
+    if not (
+        packed := [e.name for e in entries if e.name.lower().endswith(endings) and e.is_file()]
+    ):
+        return entries, None
+
+    archives, names = list(filter(is_archive, packed)), [entry.name for entry in entries]
+    present = {*names, *map(archive_stem, archives)}
+    for name in packed:
+        if name.lower().endswith(COMPRESSED_SUFFIXES) and archive_stem(name) not in present:
+            warn_once(f"This is ignored: {compressed_message(f'{folder}/{name}')}")
+            break
+    if mount := mount_at(folder):
+        return [entry for entry in entries if entry.name in mount.on_disk], find_member(folder)
+    if archives and (unpacked := unpacked_in(folder, names)):
+        for warning in ignored_archives(folder, archives, unpacked):
+            warn_once(warning)
+    return entries, None
+
+
+def _leads_on(link: str) -> bool:
+    """False for a link back to a folder above it, through which all would be found again."""
+    if not os.path.isdir(link):  # noqa: PTH112
+        # A broken link to a file stays, and its reader names it.
+        if os.path.exists(link) or Path(link).suffix:  # noqa: PTH110
+            return True
+        warn_once(f"The link {link} leads nowhere, and is ignored.")
+        return False
+    target, above = Path(link).resolve(), Path(os.path.abspath(link)).parents  # noqa: PTH100
+    if leads_back := any(folder.resolve().is_relative_to(target) for folder in above):
+        warn_once(f"The link {link} leads back to a folder above it, and is ignored.")
+    return not leads_back

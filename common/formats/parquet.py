@@ -1,0 +1,90 @@
+"""Parquet tables as the model hub ships image data sets: an image in each row, with a label."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import UserError, name_some, require
+from .folders import is_file, is_folder, open_file, walk_files
+from .names import SAMPLE_SUFFIXES
+
+IMAGE_COLUMN = ("image", "img", "jpg", "png")
+TEXT_COLUMN = ("text", "transcription", "transcript", "label", "txt")
+_ROWS_AT_ONCE = 64
+
+
+class Row(NamedTuple):
+    number: int
+    image: bytes | None
+    value: str | None
+    """Its class, by name if the table has names, or its text. None if it has none."""
+
+
+def find_tables(data: Path) -> list[Path]:
+    """Empty unless `data` is a table, or a folder with tables and no other samples."""
+    if not is_folder(data):
+        return [data] * (data.suffix.lower() == ".parquet" and is_file(data))
+    tables = []
+    for name in walk_files(data, (".parquet", *SAMPLE_SUFFIXES)):
+        if not name.lower().endswith(".parquet"):
+            return []
+        tables.append(data / name)
+    return tables
+
+
+def read_table(path: Path, value_column: tuple[str, ...]) -> Iterator[Row]:
+    """`value_column` gives the names that the label's or the text's column goes by."""
+    with _opened(path) as table:
+        columns = [_column(path, table, names) for names in (IMAGE_COLUMN, value_column)]
+        class_names, number = _class_names(table, columns[1]), 0
+        for batch in table.iter_batches(_ROWS_AT_ONCE, columns=columns, use_threads=False):
+            for image, value in zip(*(batch[name].to_pylist() for name in columns), strict=True):
+                image = image.get("bytes") if isinstance(image, dict) else image
+                require(
+                    not isinstance(value, list | dict | bytes),
+                    f"{path}: the column {columns[1]} holds more than one label or text in a row.",
+                )
+                if class_names and isinstance(value, int):
+                    value = class_names[value] if 0 <= value < len(class_names) else None
+                image = image if isinstance(image, bytes) else None
+                yield Row(number, image, None if value is None else str(value))
+                number += 1
+
+
+def check_table(path: Path, value_column: tuple[str, ...]) -> None:
+    with _opened(path) as table:
+        for names in (IMAGE_COLUMN, value_column):
+            _column(path, table, names)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise UserError(f"Reading {path} needs pyarrow. Run: pip install pyarrow") from None
+    with open_file(path) as file:
+        try:
+            yield pyarrow.parquet.ParquetFile(file)
+        except (pyarrow.ArrowException, OSError):
+            raise UserError(f"{path} is truncated or not Parquet. Download it again.") from None
+
+
+def _column(path: Path, table: Any, names: tuple[str, ...]) -> str:
+    present = {name.lower().replace("_", ""): name for name in table.schema_arrow.names}
+    if not (found := [present[name] for name in names if name in present]):
+        raise UserError(
+            f"{path} has no column called {' or '.join(names[:3])}, only "
+            f"{name_some(list(present.values()), 10)}. Rename the one that is meant."
+        )
+    return found[0]
+
+
+def _class_names(table: Any, column: str) -> list[str]:
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        features = json.loads(table.schema_arrow.metadata[b"huggingface"])["info"]["features"]
+        return list(features[column]["names"])
+    return []
