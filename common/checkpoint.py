@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +27,16 @@ FORMAT_VERSION = 1
 
 class DamagedFile(UserError):
     """A file of weights was cut short or overwritten."""
+
+
+class _Ignored:
+    """Stands for a trainer's own objects beside the weights. It runs none of their code."""
+
+
+_IGNORED: list[Any] = [
+    (_Ignored, "argparse.Namespace"),
+    (_Ignored, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"),
+]
 
 
 def save_checkpoint(path: Path, state: Mapping[str, Any], previous: Path | None = None) -> None:
@@ -66,7 +77,7 @@ def read_torch_file(path: Path) -> Any:
 
 def _load_torch(source: Path | io.BytesIO, path: Path, mmap: bool = False) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_IGNORED):
             return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
     except Exception as error:  # a damaged pickle raises nearly anything
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
@@ -154,7 +165,7 @@ class WeightsFile:
     def state(self, *foreign_keys: str) -> dict[str, Tensor]:
         """The network's weights. `foreign_keys` are those of `bare_state`."""
         if self.is_ours:
-            return self.contents["model"]
+            return validated_weights(self.contents)
         return bare_state(self.contents, self.path, *foreign_keys)
 
     def options(self, config: type[AnyConfig], recipe: Path | str | None) -> AnyConfig | None:
@@ -168,6 +179,19 @@ class WeightsFile:
     def get(self, name: str, default: Any = None) -> Any:
         """What our training stored beside the weights."""
         return self.contents.get(name, default) if self.is_ours else default
+
+
+def validated_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The network's weights as training validated them: their average, if it kept one."""
+    model, name = checkpoint["model"], checkpoint.get("run", {}).get("validated", "average")
+    other = checkpoint[name] if isinstance(checkpoint.get(name), Mapping) else {}
+    for prefix in ("", "module."):  # torch's AveragedModel and timm's ModelEma wrap their copy
+        found = {key: other[prefix + key] for key in model if prefix + key in other}
+        if len(found) == len(model) and all(
+            np.shape(found[k]) == np.shape(model[k]) for k in model
+        ):
+            return found
+    return model
 
 
 def open_weights(path: Path | str, task: str) -> WeightsFile:

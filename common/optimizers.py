@@ -1,9 +1,10 @@
-"""SGD in one fused kernel, and keeping an optimizer's state fit for such kernels."""
+"""Fused optimizers, and what they decay, clip or leave frozen."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 
@@ -25,6 +26,60 @@ class FusedSGD(torch.optim.SGD):
         if state.get("momentum_buffer") is None:
             state["momentum_buffer"] = torch.zeros_like(parameter)
         return state["momentum_buffer"]
+
+
+def fused_optimizer(
+    name: str,
+    groups: Iterable[Any],
+    weight_decay: float,
+    momentum: float = 0.9,
+    betas: tuple[float, float] = (0.9, 0.999),
+    nesterov: bool = False,
+) -> Optimizer:
+    """sgd, adam or adamw. The schedule sets the rate."""
+    if name == "sgd":
+        return FusedSGD(groups, momentum=momentum, weight_decay=weight_decay, nesterov=nesterov)
+    kind = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[name]
+    return kind(groups, betas=betas, weight_decay=weight_decay, fused=True)
+
+
+def decay_groups(
+    network: nn.Module, decay_norm_bias: bool, only_trained: bool = False, **settings: Any
+) -> list[dict[str, Any]]:
+    """An optimizer's groups of parameters: those that decay, and any that do not."""
+    exempt = set() if decay_norm_bias else norms_and_biases(network)
+    parameters = [p for p in network.parameters() if p.requires_grad or not only_trained]
+    groups = [
+        {"params": [p for p in parameters if p not in exempt], **settings},
+        {"params": [p for p in parameters if p in exempt], **settings, "weight_decay": 0.0},
+    ]
+    return [group for group in groups if group["params"]]
+
+
+def norms_and_biases(network: nn.Module) -> set[Tensor]:
+    """Vectors of any kind, and what a timm network lists, such as its position embedding."""
+    found: set[Tensor] = set()
+    for module in network.modules():
+        if callable(listed := getattr(module, "no_weight_decay", None)):
+            names = listed()
+            found.update(p for name, p in module.named_parameters() if name in names)
+        for name, parameter in module.named_parameters(recurse=False):
+            is_kernel = name == "weight" and hasattr(module, "kernel_size")
+            if not is_kernel and parameter.squeeze().ndim <= 1:
+                found.add(parameter)
+    return found
+
+
+def leave_unclipped(parameter: Tensor) -> None:
+    """`run.update` leaves it out of the clipped norm, as it does any sharded parameter."""
+    parameter.is_unclipped = True  # type: ignore[attr-defined]
+
+
+def freeze_layers(layers: Iterable[nn.Module]) -> None:
+    """Keep their weights and BN's statistics as they are. Dropout and drop path go on."""
+    for layer in nn.ModuleList(layers).requires_grad_(False).modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
+            layer.eval()
 
 
 def match_layouts(optimizer: Optimizer) -> None:

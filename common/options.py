@@ -183,6 +183,29 @@ class CommonConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class RecipeConfig(CommonConfig):
+    """Further options, for a train.py that applies them as ours do."""
+
+    clip_norm: float | None = None
+    """Scale the network's gradient down to this norm, if it is larger."""
+    decay_norm_bias: bool = True
+    """With --no-decay-norm-bias, norms, biases and position embeddings get no weight decay."""
+    ema: float | None = None
+    """Validate, predict and export with a moving average of the weights, of this decay."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.clip_norm is None or self.clip_norm > 0,
+            f"--clip-norm must be positive, such as 5, not {self.clip_norm}. None turns it off.",
+        )
+        require(
+            0 <= (self.ema or 0) < 1,
+            f"--ema lies from 0 to below 1, such as 0.999, not {self.ema}.",
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class InferenceOptions:
     """What every task's evaluate.py and predict.py take."""
 

@@ -208,6 +208,8 @@ class Run:
             not self._order.has_looped,
             "run.restore came after run.steps, too late for a resume. Move it before the loop.",
         )
+        if parts.get("average") is model:  # without --ema
+            del parts["average"]
         self._checkpointer.restore({"model": model, **parts})
 
     def attach(self, **constants: Any) -> None:
@@ -236,7 +238,12 @@ class Run:
 
     @contextlib.contextmanager
     def evaluating(self, model: nn.Module) -> Iterator[None]:
-        """Eval mode and no gradients, with rank 0's BN statistics: those that are saved."""
+        """Eval mode and no gradients, with rank 0's BN statistics: those that are saved.
+
+        If `model` is a copy of the network, such as an average, the other scripts then use it too.
+        """
+        if not self._checkpointer.note_validated(model):
+            self._order.validates_unsaved()
         self._advance("validating", is_timed=False)
         self._require_finite_losses()
         distributed.copy_from_main(model.buffers())

@@ -17,6 +17,7 @@ from common.config import task_folder
 from common.errors import UserError, require, suggest
 from common.logs import log
 from common.normalize import Normalize
+from common.optimizers import freeze_layers
 
 from .attention import AttentionMaps, pool, pool_groups, resize
 from .backbones import Backbone, build_backbone, timm_name
@@ -244,9 +245,9 @@ def freeze(model: Network, names: Iterable[str]) -> None:
             f"--freeze: this network has no {name}.{suggest(name, groups)} "
             f"Choose from {', '.join(groups)}.",
         )
-        for layer in nn.ModuleList(groups[name]).requires_grad_(False).modules():
-            if isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm | IndependenceLoss):
-                layer.eval()
+        freeze_layers(groups[name])
+        if name == "centres":  # they move by a rule of their own, in training mode
+            groups[name][0].eval()
     require(
         any(parameter.requires_grad for parameter in model.parameters()),
         "--freeze leaves nothing to train. Drop one of its groups.",

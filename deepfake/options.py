@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import CommonConfig, flag, has_list, require_at_least, unless
+from common.options import RecipeConfig, flag, has_list, require_at_least, unless
 
 BackboneName = Literal[
     "efficientnet_b0", "efficientnet_b1", "efficientnet_b2", "efficientnet_b3", "efficientnet_b4",
@@ -22,7 +22,7 @@ IMAGE_SIZES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(CommonConfig):
+class Config(RecipeConfig):
     """Train a deepfake detector. Flags override the recipe, whose values are shown here."""
 
     TASK = "deepfake"
@@ -35,7 +35,7 @@ class Config(CommonConfig):
             f"{level}_{name}": "min" for level in ("frame", "video") for name in ("eer", "log_loss")
         },
     }
-    FREE_ON_RESUME = CommonConfig.FREE_ON_RESUME | {"image_root", "split_files", "skip_unreadable"}
+    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {"image_root", "split_files", "skip_unreadable"}
 
     lr: float = 1e-4
     """The peak learning rate."""
@@ -115,10 +115,12 @@ class Config(CommonConfig):
     centre_margin: float = 0.8
     """The distance that the maps' centres keep from each other."""
 
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """For sgd, also set --lr."""
     betas: tuple[float, float] = (0.9, 0.999)
-    """AdamW's betas."""
+    """AdamW's betas. The first is SGD's momentum."""
     weight_decay: float = 1e-6
-    """AdamW's weight decay."""
+    """The weight decay."""
     schedule: Literal["step", "cosine"] = "step"
     """How the learning rate falls."""
     halve_every: int = 5

@@ -20,13 +20,14 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from common import schedules
+from common.averaging import start_average, update_average
 from common.inference import Inference
 from common.logs import log
+from common.optimizers import decay_groups, fused_optimizer
 from common.results import join_sets, name_sets
 from common.run import Run
 from common.script import run_script
@@ -63,14 +64,13 @@ def train(cfg: Config) -> None:
             init_network(model, cfg.backbone, cfg.pretrained, cfg.init)
         model = run.prepare(model, sync_bn=cfg.sync_bn)
         freeze(model, cfg.freeze)
-        optimizer = torch.optim.AdamW(
-            [parameter for parameter in model.parameters() if parameter.requires_grad],
-            betas=cfg.betas,
-            weight_decay=cfg.weight_decay,
-            fused=True,
+        average = start_average(model, cfg.ema)
+        groups = decay_groups(model, cfg.decay_norm_bias, only_trained=True)
+        optimizer = fused_optimizer(
+            cfg.optimizer, groups, cfg.weight_decay, cfg.betas[0], cfg.betas
         )
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
-        run.restore(model=model, optimizer=optimizer)
+        run.restore(model=model, average=average, optimizer=optimizer)
         run.attach(classes=classes, crops=videos.crops)
 
         normalize = build_normalize().to(run.device)
@@ -87,12 +87,13 @@ def train(cfg: Config) -> None:
                     loss, terms, logits = training_loss(normalize(pixels), labels)
                 run.backward(loss)
                 run.log(loss=loss, **terms, accuracy=(logits.argmax(1) == labels).float().mean())
-            run.update(optimizer)
+            run.update(optimizer, cfg.clip_norm)
+            update_average(average, model, step.index, cfg.ema)
             run.log(lr=schedule(step.index))
 
             if step.validates:
-                with run.evaluating(model):
-                    scored = {n: score(model, s, inference) for n, s in validation_sets.items()}
+                with run.evaluating(average):
+                    scored = {n: score(average, s, inference) for n, s in validation_sets.items()}
                 run.report(join_sets({name: one.summary() for name, one in scored.items()}))
 
 

@@ -2,11 +2,11 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
-from common.detection import Detection, Detector
+from common.detection import HUB_FILE, Detection, Detector
 from common.errors import UnreadableSample
 
 from .formats.faces import SIZE, Faces
@@ -75,6 +75,12 @@ class Photos(Faces):
     def __len__(self) -> int:
         return len(self.faces)
 
+    @property
+    def settings(self) -> str:
+        """What decides a photo's crop."""
+        detector = self._detector_options[0]
+        return ascii((self.when, self.min_score, detector.name if detector else HUB_FILE))
+
     def name(self, index: int) -> str:
         return self.faces.name(index)
 
@@ -82,17 +88,32 @@ class Photos(Faces):
         return self.faces.source(index)
 
     def __getitem__(self, index: int) -> np.ndarray:
+        return self.crops(index)[0]
+
+    def crops(self, index: int, every_face: bool = False) -> list[np.ndarray]:
+        """The main face's crop; or with `every_face`, one for each of its `detections`."""
         if self.when == "never":
-            return self.faces[index]
+            return [self.faces[index]]
         pixels = np.array(self.open(index))
         if self.when == "auto" and pixels.shape[:2] == (SIZE, SIZE):
-            return pixels
-        found = self.detections[index] = self._detector(pixels)
+            return [pixels]
+        found = self.detections[index] = self._detector(pixels, every_size=every_face)
         if not found:
             raise UnreadableSample(
                 f"{self.name(index)} shows no face. If it is already a crop, use --align never."
             )
-        return align(pixels, self._refine(pixels, found[0].landmarks), antialias=True)
+        points = (
+            self._refine(pixels, face.landmarks) for face in found[: None if every_face else 1]
+        )
+        return [align(pixels, landmarks, antialias=True) for landmarks in points]
+
+    def facts(self, index: int) -> list[dict[str, Any]]:
+        """For each face of a photo that was cropped: the file, and its box if it was detected."""
+        found = self.detections.get(index, [])
+        boxes = [
+            {"box": face.box.round(1).tolist(), "faces_in_photo": len(found)} for face in found
+        ]
+        return [{"file": self.name(index), **box} for box in boxes or [{}]]
 
     def _refine(self, pixels: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
         """YuNet underrates a face's tilt, so it looks again at the face turned upright."""

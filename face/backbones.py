@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,7 @@ from .formats.faces import SIZE
 from .prelu import PReLU
 
 IR_UNITS = {50: (3, 4, 14, 3), 101: (3, 13, 30, 3), 152: (3, 8, 36, 3)}
+ADAFACE_UNITS = {18: (2, 2, 2, 2), 50: IR_UNITS[50], 101: IR_UNITS[101]}
 RESNET_UNITS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 
 # Each stage: the first bottleneck's expansion, the stage's width, then the expansion and the
@@ -20,9 +22,11 @@ RESNET_UNITS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 MOBILE_STAGES = ((128, 64, 128, 4), (256, 128, 256, 6), (512, 128, 256, 2))
 
 
-def build_backbone(name: str, embedding_size: int = 512, pretrained: bool = False) -> nn.Module:
+def build_backbone(
+    name: str, embedding_size: int = 512, pretrained: bool = False, drop_path: float = 0.0
+) -> nn.Module:
     if name.startswith("timm/"):
-        return timm_backbone(name.removeprefix("timm/"), embedding_size, pretrained)
+        return timm_backbone(name.removeprefix("timm/"), embedding_size, pretrained, drop_path)
     family, _, depth = name.rpartition("_")
     if name == "tiny":
         network = improved_resnet((1, 1, 1, 1), embedding_size, (16, 32, 64, 128), stem_stride=2)
@@ -32,6 +36,8 @@ def build_backbone(name: str, embedding_size: int = 512, pretrained: bool = Fals
         network = resnet(RESNET_UNITS[int(depth)], embedding_size)
     elif family == "iresnet":
         network = iresnet(int(depth), embedding_size)
+    elif family == "adaface_ir":
+        network = improved_resnet(ADAFACE_UNITS[int(depth)], embedding_size, inner_norm=True)
     else:
         network = improved_resnet(IR_UNITS[int(depth)], embedding_size, excite=family == "ir_se")
     for module in network.modules():
@@ -47,23 +53,30 @@ def improved_resnet(
     *,
     excite: bool = False,
     stem_stride: int = 1,
+    inner_norm: bool = False,
 ) -> nn.Module:
-    """ArcFace's IR network, or IR-SE with `excite`."""
+    """ArcFace's IR network, IR-SE with `excite`, or AdaFace's with `inner_norm`."""
     body, width, side = [], widths[0], SIZE // stem_stride
     for stage_width, count in zip(widths, units, strict=True):
         for unit in range(count):
-            body.append(ImprovedUnit(width, stage_width, 1 if unit else 2, excite))
+            body.append(ImprovedUnit(width, stage_width, 1 if unit else 2, excite, inner_norm))
             width = stage_width
         side = (side + 1) // 2
-    return _named(
+    network = _named(
         stem=_conv_norm(3, widths[0], 3, stem_stride),
         body=nn.Sequential(*body),
         output=_flat_output(width, side, embedding_size, dropout=0.4, affine=False),
     )
+    linear: Any = network.get_submodule("output.linear")
+    nn.init.kaiming_normal_(linear.weight, mode="fan_out", nonlinearity="relu")
+    nn.init.zeros_(linear.bias)
+    return network
 
 
 class ImprovedUnit(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int, excite: bool) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, excite: bool, inner_norm: bool = False
+    ) -> None:
         super().__init__()
         self.stride = stride
         self.shortcut = None
@@ -72,6 +85,7 @@ class ImprovedUnit(nn.Module):
         self.branch = _named(
             norm1=nn.BatchNorm2d(inputs),
             conv1=nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+            **({"inner_norm": nn.BatchNorm2d(outputs)} if inner_norm else {}),
             prelu=PReLU(outputs),
             conv2=nn.Conv2d(outputs, outputs, 3, stride, padding=1, bias=False),
             norm2=nn.BatchNorm2d(outputs),
@@ -105,13 +119,16 @@ def resnet(units: Sequence[int], embedding_size: int) -> nn.Module:
     )
 
 
-def timm_backbone(name: str, embedding_size: int, pretrained: bool) -> nn.Module:
+def timm_backbone(
+    name: str, embedding_size: int, pretrained: bool, drop_path: float = 0.0
+) -> nn.Module:
     """Any timm network's pooled features, then a linear layer and BN."""
     import timm
 
     hint = suggest(name, timm.list_models()) if not timm.is_model(name) else None
     require(hint is None, f"--backbone: timm has no {name}.{hint} See timm.list_models().")
-    body = timm_model(name, pretrained, SIZE, num_classes=0)
+    options: dict[str, Any] = {"drop_path_rate": drop_path} if drop_path else {}
+    body = timm_model(name, pretrained, SIZE, num_classes=0, **options)
     try:
         with torch.no_grad():
             _, width = body.eval()(torch.zeros(2, 3, SIZE, SIZE)).shape

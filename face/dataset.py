@@ -1,4 +1,4 @@
-"""Training data: people's faces from folders, a list or RecordIO, and their augmentation."""
+"""Training data: people's faces from folders, a list or RecordIO."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,9 @@ from common.formats.lists import fingerprint, read_labelled_list, scan_class_fol
 from common.logs import log
 from common.seeds import held_out
 
-from .formats.faces import SIZE, FaceFiles, Faces, SomeFaces
+from . import augmentation
+from .formats.faces import FaceFiles, Faces, SomeFaces
+from .formats.pair_lists import lists_pairs
 from .formats.recordio import RecordFaces
 
 
@@ -66,14 +68,20 @@ def open_people(path: Path, image_root: Path | None = None) -> People:
         files = scan_class_folders(path, IMAGE_SUFFIXES)
     else:
         files = read_labelled_list(path, IMAGE_SUFFIXES, image_root)
+        require(
+            not lists_pairs(path, files),
+            f"{path} lists pairs, and not people. Give it to evaluate.py, or as --val-data.",
+        )
     return People(FaceFiles(files.root, files.paths), files.labels, files.classes)
 
 
 class TrainingFaces:
-    """Samples of uint8 pixels (112, 112, 3) and a label. The paper only flips them."""
+    """Samples of uint8 pixels (112, 112, 3) and a label."""
 
-    def __init__(self, people: People, shift: float = 0.0, lighting: float = 0.0) -> None:
-        self.people, self.shift, self.lighting = people, shift, lighting
+    def __init__(
+        self, people: People, shift: float = 0.0, lighting: float = 0.0, degrade: float = 0.0
+    ) -> None:
+        self.people, self.shift, self.lighting, self.degrade = people, shift, lighting, degrade
         self.fingerprint = fingerprint(people.labels)
 
     def __len__(self) -> int:
@@ -84,18 +92,11 @@ class TrainingFaces:
         if draw.rng.random() < 0.5:
             pixels = cv2.flip(pixels, 1)
         if self.shift:
-            pixels = _move(pixels, *draw.rng.uniform(-self.shift, self.shift, 4))
+            pixels = augmentation.move(pixels, *draw.rng.uniform(-self.shift, self.shift, 4))
         if self.lighting:
-            pixels = _relight(pixels, *draw.rng.uniform(-self.lighting, self.lighting, 2))
+            pixels = augmentation.relight(
+                pixels, *draw.rng.uniform(-self.lighting, self.lighting, 2)
+            )
+        if self.degrade:
+            pixels = augmentation.degrade(pixels, self.degrade, draw.rng)
         return pixels, int(self.people.labels[draw.sample])
-
-
-def _move(pixels: np.ndarray, right: float, down: float, zoom: float, angle: float) -> np.ndarray:
-    matrix = cv2.getRotationMatrix2D((SIZE / 2, SIZE / 2), np.degrees(angle), 1 + zoom)
-    matrix[:, 2] += np.array([right, down]) * SIZE
-    return cv2.warpAffine(pixels, matrix, (SIZE, SIZE), borderMode=cv2.BORDER_REPLICATE)
-
-
-def _relight(pixels: np.ndarray, contrast: float, brightness: float) -> np.ndarray:
-    levels = (np.arange(256) - 128) * (1 + contrast) + 128 * (1 + brightness)
-    return levels.round().clip(0, 255).astype(np.uint8).take(pixels)

@@ -1,4 +1,4 @@
-"""Score a face model on verification sets."""
+"""Score a face model on verification or identification."""
 
 import sys
 from dataclasses import dataclass
@@ -11,14 +11,14 @@ if __spec__ is None:  # started by path
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, parse_flags
-from common.errors import require
-from common.options import InferenceOptions
+from common.errors import name_some, require
+from common.options import InferenceOptions, unless
 from common.script import run_script
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(InferenceOptions):
-    """Score a face model on verification sets. Under torchrun the ranks share the work."""
+    """Score a face model on sets of pairs or people. Under torchrun the ranks share the work."""
 
     data: tuple[Path, ...]
     """.bin files, pairs.txt files or their folders, IJB folders, or people to draw pairs from."""
@@ -26,37 +26,88 @@ class Options(InferenceOptions):
     """The folder that holds the people's folders, if a list does not lie in it."""
     plots: Path | None = None
     """Draw the ROC curves and the worst pairs into this folder."""
+    all_pairs: bool = False
+    """Score every pair of each set of people, and each image as a query against all others."""
+    gallery: Path | None = None
+    """Identify the people in --data among these. Those that it lacks should be rejected."""
+
+    def unused(self) -> dict[str, str]:
+        return unless(not self.gallery, "pairs, which --gallery does not score", "plots")
 
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
+import os
+
 from common.distributed import is_main, process_group
 from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
-from common.results import publish
+from common.results import Metrics, name_sets, publish
+from common.roc import Roc
 
+from .dataset import People, open_people
 from .formats.evaluation_sets import open_evaluation_sets
+from .identification import OpenSet, score_all_pairs
+from .metrics import Comparisons
 from .model import Embedder, load_trained
 from .plots import draw_evaluation
 
 
 def evaluate(options: Options) -> None:
     require(options.data, "--data needs at least one path.")
+    require(not (options.all_pairs and options.gallery), "Use either --all-pairs or --gallery.")
     with process_group(options.device) as device:
         trained = load_trained(options.checkpoint, options.cfg)
-        sets = open_evaluation_sets(options.data, options.image_root, options.skip_unreadable)
         for path in options.data:
             warn_if_trained_on(path, trained.cfg.data)
         inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
-        embed = Embedder.of(trained, inference)
-        results = {name: one.evaluate(embed) for name, one in sets.items()}
+        score = _identify if options.gallery else _all_pairs if options.all_pairs else _verify
+        metrics, pairs, curves = score(options, Embedder.of(trained, inference))
         if is_main():
-            publish({name: metrics for name, (metrics, _) in results.items()}, options.json)
-            if options.plots:
-                draw_evaluation(
-                    {name: pairs for name, (_, pairs) in results.items()}, options.plots
-                )
+            publish(metrics, options.json)
+            if options.plots and pairs:
+                draw_evaluation(pairs, options.plots, curves)
+
+
+_Scored = tuple[dict[str, Metrics], dict[str, Comparisons], dict[str, Roc]]
+
+
+def _verify(options: Options, embed: Embedder) -> _Scored:
+    sets = open_evaluation_sets(options.data, options.image_root, options.skip_unreadable)
+    metrics, pairs = {}, {}
+    for name, one in sets.items():
+        metrics[name], pairs[name] = one.evaluate(embed)
+    return metrics, pairs, {}
+
+
+def _all_pairs(options: Options, embed: Embedder) -> _Scored:
+    metrics, pairs, curves = {}, {}, {}
+    for name, people in _open_people(options).items():
+        metrics[name], pairs[name], curves[name] = score_all_pairs(people, embed, name)
+    return metrics, pairs, curves
+
+
+def _identify(options: Options, embed: Embedder) -> _Scored:
+    assert options.gallery
+    gallery, sets = open_people(options.gallery, options.image_root), _open_people(options)
+    enrolled = set(map(os.path.abspath, gallery.faces.files()))
+    for name, probes in sets.items():
+        shared = enrolled.intersection(map(os.path.abspath, probes.faces.files()))
+        require(
+            not shared,
+            f"{name_some(sorted(shared), 3)} is in both --gallery and {name}, and would find "
+            "itself. Give them separate photos, or use --all-pairs.",
+        )
+    known = OpenSet(gallery, embed)
+    return {name: known.score(probes, name) for name, probes in sets.items()}, {}, {}
+
+
+def _open_people(options: Options) -> dict[str, People]:
+    sets = {n: open_people(path, options.image_root) for n, path in name_sets(options.data).items()}
+    for people in sets.values():
+        people.faces.warn_if_unaligned()
+    return sets
 
 
 if __name__ == "__main__":

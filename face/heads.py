@@ -1,4 +1,4 @@
-"""The margins of CurricularFace, ArcFace and CosFace, and the plain head that applies one."""
+"""The margins of CurricularFace, ArcFace, CosFace and AdaFace, and the plain head."""
 
 import math
 from typing import NamedTuple
@@ -79,10 +79,36 @@ class CurricularFace(ArcFace):
         return self.scale * torch.where(hard, cosines * (self.t + cosines), cosines)
 
 
+class AdaFace(Margin):
+    """The margin follows the image's quality, for which the embedding's length stands."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, scale: float = 64.0, margin: float = 0.4) -> None:
+        super().__init__(scale, margin)
+        self.register_buffer("mean", torch.tensor(20.0))
+        self.register_buffer("std", torch.tensor(100.0))
+
+    def observe(self, true_cosine: Tensor, norms: Tensor) -> None:
+        norms = norms.clamp(0.001, 100)
+        self.mean.lerp_(norms.mean(), 0.01)
+        self.std.lerp_(norms.std(), 0.01)
+
+    def true_logit(self, true_cosine: Tensor, norms: Tensor) -> Tensor:
+        """s · (cos(θ − m·q) − m·(1 + q)), with the quality q from −1 to 1."""
+        norms = norms.detach().clamp(0.001, 100)
+        quality = (0.333 * (norms - self.mean) / (self.std + 0.001)).clamp(-1, 1)
+        angle = true_cosine.clamp(-1 + 1e-7, 1 - 1e-7).acos()  # its gradient is infinite at ±1
+        angle = (angle - self.margin * quality).clamp(0.001, math.pi - 0.001)
+        return self.scale * (angle.cos() - self.margin * (1 + quality))
+
+
 MARGINS: dict[str, type[Margin]] = {
     "curricularface": CurricularFace,
     "arcface": ArcFace,
     "cosface": CosFace,
+    "adaface": AdaFace,
 }
 
 

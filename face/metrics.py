@@ -35,6 +35,7 @@ class Comparisons:
         """AUC, and the true accept rate at false accept rates from 10^-finest to 0.1."""
         if self.roc is None:
             return {}
+        finest = min(finest, finest_rate(int((~self.same).sum())))
         return {"auc": self.roc.auc()} | {
             f"tar_at_far_1e-{digits}": self.roc.true_rate_at(float(f"1e-{digits}"))
             for digits in range(finest, 0, -1)
@@ -45,7 +46,15 @@ class Comparisons:
         return float(np.where(self.same, 1 - self.cosines, self.cosines.clip(0)).mean())
 
 
+def finest_rate(negatives: int) -> int:
+    """N for the lowest false rate of 10^-N at which one error may be made. No lower is measured."""
+    return len(str(negatives)) - 1
+
+
 class EvaluationSet(Protocol):
+    @property
+    def same(self) -> np.ndarray: ...
+
     def evaluate(self, embed: Embedder) -> tuple[Metrics, Comparisons]: ...
 
 
@@ -60,6 +69,14 @@ def cross_validate(distances: np.ndarray, same: np.ndarray) -> tuple[np.ndarray,
     )
     best = (correct.sum(0) - correct).argmax(1)
     return correct[np.arange(len(folds)), best] / [len(fold) for fold in folds], THRESHOLDS[best]
+
+
+def fold_order(same: np.ndarray) -> np.ndarray:
+    """The pairs' own order. But if all of one kind come first, one that mixes the kinds evenly."""
+    if np.count_nonzero(np.diff(same)) > 1:
+        return np.arange(len(same))
+    places = np.where(same, np.cumsum(same), np.cumsum(~same)) - 0.5
+    return np.argsort(places / np.where(same, same.sum(), (~same).sum()), kind="stable")
 
 
 def pair_cosines(directions: np.ndarray, pairs: np.ndarray, chunk: int = 4096) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Building the head, loading trained networks, and embedding faces with them."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from common.checkpoint import (
+    WeightsFile,
     load_exactly,
     load_matching,
     open_weights,
@@ -59,9 +61,21 @@ def build_head(
     return PlainHead(classes, embedding_size, margin, focal_gamma)
 
 
+def _backbone_state(file: WeightsFile) -> dict[str, Tensor]:
+    return file.state() if file.is_ours else published.backbone_state(file.contents, file.path)
+
+
+def describe_network(file: WeightsFile, otherwise: Config) -> Config:
+    """Our files hold their options. The keys of others tell the network, and no more."""
+    if own := file.options(Config, None):
+        return own
+    name, size = published.recognise_backbone(_backbone_state(file), file.path)
+    return dataclasses.replace(otherwise, backbone=name, embedding_size=size, drop_path=0.0)
+
+
 def init_backbone(model: nn.Module, path: Path) -> None:
     file = open_weights(path, Config.TASK)
-    state = file.state() if file.is_ours else published.backbone_state(file.contents, path)
+    state = _backbone_state(file)
     if hasattr(model, "timm") and not any(key.startswith("timm.") for key in state):
         state = {f"timm.{key}": value for key, value in state.items()}  # timm's own file
     load_matching(model, state, path)
@@ -98,11 +112,8 @@ def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Train
     `cfg` names a recipe with another `mean` and `std`.
     """
     file = open_weights(checkpoint, Config.TASK)
-    path, options = file.path, file.options(Config, cfg) or Config()
-    state = file.state() if file.is_ours else published.backbone_state(file.contents, path)
-    if not file.is_ours:
-        found: Any = published.recognise_backbone(state, path)
-        options = dataclasses.replace(options, backbone=found[0], embedding_size=found[1])
+    options = describe_network(file, file.options(Config, cfg) or Config())
+    path, state = file.path, _backbone_state(file)
     validation = file.get("validation", {}).get("last") or {}
     threshold = file.get("threshold", mean_over_sets(validation, "threshold"))
     model = build_backbone(options.backbone, options.embedding_size)
@@ -141,6 +152,12 @@ class Embedder:
         vectors = np.zeros((len(faces), batches[0].shape[1]), np.float32)
         vectors[readable] = torch.cat(batches).numpy()
         return Embeddings(vectors, readable)
+
+    @torch.no_grad()
+    def directions(self, crops: Sequence[np.ndarray]) -> np.ndarray:
+        """Unit embeddings of one batch of aligned crops, on this rank alone."""
+        pixels = torch.from_numpy(np.stack(crops)).to(self.inference.device)
+        return unit_length(self._embed(pixels).cpu().numpy())
 
     def _embed(self, pixels: Tensor) -> Tensor:
         images = self.normalize(pixels)

@@ -1,11 +1,14 @@
-"""SGD that also takes Partial FC's sparse gradients."""
+"""SGD and AdamW that also take Partial FC's sparse gradients."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 
-from common.optimizers import FusedSGD
+from common.optimizers import FusedSGD, norms_and_biases
+from common.shards import is_sharded
 
 
 class RowwiseSGD(FusedSGD):
@@ -13,11 +16,8 @@ class RowwiseSGD(FusedSGD):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None and parameter.grad.is_sparse:
-                    gradient, parameter.grad = parameter.grad, None
-                    self._step_rows(parameter, gradient._indices()[0], gradient._values(), group)
+        for sparse in _take_sparse_gradients(self):
+            self._step_rows(*sparse)
         return super().step(closure)
 
     def _step_rows(
@@ -37,15 +37,67 @@ class RowwiseSGD(FusedSGD):
         parameter.index_copy_(0, rows, weights.sub_(velocity.mul_(rate)))
 
 
-def build_optimizer(*networks: nn.Module, momentum: float, weight_decay: float) -> RowwiseSGD:
-    """SGD with weight decay on everything but BN. The schedule sets the rate."""
-    decayed: list[nn.Parameter] = []
-    batch_norm: list[nn.Parameter] = []
-    for module in nn.ModuleList(networks).modules():
-        group = batch_norm if isinstance(module, nn.modules.batchnorm._BatchNorm) else decayed
-        group += module.parameters(recurse=False)
+class RowwiseAdamW(torch.optim.AdamW):
+    """The same for AdamW. All rows share one count of steps, as in torch's SparseAdam."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for sparse in _take_sparse_gradients(self):
+            self._step_rows(*sparse)
+        return super().step(closure)
+
+    def _step_rows(
+        self, parameter: Tensor, rows: Tensor, gradient: Tensor, group: dict[str, Any]
+    ) -> None:
+        if not (state := self.state[parameter]):
+            state["step"] = torch.zeros((), device=parameter.device)
+            state.update({name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")})
+        # Every repeat of a row gets their sum, and so writes the same result.
+        first = torch.searchsorted(rows.sort().values, rows)
+        gradient = torch.zeros_like(gradient).index_add_(0, first, gradient)[first]
+        wholes = parameter, state["exp_avg"], state["exp_avg_sq"]
+        weights, mean, square = parts = [whole[rows] for whole in wholes]
+        adamw(
+            *([weights], [gradient], [mean], [square], [], [state["step"]]),
+            **{name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            fused=True,
+            found_inf=getattr(self, "found_inf", None),  # fp16: after an overflow nothing changes
+        )
+        for whole, part in zip(wholes, parts, strict=True):
+            whole.index_copy_(0, rows, part)
+
+
+def _take_sparse_gradients(
+    optimizer: torch.optim.Optimizer,
+) -> Iterator[tuple[Tensor, Tensor, Tensor, dict[str, Any]]]:
+    """Each parameter with its rows, their gradients, and its group."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                gradient, parameter.grad = parameter.grad, None
+                yield parameter, gradient._indices()[0], gradient._values(), group
+
+
+def build_optimizer(
+    *networks: nn.Module,
+    momentum: float,
+    weight_decay: float,
+    name: str = "sgd",
+    decay_norm_bias: bool = True,
+) -> RowwiseSGD | RowwiseAdamW:
+    """Weight decay never covers BN. The schedule sets the rate."""
+    whole = nn.ModuleList(networks)
+    # A rank's share of the centres may be one row, which would look like a bias.
+    exempt = set() if decay_norm_bias else {p for p in norms_and_biases(whole) if not is_sharded(p)}
+    for module in whole.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            exempt.update(module.parameters(recurse=False))
     groups: list[dict[str, Any]] = [
-        {"params": decayed},
-        {"params": batch_norm, "weight_decay": 0.0},
+        {"params": [p for p in whole.parameters() if p not in exempt]},
+        {"params": [p for p in whole.parameters() if p in exempt], "weight_decay": 0.0},
     ]
+    if name == "adamw":
+        return RowwiseAdamW(groups, 0.0, (momentum, 0.999), weight_decay=weight_decay, fused=True)
     return RowwiseSGD(groups, lr=0.0, momentum=momentum, weight_decay=weight_decay)

@@ -5,17 +5,18 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require, suggest
-from common.options import CommonConfig, has_list, require_at_least, unless
+from common.options import RecipeConfig, has_list, require_at_least, unless
 
 BACKBONES = (
     *(f"{family}_{depth}" for family in ("ir", "ir_se", "resnet") for depth in (50, 101, 152)),
     *(f"iresnet_{depth}" for depth in (18, 34, 50, 100, 200)),
+    *(f"adaface_ir_{depth}" for depth in (18, 50, 101)),
     *("mobilefacenet", "tiny"),
 )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(CommonConfig):
+class Config(RecipeConfig):
     """Train a face recognition model. Flags override the recipe, whose values are shown here."""
 
     TASK = "face"
@@ -25,7 +26,7 @@ class Config(CommonConfig):
         "loss": "min",
         **{f"tar_at_far_1e-{digits}": "max" for digits in range(1, 7)},
     }
-    FREE_ON_RESUME = CommonConfig.FREE_ON_RESUME | {"image_root", "sharded", "skip_unreadable"}
+    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {"image_root", "sharded", "skip_unreadable"}
     STARTING_FILES = ("init", "init_head")
 
     lr: float = 0.1
@@ -45,11 +46,18 @@ class Config(CommonConfig):
     """Augmentation: move and zoom by up to this share of the crop, and turn as many radians."""
     lighting: float = 0.0
     """Augmentation: change contrast and brightness by up to this share."""
+    degrade: float | None = None
+    """The chance of each of AdaFace's three augmentations. By default 0.2 for adaface, else 0."""
 
     backbone: str = "ir_101"
-    """ir_N, ir_se_N or resnet_N (50, 101, 152), iresnet_N, mobilefacenet, tiny, or timm/NAME."""
+    """ir_N, ir_se_N, resnet_N, iresnet_N, adaface_ir_N, mobilefacenet, tiny or timm/NAME.
+    auto takes it from --init, with the embedding's size; from our files, also --mean and --std."""
     pretrained: bool = False
     """Start a timm backbone from its published weights."""
+    drop_path: float = 0.0
+    """Stochastic depth in a timm backbone: the chance that its last block is skipped."""
+    freeze: tuple[str, ...] = ()
+    """What stays as it is: layers by name, such as stem or body.0; norms; or the whole backbone."""
     embedding_size: int = 512
     """The length of an embedding."""
     mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
@@ -60,9 +68,9 @@ class Config(CommonConfig):
     """Pool BN's statistics over the GPUs."""
 
     head: str = "curricularface"
-    """curricularface, arcface, cosface, or your own entry in MARGINS of heads.py."""
+    """curricularface, arcface, cosface, adaface, or your own entry in MARGINS of heads.py."""
     margin: float | None = None
-    """The margin m. By default the head's own: 0.5, or 0.35 for cosface."""
+    """The margin m. By default the head's own: 0.5, 0.35 for cosface, or 0.4 for adaface."""
     scale: float = 64.0
     """The scale s, from cosines to logits."""
     easy_margin: bool = False
@@ -76,8 +84,10 @@ class Config(CommonConfig):
     init_head: Path | None = None
     """Start the class centres and t from this file, ours or the authors'."""
 
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    """For adamw, also set --lr and --weight-decay, such as 0.001 and 0.1."""
     momentum: float = 0.9
-    """SGD's momentum."""
+    """SGD's momentum, or AdamW's first beta."""
     weight_decay: float = 5e-4
     """Weight decay, on everything but BN."""
     schedule: Literal["step", "cosine", "linear"] = "step"
@@ -93,7 +103,7 @@ class Config(CommonConfig):
         require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs")
         require_at_least(self, 1, "embedding_size", "scale")
         require(
-            self.backbone in BACKBONES or self.backbone.startswith("timm/"),
+            self.backbone in (*BACKBONES, "auto") or self.backbone.startswith("timm/"),
             f"--backbone: there is no {self.backbone}.{suggest(self.backbone, BACKBONES)} "
             f"Choose from {', '.join(BACKBONES)}, or write timm/NAME.",
         )
@@ -101,6 +111,15 @@ class Config(CommonConfig):
             self.backbone.startswith("timm/") or not self.pretrained,
             f"--pretrained is for timm backbones. Give weights for {self.backbone} as --init.",
         )
+        require(
+            0 <= self.drop_path < 1, f"--drop-path lies from 0 to below 1, not {self.drop_path}."
+        )
+        require(
+            not self.drop_path or self.backbone.startswith(("timm/", "auto")),
+            f"--drop-path is for timm backbones. Drop it for {self.backbone}.",
+        )
+        require(0 <= self.degrade_chance <= 1, f"--degrade is a chance, not {self.degrade}.")
+        require(self.optimizer == "sgd" or self.momentum < 1, "AdamW needs a --momentum below 1.")
         require(min(self.milestones, default=0) >= 0, "--milestones are epochs, from 0 upwards.")
         require(min(self.std) > 0, f"--std must be positive, not {self.std}.")
         require(
@@ -116,9 +135,14 @@ class Config(CommonConfig):
             "--easy-margin belongs to ArcFace. Add --head arcface, or drop it.",
         )
 
+    @property
+    def degrade_chance(self) -> float:
+        return 0.2 * (self.head == "adaface") if self.degrade is None else self.degrade
+
     def unused(self) -> dict[str, str]:
         return {
             **super().unused(),
             **unless(has_list(self.data), "a list as --data", "image_root"),
             **unless(self.schedule == "step", "--schedule step", "milestones"),
+            **unless(self.backbone != "auto", "a named --backbone", "embedding_size"),
         }

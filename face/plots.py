@@ -1,22 +1,27 @@
-"""Pictures of an evaluation: the ROC curves, and the pairs that the model got most wrong."""
+"""Pictures: the ROC curves, the worst pairs, and the faces found in a photo."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from common.figures import literal, new_figure, save_figure
 from common.logs import log
-from common.roc import draw_roc
+from common.roc import Roc, draw_roc
 
 from .metrics import Comparisons
 
 _PAIRS_IN_A_ROW = 6
 
 
-def draw_evaluation(results: Mapping[str, Comparisons], folder: Path) -> None:
-    """Write `roc.png`, and `worst_pairs.png` (with several sets, `NAME_worst_pairs.png`)."""
-    if curves := {name: result.roc for name, result in results.items() if result.roc}:
+def draw_evaluation(
+    results: Mapping[str, Comparisons], folder: Path, curves: Mapping[str, Roc] | None = None
+) -> None:
+    """Write `roc.png`, and `worst_pairs.png` (with several sets, `NAME_worst_pairs.png`).
+
+    `curves` are needed if `results` hold only some of the pairs.
+    """
+    if curves := curves or {name: result.roc for name, result in results.items() if result.roc}:
         draw_roc(curves, folder / "roc.png", ("false accept rate", "true accept rate"))
     for name, result in results.items():
         prefix = f"{name}_" if len(results) > 1 else ""
@@ -43,4 +48,22 @@ def draw_worst_pairs(result: Comparisons, path: Path) -> None:
             axes.set_title(f"cosine {result.cosines[pair]:.2f}", fontsize="medium")
             captions = [literal(Path(result.faces.name(index)).name[-34:]) for index in both]
             axes.set_xlabel("\n".join(captions), fontsize="x-small")
+    save_figure(figure, path)
+
+
+def draw_faces(
+    pixels: np.ndarray, faces: Sequence[tuple[Sequence[float], str]], path: Path
+) -> None:
+    """A photo, with a box (left, top, width, height) and a caption for each face."""
+    from matplotlib.patches import Rectangle
+
+    height, width = pixels.shape[:2]
+    figure = new_figure(*(9 * side / max(height, width) + 0.3 for side in (width, height)))
+    axes = figure.add_subplot()
+    axes.imshow(pixels)
+    axes.set_axis_off()
+    for (left, top, across, down), caption in faces:
+        axes.add_patch(Rectangle((left, top), across, down, fill=False, color="yellow", lw=2))
+        label = {"facecolor": "yellow", "edgecolor": "none", "pad": 2}
+        axes.text(max(0, left), max(0, top), literal(caption), va="bottom", bbox=label)
     save_figure(figure, path)

@@ -14,7 +14,7 @@ if __spec__ is None:  # started by path
 from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
-from common.errors import require
+from common.errors import UnreadableSample, UserError, name_some, require
 from common.logs import log
 from common.options import InferenceOptions, require_at_least, unless
 from common.script import run_script
@@ -31,7 +31,12 @@ class Options(InferenceOptions):
     compare: bool = False
     """Say whether the first photo shows the same person as each of the others."""
     gallery: Path | None = None
-    """Find each photo's nearest faces in this folder, which has a subfolder for each person."""
+    """Name each face from this folder, which has a subfolder for each person. Its embeddings are
+    saved in it as .gallery.npz; a copy of that file works here too."""
+    all_faces: bool = False
+    """Take every face in each photo, and not only the large, central one."""
+    plots: Path | None = None
+    """Draw each photo into this folder, with its faces' boxes and names."""
     top: int = 3
     """How many matches to list from the gallery."""
     threshold: float | None = None
@@ -47,7 +52,7 @@ class Options(InferenceOptions):
         return {
             **unless(self.gallery, "--gallery", "top"),
             **unless(self.gallery or self.compare, "--compare or --gallery", "threshold"),
-            **unless(self.align != "never", "aligning", "detector", "min_score"),
+            **unless(self.align != "never", "aligning", "detector", "min_score", "all_faces"),
             **unless(False, "loader workers, which the detector does not use", "workers"),
         }
 
@@ -55,29 +60,26 @@ class Options(InferenceOptions):
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from common.distributed import pick_device
+from common.files import UniqueNames
 from common.formats.folders import expand_paths
-from common.formats.images import IMAGE_SUFFIXES
+from common.formats.images import IMAGE_SUFFIXES, read_image
 from common.inference import Inference
 from common.outputs import publish_predictions
 
 from .alignment import Photos
 from .formats.faces import FaceFiles
-from .model import Embedder, load_trained, unit_length
+from .gallery import Face, Gallery, crowded_photos, embed_photos
+from .model import Embedder, load_trained
+from .plots import draw_faces
 
 Result = tuple[str, dict[str, Any]]
 """A readable line, and the same for JSON."""
-
-
-class Face(NamedTuple):
-    facts: dict[str, Any]
-    """The file, and where the detector found the face if it was asked."""
-    direction: np.ndarray
 
 
 def predict(options: Options) -> None:
@@ -86,29 +88,50 @@ def predict(options: Options) -> None:
     require_at_least(options, 1, "top")
     require_at_least(options, 0, "threshold")
     trained = load_trained(options.checkpoint, options.cfg)
-    # No workers: the detector has threads of its own, and what it finds is reported from here.
-    inference = Inference(
-        pick_device(options.device), options.batch_size, 0, options.skip_unreadable
-    )
-    embed = Embedder.of(trained, inference)
+    device = pick_device(options.device)
+    embed = Embedder.of(trained, Inference(device, options.batch_size, 0, options.skip_unreadable))
 
-    def faces_in(*paths: Path) -> list[Face]:
-        files = FaceFiles(Path(), [str(file) for file in expand_paths(paths, IMAGE_SUFFIXES)])
-        photos = Photos(files, options.align, options.detector, options.min_score)
-        return embed_photos(photos, embed)
+    def photos_of(files: list[str]) -> Photos:
+        return Photos(FaceFiles(Path(), files), options.align, options.detector, options.min_score)
 
-    faces = faces_in(*options.paths)
+    files = [str(file) for file in expand_paths(options.paths, IMAGE_SUFFIXES)]
     if options.compare:
-        require(len(faces) >= 2, "--compare needs two photos with a face.")
-        results = compare(faces, choose_threshold(options.threshold, trained.threshold))
+        require(len(files) >= 2, "--compare needs two photos with a face.")
+        reference = _reference(photos_of([files.pop(0)]), embed)
+    faces = embed_photos(photos_of(files), embed, options.all_faces)
+    if not options.all_faces and (crowded := crowded_photos(faces)):
+        log.warning(
+            f"There are several faces in {name_some(crowded, 3)}, and only the large, central one "
+            "is used. --all-faces takes them all."
+        )
+    if options.compare:
+        threshold = choose_threshold(options.threshold, trained.threshold)
+        results = compare([reference, *faces], threshold)
     elif options.gallery:
         threshold = choose_threshold(options.threshold, trained.threshold)
-        results = search(faces, faces_in(options.gallery), threshold, options.top)
+        gallery = Gallery.open(options.gallery, embed, photos_of)
+        results = search(faces, gallery, threshold, options.top)
     else:
         results = describe(faces)
 
     lines, records = zip(*results, strict=True)
     publish_predictions(records, lines, options.json)
+    if options.plots:
+        _draw(faces, records, options.plots)
+
+
+def _reference(photo: Photos, embed: Embedder) -> Face:
+    """It is never skipped, or the next photo would take its place."""
+    try:
+        crop = photo[0]
+    except UnreadableSample as error:
+        raise UserError(f"{error} It is --compare's reference, so it cannot be skipped.") from None
+    facts = photo.facts(0)[0]
+    if facts.get("faces_in_photo", 1) > 1:
+        log.warning(
+            f"{facts['file']} shows several faces. The large, central one is the reference."
+        )
+    return Face(facts, embed.directions([crop])[0])
 
 
 def choose_threshold(given: float | None, validated: float | None) -> float:
@@ -122,21 +145,10 @@ def choose_threshold(given: float | None, validated: float | None) -> float:
     return UNCALIBRATED_THRESHOLD if validated is None else validated
 
 
-def embed_photos(photos: Photos, embed: Embedder) -> list[Face]:
-    vectors, readable = embed(photos)
-    directions, faces = unit_length(vectors), []
-    for index in np.flatnonzero(readable).tolist():
-        facts: dict[str, Any] = {"file": photos.name(index)}
-        if found := photos.detections.get(index):
-            facts |= {"box": found[0].box.round(1).tolist(), "faces_in_photo": len(found)}
-        faces.append(Face(facts, directions[index]))
-    return faces
-
-
 def describe(faces: list[Face]) -> Iterator[Result]:
     for facts, direction in faces:
         start = " ".join(f"{value:+.3f}" for value in direction[:4])
-        line = f"{facts['file']}: {start} ... ({len(direction)} values; --json writes them all)"
+        line = f"{_place(facts)}: {start} ... ({len(direction)} values; --json writes them all)"
         yield line, facts | {"embedding": direction.tolist()}
 
 
@@ -145,22 +157,53 @@ def compare(faces: list[Face], threshold: float) -> Iterator[Result]:
     first, *others = faces
     for other in others:
         verdict = _verdict(first.direction @ other.direction, threshold)
-        line = f"{first.facts['file']} and {other.facts['file']}: {_words(verdict)}"
+        line = f"{_place(first.facts)} and {_place(other.facts)}: {_words(verdict)}"
+        verdict |= {"other_box": other.facts["box"]} if "box" in other.facts else {}
         yield line, first.facts | {"other": other.facts["file"], **verdict, "threshold": threshold}
 
 
-def search(faces: list[Face], gallery: list[Face], threshold: float, top: int) -> Iterator[Result]:
-    """Each face's nearest faces in a gallery. A match's person is the name of its folder."""
-    directions = np.stack([face.direction for face in gallery])
-    for facts, direction in faces:
-        cosines = directions @ direction
-        matches = []
-        for index in np.argsort(-cosines, kind="stable")[:top]:
-            file = gallery[index].facts["file"]
-            person = Path(file).absolute().parent.name
-            matches.append({"file": file, "person": person, **_verdict(cosines[index], threshold)})
-        lines = [f"{facts['file']}:", *(f"  {match['file']}: {_words(match)}" for match in matches)]
-        yield "\n".join(lines), facts | {"matches": matches, "threshold": threshold}
+def search(
+    faces: list[Face], gallery: Gallery | list[Face], threshold: float, top: int
+) -> Iterator[Result]:
+    """Each face's nearest faces in a gallery. It is the nearest one's person, if near enough."""
+    if not isinstance(gallery, Gallery):
+        files = [face.facts["file"] for face in gallery]
+        people = [Path(file).absolute().parent.name for file in files]
+        gallery = Gallery(files, people, np.stack([face.direction for face in gallery]))
+    found = gallery.nearest(np.stack([face.direction for face in faces]), top)
+    for (facts, _), nearest in zip(faces, found, strict=True):
+        matches = [
+            {"file": gallery.files[at], "person": gallery.people[at], **_verdict(cosine, threshold)}
+            for at, cosine in nearest
+        ]
+        person = matches[0]["person"] if matches[0]["same"] else None
+        lines = [f"{_place(facts)}: {person or 'nobody in the gallery'}"]
+        lines += [f"  {match['file']}: {_words(match)}" for match in matches]
+        yield (
+            "\n".join(lines),
+            facts | {"person": person, "matches": matches, "threshold": threshold},
+        )
+
+
+def _draw(faces: list[Face], records: Sequence[dict[str, Any]], folder: Path) -> None:
+    by_photo: dict[str, list[tuple[Sequence[float], str]]] = {}
+    for (facts, _), record in zip(faces, records, strict=True):
+        caption = ""
+        if "matches" in record:
+            caption = f"{record['person'] or 'unknown'} {record['matches'][0]['cosine']:.2f}"
+        elif "same" in record:
+            caption = f"{'same' if record['same'] else 'different'} {record['cosine']:.2f}"
+        by_photo.setdefault(facts["file"], []).append((facts.get("box", (0, 0, 0, 0)), caption))
+    unique = UniqueNames()
+    for file, boxes in by_photo.items():
+        draw_faces(read_image(Path(file)), boxes, folder / f"{unique(Path(file).stem)}_faces.png")
+    log.info(f"The pictures are in {folder}.")
+
+
+def _place(facts: dict[str, Any]) -> str:
+    if facts.get("faces_in_photo", 1) == 1:
+        return facts["file"]
+    return "{} at ({:.0f}, {:.0f})".format(facts["file"], *facts["box"][:2])
 
 
 def _verdict(cosine: float, threshold: float) -> dict[str, Any]:

@@ -8,6 +8,7 @@ _OLD_PLACES = OldPlaces(
     {
         "alto": "formats.alto",
         "attribution": "plots",
+        "averaging": "_retired",
         "cropping": "formats.cropping",
         "cropping.Source": "_retired.Source",
         "cropping.find_layouts": "formats.cropping.find_xml_files",

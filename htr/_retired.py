@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.averaging import averaged_copy as averaged_copy
+from common.averaging import update_average as update_average
 from common.distributed import gather_objects, is_main
 from common.errors import UserError, name_some
 from common.files import atomic_write, write_text

@@ -244,7 +244,7 @@ def _read_weights(
         return published.network_state(file.contents, path), None, None
     characters = file.get("alphabet")
     require(characters is not None, f"{path} lacks its alphabet. Use a file that training wrote.")
-    return dict(file.get("average", file.state())), file.options(Config, cfg), Alphabet(characters)
+    return dict(file.state()), file.options(Config, cfg), Alphabet(characters)
 
 
 def _warn_of_another_shape(before: Config, now: Config) -> None:

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import CommonConfig, InferenceOptions, flag, has_list, require_at_least, unless
+from common.options import InferenceOptions, RecipeConfig, flag, has_list, require_at_least, unless
 
 from .layout import Layout, Resize
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(CommonConfig):
+class Config(RecipeConfig):
     """Train a page or line reader. Flags override the recipe, whose values are shown here."""
 
     TASK = "htr"
@@ -19,7 +19,7 @@ class Config(CommonConfig):
         **dict.fromkeys(("ned", "cer", "wer", "loss"), "min"),
         **dict.fromkeys(("exact", "bleu"), "max"),
     }
-    FREE_ON_RESUME = CommonConfig.FREE_ON_RESUME | {
+    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
         *("image_root", "skip_unreadable", "activation_checkpointing", "init_alphabet")
     }
 
@@ -77,6 +77,12 @@ class Config(CommonConfig):
     activation_checkpointing: Literal["none", "blocks", "segments"] = "none"
     """Save memory by computing each block, or each run of blocks, again in the backward pass."""
 
+    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
+    """The paper's is adam."""
+    momentum: float = 0.9
+    """SGD's momentum."""
+    weight_decay: float = 0.0
+    """Weight decay. The paper has none."""
     schedule: Literal["exponential", "cosine"] = "exponential"
     """How the learning rate falls."""
     decay_steps: int = 180_000
@@ -84,11 +90,11 @@ class Config(CommonConfig):
     warmup_steps: int = 0
     """The rate first rises from zero for this long."""
     average_decay: float = 0.9999
-    """The most that the averaged weights keep of themselves in a step."""
+    """The most that the averaged weights keep of themselves in a step, unless --ema is set."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 0, "warp", "warmup_steps")
+        require_at_least(self, 0, "warp", "warmup_steps", "momentum", "weight_decay")
         require_at_least(self, 1, "height", "width", "pad_multiple", "layers", "decay_steps")
         require_at_least(self, 2, "stem_channels")
         require(
@@ -108,7 +114,14 @@ class Config(CommonConfig):
             **super().unused(),
             **unless(has_lists, "a list as --data or --val-data", "image_root"),
             **unless(self.schedule == "exponential", "--schedule exponential", "decay_steps"),
+            **unless(self.optimizer == "sgd", "--optimizer sgd", "momentum"),
+            **unless(self.weight_decay, "--weight-decay", "decay_norm_bias"),
+            **unless(self.ema is None, "dropping --ema", "average_decay"),
         }
+
+    @property
+    def most_decay(self) -> float:
+        return self.average_decay if self.ema is None else self.ema
 
     @property
     def saves_memory(self) -> bool:

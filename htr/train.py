@@ -25,17 +25,18 @@ import numpy as np
 import torch
 
 from common import schedules
+from common.averaging import averaged_copy, update_average
 from common.data import Order
 from common.errors import name_some, require
 from common.formats.splits import warn_of_shared_files
 from common.inference import Inference
 from common.logs import log
+from common.optimizers import decay_groups, fused_optimizer
 from common.results import join_sets, name_sets
 from common.run import Run
 from common.script import run_script
 
 from .alphabet import Alphabet
-from .averaging import averaged_copy, update_average
 from .canvas import Canvas
 from .ctc import ctc_losses
 from .dataset import (
@@ -66,7 +67,8 @@ def train(cfg: Config) -> None:
         model = run.prepare(model, channels_last=False)  # instance norm would undo it
         average = averaged_copy(model)
 
-        optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        groups = decay_groups(model, cfg.decay_norm_bias)
+        optimizer = fused_optimizer(cfg.optimizer, groups, cfg.weight_decay, cfg.momentum)
         schedule = build_schedule(cfg, run.total_steps(loader))
         run.restore(model=model, average=average, optimizer=optimizer)
         run.attach(alphabet=alphabet.characters)
@@ -83,8 +85,8 @@ def train(cfg: Config) -> None:
                 loss = torch.cat(losses).mean()
                 run.backward(loss)
                 run.log(loss=loss)
-            run.update(optimizer)
-            update_average(average, model, step.index, cfg.average_decay)
+            run.update(optimizer, cfg.clip_norm)
+            update_average(average, model, step.index, cfg.most_decay)
             run.log(lr=schedule(step.index))
 
             if step.validates:

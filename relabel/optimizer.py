@@ -1,21 +1,17 @@
-"""The paper's optimizers. Weight decay covers all parameters, and the schedule sets the rate."""
+"""The paper's optimizers. The schedule sets the rate."""
 
 import torch
 from torch import nn
 
-from common.optimizers import FusedSGD
+from common.optimizers import decay_groups, fused_optimizer
 
 
 def build_optimizer(
-    name: str, model: nn.Module, momentum: float, weight_decay: float
+    name: str, model: nn.Module, momentum: float, weight_decay: float, decay_norm_bias: bool = True
 ) -> torch.optim.Optimizer:
-    parameters, betas = list(model.parameters()), (momentum, 0.999)
-    if name == "sgd":
-        return FusedSGD(
-            parameters, momentum=momentum, weight_decay=weight_decay, nesterov=momentum > 0
-        )
-    if name == "adamw":
-        return torch.optim.AdamW(parameters, 0.0, betas, weight_decay=weight_decay, fused=True)
+    groups, betas = decay_groups(model, decay_norm_bias), (momentum, 0.999)
+    if name != "adamp":
+        return fused_optimizer(name, groups, weight_decay, momentum, betas, nesterov=momentum > 0)
     from timm.optim import AdamP
 
-    return AdamP(parameters, 0.0, betas, weight_decay=weight_decay, nesterov=True)
+    return AdamP(groups, 0.0, betas, weight_decay=weight_decay, nesterov=True)

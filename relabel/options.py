@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import CommonConfig, flag, has_list, require_at_least, unless
+from common.options import RecipeConfig, flag, has_list, require_at_least, unless
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(CommonConfig):
+class Config(RecipeConfig):
     """Train an image classifier. Flags override the recipe, whose values are shown here."""
 
     TASK = "relabel"
     METRICS: ClassVar = {"top1": "max", "top5": "max", "mean_class_top1": "max", "loss": "min"}
-    FREE_ON_RESUME = CommonConfig.FREE_ON_RESUME | {
+    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
         *("label_maps", "label_file", "image_root", "skip_unreadable")
     }
 
@@ -81,7 +81,7 @@ class Config(CommonConfig):
     momentum: float = 0.9
     """SGD's momentum, or Adam's first beta."""
     weight_decay: float = 1e-4
-    """Weight decay, on all parameters."""
+    """Weight decay, by default on all parameters."""
     schedule: Literal["cosine", "linear", "step"] = "cosine"
     """How the learning rate falls."""
     step_epochs: int = 30

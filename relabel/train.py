@@ -22,6 +22,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import schedules
+from common.averaging import start_average, update_average
 from common.errors import require
 from common.formats.splits import warn_of_shared_files
 from common.inference import Inference
@@ -56,12 +57,15 @@ def train(cfg: Config) -> None:
         classes = crops.files.classes
 
         model = run.prepare(new_model(cfg, len(classes), run.resumed), sync_bn=cfg.sync_bn)
-        optimizer = build_optimizer(cfg.optimizer, model, cfg.momentum, cfg.weight_decay)
+        optimizer = build_optimizer(
+            cfg.optimizer, model, cfg.momentum, cfg.weight_decay, cfg.decay_norm_bias
+        )
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         cutmix_ends = run.total_steps(loader) - cfg.cutmix_off_epochs * loader.steps_per_epoch
         if cfg.cutmix and cutmix_ends <= 0:
             log.warning("--cutmix-off-epochs covers this whole run, so CutMix is never on.")
-        run.restore(model=model, optimizer=optimizer)
+        average = start_average(model, cfg.ema)
+        run.restore(model=model, average=average, optimizer=optimizer)
         run.attach(classes=classes)
 
         normalize = Normalize(cfg.mean, cfg.std).to(run.device)
@@ -80,13 +84,14 @@ def train(cfg: Config) -> None:
                 loss = cross_entropy(logits.float(), targets, label_smoothing=cfg.label_smoothing)
                 run.backward(loss)
                 run.log(loss=loss, **top_accuracies(logits, batch.labels))
-            run.update(optimizer)
+            run.update(optimizer, cfg.clip_norm)
+            update_average(average, model, step.index, cfg.ema)
             run.log(lr=schedule(step.index))
 
             if step.validates:
-                with run.evaluating(model):
+                with run.evaluating(average):
                     results = {
-                        name: classify(lambda x: model(normalize(x)), each, inference).metrics()
+                        name: classify(lambda x: average(normalize(x)), each, inference).metrics()
                         for name, each in validation_sets.items()
                     }
                 run.report(join_sets(results))

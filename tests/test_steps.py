@@ -185,7 +185,7 @@ def losses():
 
 @pytest.mark.parametrize(
     "number",
-    [pytest.param(n, marks=[pytest.mark.slow] * (0 < n < 9)) for n in range(len(list(losses())))],
+    [pytest.param(n, marks=[pytest.mark.slow] * (0 < n < 12)) for n in range(len(list(losses())))],
 )
 def test_a_loss_compiles_whole_to_the_same_value_and_gradient(number):
     torch.compiler.reset()

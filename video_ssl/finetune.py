@@ -19,10 +19,11 @@ if __name__ == "__main__":
 import torch.nn.functional as F
 
 from common import schedules
+from common.averaging import start_average, update_average
 from common.config import plain_values
 from common.errors import UserError
 from common.inference import Inference
-from common.optimizers import FusedSGD
+from common.optimizers import decay_groups, fused_optimizer
 from common.results import Metrics, join_sets
 from common.run import Run
 from common.script import run_script
@@ -52,14 +53,13 @@ def finetune(cfg: FinetuneConfig) -> None:
         backbone.load_state_dict(start.model.backbones[modality].state_dict())
         model = Classifier(modality, backbone, len(videos.classes), cfg.dropout)
         model = run.prepare(model, sync_bn=cfg.sync_bn)
-        parts: list[dict] = [
-            {"params": model.backbones.parameters(), "lr_scale": cfg.backbone_lr_scale},
-            {"params": model.head.parameters()},
-        ]
-        optimizer = FusedSGD(parts, momentum=cfg.momentum, weight_decay=cfg.weight_decay)
+        average = start_average(model, cfg.ema)
+        parts = decay_groups(model.backbones, cfg.decay_norm_bias, lr_scale=cfg.backbone_lr_scale)
+        parts += decay_groups(model.head, cfg.decay_norm_bias)
+        optimizer = fused_optimizer(cfg.optimizer, parts, cfg.weight_decay, cfg.momentum)
         warmup = cfg.warmup_epochs * loader.steps_per_epoch
         schedule = schedules.build_schedule("cosine", cfg.lr, run.total_steps(loader), warmup)
-        run.restore(model=model, optimizer=optimizer)
+        run.restore(model=model, average=average, optimizer=optimizer)
         run.attach(pretraining=plain_values(start.cfg), modality=modality, classes=videos.classes)
         run.attach(flow=videos.flow and videos.flow._asdict())
 
@@ -69,7 +69,7 @@ def finetune(cfg: FinetuneConfig) -> None:
 
         def score(unseen: Features) -> Metrics:
             labels = unseen.videos.labels_among(videos.classes, "the training set")
-            logits = model.head(unseen.means[0].to(run.device))
+            logits = average.head(unseen.means[0].to(run.device))
             return classification(logits, labels) | {"count": len(labels)}
 
         for step in run.steps(loader):
@@ -80,13 +80,14 @@ def finetune(cfg: FinetuneConfig) -> None:
                 loss = cross_entropy(logits.float(), labels)
                 run.backward(loss)
                 run.log(loss=loss, top1=(logits.argmax(1) == labels).float().mean())
-            run.update(optimizer)
+            run.update(optimizer, cfg.clip_norm)
+            update_average(average, model, step.index, cfg.ema)
             run.log(lr=schedule(step.index))
 
             if step.validates:
-                with run.evaluating(model):
+                with run.evaluating(average):
                     results = {
-                        name: score(extract(model, each, views, inference, ends=False))
+                        name: score(extract(average, each, views, inference, ends=False))
                         for name, each in validation_sets.items()
                     }
                 run.report(join_sets(results))

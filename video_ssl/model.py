@@ -14,6 +14,7 @@ from common.checkpoint import (
     load_exactly,
     load_matching,
     read_torch_file,
+    validated_weights,
 )
 from common.config import config_from_checkpoint
 from common.errors import require
@@ -161,7 +162,7 @@ def load_trained(checkpoint: Path | str) -> Trained:
         else:
             cfg = config_from_checkpoint(Config, stored, path)
             model = build_network(cfg)
-    load_exactly(model, stored["model"], path)
+    load_exactly(model, validated_weights(stored), path)
     flow = FlowSettings(**stored["flow"]) if stored.get("flow") else None
     return Trained(model.eval(), cfg, flow, stored.get("classes", []))
 

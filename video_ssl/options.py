@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import CommonConfig, flag, has_list, require_at_least, unless
+from common.options import RecipeConfig, flag, has_list, require_at_least, unless
 
 Mode = Literal["rgb", "flow", "average", "mixed", "independent", "guided"]
 Modality = Literal["rgb", "flow"]
@@ -17,10 +17,10 @@ FlowMethod = Literal["dis", "tvl1"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class VideoConfig(CommonConfig):
+class VideoConfig(RecipeConfig):
     """What pretraining and fine-tuning share."""
 
-    FREE_ON_RESUME = CommonConfig.FREE_ON_RESUME | {"split_files", "video_root", "skip_unreadable"}
+    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {"split_files", "video_root", "skip_unreadable"}
 
     split: Split | None = None
     """The part of --data to train on. By default train, if it has parts."""
@@ -86,7 +86,7 @@ class Config(VideoConfig):
             ("recall_at_1", "recall_at_5", "flow_recall_at_1", "both_recall_at_1"), "max"
         ),
     }
-    STARTING_FILES = (*CommonConfig.STARTING_FILES, "prototype_file")
+    STARTING_FILES = (*RecipeConfig.STARTING_FILES, "prototype_file")
 
     lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate. By default 0.15 times the root of the batch size."""
@@ -161,6 +161,8 @@ class Config(VideoConfig):
     """The rate at the start, if the peak is higher."""
     final_lr: float = 0.0006
     """The rate at the end."""
+    optimizer: Literal["larc", "sgd", "adamw"] = "larc"
+    """The paper's is SGD with LARC. The others need their own --lr and --warmup-lr."""
     trust: float = 0.001
     """LARC's trust coefficient."""
 
@@ -198,6 +200,7 @@ class Config(VideoConfig):
             **unless(self.learn_prototypes, "--learn-prototypes", "spread_weight"),
             **unless(self.queue_length, "--queue-length", "queue_epoch"),
             **unless(self.short_clips, "--short-clips", "short_frames"),
+            **unless(self.optimizer == "larc", "--optimizer larc", "trust"),
         }
 
     @property
@@ -221,6 +224,8 @@ class FinetuneConfig(VideoConfig):
     """The checkpoint that train.py wrote."""
     modality: Modality | None = None
     """The backbone to fine-tune. By default RGB's, if the checkpoint has it."""
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    """For adamw, also lower --lr."""
     backbone_lr_scale: float = 0.1
     """The backbone's rate, as a share of --lr."""
     dropout: float = 0.5

@@ -22,7 +22,9 @@ import torch
 from torch import Tensor
 
 from common import schedules
+from common.averaging import start_average, update_average
 from common.inference import Inference
+from common.optimizers import decay_groups, fused_optimizer
 from common.run import Run
 from common.script import run_script
 
@@ -55,9 +57,9 @@ def train(cfg: Config) -> None:
         together = cfg.batch_size // cfg.accumulate
         warn_of_few_samples(together, slots, cfg.prototypes)
 
-        optimizer = LARC(model.parameters(), cfg.momentum, cfg.weight_decay, cfg.trust)
+        average, optimizer = start_average(model, cfg.ema), _build_optimizer(cfg, model)
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
-        run.restore(model=model, queue=queue, optimizer=optimizer)
+        run.restore(model=model, average=average, queue=queue, optimizer=optimizer)
         run.attach(flow=videos.flow and videos.flow._asdict())
 
         inference = Inference(run.device, run.micro_batch_size, cfg.workers, cfg.skip_unreadable)
@@ -81,16 +83,26 @@ def train(cfg: Config) -> None:
                     queue.push(embeddings[:, : cfg.long_clips])
                 used = count_used(scores[0, : cfg.long_clips].detach())
                 run.log(loss=loss, prototype_loss=spread, prototypes_used=used)
-            run.update(optimizer)
+            run.update(optimizer, cfg.clip_norm)
             if learns:
                 model.normalize_prototypes()
+            update_average(average, model, step.index, cfg.ema)
+            if learns and average is not model:
+                average.normalize_prototypes()
             run.log(lr=schedule(step.index))
             if (step.index + 1) % cfg.log_every == 0:  # the log waits for the device anyway
                 warn_of_collapse(int(used), together * cfg.long_clips, cfg.prototypes)
 
             if step.validates:
-                with run.evaluating(model):
-                    run.report(validate(model, criterion, together))
+                with run.evaluating(average):
+                    run.report(validate(average, criterion, together))
+
+
+def _build_optimizer(cfg: Config, model: torch.nn.Module) -> torch.optim.Optimizer:
+    groups = decay_groups(model, cfg.decay_norm_bias)
+    if cfg.optimizer == "larc":
+        return LARC(groups, cfg.momentum, cfg.weight_decay, cfg.trust)
+    return fused_optimizer(cfg.optimizer, groups, cfg.weight_decay, cfg.momentum)
 
 
 def _training_loss(

@@ -9,8 +9,8 @@ import numpy as np
 
 from ..errors import UserError, require
 from ..progress import progress_bar
-from .archives.index import Arrays
 from .archives.mounts import find_member
+from .cached import Arrays
 from .folders import is_file, walk_files
 from .names import SIDECAR_SUFFIXES
 from .strings import PackedStrings

@@ -108,6 +108,19 @@ class Checkpointer:
             weights = _weights(part.state_dict())
             require_finite_weights(weights, self.resumed_from, self._meant_infinite[name])
 
+    def note_validated(self, network: nn.Module) -> bool:
+        """Record which part holds this network's weights. False if none does."""
+        wanted = set(network.parameters())
+        for name, part in self.parts.items():
+            held = [
+                part,
+                *getattr(part, "__dict__", {}).values(),
+            ]  # an average may be a plain class
+            if any(wanted.intersection(m.parameters()) for m in held if isinstance(m, nn.Module)):
+                self.facts["validated"] = name
+                return True
+        return not wanted
+
     def continue_settings(self) -> None:
         """Give optimizers back the settings that training had changed, such as a scheduler's rate.
 

@@ -50,6 +50,9 @@ class CallOrder:
         if not self.in_loop:
             self._warn("run.report outside the loop of run.steps records nothing. Move it inside.")
 
+    def validates_unsaved(self) -> None:
+        self._warn("No checkpoint holds the network that is validated. Give it to run.restore too.")
+
     def begin_step(self) -> None:
         self._updates = 0
         self._is_pending = self._updated_too_early = self._has_gone_backward = False

@@ -84,7 +84,8 @@ class Updater:
                 self._scaler.unscale_(optimizer)  # a fused kernel could, but LARC reads gradients
                 self._unscaled.append(optimizer)
             if clip_norm is not None:
-                clip_grad_norm_([p for p in parameters if not is_sharded(p)], clip_norm)
+                clipped = (p for p in parameters if not hasattr(p, "is_unclipped"))
+                clip_grad_norm_([p for p in clipped if not is_sharded(p)], clip_norm)
             if is_scaled:
                 self._scaler.step(optimizer)
             else:

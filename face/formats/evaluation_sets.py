@@ -13,7 +13,8 @@ from common.results import name_sets
 from ..dataset import open_people
 from ..metrics import EvaluationSet
 from .ijb import TemplateSet, is_ijb
-from .pairs import PairSet, pairs_from_bin, pairs_from_people, pairs_from_text
+from .pair_lists import read_image_pairs
+from .pairs import PairSet, pairs_from_bin, pairs_from_images, pairs_from_people, pairs_from_text
 
 
 def open_evaluation_sets(
@@ -34,15 +35,20 @@ def open_evaluation_sets(
 
 
 def _open_pairs(path: Path, image_root: Path | None, allow_missing: bool) -> PairSet:
+    listed, root = None, image_root or path.parent
     if is_folder(path):
-        if listed := find_entry(path, "pairs.txt") or find_entry(path, "pairs.csv"):
-            return pairs_from_text(listed, image_root or path, allow_missing)
+        listed = find_entry(path, "pairs.txt") or find_entry(path, "pairs.csv")
+        root = image_root or path
     elif path.suffix.lower() == ".bin":
         if image_root:
             log.warning(f"--image-root is ignored for {path}, which holds its images.")
         return pairs_from_bin(path)
-    elif path.suffix.lower() not in (".rec", ".idx", *IMAGE_SUFFIXES) and not _names_images(path):
-        return pairs_from_text(path, image_root or path.parent, allow_missing)
+    elif path.suffix.lower() not in (".rec", ".idx", *IMAGE_SUFFIXES):
+        listed = path
+    if listed and not _names_images(listed):
+        return pairs_from_text(listed, root, allow_missing)
+    if listed and (rows := read_image_pairs(listed)):
+        return pairs_from_images(listed, root, rows)
     if image_root and is_folder(path):
         log.warning(f"--image-root is ignored for {path}, which has no pairs.txt.")
     pairs = pairs_from_people(open_people(path, image_root), str(path))
@@ -51,6 +57,6 @@ def _open_pairs(path: Path, image_root: Path | None, allow_missing: bool) -> Pai
 
 
 def _names_images(path: Path) -> bool:
-    """A list of `path label` lines does; a list of pairs names people."""
+    """A list of `path label` lines does; LFW's list of pairs names people."""
     head = " ".join(line.lower() for (_, line), _ in zip(read_lines(path), range(10), strict=False))
     return any(suffix in head for suffix in IMAGE_SUFFIXES)

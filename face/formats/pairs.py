@@ -1,4 +1,4 @@
-"""Sets of face pairs: from LFW's `pairs.txt`, from a `.bin` file, or drawn from people."""
+"""Sets of face pairs: from a list, from a `.bin` file, or drawn from people."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import UserError, require
-from common.formats.folders import find_entry, is_folder, walk_files
+from common.formats.folders import exists, find_entry, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.text import read_rows, whole_number
 from common.logs import log
@@ -16,10 +16,11 @@ from common.results import Metrics
 from common.seeds import Stream, generator
 
 from ..dataset import People
-from ..metrics import Comparisons, cross_validate, pair_cosines
+from ..metrics import Comparisons, cross_validate, fold_order, pair_cosines
 from ..model import Embedder, unit_length
 from .bin_file import read_bin
 from .faces import EncodedFaces, FaceFiles, Faces, SomeFaces
+from .pair_lists import ListedPair
 
 _MOST_DRAWN_OF_EACH_KIND = 3000  # as in LFW
 
@@ -37,12 +38,13 @@ class PairSet:
         require(kept.any(), "No pair has two readable images. Check the files that the log names.")
         pairs, same = self.pairs[kept], self.same[kept]
         result = Comparisons(self.faces, pairs, same, pair_cosines(unit_length(vectors), pairs))
-        accuracies, thresholds = cross_validate(2 - 2 * result.cosines, same)
+        order = fold_order(same)
+        accuracies, thresholds = cross_validate(2 - 2 * result.cosines[order], same[order])
         metrics = {
             "accuracy": float(accuracies.mean()),
             "accuracy_std": float(accuracies.std()),
             "threshold": float(thresholds.mean()),
-            **result.roc_metrics(finest=3),
+            **result.roc_metrics(finest=6),
             "loss": result.loss(),
             "count": len(pairs),
         }
@@ -52,6 +54,18 @@ class PairSet:
 def pairs_from_bin(path: Path) -> PairSet:
     images, same = read_bin(path)
     return PairSet(EncodedFaces(path, images), np.arange(len(images)).reshape(-1, 2), same)
+
+
+def pairs_from_images(path: Path, root: Path, listed: list[ListedPair]) -> PairSet:
+    """From a list that names the images themselves, by their paths from `root`."""
+    names, pairs = np.unique([(first, second) for first, second, _ in listed], return_inverse=True)
+    require(
+        any(exists(root / name) for name in names[:: max(1, len(names) // 20)]),
+        f"{path} lists files that do not exist, such as {root / names[0]}. "
+        "Pass the folder that its paths start from as --image-root.",
+    )
+    same = np.array([is_same for _, _, is_same in listed])
+    return PairSet(FaceFiles(root, names.tolist()), pairs.reshape(-1, 2), same)
 
 
 def pairs_from_text(path: Path, root: Path, allow_missing: bool = False) -> PairSet:

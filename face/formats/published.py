@@ -9,7 +9,7 @@ from torch import Tensor
 from common.checkpoint import bare_state, rename_keys
 from common.errors import require
 
-from ..backbones import IR_UNITS, IRESNET_UNITS, RESNET_UNITS
+from ..backbones import ADAFACE_UNITS, IR_UNITS, IRESNET_UNITS, RESNET_UNITS
 
 _IR = (
     (r"^input_layer\.0", "stem.conv"),
@@ -27,6 +27,12 @@ _IR = (
     (r"^output_layer\.0", "output.norm"),
     (r"^output_layer\.3", "output.linear"),
     (r"^output_layer\.4", "output.embedding_norm"),
+)
+# AdaFace's units have one more BN, which moves the later layers up by one.
+_ADAFACE = (
+    (r"res_layer\.2", "branch.inner_norm"),
+    (r"res_layer\.([345])", lambda match: f"res_layer.{int(match[1]) - 1}"),
+    *_IR,
 )
 _RESNET = (
     (r"^(?=conv1|bn1|layer)", "body."),
@@ -62,6 +68,12 @@ def backbone_state(stored: Any, path: Path) -> dict[str, Tensor]:
         f"{path} is the authors' head file. Give their backbone file, and this as --init-head.",
     )
     state = bare_state(stored, path, "state_dict", "state_dict_backbone", "model")
+    if "model.input_layer.0.weight" in state:  # AdaFace's, beside its head
+        state = {k.removeprefix("model."): v for k, v in state.items() if k.startswith("model.")}
+    if "body.0.res_layer.2.running_mean" in state and "input_layer.0.weight" in state:
+        state = rename_keys(state, _ADAFACE)
+        # It learnt from BGR. With its first kernels reversed, it takes RGB like all others.
+        return state | {"stem.conv.weight": state["stem.conv.weight"].flip(1)}
     rules = next((rules for key, rules in _FAMILIES.items() if key in state), ())
     return rename_keys(state, rules)
 
@@ -76,20 +88,26 @@ def recognise_backbone(state: Mapping[str, Tensor], path: Path) -> tuple[str, in
     ir_units = sum(key.endswith("branch.conv1.weight") for key in state)
     resnet_units = sum(key.endswith("conv3.weight") for key in state)
     family = "ir_se" if "body.0.branch.excite.reduce.weight" in state else "ir"
-    names = [f"{family}_{depth}" for depth, units in IR_UNITS.items() if sum(units) == ir_units]
+    family = "adaface_ir" if "body.0.branch.inner_norm.weight" in state else family
+    known = ADAFACE_UNITS if family == "adaface_ir" else IR_UNITS
+    names = [f"{family}_{depth}" for depth, units in known.items() if sum(units) == ir_units]
     names += [f"resnet_{n}" for n, units in RESNET_UNITS.items() if sum(units) == resnet_units]
     names += ["mobilefacenet"] * ("widen.conv.weight" in state) + ["tiny"] * (ir_units == 4)
     require(
         names and "output.linear.weight" in state,
         f"{path} holds none of the face backbones. Give one of our face checkpoints, "
-        "the authors' IR, IR-SE, ResNet or MobileFaceNet weights, or InsightFace's iResNet.",
+        "or the weights of CurricularFace's or AdaFace's authors, or InsightFace's iResNet.",
     )
     return names[0], len(state["output.linear.weight"])
 
 
 def head_state(stored: Any, path: Path) -> dict[str, Tensor]:
     """The authors' head under our key names. Their kernel has a column for each class."""
-    state = bare_state(stored, path, "HEAD")
+    state = bare_state(stored, path, "HEAD", "state_dict")
+    if "head.kernel" in state:  # AdaFace's
+        means = {n: state[f"head.batch_{n}"] for n in ("mean", "std") if f"head.batch_{n}" in state}
+        margin = {f"margin.{name}": value.reshape(()) for name, value in means.items()}
+        return {"centres": state["head.kernel"].T, **margin}
     require(
         "kernel" in state, f"{path} holds no head. Give the authors' head file, or one of ours."
     )

@@ -8,12 +8,13 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from common.distributed import gather_objects, share_of
 from common.errors import UnreadableSample, UserError, require
 from common.files import atomic_write, write_text
 from common.formats.archives.reading import refuse_too_large
+from common.formats.cached import Arrays, cached_arrays, in_users_cache
 from common.formats.folders import is_file, span_of
 from common.formats.text import read_integer_table
+from common.preparing.jobs import Job, stamp_of
 from common.progress import progress_bar
 
 from .faces import SIZE, Faces
@@ -23,6 +24,9 @@ _FRAME = struct.Struct("<4sI")  # the magic; a 3-bit part flag above a 29-bit le
 _HEADER = struct.Struct("<IfQQ")  # the number of array labels, the scalar label, two ids
 _WHOLE, _FIRST, _MIDDLE, _LAST = range(4)
 _EXACT_IN_FLOAT32 = 2**24
+_LABELS_ONLY = _HEADER.size + 8
+"""The bytes of a payload up to its second label."""
+_LABELS_VERSION = 1
 
 
 class Record(NamedTuple):
@@ -48,7 +52,7 @@ class RecordFaces(Faces):
         require(np.diff(keys).all(), f"{index_path} lists a key twice. Download it again.")
         try:
             require(
-                self._read(offsets.max()).end >= self._file.size,
+                self._read(offsets.max(), _LABELS_ONLY).end >= self._file.size,
                 f"{index_path} stops before the end of {path}. Copy or download it again.",
             )
             self._find_images(keys, offsets)
@@ -75,7 +79,7 @@ class RecordFaces(Faces):
 
     def _find_images(self, keys: np.ndarray, offsets: np.ndarray) -> None:
         people = np.empty(0, np.int64)
-        if keys[0] == 0 and (header := self._read(offsets[0])).has_label_array:
+        if keys[0] == 0 and (header := self._read(offsets[0], _LABELS_ONLY)).has_label_array:
             is_image = (keys >= 1) & (keys < header.labels[0])
             require(
                 is_image.sum() >= header.labels[0] - 1 or header.labels[0] > _EXACT_IN_FLOAT32,
@@ -83,38 +87,39 @@ class RecordFaces(Faces):
                 "announces. Copy or download it again.",
             )
             offsets, people = offsets[is_image], offsets[keys >= header.labels[0]]
-            if len(people) and not self._read(people[0]).has_label_array:
+            if len(people) and not self._read(people[0], _LABELS_ONLY).has_label_array:
                 raise UnreadableSample(f"{self.path} holds more images than its record 0 says.")
         require(len(offsets), f"{self.path} holds no images. Give another data set.")
         self._offsets = np.ascontiguousarray(offsets)
-        labels = self._labels_by_person(people)
-        self.stored_labels = self._labels_by_image() if labels is None else labels
+
+        def find_labels() -> Arrays:
+            labels = self._labels_by_person(people)
+            return {"labels": self._labels_by_image() if labels is None else labels}
+
+        stamp = stamp_of(Job("", (self.path, self.path.with_suffix(".idx"))))
+        places = [in_users_cache(self.path.with_suffix(".labels"), "indexes")]
+        self.stored_labels = cached_arrays(places, stamp, _LABELS_VERSION, find_labels)["labels"]
 
     def _labels_by_person(self, people: np.ndarray) -> np.ndarray | None:
         """Labels from the records that give each person's range of keys, if these are in order.
 
-        That takes three reads a person instead of one an image. `source` checks each label.
+        That takes a few reads a person instead of one an image. `source` checks each label.
         """
-        ranges = [self._read(offset).labels for offset in people]
-        bounds = [1.0, *(each[-1] for each in ranges)]
-        if ranges != list(itertools.pairwise(bounds)) or bounds[-1] != len(self) + 1:
+        ranges = [self._read(offset, _LABELS_ONLY).labels for offset in people]
+        bounds = np.array([key for each in ranges for key in each]) - 1
+        if not (len(bounds) and np.isfinite(bounds).all()):
             return None
-        starts = np.array(bounds) - 1
-        counts = np.diff(starts)
-        if not ((counts >= 0) & (counts % 1 == 0)).all():
+        # float32 rounds large keys, so the labels on both sides tell where a person really ends.
+        bounds = np.unique([0, *bounds.clip(0, len(self)), len(self)]).astype(np.int64)
+        near = np.unique((bounds[:, None] + np.arange(-2, 2)).clip(0, len(self) - 1))
+        labels = self._labels_at(progress_bar(self._offsets[near], desc="Reading labels"))
+        gaps, steps = np.diff(near), np.diff(labels)
+        if (labels < 0).any() or steps[gaps > 1].any():
             return None
-        firsts, counts = starts[:-1][counts > 0].astype(int), counts[counts > 0].astype(int)
-        labels = self._labels_at(self._offsets[firsts])
-        if (labels < 0).any() or (
-            labels != self._labels_at(self._offsets[firsts + counts - 1])
-        ).any():
-            return None
-        return np.repeat(labels, counts)
+        return np.repeat(labels, np.append(gaps, 1))
 
     def _labels_by_image(self) -> np.ndarray:
-        mine = share_of(len(self))
-        offsets = progress_bar(self._offsets[mine.start : mine.stop], desc="Reading labels")
-        labels = np.concatenate(gather_objects(self._labels_at(offsets)))
+        labels = self._labels_at(progress_bar(self._offsets, desc="Reading labels"))
         require(
             labels.max() >= 0 and (labels < 0).mean() <= 0.01 + 1 / len(labels),
             f"{self.name(int(labels.argmin()))} and {(labels < 0).sum() - 1:,} more have no "
@@ -126,14 +131,14 @@ class RecordFaces(Faces):
     def _labels_at(self, offsets: Iterable[int]) -> np.ndarray:
         def label(offset: int) -> int:
             try:
-                value = self._read(offset).labels[0]
+                value = self._read(offset, _LABELS_ONLY).labels[0]
             except UnreadableSample:
                 return -1
             return int(value) if 0 <= value < 2**31 and value.is_integer() else -1
 
         return np.fromiter(map(label, offsets), np.int32)
 
-    def _read(self, offset: int) -> Record:
+    def _read(self, offset: int, most: int = 1 << 29) -> Record:
         damaged = f"{self.path} is truncated or damaged in the record at byte {offset}."
         parts: list[bytes] = []
         position, flag = int(offset), _MIDDLE
@@ -142,12 +147,16 @@ class RecordFaces(Faces):
             flag, length = divmod(word, 1 << 29)
             if magic != MAGIC or flag not in ((_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)):
                 raise UnreadableSample(damaged)
-            parts.append(self._bytes(position + _FRAME.size, length, damaged))
+            parts.append(self._bytes(position + _FRAME.size, min(length, most), damaged))
+            if position + _FRAME.size + length > self._file.size:
+                raise UnreadableSample(damaged)
             position += _FRAME.size + length + -length % 4
         payload = MAGIC.join(parts)
         try:
             count, label, _, _ = _HEADER.unpack_from(payload)
-            labels = struct.unpack_from(f"<{count}f", payload, _HEADER.size) or (label,)
+            labels = struct.unpack_from(
+                f"<{min(count, (most - _HEADER.size) // 4)}f", payload, _HEADER.size
+            ) or (label,)
         except struct.error:
             raise UnreadableSample(damaged) from None
         return Record(labels, count > 0, payload[_HEADER.size + 4 * count :], position)

@@ -10,7 +10,7 @@ from torch import nn
 from common.distributed import gather_objects, process_group, rank, share_of, world_size
 from common.runtime.updates import average_gradients
 from face import heads
-from face.heads import ArcFace, CosFace, CurricularFace, PlainHead
+from face.heads import AdaFace, ArcFace, CosFace, CurricularFace, PlainHead
 from face.sharded_head import ShardedHead
 from tests.processes import ROOT
 from tests.reference import assert_matches
@@ -19,12 +19,12 @@ from tests.reference import assert_matches
 def readme_margin():
     """The margin that face/README.md shows, as if it had been pasted into heads.py."""
     (code,) = re.findall(
-        r"```python\n(class AdaFace.*?)```", (ROOT / "face/README.md").read_text(), re.S
+        r"```python\n(class MagFace.*?)```", (ROOT / "face/README.md").read_text(), re.S
     )
     assert len(code.splitlines()) < 30
     names = vars(heads) | {"MARGINS": {}}
     exec(code, names)
-    return names["MARGINS"]["adaface"]()
+    return names["MARGINS"]["magface"]()
 
 
 class Tangled(CurricularFace):
@@ -44,6 +44,7 @@ MARGINS = {
     "arcface": ArcFace,
     "easy margin": lambda: ArcFace(easy_margin=True),
     "cosface": CosFace,
+    "adaface": AdaFace,
     "tangled": Tangled,
     "readme": readme_margin,
 }

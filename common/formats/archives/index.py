@@ -4,31 +4,23 @@ Arrays, unlike Python's objects, are not written when read, so forked workers ke
 """
 
 import bisect
-import contextlib
-import fcntl
 import hashlib
 import json
-import os
 import struct
-import uuid
-import zipfile
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from ...files import cache_root
-from ...logs import log, warn_once
+from ...logs import log
+from ..cached import Arrays, cached_arrays, in_users_cache
 from .layout import Files, Unfolding
 from .reading import LargeFile, Span
 
 FORMAT_VERSION = 1
 _ROW = struct.Struct("<Iqqqq?")  # a Span, with its file's number
 _NAMES_AT_ONCE = 4096
-
-Arrays = dict[str, np.ndarray]
 
 
 def walking_order(path: str) -> str:
@@ -118,28 +110,8 @@ class Index:
     def cached(self, topic: str, build: Callable[[], Arrays]) -> Arrays:
         """What follows from these archives alone. One process builds it, while others wait."""
         name = f"{self._beside.name}{'.' * bool(topic)}{topic}.index"
-        digest = hashlib.sha256(os.fsencode(self._beside.with_name(name))).hexdigest()[:24]
-        places = self._beside.with_name(name), cache_root() / "indexes" / f"{digest}.index"
-
-        def load() -> Arrays | None:
-            return next(filter(None, (_load(place, self.key) for place in places)), None)
-
-        if arrays := load():
-            return arrays
-        with contextlib.ExitStack() as stack:
-            writable = [p for p in places if stack.enter_context(_locked(p))]
-            if arrays := load():
-                return arrays
-            arrays = build() | {
-                "format_version": np.array(FORMAT_VERSION),
-                "key": np.array(self.key),
-            }
-            if not any(_save(place, arrays) for place in writable):
-                warn_once(
-                    f"Cannot write {places[0]} or {places[1]}, so each run builds the index anew. "
-                    "Set XDG_CACHE_HOME to a writable folder."
-                )
-            return arrays
+        places = [beside := self._beside.with_name(name), in_users_cache(beside, "indexes")]
+        return cached_arrays(places, self.key, FORMAT_VERSION, build)
 
 
 def _encode(path: str) -> bytes:
@@ -159,46 +131,3 @@ def _as_arrays(files: Files, archives: Sequence[LargeFile]) -> Arrays:
         "hashes": hashes[hashed],
         "hashed": hashed,
     }
-
-
-def _load(path: Path, key: str) -> Arrays | None:
-    """None if it is missing, damaged, outdated or of another version. It is then built again."""
-    faults = (OSError, ValueError, KeyError, EOFError, TypeError, zipfile.BadZipFile)
-    with contextlib.suppress(*faults), path.open("rb") as file:
-        stored: Mapping[str, Any] = np.load(file)
-        if stored["format_version"] == FORMAT_VERSION and stored["key"] == key:
-            return dict(stored)
-    return None
-
-
-def _save(path: Path, arrays: Mapping[str, Any]) -> bool:
-    draft = path.with_name(f".{uuid.uuid4().hex}.partial")  # a file system may lack locks
-    try:
-        with draft.open("wb") as file:
-            np.savez(file, **arrays)
-        draft.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        return False
-    return True
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[bool]:
-    """Yields whether the folder is writable."""
-    lock = path.with_name(f"{path.name}.lock")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = lock.open("a")
-    except OSError:
-        yield False
-        return
-    with file:
-        with contextlib.suppress(OSError):  # without locks, processes only repeat the work
-            fcntl.lockf(file, fcntl.LOCK_EX)
-        try:
-            yield True
-        finally:
-            with contextlib.suppress(OSError):
-                lock.unlink()

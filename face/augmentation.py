@@ -1,0 +1,58 @@
+"""Changes to a training face, as uint8 RGB pixels (112, 112, 3). CurricularFace only flips."""
+
+import math
+
+import cv2
+import numpy as np
+
+from common import colors
+
+from .formats.faces import SIZE
+
+_INTERPOLATIONS = (
+    *(cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_AREA, cv2.INTER_CUBIC, cv2.INTER_LANCZOS4),
+)
+
+
+def move(pixels: np.ndarray, right: float, down: float, zoom: float, angle: float) -> np.ndarray:
+    matrix = cv2.getRotationMatrix2D((SIZE / 2, SIZE / 2), np.degrees(angle), 1 + zoom)
+    matrix[:, 2] += np.array([right, down]) * SIZE
+    return cv2.warpAffine(pixels, matrix, (SIZE, SIZE), borderMode=cv2.BORDER_REPLICATE)
+
+
+def relight(pixels: np.ndarray, contrast: float, brightness: float) -> np.ndarray:
+    levels = (np.arange(256) - 128) * (1 + contrast) + 128 * (1 + brightness)
+    return levels.round().clip(0, 255).astype(np.uint8).take(pixels)
+
+
+def degrade(pixels: np.ndarray, chance: float, rng: np.random.Generator) -> np.ndarray:
+    """AdaFace's three augmentations, each with this chance."""
+    for change in (_black_out, _lower_resolution, _jitter):
+        if rng.random() < chance:
+            pixels = change(pixels, rng)
+    return pixels
+
+
+def _black_out(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """All but a random box. The face stays where it is, and so aligned."""
+    width = height = SIZE + 1
+    while max(width, height) > SIZE:
+        area, aspect = rng.uniform(0.2, 1) * SIZE**2, (4 / 3) ** rng.uniform(-1, 1)
+        width, height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+    top, left = rng.integers(SIZE - height + 1), rng.integers(SIZE - width + 1)
+    box, result = np.s_[top : top + height, left : left + width], np.zeros_like(pixels)
+    result[box] = pixels[box]
+    return result
+
+
+def _lower_resolution(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    for side in (int(rng.uniform(0.2, 1) * SIZE), SIZE):
+        pixels = cv2.resize(pixels, (side, side), interpolation=int(rng.choice(_INTERPOLATIONS)))
+    return pixels
+
+
+def _jitter(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    changes = (colors.brighten, colors.contrast, colors.saturate)
+    for number in rng.permutation(len(changes)):
+        pixels = changes[number](pixels, rng.uniform(0.5, 1.5))
+    return pixels

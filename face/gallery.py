@@ -1,0 +1,159 @@
+"""The faces in photos, and a gallery of known ones that is embedded once and kept up to date."""
+
+import hashlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from common.errors import UnreadableSample, UserError, name_some, require
+from common.files import refuse_newer_format
+from common.formats.cached import Arrays, in_users_cache, load_arrays, save_arrays
+from common.formats.folders import expand_paths, is_folder, require_folder, walk_files
+from common.formats.images import IMAGE_SUFFIXES
+from common.logs import log
+from common.preparing.jobs import Job, stamp_of
+from common.progress import progress_bar
+
+from .alignment import Photos
+from .model import Embedder
+
+FORMAT_VERSION = 1
+_QUERIES_AT_ONCE = 128
+
+
+class Face(NamedTuple):
+    facts: dict[str, Any]
+    """The file, and where the detector found the face if it was asked."""
+    direction: np.ndarray
+
+
+def embed_photos(photos: Photos, embed: Embedder, every_face: bool = False) -> list[Face]:
+    faces = list(_faces_in(photos, embed, every_face))
+    require(faces, "No photo could be used. Check the files that the log names.")
+    return faces
+
+
+def _faces_in(photos: Photos, embed: Embedder, every_face: bool = False) -> Iterator[Face]:
+    """In this process: the detector has threads of its own, and what it finds is needed here."""
+    facts: list[dict[str, Any]] = []
+    crops: list[np.ndarray] = []
+    for index in progress_bar(range(len(photos)), unit="photo"):
+        try:
+            crops += (new := photos.crops(index, every_face))
+            facts += photos.facts(index)[: len(new)]
+        except UnreadableSample as error:
+            hint = "To go on without it, pass --skip-unreadable."
+            require(embed.inference.skip_unreadable, f"{error} {hint}")
+            log.warning(f"{error} It is skipped.")
+        if crops and (len(crops) >= embed.inference.batch_size or index == len(photos) - 1):
+            yield from map(Face, facts, embed.directions(crops))
+            facts, crops = [], []
+
+
+def crowded_photos(faces: Sequence[Face]) -> list[str]:
+    return [facts["file"] for facts, _ in faces if facts.get("faces_in_photo", 1) > 1]
+
+
+class Gallery(NamedTuple):
+    files: Sequence[str]
+    people: Sequence[str]
+    directions: np.ndarray
+
+    @classmethod
+    def open(cls, path: Path, embed: Embedder, photos_of: Callable[[list[str]], Photos]) -> Self:
+        """A folder with a folder for each person, one photo, or a copy of a saved gallery."""
+        if path.suffix.lower() == ".npz":
+            saved, root = _read_saved(path, embed), Path()
+        elif is_folder(path):
+            saved, root = _update(path, embed, photos_of), path
+        else:
+            expand_paths([path], IMAGE_SUFFIXES)
+            (face,) = embed_photos(photos_of([str(path)]), embed)
+            return cls([str(path)], [path.absolute().parent.name], face.direction[None])
+        names = _split(saved["names"])
+        people = [n.partition("/")[0] if "/" in n else n.rpartition(".")[0] for n in names]
+        prefix = f"{root}/" * (root != Path())
+        return cls([prefix + name for name in names], people, saved["directions"])
+
+    def nearest(self, directions: np.ndarray, top: int) -> Iterator[list[tuple[int, float]]]:
+        """For each query, the positions and cosines of its nearest faces, the nearest first."""
+        known = torch.from_numpy(self.directions)
+        for queries in torch.from_numpy(directions).split(_QUERIES_AT_ONCE):
+            cosines, positions = (queries @ known.T).topk(min(top, len(known)))
+            for row in map(zip, positions.tolist(), cosines.tolist()):
+                yield sorted(row, key=lambda match: (-match[1], match[0]))
+
+
+def _identity(embed: Embedder) -> str:
+    """Of the weights and the input's scaling, so the same for a checkpoint and its export."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(embed.model.state_dict().items()):
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    digest.update(torch.cat([embed.normalize.scale, embed.normalize.shift]).cpu().numpy().data)
+    return digest.hexdigest()
+
+
+def _read_saved(path: Path, embed: Embedder) -> Arrays:
+    require(path.is_file(), f"No file {path}. Check the path.")
+    saved = load_arrays(path) or {}
+    refuse_newer_format(path, int(saved.get("format_version", 0)), FORMAT_VERSION)
+    if not {"model", "names", "directions"} <= saved.keys():
+        raise UserError(f"{path} is damaged, or no saved gallery. Give the folder of photos.")
+    require(
+        saved["model"] == _identity(embed),
+        f"{path} was embedded by another model. Give that one, or the folder of photos.",
+    )
+    return saved
+
+
+def _update(folder: Path, embed: Embedder, photos_of: Callable[[list[str]], Photos]) -> Arrays:
+    require_folder(folder)
+    names = list(walk_files(folder, IMAGE_SUFFIXES))
+    require(names, f"{folder} holds no photos. Give a folder with a folder for each person.")
+    files, settings = [f"{folder}/{name}" for name in names], photos_of([]).settings
+    stamps = [
+        stamp_of(Job("", (file,), settings + n)) for file, n in zip(files, names, strict=True)
+    ]
+    own = folder / ".gallery.npz" if folder.is_dir() else Path(f"{folder}.gallery.npz")
+    places = [own] * folder.is_dir() + [in_users_cache(own, "galleries")]
+    header: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": _identity(embed)}
+    saved = next(filter(None, (load_arrays(place, **header) for place in places)), None)
+    if saved and _split(saved["stamps"]) == stamps:
+        return saved
+
+    known = dict(zip(_split(saved["stamps"]), saved["directions"], strict=True)) if saved else {}
+    todo = {file: stamp for file, stamp in zip(files, stamps, strict=True) if stamp not in known}
+    log.info(f"Embedding {len(todo):,} of the gallery's {len(files):,} photos.")
+    faces = []
+    try:
+        for face in _faces_in(photos_of(list(todo)), embed):
+            faces.append(face)
+    finally:  # an error keeps what is done
+        known.update((todo[facts["file"]], direction) for facts, direction in faces)
+        if done := [index for index, stamp in enumerate(stamps) if stamp in known]:
+            arrays = header | {
+                "names": _join([names[index] for index in done]),
+                "stamps": _join([stamps[index] for index in done]),
+                "directions": np.stack([known[stamps[index]] for index in done]),
+            }
+            if faces or len(done) < len(known):
+                save_arrays(places, arrays)
+    require(done, f"No photo in {folder} could be used. Check the files that the log names.")
+    if crowded := crowded_photos(faces):
+        log.warning(
+            f"{name_some(crowded, 3)} in the gallery: there are several faces, and the large, "
+            "central one is taken for that person. If it is another's, crop the photo."
+        )
+    return arrays
+
+
+def _join(texts: list[str]) -> np.ndarray:
+    return np.frombuffer(os.fsencode("\0".join(texts)), np.uint8)
+
+
+def _split(joined: np.ndarray) -> list[str]:
+    return os.fsdecode(joined.tobytes()).split("\0")
