@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import UserError
+from common.formats.archives import mounts
 from common.formats.folders import read_bytes, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import scan_class_folders
@@ -130,6 +131,31 @@ def test_webdataset_labels_reach_the_other_tasks(tmp_path):
     assert {e.path.name: e.is_fake for e in crops.entries} == {"0.jpg": True, "1.jpg": False}
     videos = Videos().open(shard("videos", ".mp4", ".cls", "run", "jump"), None, ("train",))
     assert [videos.class_of(n) for n in range(2)] == ["run", "jump"]
+
+
+def test_captions_neither_give_nor_take_the_classes_of_videos(tmp_path):
+    from video_ssl.formats.selection import Selection
+
+    for name in ("run", "jump"):
+        write_archive(tmp_path / f"classes/{name}.tar", {"1.mp4": b"", "1.txt": b"someone moves"})
+    assert Selection().open(tmp_path / "classes", None, ("train",)).classes == ["jump", "run"]
+    files = {f"{n}.mp4": b"" for n in range(3)} | {"0.json": b'{"label": "mine"}'}
+    videos = Selection().open(write_files(tmp_path / "flat", files), None, ("train",))
+    assert (len(videos), videos.classes) == (3, [])
+
+
+def test_dfdcs_zips_are_read_as_they_are_downloaded(tmp_path):
+    from deepfake.formats.layouts import scan
+
+    for n in range(2):
+        labels = json.dumps({f"{n}.mp4": {"label": "REAL"}}).encode()
+        files = {f"dfdc_train_part_{n}/{n}.mp4": b"", f"dfdc_train_part_{n}/metadata.json": labels}
+        write_archive(tmp_path / f"dfdc_train_part_0{n}.zip", files)
+    for name in ("validation", "test"):
+        labels = f"filename,label\n{name}.mp4,1".encode()
+        write_archive(tmp_path / f"{name}.zip", {f"{name}.mp4": b"", "labels.csv": labels})
+    splits = {entry.path.stem: entry.split for entry in scan(tmp_path, "videos").entries}
+    assert splits == {"0": "train", "1": "train", "validation": "val", "test": "test"}
 
 
 # Preparing
@@ -291,6 +317,27 @@ def test_tables_become_faces_lines_and_crops(tmp_path):
     lines = open_samples(convert("htr", table, tmp_path / "lines", "--pack"))
     expected = [(images[0], "a b"), (images[2], "12"), (images[3], "é")]
     assert [(read_bytes(line.image), line.text) for line in lines] == expected
+
+
+def test_a_hubs_versions_namesakes_and_illustrations_are_not_mixed_in(tmp_path):
+    for version in ("full", "small"):
+        path = tmp_path / f"hub/{version}/train/0.parquet"
+        write_table(path, [b"a", b"b", b"c"], "label", [0, 1, 2], ["crane", "ant", "crane"])
+    with pytest.raises(UserError, match=r"Give one, such as .*small"):
+        convert("relabel", tmp_path / "hub", tmp_path / "out")
+    write_files(tmp_path, {"hub/small/sample.jpg": b""})
+    out = convert("relabel", tmp_path / "hub/small", tmp_path / "out")
+    assert open_images(out).classes == ["ant", "crane (0)", "crane (2)"]
+
+
+def test_a_packed_split_takes_a_corrected_transcript(tmp_path):
+    for split in ("train", "test"):
+        write_table(tmp_path / f"hub/{split}.parquet", [b"a", b"b"], "text", ["one", "twoo"])
+    out = convert("htr", tmp_path / "hub", tmp_path / "out", "--pack")
+    write_files(out, {"train/train-r0000001.txt": b"two"})
+    for folder in (out / "train", out):
+        mounts._mounts.clear()
+        assert [line.text for line in open_samples(folder)][-2:] == ["one", "two"]
 
 
 def test_a_table_that_cannot_be_converted_says_why(tmp_path, monkeypatch):

@@ -4,7 +4,8 @@ import copy
 import importlib
 
 import pytest
-import timm
+import timm.optim
+import timm.utils
 import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
@@ -54,7 +55,8 @@ def test_they_take_effect_resume_exactly_and_the_average_is_what_loads(task, tmp
 @pytest.mark.parametrize("task", ["htr", "deepfake", "video_ssl"])
 def test_plain_sgd_is_there_too(task, tmp_path):
     train(task, STORED / task / "data", tmp_path, "--optimizer", "sgd", "--max-steps", 1)
-    assert set(checkpoint(tmp_path)["optimizer"]["state"][0]) == {"momentum_buffer"}
+    states = checkpoint(tmp_path)["optimizer"]["state"].values()
+    assert {name for state in states for name in state} == {"momentum_buffer"}
 
 
 def test_the_groups_are_timms():

@@ -16,7 +16,7 @@ from ..errors import name_some, require
 from ..logs import warn_once
 from .archives.index import walking_order
 from .archives.layout import ignored_archives
-from .archives.listing import compressed_message
+from .archives.listing import FIRST_PACK, compressed_message
 from .archives.mounts import (
     Found,
     find_member,
@@ -26,7 +26,7 @@ from .archives.mounts import (
     unpacked_in,
 )
 from .archives.reading import Span
-from .names import COMPRESSED_SUFFIXES, archive_stem, is_archive
+from .names import COMPRESSED_SUFFIXES, archive_stem, is_archive, is_litter, split_named_in
 
 # Beside the files that we read, these would be taken by a user for part of the data.
 _UNREAD = {
@@ -143,11 +143,12 @@ def _lower_case_names(folder: Path, version: object) -> dict[str, str]:
 
 
 def walk_files(
-    root: Path, suffixes: tuple[str, ...], links: list[Path] | None = None
+    root: Path, suffixes: tuple[str, ...], links: list[Path] | None = None, data: Path | None = None
 ) -> Iterator[str]:
     """The relative paths of the files at any depth that end in a suffix, in any case, sorted.
 
-    The links to folders that it follows are added to `links`.
+    The links to folders that it follows are added to `links`. `data` is the data set, if `root` is
+    only a part of it.
     """
     unread_suffixes = tuple(s for usual in _UNREAD if usual in suffixes for s in _UNREAD[usual])
     unread = []
@@ -171,7 +172,7 @@ def walk_files(
                 unread.append(prefix + entry.name)
 
     def walk(folder: str, prefix: str) -> Iterator[str]:
-        entries, packed = _open_folder(folder)
+        entries, packed = _open_folder(folder, str(data or root))
         if not packed:
             return on_disk(entries, prefix)
         members = packed.contents.walk(packed.name)
@@ -205,7 +206,7 @@ def _names(folder: Path) -> list[tuple[str, bool]]:
     return sorted((names | {entry.name: entry.is_dir() for entry in entries}).items())
 
 
-def _open_folder(folder: str) -> tuple[list[os.DirEntry[str]], Found | None]:
+def _open_folder(folder: str, data: str = "") -> tuple[list[os.DirEntry[str]], Found | None]:
     """What it holds on disk, sorted, and where archives hold the rest."""
     if known_member(folder) or not os.path.isdir(folder):  # noqa: PTH112
         found = find_member(folder)
@@ -219,7 +220,7 @@ def _open_folder(folder: str) -> tuple[list[os.DirEntry[str]], Found | None]:
     if not (
         packed := [e.name for e in entries if e.name.lower().endswith(endings) and e.is_file()]
     ):
-        return entries, None
+        return _beside_packs(folder, entries)
 
     archives, names = list(filter(is_archive, packed)), [entry.name for entry in entries]
     present = {*names, *map(archive_stem, archives)}
@@ -227,11 +228,37 @@ def _open_folder(folder: str) -> tuple[list[os.DirEntry[str]], Found | None]:
         if name.lower().endswith(COMPRESSED_SUFFIXES) and archive_stem(name) not in present:
             warn_once(f"This is ignored: {compressed_message(f'{folder}/{name}')}")
             break
+    if archives and data not in ("", folder) and not split_named_in(folder.removeprefix(data)):
+        elsewhere = _unpacked_in_data(data, Path(data).stat().st_mtime_ns)
+        if elsewhere and not unpacked_in(folder, names):  # a backup, as a rule
+            for warning in ignored_archives(folder, archives, elsewhere):
+                warn_once(warning)
+            return entries, None
     if mount := mount_at(folder):
         return [entry for entry in entries if entry.name in mount.on_disk], find_member(folder)
     if archives and (unpacked := unpacked_in(folder, names)):
         for warning in ignored_archives(folder, archives, unpacked):
             warn_once(warning)
+    return entries, None
+
+
+@functools.lru_cache(maxsize=4)
+def _unpacked_in_data(data: str, version: int) -> set[str]:
+    return unpacked_in(
+        data, [path.name for path in Path(data).iterdir() if not is_litter(path.name)]
+    )
+
+
+def _beside_packs(
+    folder: str, entries: list[os.DirEntry[str]]
+) -> tuple[list[os.DirEntry[str]], Found | None]:
+    """A folder that was made for corrections does not hide the packed one of its name."""
+    if all(entry.name.lower().endswith(".txt") for entry in entries):
+        above = (
+            place for place in Path(folder).absolute().parents if (place / FIRST_PACK).exists()
+        )
+        if (place := next(above, None)) and mount_at(place) and (found := known_member(folder)):
+            return [], found
     return entries, None
 
 

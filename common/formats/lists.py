@@ -83,7 +83,7 @@ def scan_class_folders(root: Path, suffixes: tuple[str, ...]) -> LabelledFiles:
     for name in subfolders(root):
         links += [root / name] * (root / name).is_symlink()
         before = len(paths)
-        for file in walk_files(root / name, suffixes, links):
+        for file in walk_files(root / name, suffixes, links, root):
             paths.append(f"{name}/{file}")
         if len(paths) > before:
             classes.append(name)

@@ -27,7 +27,7 @@ SPLIT_NAMES = {
 
 def split_named_in(name: str) -> str | None:
     """The split that a file such as `imagenet-train-0007.tar` belongs to."""
-    words = re.findall("[a-z]+", name.lower())
+    words = [word.removesuffix("set") for word in re.findall("[a-z]+", name.lower())]
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
 
 

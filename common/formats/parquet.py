@@ -2,17 +2,20 @@
 
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError, name_some, require
+from ..logs import warn_once
 from .folders import is_file, is_folder, open_file, walk_files
-from .names import SAMPLE_SUFFIXES
+from .names import SAMPLE_SUFFIXES, split_named_in
 
 IMAGE_COLUMN = ("image", "img", "jpg", "png")
 TEXT_COLUMN = ("text", "transcription", "transcript", "label", "txt")
 _ROWS_AT_ONCE = 64
+_MOST_ILLUSTRATIONS = 20
 
 
 class Row(NamedTuple):
@@ -23,15 +26,26 @@ class Row(NamedTuple):
 
 
 def find_tables(data: Path) -> list[Path]:
-    """Empty unless `data` is a table, or a folder with tables and no other samples."""
+    """Empty unless `data` is a table, or a folder whose samples are in tables."""
     if not is_folder(data):
         return [data] * (data.suffix.lower() == ".parquet" and is_file(data))
-    tables = []
+    tables, pictures = list[str](), list[str]()
     for name in walk_files(data, (".parquet", *SAMPLE_SUFFIXES)):
-        if not name.lower().endswith(".parquet"):
+        (tables if name.lower().endswith(".parquet") else pictures).append(name)
+        if len(pictures) > _MOST_ILLUSTRATIONS:
             return []
-        tables.append(data / name)
-    return tables
+    if pictures:  # the tables are then labels, unless they are named as the hub names them
+        tables = [name for name in tables if split_named_in(name) and "metadata" not in name]
+    if pictures and tables:
+        warn_once(f"{data} holds tables, so {name_some(pictures, 3)} beside them is ignored.")
+    folders = (name.split("/")[:-1] for name in tables)
+    versions = sorted({"/".join(p for p in parts if not split_named_in(p)) for parts in folders})
+    if len(versions) > 1:
+        raise UserError(
+            f"{data} holds tables in several folders, which may be versions of the same images. "
+            f"Give one, such as {data / versions[-1]}, or move the tables into one."
+        )
+    return [data / name for name in tables]
 
 
 def read_table(path: Path, value_column: tuple[str, ...]) -> Iterator[Row]:
@@ -86,5 +100,7 @@ def _column(path: Path, table: Any, names: tuple[str, ...]) -> str:
 def _class_names(table: Any, column: str) -> list[str]:
     with contextlib.suppress(KeyError, TypeError, ValueError):
         features = json.loads(table.schema_arrow.metadata[b"huggingface"])["info"]["features"]
-        return list(features[column]["names"])
+        uses = Counter(names := [str(name).strip() for name in features[column]["names"]])
+        # ImageNet has two classes called crane.
+        return [name if uses[name] == 1 else f"{name} ({n})" for n, name in enumerate(names)]
     return []

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError, require
+from ..logs import warn_once
 from ..progress import progress_bar
 from .archives.mounts import find_member
 from .cached import Arrays
@@ -16,20 +17,31 @@ from .names import SIDECAR_SUFFIXES
 from .strings import PackedStrings
 from .text import number_labels, read_json, read_text, require_label, warn_of_alike_labels
 
+_Labelled = tuple[PackedStrings, np.ndarray, list[str]]
 _LABEL_KEYS = ("label", "class", "cls", "identity", "class_name", "class_id")
 
 
-def read_sidecars(
-    root: Path, suffixes: tuple[str, ...], required: bool = True
-) -> tuple[PackedStrings, np.ndarray, list[str]] | None:
+def read_sidecars(root: Path, suffixes: tuple[str, ...], required: bool = True) -> _Labelled | None:
     """The paths, labels and classes, in the order that class folders would give.
 
     None if there are no such labels, or if folders hold the classes. Unless labels are
-    `required`, a .txt file is taken for a caption.
+    `required`, a .txt file is taken for a caption, and so are .json files that give no classes.
     """
+    if required:
+        return _read(root, suffixes, SIDECAR_SUFFIXES)
+    if labelled := _read(root, suffixes, (".cls",)):
+        return labelled
+    try:
+        return _read(root, suffixes, (".json",))
+    except UserError as error:
+        warn_once(f"{error} Until then, the .json files give no labels.")
+        return None
+
+
+def _read(root: Path, suffixes: tuple[str, ...], endings: tuple[str, ...]) -> _Labelled | None:
     first = next(walk_files(root, suffixes), "")
     # In class folders, a .txt or .json is more often a caption or a box.
-    endings = (".cls",) if "/" in first else SIDECAR_SUFFIXES if required else (".cls", ".json")
+    endings = tuple(ending for ending in endings if ending == ".cls" or "/" not in first)
     ending = next((e for e in endings if first and _gives_label(root / _beside(first, e))), None)
     if not ending:
         return None

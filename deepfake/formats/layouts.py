@@ -55,7 +55,8 @@ def _scan(root: Path, kind: Kind, compression: str | None) -> Catalogue:
         return _face_forensics(root, kind, compression)
     if any(find_entry(root, name) for name in _CELEB_FOLDERS):
         return Catalogue(root, list(_celeb_df(root, kind)), CELEB_DF)
-    parts = [part for part in (root, *_folders(root)) if _dfdc_label_file(part)]
+    training = [part for part in _folders(root / "train") if part.name.startswith("dfdc")]
+    parts = [part for part in (root, *_folders(root), *training) if _dfdc_label_file(part)]
     if parts and not any(find_entry(part, REAL) for part in (root, *parts)):
         return Catalogue(root, [entry for part in parts for entry in _dfdc(part, kind)], DFDC)
     return Catalogue(root, scan_folders(root, kind))
@@ -171,7 +172,7 @@ def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
         )
     for folder in folders:
         top = folder.name.lower()
-        for name, path in _nested_videos(folder, kind).items() if top != "masks" else ():
+        for name, path in _nested_videos(folder, kind, root).items() if top != "masks" else ():
             method = REAL if top in labels.REAL_NAMES else folder.name
             if top == FAKE:
                 method = name.partition("/")[0] if "/" in name else FAKE
@@ -191,14 +192,14 @@ def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
     return entries
 
 
-def _nested_videos(folder: Path, kind: Kind) -> dict[str, Path]:
+def _nested_videos(folder: Path, kind: Kind, data: Path | None = None) -> dict[str, Path]:
     """Video files, or folders of crops, at any depth. A crop at the top is a video of one frame."""
     if kind == "crops":
-        files = walk_files(folder, IMAGE_SUFFIXES)
+        files = walk_files(folder, IMAGE_SUFFIXES, data=data)
         names = dict.fromkeys(file.rpartition("/")[0] or file for file in files)
         return {name: folder / name for name in names}
     videos: dict[str, Path] = {}
-    for file in walk_files(folder, VIDEO_SUFFIXES):
+    for file in walk_files(folder, VIDEO_SUFFIXES, data=data):
         if (other := videos.setdefault(file.rpartition(".")[0], folder / file)) != folder / file:
             raise UserError(f"{other} and {folder / file} would share their crops. Rename one.")
     return videos

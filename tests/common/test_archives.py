@@ -112,6 +112,11 @@ LAYOUTS = {
     "one class as tar and zip": CLASSES | {"cat.zip": packed(CAT, ".zip")},
     "one class unpacked": CLASSES | under("cat/", CAT),
     "an unpacked class that was edited": CLASSES | {"cat.tar": packed(DOG)} | under("cat/", CAT),
+    "a class downloaded twice": CLASSES | {"cat (1).tar": packed(CAT), "cat copy.tar": packed(CAT)},
+    "a backup among the classes": PETS | {"backup/2023/all.zip": packed(PETS, ".zip")},
+    "a backup in a class": PETS | {"cat/old/all.tar": packed(CAT)},
+    "each class in shards": {"cat/0.tar": packed(CAT), "dog/0.tar": packed(DOG)},
+    "a wrapper with notes": {"a.tar": packed(under("data/", PETS | {"README": b""}))},
     "all classes unpacked": CLASSES | PETS,
     "one shard unpacked": SHARDS | {"a/cat/1.jpg": b"c1"},
     "shards unpacked in place": SHARDS | PETS,
@@ -150,6 +155,33 @@ def test_archives_of_two_splits_are_never_joined(names, tmp_path):
     write_archive(tmp_path / "more.tar", {"cat/8.jpg": b"c8"})
     with pytest.raises(UserError, match="archives of several splits"):
         samples(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "names", ["train-0 eval-0", "train dev", "trainset testset", "data-0 val-0", "train test extra"]
+)
+@pytest.mark.parametrize("wrapper", ["", "images/"])
+def test_shards_that_may_be_of_two_splits_are_refused(names, wrapper, tmp_path):
+    for name in names.split():
+        files = {f"{wrapper}{pet}/{len(name)}{name[1]}.jpg": b"" for pet in ("cat", "dog")}
+        write_archive(tmp_path / f"{name}.tar", files)
+    with pytest.raises(UserError, match="splits"):
+        samples(tmp_path)
+
+
+def test_a_split_loses_its_wrapper_and_may_lie_beside_notes_or_an_unpacked_one(tmp_path):
+    for name in ("train", "val"):
+        write_archive(tmp_path / f"a/{name}.zip", under("images/", PETS))
+    write_archive(tmp_path / "a/devkit.zip", {"classes.txt": b""})
+    assert samples(tmp_path / "a/train") == PETS_READ
+    write_files(tmp_path / "b", under("train/", CLASSES) | under("val/", PETS))
+    assert len(list(walk_files(tmp_path / "b", IMAGE_SUFFIXES))) == 8
+
+
+def test_a_linked_archive_is_found_by_a_path_that_goes_up(tmp_path):
+    write_files(tmp_path, {"blobs/1f3a": packed(PETS)})
+    (tmp_path / "pets.tar").symlink_to("blobs/1f3a")
+    assert samples(tmp_path / "blobs/../pets.tar") == PETS_READ
 
 
 def test_classes_may_be_named_like_splits(tmp_path):
@@ -217,6 +249,12 @@ def test_webdataset_shards_give_what_class_folders_would(ending, write, keys, tm
     with mock.patch("common.formats.sidecars._label", side_effect=AssertionError):
         assert samples(tmp_path) == PETS_READ  # the labels are cached too
     assert len(samples(tmp_path / "shard-1.tar")) == 2
+
+
+def test_a_shard_counts_once_and_its_wrapper_is_no_class(tmp_path, caplog):
+    shutil.copy(shards(tmp_path / "a", ".cls", str) / "shard-0.tar", tmp_path / "a/shard-0 (1).tar")
+    assert samples(tmp_path / "a") == PETS_READ and "is a copy of shard-0.tar" in caplog.text
+    assert samples(shards(tmp_path / "b", ".txt", str, ["x/1", "x/0", "x/3", "x/2"])) == PETS_READ
 
 
 def test_webdataset_numbers_sort_as_numbers_and_outrank_folders_that_disagree(tmp_path):

@@ -1,6 +1,7 @@
 """AdaFace's margin, augmentation and checkpoints, and fine-tuning from trained weights."""
 
 import argparse
+import itertools
 import math
 import re
 
@@ -83,7 +84,7 @@ def published(tmp_path_factory):
     stem = nn.Conv2d(3, 64, 3, 1, 1, bias=False), nn.BatchNorm2d(64), nn.PReLU(64)
     units = [
         PublishedUnit(*sizes)
-        for inputs, width in zip(widths, widths[1:], strict=False)
+        for inputs, width in itertools.pairwise(widths)
         for sizes in ((inputs, width, 2), (width, width, 1))
     ]
     output = nn.BatchNorm2d(512), nn.Dropout(0.4), nn.Flatten(), nn.Linear(512 * 49, 16)

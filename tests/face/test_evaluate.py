@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import roc_auc_score, roc_curve
 
 from common.errors import UserError
 from common.formats.images import read_image, write_image
@@ -126,7 +126,9 @@ def test_ijb_pools_templates_as_the_plain_formula(trained, people, tmp_path, way
     assert result["loss"] == pytest.approx(
         np.where(same, 1 - cosines, cosines.clip(0)).mean(), abs=1e-4
     )
-    assert result["tar_at_far_1e-6"] == (cosines[same] > cosines[~same].max()).mean()
+    false, true, _ = roc_curve(same, cosines)
+    assert result["tar_at_far_1e-1"] == pytest.approx(true[false <= 0.1].max())
+    assert "tar_at_far_1e-2" not in result  # so few pairs cannot measure it
 
     with pytest.raises(UserError, match="--best-metric tar_at_far"):
         train_here("--data", people, "--val-data", root, "--out", tmp_path / "run")

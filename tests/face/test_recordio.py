@@ -57,6 +57,32 @@ def test_without_a_header_every_key_is_an_image_and_labels_may_have_gaps(tmp_pat
     assert (people.labels.tolist(), people.names) == ([1, 0, 1], ["3", "70"])
 
 
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_opening_reads_no_image_and_scans_the_labels_at_most_once(
+    has_ranges, tmp_path, monkeypatch
+):
+    """As in Glint360K, where float32 rounds the keys past 2²⁴, one range is off by one."""
+    bounds, image = [1 + 47 * n for n in range(41)], b"x" * 2000
+    stated = [*bounds[:-2], bounds[-2] + 1, bounds[-1]]
+    records = [((bounds[-1], bounds[-1] + 40), b"")]
+    records += [((n // 47, 1), image) for n in range(47 * 40)]
+    records += [(stated[n : n + 2], b"") for n in range(40 * has_ranges)]
+    data, index = bytearray(), ""
+    for key, (labels, content) in enumerate(records):
+        payload = struct.pack("<IfQQ2f", 2, 0, 0, 0, *labels) + content
+        index += f"{key}\t{len(data)}\n"
+        data += MAGIC + struct.pack("<I", len(payload)) + payload
+    (tmp_path / "train.rec").write_bytes(data)
+    (tmp_path / "train.idx").write_text(index)
+
+    reads, read = [], RecordFaces._bytes
+    monkeypatch.setattr(RecordFaces, "_bytes", lambda *a: reads.append(read(*a)) or reads[-1])
+    for most in (2 * 40 * 6 if has_ranges else 2 * 1900, 6):
+        reads.clear()
+        assert open_people(tmp_path).labels.tolist() == [n // 47 for n in range(47 * 40)]
+        assert 0 < len(reads) <= most and not any(b"xx" in each for each in reads)
+
+
 @every_way
 def test_the_index_reads_the_same_however_it_was_saved(packed, save):
     index = packed.with_suffix(".idx")

@@ -3,11 +3,11 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
+from htr.averaging import averaged_copy, update_average
 
 from benchmarks.htr_plain import PlainNet
 from common.config import config_from_recipe
 from common.errors import UserError
-from htr.averaging import averaged_copy, update_average
 from htr.ctc import ctc_losses
 from htr.formats.published import rename
 from htr.functional import instance_norm, layer_norm

@@ -1,15 +1,24 @@
 """How archives make one folder: which of them count, and whether each is a class or a shard."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from ...errors import name_some, require
-from ..names import SAMPLE_SUFFIXES, SIDECAR_SUFFIXES, archive_stem, is_archive, split_named_in
+from ..names import (
+    SAMPLE_SUFFIXES,
+    SIDECAR_SUFFIXES,
+    VIDEO_SUFFIXES,
+    archive_stem,
+    is_archive,
+    split_named_in,
+)
 from .listing import PACK_RECORD, list_archive
 from .reading import Span
 
 Files = dict[str, Span]
 _MOST_NESTING = 3
+_COPY = re.compile(r"(.+?)(?: ?\(\d+\)| (?:- )?copy(?: \d+)?)", re.IGNORECASE)
 
 
 def are_the_data(archives: Iterable[str], unpacked: Iterable[str]) -> bool:
@@ -44,9 +53,7 @@ class Unfolding:
     def several(self, folder: str, archives: Mapping[str, Span]) -> Files:
         files = self._joined(folder, archives, 0)
         if files.pop(PACK_RECORD, None) is None:
-            shared = _shared_folder(files)
-            is_class = any("/" not in path[len(shared) :] for path in files)
-            self.wrapper = shared[: shared.rfind("/", 0, -1) + 1] if is_class else shared
+            self.wrapper = _wrapper(files)
         return files
 
     def _contents(self, name: str, archive: Span, depth: int) -> Files:
@@ -56,7 +63,11 @@ class Unfolding:
             folder = path[: path.rfind("/") + 1]
             inner.setdefault(folder, {})[path[len(folder) :]] = files.pop(path)
         beside = _unpacked_in(inner, files) if inner else {}
+        loose = min(_samples(files), default="") if inner else ""
         for folder, archives in inner.items():
+            if loose and not beside[folder] and not split_named_in(folder):
+                self.notes += ignored_archives(folder, archives, [loose])
+                continue
             if not are_the_data(archives, unpacked := beside[folder]):
                 self.notes += ignored_archives(folder, archives, unpacked)
                 continue
@@ -77,34 +88,52 @@ class Unfolding:
         # Of a.tar and a.zip, only the tar.
         names = {archive_stem(name): name for name in sorted(archives, reverse=True)}.values()
         parts = {n: self._contents(f"{folder}/{n}", archives[n], depth) for n in sorted(names)}
-        splits = {name: split for name in parts if (split := split_named_in(name))}
-        if len(set(splits.values())) < 2:
+        self._drop_copies(parts)
+        kinds = {name: split_named_in(name) for name in parts if any(_samples(parts[name]))}
+        splits = {name: split for name, split in kinds.items() if split}
+        if len(set(kinds.values())) < 2:
             return self._merged(folder, parts)
-        if len(splits) < len(parts):  # the classes bullet_train and test_tube are no splits
+        if len(splits) < len(kinds):  # the classes bullet_train and test_tube are no splits
             require(
-                all(_is_class(parts[name]) or _shared_folder(parts[name]) for name in splits),
-                f"{folder} holds archives of several splits ({name_some(list(splits), 3)}), and "
-                f"{min(parts.keys() - splits.keys())}. Give each split a folder of its own.",
+                all(
+                    _is_class(parts[name]) or split_named_in(_shared_folder(parts[name])) == split
+                    for name, split in splits.items()
+                ),
+                f"{folder} holds archives of several splits ({name_some(list(splits), 3)}, and "
+                f"{min(kinds.keys() - splits.keys())}). Give each split a folder of its own.",
             )
             return self._merged(folder, parts)
-        files: Files = {}
+        files = self._merged(folder, {name: parts[name] for name in parts if name not in splits})
         for split in sorted(set(splits.values())):
-            theirs = {name: parts[name] for name in parts if splits[name] == split}
+            theirs = {name: parts[name] for name in splits if splits[name] == split}
             merged = self._merged(folder, theirs) if len(theirs) > 1 else theirs.popitem()[1]
-            wrapper = _shared_folder(merged)
-            # DFDC's train_part_0/ and a tar of train/ alike: a folder that is named for the split.
-            cut = len(wrapper) if split_named_in(wrapper) == split else 0
+            shared = _shared_folder(merged)
+            cut = len(shared if split_named_in(shared) == split else _wrapper(merged))
             files |= {f"{split}/{p[cut:]}": s for p, s in merged.items() if p != PACK_RECORD}
         return files
 
+    def _drop_copies(self, parts: dict[str, Files]) -> None:
+        """A second download is called `x (1).tar`."""
+
+        def sizes(name: str) -> dict[str, int]:
+            return {path: span.size for path, span in parts[name].items()}
+
+        by_stem = {archive_stem(name): name for name in parts}
+        for stem, name in by_stem.items():
+            first = (match := _COPY.fullmatch(stem)) and by_stem.get(match[1])
+            if first and first in parts and sizes(first) == sizes(name):
+                self.notes += [f"{name} is a copy of {first}, and is ignored."]
+                del parts[name]
+
     def _merged(self, folder: str, parts: Mapping[str, Files]) -> Files:
-        keyed = [path for files in parts.values() if _has_sidecars(files) for path in files]
-        samples = [path for path in keyed if path.lower().endswith(SAMPLE_SUFFIXES)]
+        classes = {n for n, files in parts.items() if _is_class(files) or _has_captions(n, files)}
+        keyed = [n for n, files in parts.items() if n not in classes and _has_sidecars(files)]
+        samples = [path for name in keyed for path in _samples(parts[name])]
         keys_repeat = len(set(samples)) < len(samples)  # each shard may count from 0
         merged: Files = {}
         for name, files in parts.items():
-            prefix = f"{archive_stem(name)}/" if _is_class(files) else ""
-            if keys_repeat and PACK_RECORD not in files and _has_sidecars(files):
+            prefix = f"{archive_stem(name)}/" if name in classes else ""
+            if keys_repeat and PACK_RECORD not in files and name in keyed:
                 prefix = f"{archive_stem(name)}-"
             files = {prefix + path: span for path, span in files.items()} if prefix else files
             twice = sorted(path for path in files if path in merged and path != PACK_RECORD)
@@ -120,10 +149,12 @@ class Unfolding:
         return merged
 
 
+def _samples(files: Files) -> Iterator[str]:
+    return (path for path in files if path.lower().endswith(SAMPLE_SUFFIXES))
+
+
 def _bare_sample(files: Files) -> str | None:
-    return min(
-        (p for p in files if "/" not in p and p.lower().endswith(SAMPLE_SUFFIXES)), default=None
-    )
+    return min((path for path in _samples(files) if "/" not in path), default=None)
 
 
 def _has_sidecars(files: Files) -> bool:
@@ -133,6 +164,21 @@ def _has_sidecars(files: Files) -> bool:
 
 def _is_class(files: Files) -> bool:
     return PACK_RECORD not in files and bool(_bare_sample(files)) and not _has_sidecars(files)
+
+
+def _has_captions(name: str, files: Files) -> bool:
+    """A class of videos, each with a .txt file. WebDataset's shards are numbered."""
+    key, dot, suffix = (_bare_sample(files) or "").rpartition(".")
+    endings = [ending for ending in SIDECAR_SUFFIXES if key + ending in files]
+    is_video = (dot + suffix).lower() in VIDEO_SUFFIXES
+    return is_video and endings == [".txt"] and not re.search(r"\d", name)
+
+
+def _wrapper(files: Files) -> str:
+    """The folders around everything, but for the last one if that is a class."""
+    shared = _shared_folder(files)
+    inside = {path[len(shared) :]: span for path, span in files.items()} if shared else {}
+    return shared[: shared.rfind("/", 0, -1) + 1] if _is_class(inside) else shared
 
 
 def _shared_folder(files: Files) -> str:

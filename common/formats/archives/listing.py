@@ -15,6 +15,7 @@ from ...progress import progress_bar
 from ..names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, is_litter
 from .reading import Span, refuse_too_large
 
+FIRST_PACK = "pack-00000.tar"
 PACK_RECORD = ".pack.json"
 """The first member of the archives that prepare.py writes."""
 

@@ -1,7 +1,7 @@
 """From a path that leads into an archive, or into a folder of archives, to what it names."""
 
 # Every sample passes through here, and os.path is several times as fast as pathlib.
-# ruff: noqa: PTH100, PTH110, PTH112, PTH113, PTH116, PTH120
+# ruff: noqa: PTH100, PTH109, PTH110, PTH112, PTH113, PTH116, PTH118, PTH120
 
 import functools
 import itertools
@@ -33,7 +33,7 @@ class Mount(NamedTuple):
 
     def find(self, path: str) -> tuple[str, Span | None] | None:
         """A member's name in the index, with its bytes unless it is a folder."""
-        if path.partition("/")[0] in self.on_disk:
+        if self.on_disk and (path in self.on_disk or path.partition("/")[0] in self.on_disk):
             return None
         if span := self.contents.file(name := self.contents.wrapper + path):
             return name, span
@@ -96,7 +96,11 @@ def _find(mount: Mount | None, place: str, path: str) -> Found | None:
 
 
 def _absolute(path: Path | str) -> str:
-    return os.path.realpath(path) if ".." in str(path) else os.path.abspath(path)
+    if ".." not in (path := str(path)):
+        return os.path.abspath(path)
+    # After a link, `..` leads elsewhere. Later links stay, since their names mark archives.
+    before, up, after = f"{os.path.join(os.getcwd(), path)}/".rpartition("/../")
+    return os.path.normpath(os.path.join(os.path.realpath(before + up), after))
 
 
 def mount_at(place: Path | str, recheck: bool = False) -> Mount | None:
@@ -158,6 +162,9 @@ def _mount_folder(folder: str, stamp: tuple[int, ...], before: Mount | None) -> 
         for name in others
         if (name in unpacked) == (name in tops) or os.path.isfile(f"{folder}/{name}")
     }
+    for name in tops.intersection(others) - on_disk:  # such as corrected transcripts
+        inside = Path(folder, name).rglob("*")
+        on_disk |= {path.relative_to(folder).as_posix() for path in inside if path.is_file()}
     return Mount(index, _stamp(folder), frozenset(on_disk))
 
 
@@ -184,7 +191,9 @@ def unpacked_in(folder: str, names: list[str]) -> set[str]:
         walk = (n for _, inside, files in os.walk(f"{folder}/{name}") for n in (*files, *inside))
         return any(
             count >= _MOST_LOOKS or (each.lower().endswith(SAMPLE_SUFFIXES) and each[0] != ".")
-            for count, each in enumerate(itertools.chain([name], walk))
+            for count, each in enumerate(
+                itertools.filterfalse(is_archive, itertools.chain([name], walk))
+            )
         )
 
     return set(filter(holds_samples, names))
