@@ -60,7 +60,9 @@ def main(options: Options) -> None:
         folder = Path(scratch)
         queries = write_people(folder / "queries", options.queries)
         network = ["--cfg", "small", "--backbone", "tiny", "--embedding-size", 512]
-        run("face/train.py", *network, "--data", queries, "--max-steps", 20, "--out", folder / "run")
+        run(
+            "face/train.py", *network, "--data", queries, "--max-steps", 20, "--out", folder / "run"
+        )
         model = ["--checkpoint", folder / "run/checkpoints/last.pt", "--json", folder / "out.json"]
 
         people = write_people(folder / "people", options.images)

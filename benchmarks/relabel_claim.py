@@ -1,8 +1,8 @@
 """The ReLabel paper's claim, in small: do pooled labels train a better classifier than single ones?
 
-Collages of Fashion-MNIST hold one large, labelled item among three smaller ones. A teacher learns
-from those labels alone. The same student then trains with single labels and with the teacher's
-maps, through the real scripts, and its last checkpoint is scored on collages of the test items.
+Collages hold four Fashion-MNIST items of equal size, and are labelled with one. A teacher learns
+from other items, alone. The same student then trains on the collages in four ways, through the real
+scripts, and its last checkpoint is scored on lone test items. This scene favours ReLabel.
 """
 
 import sys
@@ -14,14 +14,13 @@ if __spec__ is None:  # started by path
     sys.path[0] = str(script.parents[1])
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
-import gzip
 import json
 import statistics
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
+import torch
 
 from common.cluster import cores_per_rank
 from common.config import parse_flags
@@ -31,37 +30,27 @@ from common.formats.images import write_image
 from common.logs import log
 from common.script import run_script
 
+from .fashion import DEBIAN_FOLDER, ITEMS, read_fashion
 from .scripts import run
 
-ITEMS = (
-    "t-shirt",
-    "trouser",
-    "pullover",
-    "dress",
-    "coat",
-    "sandal",
-    "shirt",
-    "sneaker",
-    "bag",
-    "boot",
-)
-SIDE, LARGE, SMALL = 64, 40, 24
+COLLAGES, TEACHERS_ITEMS, TEST_ITEMS = 4000, 8000, 2000
 STUDENT = """model = "tiny"
-image_size = 32
+image_size = 28
+crop_fraction = 1.0
 batch_size = 48
 epochs = 8
 warmup_epochs = 1
 weight_decay = 5e-4
 log_every = 1000
 """
-TEACHER = 'base = "student.py"\nimage_size = 48\nmin_area = 0.5\nepochs = 10\n'
+TEACHER = 'base = "student.py"\nmin_area = 0.5\n'
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Train the same student with single labels and with ReLabel, on Fashion-MNIST collages."""
+    """Train one student with single labels, label smoothing, a teacher's maps and exact maps."""
 
-    data: Path = Path("/usr/share/datasets/fashion-mnist")
+    data: Path = DEBIAN_FOLDER
     """Fashion-MNIST's four .gz files. Debian's dataset-fashion-mnist puts them here."""
     out: Path = Path("runs/relabel_claim")
     """The folder for the collages, the runs and result.json. The same command continues it."""
@@ -69,63 +58,60 @@ class Options:
     """Students of each kind."""
 
 
-def write_collages(data: Path, source: str, count: int, folder: Path) -> None:
-    paths = [data / f"{source}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")]
-    require(
-        all(path.is_file() for path in paths),
-        f"{data} lacks Fashion-MNIST. Install Debian's dataset-fashion-mnist, or pass --data.",
-    )
-    images, labels = (np.frombuffer(gzip.decompress(p.read_bytes()), np.uint8) for p in paths)
-    images, labels = images[16:].reshape(-1, 28, 28), labels[8:]
-    rng = np.random.default_rng(0)
-    for number in range(count):
-        canvas = np.zeros((SIDE, SIDE), np.uint8)
-        items = [number, *rng.integers(len(images), size=3)]
-        for item, corner in zip(
-            items, rng.permutation([(0, 0), (0, 1), (1, 0), (1, 1)]), strict=True
-        ):
-            side = LARGE if item == number else SMALL
-            top, left = corner * (SIDE - side)
-            place = canvas[top : top + side, left : left + side]
-            np.maximum(
-                place, np.array(Image.fromarray(images[item]).resize((side, side))), out=place
-            )
-        write_image(folder / ITEMS[labels[number]] / f"{number:05d}.png", canvas)
+def write_items(images: np.ndarray, labels: np.ndarray, folder: Path) -> None:
+    for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+        write_image(folder / ITEMS[label] / f"{number:05d}.png", image)
+
+
+def write_collages(images: np.ndarray, labels: np.ndarray, folder: Path, maps: Path) -> None:
+    """Each takes four items, in a square. Its exact map names the item at each location."""
+    rng, class_of = np.random.default_rng(0), np.argsort(np.argsort(ITEMS))
+    for number in range(len(images) // 4):
+        items, kinds = (x[4 * number : 4 * number + 4] for x in (images, labels))
+        name = f"{ITEMS[rng.choice(kinds)]}/{number:05d}"
+        write_image(folder / f"{name}.png", np.block([[*items[:2]], [*items[2:]]]))
+        cells = torch.from_numpy(class_of[kinds].reshape(1, 2, 2).repeat(7, 1).repeat(7, 2))
+        (maps / name).parent.mkdir(parents=True, exist_ok=True)
+        torch.save(torch.stack([torch.full(cells.shape, 10.0), cells]), maps / f"{name}.pt")
 
 
 def main(options: Options) -> None:
     require(options.seeds >= 2, "--seeds must be at least 2, to give a spread.")
     out, cores = options.out, cores_per_rank()
-    write_collages(options.data, "train", 6000, out / "train")
-    write_collages(options.data, "t10k", 2000, out / "test")
+    images, labels = read_fashion(options.data, "train")
+    write_collages(images[: 4 * COLLAGES], labels[: 4 * COLLAGES], out / "train", out / "exact")
+    write_items(images[-TEACHERS_ITEMS:], labels[-TEACHERS_ITEMS:], out / "lone")
+    images, labels = read_fashion(options.data, "t10k")
+    write_items(images[:TEST_ITEMS], labels[:TEST_ITEMS], out / "test")
     write_text(out / "student.py", STUDENT)
     write_text(out / "teacher.py", TEACHER)
 
-    def train(name: str, recipe: str, *flags: object, threads: int = 1) -> float:
-        data = ["--data", out / "train", "--val-data", out / "test", "--validate-every", 10**9]
-        flags = ("--cfg", out / recipe, *data, "--out", out / name, *flags)
+    def train(name: str, recipe: str, data: str, *flags: object, threads: int = 1) -> float:
+        sets = ["--data", out / data, "--val-data", out / "test", "--validate-every", 10**9]
+        flags = ("--cfg", out / recipe, *sets, "--out", out / name, *flags)
         run("relabel/train.py", *flags, threads=threads)
         top1 = json.loads((out / name / "summary.json").read_text())["last"]["top1"]
         log.info(f"{name}: top-1 {top1:.4f}")
         return top1
 
-    result: dict[str, object] = {"teacher": train("teacher", "teacher.py", threads=cores)}
-    teacher = ["--teacher", out / "teacher/checkpoints/last.pt", "--size", SIDE]
-    run(
-        "relabel/prepare.py",
-        "--data",
-        out / "train",
-        *teacher,
-        "--out",
-        out / "maps",
-        threads=cores,
-    )
+    result: dict[str, object] = {"teacher": train("teacher", "teacher.py", "lone", threads=cores)}
+    # At this size, each item is as large as those that the teacher has learnt from.
+    teacher = ["--teacher", out / "teacher/checkpoints/last.pt", "--size", 56]
+    maps = ["--data", out / "train", *teacher, "--out", out / "maps"]
+    run("relabel/prepare.py", *maps, threads=cores)
+    exact = ["--data", out / "train", "--label-maps", out / "exact", "--out", out / "exact_maps"]
+    run("relabel/prepare.py", *exact)
 
-    kinds = {"single": [], "relabel": ["--label-maps", out / "maps"]}
+    kinds: dict[str, list[object]] = {
+        "single": [],
+        "smoothing": ["--label-smoothing", 0.1],
+        "relabel": ["--label-maps", out / "maps"],
+        "exact": ["--label-maps", out / "exact_maps"],
+    }
     with ThreadPoolExecutor(cores) as pool:
         students = {
             kind: [
-                pool.submit(train, f"{kind}{seed}", "student.py", "--seed", seed, *flags)
+                pool.submit(train, f"{kind}{seed}", "student.py", "train", "--seed", seed, *flags)
                 for seed in range(options.seeds)
             ]
             for kind, flags in kinds.items()

@@ -1,6 +1,8 @@
 """Crops and colour changes. A training crop keeps its box, which label pooling needs."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,6 +40,12 @@ class Augmentation:
     flip: bool = True
     color_jitter: float = 0.4
     lighting: float = 0.1
+    rand_augment: int = 0
+    """The magnitude. 0 is off."""
+    rand_augment_ops: int = 2
+    erase: float = 0.0
+    keeps_geometry: bool = True
+    """Nothing turns, shears or shifts the crop, so that its box says what it shows."""
 
     def __call__(self, stored: StoredImage, rng: np.random.Generator) -> Crop:
         size = stored.size
@@ -49,8 +57,37 @@ class Augmentation:
             pixels = cv2.flip(pixels, 1)
         for which in rng.permutation(3) if self.color_jitter else ():
             pixels = _JITTERS[which](pixels, 1 + rng.uniform(-self.color_jitter, self.color_jitter))
+        if self.rand_augment:
+            change = _rand_augment(self.rand_augment, self.rand_augment_ops, self.keeps_geometry)
+            pixels = np.array(change(Image.fromarray(pixels)))
+        if self.erase and rng.random() < self.erase:
+            _erase(pixels, rng)
         fractions = np.array(box) / (size * 2)
         return Crop(pixels, fractions.astype(np.float32), draw_light(self.lighting, rng))
+
+
+@functools.cache
+def _rand_augment(
+    magnitude: int, operations: int, keeps_geometry: bool
+) -> Callable[[Image.Image], Image.Image]:
+    """timm's, which draws from the global generators. The loader seeds those."""
+    from timm.data.auto_augment import rand_augment_choices, rand_augment_transform
+
+    names = rand_augment_choices("all", increasing=True)
+    if keeps_geometry:
+        names = [name for name in names if not name.startswith(("Rotate", "Shear", "Translate"))]
+    return rand_augment_transform(f"rand-m{magnitude}-n{operations}-mstd0.5", {}, names)
+
+
+def _erase(pixels: np.ndarray, rng: np.random.Generator) -> None:
+    """Fill one of torchvision's boxes, up to a third of the crop, with noise."""
+    from torchvision.transforms import RandomErasing
+
+    image = torch.from_numpy(pixels).movedim(2, 0)
+    top, left, height, width, _ = RandomErasing.get_params(image, (0.02, 0.33), (0.3, 3.3), [0])
+    if (height, width) != pixels.shape[:2]:  # which means that no box fitted
+        noise = rng.integers(256, size=(height, width, 3), dtype=np.uint8)
+        pixels[top : top + height, left : left + width] = noise
 
 
 def _resize(image: Image.Image, size: int) -> np.ndarray:

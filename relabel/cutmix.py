@@ -1,4 +1,4 @@
-"""CutMix: paste a box from other images of the batch, and mix the targets by its area."""
+"""CutMix and Mixup: mix each image with another of its batch, and their targets alike."""
 
 import math
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def cutmix(images: Tensor, targets: Tensor, beta: float = 1.0) -> tuple[Tensor, Tensor]:
-    """Mix images (B, C, H, W) and probabilities (B, classes). It uses the global generators."""
+    """Paste a box: images (B, C, H, W), probabilities (B, classes). It uses global generators."""
     height, width = images.shape[2:]
     side = math.sqrt(1 - np.random.beta(beta, beta))
     rows, columns = _span(height, side), _span(width, side)
@@ -17,6 +17,12 @@ def cutmix(images: Tensor, targets: Tensor, beta: float = 1.0) -> tuple[Tensor, 
     mixed[:, :, rows, columns] = images[:, :, rows, columns][partners]
     pasted = (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
     return mixed, targets.lerp(targets[partners], pasted)
+
+
+def mixup(images: Tensor, targets: Tensor, beta: float) -> tuple[Tensor, Tensor]:
+    """Blend whole images, by a share from Beta(beta, beta)."""
+    share, partners = np.random.beta(beta, beta), torch.randperm(len(images), device=images.device)
+    return images.lerp(images[partners], share), targets.lerp(targets[partners], share)
 
 
 def _span(size: int, share: float) -> slice:

@@ -1,5 +1,6 @@
 """Training crops with their label maps, and labelled images for validation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +10,12 @@ import torch
 from torch import Tensor
 
 from common.data import Draw
-from common.errors import require
-from common.formats.folders import is_file, require_folder
+from common.errors import name_some, require
+from common.formats.folders import is_file, is_folder, require_folder
 from common.formats.images import IMAGE_SUFFIXES, StoredImage, open_image
 from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
 from common.logs import log
+from common.results import name_sets
 from common.seeds import Stream, generator
 
 from .augmentation import Augmentation, Crop, centre_crop
@@ -26,14 +28,13 @@ from .model import Preprocessing
 def open_images(
     path: Path, image_root: Path | None = None, label_file: Path | None = None
 ) -> LabelledFiles:
-    """A folder for each class, a list of `path label` lines, or a flat folder with a label file."""
+    """A folder for each class, a list of `path label` lines, or any folder with a label file."""
     if is_file(path):
+        require(not label_file, f"{path} is a list, with labels of its own. Drop --label-file.")
         return read_labelled_list(path, IMAGE_SUFFIXES, image_root)
     require_folder(path)
-    if is_flat(path):
+    if label_file or is_flat(path):
         return read_flat_folder(path, label_file)
-    if label_file:
-        log.warning(f"--label-file is ignored for {path}, whose subfolders are its classes.")
     return scan_class_folders(path, IMAGE_SUFFIXES)
 
 
@@ -62,6 +63,11 @@ class TrainingCrops:
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def left_out(self) -> list[str]:
+        """The names of the data set's other images."""
+        others = np.setdiff1d(np.arange(len(self.files)), self.samples)
+        return [self.files.paths[sample] for sample in others.tolist()]
 
     def load(self, draw: Draw) -> tuple[int, Crop]:
         sample = int(self.samples[draw.sample])
@@ -105,12 +111,44 @@ def open_validation(
     return CentreCrops(paths, outputs[files.labels], preprocessing)
 
 
+def open_validation_sets(
+    paths: Sequence[Path],
+    classes: ModelClasses,
+    preprocessing: Preprocessing,
+    image_root: Path | None = None,
+    label_file: Path | None = None,
+) -> dict[str, CentreCrops]:
+    """The label file is for the flat folders among them, or if there is none, for all folders."""
+    folders = [path for path in paths if label_file and not is_file(path)]
+    labelled = [path for path in folders if is_folder(path) and is_flat(path)] or folders or paths
+    if label_file and paths:
+        log.info(f"{label_file} gives the labels of {name_some(labelled)}.")
+    return {
+        name: open_validation(
+            path, classes, preprocessing, image_root, label_file if path in labelled else None
+        )
+        for name, path in name_sets(paths).items()
+    }
+
+
+def _shuffled_by_class(files: LabelledFiles) -> np.ndarray:
+    shuffled = generator(0, Stream.SPLIT).permutation(len(files))
+    return shuffled[np.argsort(files.labels[shuffled], kind="stable")]
+
+
+def in_fold(files: LabelledFiles, fold: int, folds: int) -> np.ndarray:
+    """A mask of one of several parts, counted from 1, which share each class evenly."""
+    require(folds <= len(files), f"--folds {folds} is more than the {len(files)} images. Lower it.")
+    held = np.zeros(len(files), bool)
+    held[_shuffled_by_class(files)[fold - 1 :: folds]] = True
+    return held
+
+
 def hold_out(files: LabelledFiles, fraction: float) -> np.ndarray:
     """A mask of the images to validate on: about that share of each class, whatever the seed."""
-    shuffled = generator(0, Stream.SPLIT).permutation(len(files))
-    by_class = shuffled[np.argsort(files.labels[shuffled], kind="stable")]
     held = np.zeros(len(files), bool)
-    held[by_class] = np.diff(np.floor(np.arange(len(files) + 1) * fraction + 0.5)) > 0
+    counts = np.floor(np.arange(len(files) + 1) * fraction + 0.5)
+    held[_shuffled_by_class(files)] = np.diff(counts) > 0
     require(
         0 < held.sum() < len(files),
         f"--val-fraction {fraction} of {len(files):,} images leaves one side empty. Change it.",

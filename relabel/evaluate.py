@@ -15,7 +15,7 @@ from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
 from common.options import InferenceOptions, has_list, unless
-from common.results import name_sets, publish
+from common.results import publish
 from common.script import run_script
 
 
@@ -29,7 +29,9 @@ class Options(InferenceOptions):
     data: tuple[Path, ...]
     """Folders with a subfolder for each class, flat folders, or lists of `path label` lines."""
     label_file: Path | None = None
-    """The labels of a flat folder. By default its labels.txt or labels.csv."""
+    """`image label` rows. By default a flat folder's labels.txt or labels.csv."""
+    subset: bool = False
+    """Choose among each set's own classes only, as ImageNet-A and ImageNet-R are reported."""
     image_root: Path | None = None
     """The folder that the paths in a list start from. By default the list's own."""
     real: Path | None = None
@@ -48,7 +50,7 @@ from common.distributed import process_group
 from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 
-from .dataset import open_validation
+from .dataset import open_validation_sets
 from .metrics import classify, read_real_labels
 from .model import load_trained
 from .plots import draw_class_accuracies
@@ -59,19 +61,19 @@ def evaluate(options: Options) -> None:
     with process_group(options.device) as device:
         classifier = load_trained(options.checkpoint, options.cfg)
         classes, preprocessing = classifier.classes, classifier.preprocessing
-        sets = {
-            name: open_validation(
-                path, classes, preprocessing, options.image_root, options.label_file
-            )
-            for name, path in name_sets(options.data).items()
-        }
+        sets = open_validation_sets(
+            options.data, classes, preprocessing, options.image_root, options.label_file
+        )
         for path in options.data:
             warn_if_trained_on(path, classifier.cfg.data)
         first = next(iter(sets))
         acceptable = read_real_labels(options.real, sets[first].paths) if options.real else None
         inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
         network = classifier.on(device)
-        predictions = {name: classify(network, images, inference) for name, images in sets.items()}
+        predictions = {
+            name: classify(network, images, inference, options.subset)
+            for name, images in sets.items()
+        }
     if launched_rank() != 0:
         return
 

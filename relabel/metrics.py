@@ -1,5 +1,6 @@
 """Top-1, top-5, ReaL and each class's accuracy."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -57,12 +58,18 @@ class Predictions(NamedTuple):
 
 
 def classify(
-    network: Callable[[Tensor], Tensor], images: CentreCrops, inference: Inference
+    network: Callable[[Tensor], Tensor],
+    images: CentreCrops,
+    inference: Inference,
+    subset: bool = False,
 ) -> Predictions:
-    """`network` maps uint8 pixels to logits."""
+    """`network` maps uint8 pixels to logits. With `subset`, only classes with images compete."""
+    present = torch.from_numpy(np.unique(images.labels)).long().to(inference.device)
 
     def score(batch: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
         logits = network(batch[0]).float()
+        if subset:
+            logits = torch.full_like(logits, -math.inf).index_copy(1, present, logits[:, present])
         top = logits.topk(min(5, logits.shape[1])).indices
         return top, F.cross_entropy(logits, batch[1], reduction="none")
 

@@ -51,14 +51,21 @@ def library_of(name: str) -> tuple[str, str]:
     )
 
 
-def build_network(name: str, classes: int, size: int = 224, pretrained: bool = False) -> nn.Module:
+def build_network(
+    name: str, classes: int, size: int = 224, pretrained: bool = False, drop_path: float = 0.0
+) -> nn.Module:
     library, bare = library_of(name)
+    require(
+        library == "timm" or not drop_path,
+        f"--drop-path needs one of timm's models, and {name} is not. Try --model timm/resnet50.",
+    )
     if library == "ours":
         if pretrained:
             raise UserError("--pretrained: tiny has no published weights. Choose another --model.")
         return tiny(classes)
     if library == "timm":
-        return timm_model(bare, pretrained, num_classes=classes, size=size)
+        depth: dict[str, Any] = {"drop_path_rate": drop_path} if drop_path else {}
+        return timm_model(bare, pretrained, num_classes=classes, size=size, **depth)
 
     import torchvision
 
@@ -156,6 +163,7 @@ def load_trained(source: Path | str, cfg: Path | str | None = None) -> Trained:
     """A checkpoint, the authors' weights, or a name such as timm/resnet18.a1_in1k, in eval mode.
 
     The authors' files are taken for a ResNet-50, unless `cfg` names another recipe.
+    timm's training checkpoints describe themselves.
     """
     path, names = Path(source), None
     is_name = len(path.parts) == 1 or path.parts[:-1] in (("timm",), ("torchvision",))
@@ -168,7 +176,7 @@ def load_trained(source: Path | str, cfg: Path | str | None = None) -> Trained:
     else:
         file = open_weights(path, Config.TASK)
         state, names = file.state("state_dict", "model"), file.get("classes")
-        options = file.options(Config, cfg) or Config()
+        options = file.options(Config, cfg) or _described_by_timm(file.contents) or Config()
         count = len(names) if names else _classes_in(state, options, path)
         model = build_network(options.model, count, options.image_size)
         configure_batch_norm(model, options.bn_momentum, options.bn_eps)
@@ -177,6 +185,25 @@ def load_trained(source: Path | str, cfg: Path | str | None = None) -> Trained:
     if names is None and count == 1000:
         names = list(imagenet_names())
     return Trained(model.eval(), ModelClasses(names, count), preprocessing, options)
+
+
+def _described_by_timm(stored: Any) -> Config | None:
+    """timm's training checkpoints name their model, and the flags that changed its input."""
+    if not (isinstance(stored, dict) and "version" in stored and "arch" in stored):
+        return None
+    import timm.data
+
+    given = {k: v for k, v in getattr(stored.get("args"), "__dict__", {}).items() if v is not None}
+    name = f"timm/{str(stored['arch']).removeprefix('timm/')}"
+    known = timm.get_pretrained_cfg(library_of(name)[1]) or timm.models.PretrainedCfg()
+    inputs = timm.data.resolve_data_config(given, known.to_dict())
+    return Config(
+        model=name,
+        image_size=inputs["input_size"][-1],
+        crop_fraction=min(inputs["crop_pct"], 1.0),
+        mean=tuple(inputs["mean"]),
+        std=tuple(inputs["std"]),
+    )
 
 
 def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:

@@ -33,8 +33,14 @@ class Config(RecipeConfig):
     """The folders' single labels, or ReLabel's. auto is ReLabel if there are label maps."""
     transpose_maps: bool = False
     """Read the maps as columns × rows, as the authors' code does."""
+    own_label: float = 0.0
+    """The share of ReLabel's target that goes to the image's own label."""
+    folds: int = 3
+    """The number of parts that --fold counts."""
+    fold: int | None = None
+    """Validate on this part of the data, from 1, and train on the rest: to find wrong labels."""
     label_file: Path | None = None
-    """The labels of a flat validation folder. By default its labels.txt or labels.csv."""
+    """`image label` rows for --val-data, or without that for --data. By default its labels.txt."""
     image_root: Path | None = None
     """The folder that the paths in a --data list start from. By default the list's own."""
     skip_unreadable: bool = False
@@ -44,6 +50,8 @@ class Config(RecipeConfig):
     """A torchvision or timm classifier, or tiny. Write timm/NAME where both have the name."""
     pretrained: bool = False
     """Start from the model's published weights, with a new last layer."""
+    drop_path: float = 0.0
+    """Stochastic depth: the chance that the last residual block is skipped. It needs timm/NAME."""
     bn_momentum: float | None = None
     """BN's momentum, in PyTorch's sense. By default the model's own: 0.1 in a ResNet."""
     bn_eps: float | None = None
@@ -67,6 +75,14 @@ class Config(RecipeConfig):
     """Change brightness, contrast and saturation by up to this share."""
     lighting: float = 0.1
     """The deviation of the lighting noise."""
+    rand_augment: int = 0
+    """RandAugment's magnitude, from 1 to 10. With ReLabel it never turns, shears or shifts."""
+    rand_augment_ops: int = 2
+    """RandAugment's operations for each crop."""
+    erase: float = 0.0
+    """The probability that a box in a crop is filled with noise."""
+    mixup: float = 0.0
+    """Mixup draws its share from Beta(this, this). It takes half of CutMix's micro-batches too."""
     cutmix: float = 0.0
     """The probability that a micro-batch is mixed by CutMix."""
     cutmix_beta: float = 1.0
@@ -96,8 +112,22 @@ class Config(RecipeConfig):
         require_at_least(self, 0, "lighting", "cutmix_off_epochs", "weight_decay")
         require_at_least(self, 1e-12, "bn_eps")
         require_at_least(self, 0, "warmup_epochs", "warmup_lr")
-        require_at_least(self, 1, "image_size", "step_epochs")
-        for name in ("cutmix", "label_smoothing", "color_jitter", "bn_momentum"):
+        require_at_least(self, 1, "image_size", "step_epochs", "rand_augment_ops")
+        require_at_least(self, 0, "mixup")
+        require_at_least(self, 2, "folds")
+        require(
+            self.fold is None or 1 <= self.fold <= self.folds,
+            f"--fold must be from 1 to --folds {self.folds}, not {self.fold}.",
+        )
+        require(not (self.fold and self.val_fraction), "--fold validates too. Drop --val-fraction.")
+        require(
+            0 <= self.rand_augment <= 10,
+            f"--rand-augment must be from 0 to 10, such as 9, not {self.rand_augment}.",
+        )
+        require(0 <= self.drop_path < 1, f"--drop-path must be below 1, not {self.drop_path}.")
+        for name in (
+            *("cutmix", "label_smoothing", "color_jitter", "bn_momentum", "erase", "own_label"),
+        ):
             value = getattr(self, name) or 0
             require(0 <= value <= 1, f"{flag(name)} must be from 0 to 1, not {value}.")
         for name in ("min_area", "crop_fraction"):
@@ -107,13 +137,18 @@ class Config(RecipeConfig):
         require(self.cutmix_beta > 0, f"--cutmix-beta must be positive, not {self.cutmix_beta}.")
         require(min(self.std) > 0, f"--std must be positive, not {self.std}.")
 
+    @property
+    def validates(self) -> bool:
+        return super().validates or self.fold is not None
+
     def unused(self) -> dict[str, str]:
         has_maps = self.label_maps and self.targets != "single"
         return {
             **super().unused(),
             **unless(has_list(self.data), "a list as --data", "image_root"),
-            **unless(self.val_data, "--val-data", "label_file"),
-            **unless(has_maps, "ReLabel's targets", "label_maps", "transpose_maps"),
+            **unless(self.fold, "--fold", "folds"),
+            **unless(self.rand_augment, "--rand-augment", "rand_augment_ops"),
+            **unless(has_maps, "ReLabel's targets", "label_maps", "transpose_maps", "own_label"),
             **unless(self.cutmix, "--cutmix", "cutmix_beta", "cutmix_off_epochs"),
             **unless(self.schedule == "step", "--schedule step", "step_epochs"),
             **unless(self.warmup_epochs, "--warmup-epochs", "warmup_lr"),

@@ -1,14 +1,18 @@
-"""Pictures: an image with its label map and pooled crops, and each class's accuracy."""
+"""Pictures: an image with its label map and pooled crops, suspects, and classes' accuracies."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from common.errors import UnreadableSample
 from common.figures import literal, new_figure, save_figure
+from common.formats.images import StoredImage
 
 from .formats.classes import readable
 from .label_pooling import pool_labels
@@ -19,11 +23,20 @@ _CROPS = {
     "bottom left": (0.0, 0.5, 0.5, 1.0),
     "bottom right": (0.5, 0.5, 1.0, 1.0),
 }
-_MOST_COLOURS, _MOST_BARS = 6, 30
+_MOST_COLOURS, _MOST_BARS, _SHEET_COLUMNS = 6, 30, 8
 
 
-def draw_label_map(image: Image.Image, maps: Tensor, classes: Sequence[str], path: Path) -> None:
-    """The image, the best class at each location of its map (2, k, H, W), and four crops."""
+def draw_label_map(
+    image: Image.Image,
+    maps: Tensor,
+    classes: Sequence[str],
+    path: Path,
+    prediction: Sequence[tuple[str, float]] = (),
+) -> None:
+    """The image, the best class at each location of its map (2, k, H, W), and four crops.
+
+    Below the image stands `prediction`, if there is one, and otherwise its whole map's label.
+    """
     from matplotlib.colors import to_rgb
     from matplotlib.patches import Patch
 
@@ -40,8 +53,11 @@ def draw_label_map(image: Image.Image, maps: Tensor, classes: Sequence[str], pat
         axes.imshow(image)
         axes.set(xlim=(left - 0.5, right - 0.5), ylim=(bottom - 0.5, top - 0.5), title=title)
         shares, best = target.topk(min(3, len(classes)))
-        names = [literal(readable(classes[index])[:22]) for index in best]
-        axes.set_xlabel("\n".join(f"{n} {s:.2f}" for n, s in zip(names, shares, strict=True)))
+        ranked = [(classes[index], float(share)) for index, share in zip(best, shares, strict=True)]
+        if prediction and axes is whole:
+            ranked = list(prediction[:3])
+            axes.set_title("prediction")
+        axes.set_xlabel("\n".join(f"{literal(readable(n)[:22])} {s:.3f}" for n, s in ranked))
 
     strength, place = maps[0].clamp_min(0).max(0)
     winners = maps[1].gather(0, place[None])[0].long()
@@ -59,6 +75,36 @@ def draw_label_map(image: Image.Image, maps: Tensor, classes: Sequence[str], pat
     located.legend(handles=legend, fontsize="small", handlelength=1, columnspacing=0.6, **below)
     for axes in figure.axes:
         axes.set(xticks=[], yticks=[])
+    save_figure(figure, path)
+
+
+class Suspect(NamedTuple):
+    file: str
+    folder_class: str
+    folder_probability: float
+    map_class: str
+    map_probability: float
+
+
+def draw_suspects(suspects: Sequence[Suspect], root: Path, path: Path) -> None:
+    """Each image, with its label and the teacher's. Without suspects there is no sheet."""
+    if not suspects:
+        path.unlink(missing_ok=True)
+        return
+    columns = min(len(suspects), _SHEET_COLUMNS)
+    rows = -(-len(suspects) // columns)
+    figure = new_figure(1.9 * columns, 2.3 * rows)
+    for place, suspect in enumerate(suspects, 1):
+        axes = figure.add_subplot(rows, columns, place, xticks=[], yticks=[])
+        with contextlib.suppress(UnreadableSample):
+            image = StoredImage(root / suspect.file).decode_for(200, 200)
+            image.thumbnail((200, 200))
+            axes.imshow(image)
+        axes.set_title(literal(suspect.file[-32:]), fontsize=6)
+        own, other = (readable(name)[:16] for name in (suspect.folder_class, suspect.map_class))
+        text = f"label: {own} {suspect.folder_probability:.2f}\n"
+        text += f"teacher: {other} {suspect.map_probability:.2f}"
+        axes.set_xlabel(literal(text), fontsize=8)
     save_figure(figure, path)
 
 

@@ -41,6 +41,8 @@ class Options(InferenceOptions):
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -76,9 +78,8 @@ def predict(options: Options) -> None:
     publish_predictions(results, map(_describe, results), options.json)
     if options.plots:
         files = [Path(result["file"]) for result in results]
-        draw_maps(
-            classifier, files, options.plots, device, options.label_maps, options.transpose_maps
-        )
+        stored = (options.label_maps, options.transpose_maps)
+        draw_maps(classifier, files, options.plots, device, *stored, results=results)
 
 
 def _describe(result: dict[str, Any]) -> str:
@@ -109,18 +110,21 @@ def draw_maps(
     device: torch.device,
     stored_maps: Path | None = None,
     transpose: bool = False,
+    results: Sequence[dict[str, Any]] = (),
 ) -> None:
-    """Write `STEM_labels.png` for each image, from the stored maps or else from the model."""
+    """Write `STEM_labels.png` for each image: its stored map, or the model's with its result."""
     stored = open_label_maps(stored_maps) if stored_maps else None
     teacher, unique = Teacher(classifier, device), UniqueNames()
-    for file in files:
-        image = open_image(file)
+    for file, result in itertools.zip_longest(files, results):
+        image, prediction = open_image(file), []
         if stored:
             maps = _stored_map(stored, file).mT if transpose else _stored_map(stored, file)
         else:
             maps = teacher(torch.from_numpy(square(image, teacher.size))[None])[0].cpu()
+            if result:
+                prediction = list(zip(result["classes"], result["probabilities"], strict=True))
         classes = stored.classes if stored else classifier.classes.names
-        draw_label_map(image, maps, classes, folder / f"{unique(file.stem)}_labels.png")
+        draw_label_map(image, maps, classes, folder / f"{unique(file.stem)}_labels.png", prediction)
     log.info(f"The pictures are in {folder}.")
 
 

@@ -35,19 +35,21 @@ class Options:
     pack: bool = False
     """Convert Parquet into a few large tars, in place of many files. Maps are always packed."""
     teacher: str | None = None
-    """One of our checkpoints, or a timm or torchvision name such as timm/resnet18.a1_in1k."""
+    """A checkpoint, a name such as timm/resnet18.a1_in1k, or a folder with each --fold's run."""
     label_maps: Path | None = None
     """Published maps to pack as they are: a folder of CLASS/STEM.pt files."""
     class_map: Path | None = None
     """Rows of `folder teacher_class`, where the teacher's classes have other names."""
     size: int | None = None
-    """The side of the square that the teacher sees. By default twice its training size."""
+    """The side of the square that the teacher sees. By default its training size."""
     top_k: int | None = None
     """Classes to keep at each location. By default 5, or all if there are fewer than 10."""
     temperature: float = 1.0
     """Divides the logits. Below 1, targets are sharper."""
     cfg: Path | None = None
     """A recipe that describes a teacher's bare weights."""
+    label_file: Path | None = None
+    """`image label` rows for --data. By default a flat folder's labels.txt or labels.csv."""
     image_root: Path | None = None
     """The folder that the paths in a list start from. By default the list's own."""
     skip_unreadable: bool = False
@@ -100,17 +102,21 @@ from common.formats.lists import LabelledFiles
 from common.formats.parquet import find_tables
 from common.preparing.tables import convert_tables
 
+from .cross_fitting import CrossFitted, assign_teachers, find_folds
 from .dataset import open_images
 from .formats.classes import read_class_map
 from .formats.label_maps import MapFiles, open_label_maps
-from .formats.packing import write_packed_maps
-from .map_report import report_on_maps
-from .model import load_trained
+from .formats.packing import stored_settings, write_packed_maps
+from .map_report import report_on_maps, teacher_sharpness
+from .model import Trained, load_trained
 from .teacher import Teacher, square
 
 
-def _read_squares(files: LabelledFiles, size: int, samples: Sequence[int]) -> Tensor:
-    return torch.from_numpy(np.stack([square(open_image(files.path(i)), size) for i in samples]))
+def _read_squares(
+    files: LabelledFiles, size: int, teacher_of: np.ndarray, samples: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    pixels = np.stack([square(open_image(files.path(i)), size) for i in samples])
+    return torch.from_numpy(pixels), torch.from_numpy(teacher_of[samples])
 
 
 @dataclass(frozen=True)
@@ -133,35 +139,67 @@ def prepare(options: Options) -> None:
             )
             convert_tables(tables, options.data, options.out, pack=options.pack)
             return
-        files = open_images(options.data, options.image_root)
-        (make_maps if options.teacher else pack_maps)(options, files, device)
+        files = open_images(options.data, options.image_root, options.label_file)
+        sharpness = (make_maps if options.teacher else pack_maps)(options, files, device)
         if is_main():
             maps = open_label_maps(options.out)
             maps.match(files)
-            report_on_maps(maps, files, options.out)
+            report_on_maps(maps, files, options.out, sharpness)
 
 
-def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> None:
-    classifier = load_trained(str(options.teacher), options.cfg)
-    if options.class_map:
-        outputs = read_class_map(options.class_map, classifier.classes, files.classes)
-    else:
-        fix = "Pass rows of `folder teacher_class` as --class-map, or train a teacher on this data."
-        outputs = [[one] for one in classifier.classes.match(files.classes, options.data, fix)]
-    teacher = Teacher(classifier, device, outputs, options.size, options.top_k, options.temperature)
-    log.info(f"Labelling {len(files):,} images at {teacher.size} pixels with {options.teacher}.")
+def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> float | None:
+    """Returns the teacher's sharpness over all its classes, if the data has only some of them."""
+    source = Path(str(options.teacher))
+    sources = find_folds(source) if source.is_dir() else [source]
+    teacher_of = assign_teachers(sources, files) if source.is_dir() else np.zeros(len(files), int)
+    classifiers = [load_trained(each, options.cfg) for each in sources]
+    first = classifiers[0]
+    size = options.size or _default_size(first, options.out)
+    shaping = (size, options.top_k, options.temperature)
+    teachers = CrossFitted(
+        [Teacher(one, device, _outputs(one, options, files), *shaping) for one in classifiers]
+    )
+    log.info(f"Labelling {len(files):,} images at {size} pixels with {options.teacher}.")
+    if (
+        not source.is_dir()
+        and first.cfg.data
+        and first.cfg.data.resolve() == options.data.resolve()
+    ):
+        log.warning(
+            "The teacher was trained on these images, so it has learnt their wrong labels. To "
+            "find those, train one for each --fold, and give the runs' folder as --teacher."
+        )
 
     write_packed_maps(
         options.out,
         files,
-        teacher.describe(),
-        functools.partial(_read_squares, files, teacher.size),
-        teacher,
+        teachers.describe(),
+        functools.partial(_read_squares, files, size, teacher_of),
+        teachers,
         device,
         options.batch_size,
         options.workers,
         skip_unreadable=options.skip_unreadable,
     )
+    if is_main() and first.classes.count > len(files.classes):
+        return teacher_sharpness(Teacher(first, device, None, *shaping), first.classes.count, files)
+    return None
+
+
+def _outputs(classifier: Trained, options: Options, files: LabelledFiles) -> list[list[int]]:
+    if options.class_map:
+        return read_class_map(options.class_map, classifier.classes, files.classes)
+    fix = "Pass rows of `folder teacher_class` as --class-map, or train a teacher on this data."
+    return [[one] for one in classifier.classes.match(files.classes, options.data, fix)]
+
+
+def _default_size(classifier: Trained, out: Path) -> int:
+    """A release's default was twice the training size, and its folders continue with that."""
+    size = classifier.preprocessing.size
+    if stored_settings(out).get("size") != 2 * size:
+        return size
+    log.warning(f"{out} keeps its --size {2 * size}. A new --out gets {size}, and sharper maps.")
+    return 2 * size
 
 
 def pack_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> None:

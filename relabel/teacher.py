@@ -36,9 +36,8 @@ class Teacher:
         self._outputs = torch.tensor([row + [-1] * (most - len(row)) for row in outputs]).to(device)
         # Of fewer than ten classes, the fifth lies below the mean, where a dropped one would count.
         self.top_k = min(top_k or (5 if len(outputs) >= 10 else 10), len(outputs))
-        # Training crops are zoomed in, so the whole image is shown larger than they were.
-        is_fixed = getattr(self._model, "pretrained_cfg", {}).get("fixed_input_size")
-        self.size = size or classifier.preprocessing.size * (1 if is_fixed else 2)
+        # A larger image gives a finer grid, but flatter targets: see the README.
+        self.size = size or classifier.preprocessing.size
 
     def describe(self) -> dict[str, Any]:
         """All that decides the maps, with a checksum for the weights and the class map."""

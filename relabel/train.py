@@ -28,13 +28,21 @@ from common.formats.splits import warn_of_shared_files
 from common.inference import Inference
 from common.logs import log
 from common.normalize import Normalize
-from common.results import join_sets, name_sets
+from common.results import join_sets
 from common.run import Run
 from common.script import run_script
 
 from .augmentation import Augmentation
-from .cutmix import cutmix
-from .dataset import Batch, CentreCrops, TrainingCrops, hold_out, open_images, open_validation
+from .cutmix import cutmix, mixup
+from .dataset import (
+    Batch,
+    CentreCrops,
+    TrainingCrops,
+    hold_out,
+    in_fold,
+    open_images,
+    open_validation_sets,
+)
 from .demo import demo_data
 from .formats.classes import ModelClasses
 from .formats.label_maps import open_label_maps
@@ -67,6 +75,8 @@ def train(cfg: Config) -> None:
         average = start_average(model, cfg.ema)
         run.restore(model=model, average=average, optimizer=optimizer)
         run.attach(classes=classes)
+        if cfg.fold:  # prepare.py lets each teacher label the images that it has not seen
+            run.attach(unseen="\n".join(crops.left_out()))
 
         normalize = Normalize(cfg.mean, cfg.std).to(run.device)
         inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)
@@ -76,8 +86,11 @@ def train(cfg: Config) -> None:
             schedules.set_lr(optimizer, schedule(step.index))
             for batch in step.micro_batches():
                 images = normalize(batch.pixels + 255 * batch.light[:, None, None])
-                targets = targets_of(batch, len(classes), cfg.transpose_maps)
-                if step.index < cutmix_ends and np.random.random() < cfg.cutmix:
+                targets = targets_of(batch, len(classes), cfg.transpose_maps, cfg.own_label)
+                cuts = step.index < cutmix_ends and np.random.random() < cfg.cutmix
+                if cfg.mixup and (not cuts or np.random.random() < 0.5):
+                    images, targets = mixup(images, targets, cfg.mixup)
+                elif cuts:
                     images, targets = cutmix(images, targets, cfg.cutmix_beta)
                 with run.autocast():
                     logits = model(images)
@@ -97,12 +110,19 @@ def train(cfg: Config) -> None:
                 run.report(join_sets(results))
 
 
-def make_targets(batch: Batch, classes: int, transpose_maps: bool) -> Tensor:
+def make_targets(
+    batch: Batch, classes: int, transpose_maps: bool, own_label: float = 0.0
+) -> Tensor:
     """Probabilities (B, classes): the labels under each crop, or else its image's one label."""
-    if batch.maps is None:
+
+    def single() -> Tensor:
         zeros = torch.zeros(len(batch.labels), classes, device=batch.labels.device)
         return zeros.scatter_(1, batch.labels[:, None], 1.0)
-    return pool_labels(batch.maps.mT if transpose_maps else batch.maps, batch.boxes, classes)
+
+    if batch.maps is None:
+        return single()
+    pooled = pool_labels(batch.maps.mT if transpose_maps else batch.maps, batch.boxes, classes)
+    return pooled.lerp(single(), own_label) if own_label else pooled
 
 
 def open_data(cfg: Config) -> tuple[TrainingCrops, dict[str, CentreCrops]]:
@@ -111,25 +131,31 @@ def open_data(cfg: Config) -> tuple[TrainingCrops, dict[str, CentreCrops]]:
         cfg.label_maps or cfg.targets != "relabel",
         f"{cfg.cfg} trains with ReLabel. Pass --label-maps, or --targets single.",
     )
-    files, maps = open_images(cfg.data, cfg.image_root), None
+    files = open_images(cfg.data, cfg.image_root, None if cfg.val_data else cfg.label_file)
+    maps = None
     require(len(files.classes) >= 2, f"{cfg.data} holds one class. Training needs two or more.")
     if cfg.label_maps and cfg.targets != "single":
         maps = open_label_maps(cfg.label_maps)
         maps.match(files)
 
     classes, preprocessing = ModelClasses(files.classes, len(files.classes)), preprocessing_of(cfg)
-    validation_sets = {
-        name: open_validation(path, classes, preprocessing, label_file=cfg.label_file)
-        for name, path in name_sets(cfg.val_data).items()
-    }
+    validation_sets = open_validation_sets(
+        cfg.val_data, classes, preprocessing, label_file=cfg.label_file
+    )
     for name, unseen in validation_sets.items():
         warn_of_shared_files(name, unseen.paths, files.full_paths())
     held = hold_out(files, cfg.val_fraction) if cfg.val_fraction else np.zeros(len(files), bool)
+    if cfg.fold:
+        held = in_fold(files, cfg.fold, cfg.folds)
     if held.any():
         paths = [files.path(sample) for sample in np.flatnonzero(held).tolist()]
         validation_sets["unseen"] = CentreCrops(paths, files.labels[held], preprocessing)
 
-    augment = Augmentation(cfg.image_size, cfg.min_area, cfg.flip, cfg.color_jitter, cfg.lighting)
+    augment = Augmentation(
+        *(cfg.image_size, cfg.min_area, cfg.flip, cfg.color_jitter, cfg.lighting),
+        *(cfg.rand_augment, cfg.rand_augment_ops, cfg.erase),
+        keeps_geometry=maps is not None,
+    )
     crops = TrainingCrops(files, np.flatnonzero(~held), augment, maps)
     labels = f"the label maps in {cfg.label_maps}" if maps else "single labels"
     log.info(f"Training on {len(crops):,} images of {classes.count:,} classes, with {labels}.")
@@ -137,7 +163,8 @@ def open_data(cfg: Config) -> tuple[TrainingCrops, dict[str, CentreCrops]]:
 
 
 def new_model(cfg: Config, classes: int, resumed: bool) -> nn.Module:
-    model = build_network(cfg.model, classes, cfg.image_size, cfg.pretrained and not resumed)
+    pretrained = cfg.pretrained and not resumed
+    model = build_network(cfg.model, classes, cfg.image_size, pretrained, cfg.drop_path)
     configure_batch_norm(model, cfg.bn_momentum, cfg.bn_eps)
     count_outputs(model, cfg.image_size)
     known = getattr(model, "pretrained_cfg", {}) if cfg.pretrained else {}

@@ -61,7 +61,8 @@ def test_plain_sgd_is_there_too(task, tmp_path):
 
 def test_the_groups_are_timms():
     model = timm.create_model("test_vit")
-    theirs = timm.optim.param_groups_weight_decay(model, 0.1, model.no_weight_decay())
+    exempt = model.no_weight_decay()
+    theirs = timm.optim.param_groups_weight_decay(model, 0.1, no_weight_decay_list=exempt)
     assert set(decay_groups(model, False)[1]["params"]) == set(theirs[0]["params"])
     assert len(decay_groups(model, True)) == 1
 

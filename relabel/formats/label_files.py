@@ -1,4 +1,4 @@
-"""A flat folder of images with a file of labels, which is how ImageNet's validation set comes."""
+"""A folder of images with a file of labels, which is how ImageNet's validation set comes."""
 
 import re
 from pathlib import Path
@@ -18,9 +18,11 @@ from common.formats.text import (
     warn_of_alike_labels,
     whole_number,
 )
+from common.logs import warn_once
 
-# Kaggle's LOC_val_solution.csv follows the class with its boxes.
-_CLASS_WITH_BOXES = re.compile(r"(n\d{8})( \d+){4}.*")
+# Kaggle's LOC_val_solution.csv follows the class with its boxes, and others with a score.
+_CLASS_WITH_MORE = re.compile(r"(n\d{8}) .*|(\d+)(?: [-+.\de]+)+")
+_SEPARATOR = r"[\t,;|]"
 
 
 def is_flat(folder: Path) -> bool:
@@ -40,7 +42,7 @@ def read_flat_folder(folder: Path, label_file: Path | None) -> LabelledFiles:
     if label_file is None:
         raise UserError(
             f"{folder} holds images, but no class folders and no labels.txt. "
-            "Add one with `image label` rows; for a validation set, --label-file may name it."
+            "Add one with `image label` rows, or name such a file as --label-file."
         )
     images = list(walk_files(folder, IMAGE_SUFFIXES))
     rows = read_columns(label_file, PATH_COLUMN, LABEL_COLUMN)
@@ -56,30 +58,72 @@ def read_flat_folder(folder: Path, label_file: Path | None) -> LabelledFiles:
 
 def _by_name(lines: list[tuple[int, str]], images: list[str], path: Path) -> dict[str, str]:
     """Rows of `image label`, with or without the ending. Rows for absent images are passed over."""
-    known = {image.rpartition(".")[0].lower(): image for image in images}
-    known |= {image.lower(): image for image in images}
+    known = _spellings(images)
     labels: dict[str, str] = {}
     for number, line in lines:
         # A name may hold spaces and separators, so each of them is tried as its end.
         for gap in reversed(list(re.finditer(r'"?[\s,;|]+', line[:1000]))):
-            name = line[: gap.start()].lstrip('"').replace("\\", "/").rpartition("/")[2]
-            fields = split_fields(line[gap.end() :])
-            if not fields and name.lower() in known:
-                require_label("", path, number)
-            if fields and (image := known.get(name.lower())):
-                require(
-                    len(fields) == 1 or not re.search(r"[\t,;|]", line[gap.end() :].rstrip(",;|")),
-                    f"{path}, line {number}: {image} has several columns. Keep only its label.",
-                )
-                label = " ".join(fields)
-                require_label(label, path, number)
-                label = match[1] if (match := _CLASS_WITH_BOXES.fullmatch(label)) else label
-                require(
-                    labels.setdefault(image, label) == label,
-                    f"{path}, line {number}: {image} has a second label. Keep one.",
-                )
-                break
+            name, rest = line[: gap.start()].lstrip('"'), line[gap.end() :]
+            if (image := _image_called(name, known)) is None:
+                continue
+            require(image, f"{path}, line {number}: several images are {name}. Add its folder.")
+            has_empty_cell = re.search(r"[,;|]\s*[,;|]", gap[0])
+            label = "" if has_empty_cell else _label_in(rest, path)
+            require_label(label, path, number)
+            require(
+                labels.setdefault(image, label) == label,
+                f"{path}, line {number}: {image} has a second label. Keep one.",
+            )
+            break
+        else:
+            fields = split_fields(line)
+            require(
+                not any("." in field and _image_called(field, known) for field in fields[1:]),
+                f"{path}, line {number}: the image is not in the first column. "
+                "Add a header that calls two of the columns `image` and `label`.",
+            )
+            require(
+                len(fields) < 3
+                or re.sub("[^a-z]", "", fields[0].lower()) not in PATH_COLUMN
+                or not re.search(_SEPARATOR, line),
+                f"{path}, line {number}: which column holds the labels? Call it `label`.",
+            )
     return labels
+
+
+def _spellings(images: list[str]) -> dict[str, str]:
+    """Each image by its path or its name, with or without the ending. "" where two share one."""
+    known: dict[str, str] = {}
+    for spell in (  # the later ones are more exact, and win
+        lambda image: image.rpartition("/")[2].rpartition(".")[0],
+        lambda image: image.rpartition("/")[2],
+        lambda image: image.rpartition(".")[0],
+        lambda image: image,
+    ):
+        found: dict[str, str] = {}
+        for image in images:
+            spelling = spell(image).lower()
+            found[spelling] = "" if spelling in found else image
+        known |= found
+    return known
+
+
+def _image_called(name: str, known: dict[str, str]) -> str | None:
+    parts = name.replace("\\", "/").lower().split("/")
+    tails = ("/".join(parts[start:]) for start in range(len(parts)))
+    return next((known[tail] for tail in tails if tail in known), None)
+
+
+def _label_in(rest: str, path: Path) -> str:
+    """The label in what follows an image's name. It may hold spaces, or lead more columns."""
+    fields = split_fields(rest)
+    has_columns = len(fields) > 1 and re.search(_SEPARATOR, re.sub(r'"[^"]*"', "", rest))
+    label = fields[0] if has_columns else " ".join(fields)
+    if match := _CLASS_WITH_MORE.fullmatch(label):
+        return match[1] or match[2]
+    if has_columns:
+        warn_once(f"{path}: the second column is taken for the label. A header can name another.")
+    return label
 
 
 def _by_position(lines: list[tuple[int, str]], images: list[str], path: Path) -> dict[str, str]:

@@ -95,15 +95,26 @@ def write_packed_maps(
             _join(preparing, keys, files, wanted)
 
 
+def stored_settings(out: Path) -> dict[str, Any]:
+    """What a folder was begun with, if it was."""
+    stored = _read_description(out)[1]
+    return stored["settings"] if isinstance(stored.get("settings"), dict) else {}
+
+
+def _read_description(out: Path) -> tuple[Path | None, dict[str, Any]]:
+    path = next(filter(Path.exists, (out / MANIFEST, out / _PLAN)), None)
+    stored = read_json(path) if path else {}
+    require(isinstance(stored, dict), f"{path} is damaged. Choose another --out.")
+    return path, stored
+
+
 def _is_complete_without_keys(out: Path, files: LabelledFiles, wanted: dict[str, Any]) -> bool:
     """Refuse a folder with other settings. One that a release finished is only looked at."""
-    path = next(filter(Path.exists, (out / MANIFEST, out / _PLAN)), None)
+    path, stored = _read_description(out)
     if path is None:
         foreign = [name for name in (MAPS, IMAGES, f"{PARTS}/[!.]*") if any(out.glob(name))]
         require(not foreign, f"{out} holds {name_some(foreign)} of its own. Choose another --out.")
         return False
-    stored = read_json(path)
-    require(isinstance(stored, dict), f"{path} is damaged. Choose another --out.")
     changed = [key for key, value in wanted.items() if stored.get(key) != value]
     has_keys = (out / _KEYS).exists() or (path.name != MANIFEST and "part_size" not in stored)
     if has_keys:  # the teacher's checksum covers the classes

@@ -8,9 +8,13 @@ from scipy.stats import ks_2samp
 from torchvision import transforms
 
 from benchmarks.relabel_plain import training_crop
+from common.data import Draw
 from common.formats.images import StoredImage, write_image
+from common.seeds import Stream, seeded_globals
 from relabel.augmentation import Augmentation, centre_crop, draw_light, random_box
-from relabel.cutmix import cutmix
+from relabel.cutmix import cutmix, mixup
+from relabel.options import Config
+from relabel.train import make_targets, open_data
 
 
 @pytest.mark.parametrize("size", [(500, 375), (30, 900)])
@@ -76,3 +80,52 @@ def test_a_training_crop_is_torchvisions(tmp_path, name):
         # Pillow rounds down after each of three colour changes.
         assert np.abs(crop.pixels - expected.movedim(0, 2).float().numpy()).mean() < 3
         np.testing.assert_array_equal(crop.light, light)
+
+
+def test_mixup_mixes_images_and_targets_by_one_share():
+    images, targets = mixup(torch.eye(8)[:, :, None, None], torch.eye(8), 5.0)
+    torch.testing.assert_close(images[:, :, 0, 0], targets)
+    assert not torch.equal(targets, torch.eye(8))
+
+
+def striped_crops(folder, targets):
+    """Crops of an image with upright stripes on its left, and level ones on its right."""
+    stripes = np.tile(np.arange(256) // 8 % 2 * 60 + 30, (256, 1)).astype(np.uint8)
+    cells = (torch.arange(32) >= 16).float().expand(1, 32, 32)
+    for name in ("a upright", "b level"):
+        write_image(
+            folder / f"data/{name}/0.png", np.hstack([stripes[:, :128], stripes.T[:, 128:]])
+        )
+        (folder / "maps" / name).mkdir(parents=True)
+        torch.save(torch.stack([torch.full_like(cells, 8), cells]), folder / f"maps/{name}/0.pt")
+    data = {"data": folder / "data", "label_maps": folder / "maps", "targets": targets}
+    crops, _ = open_data(
+        Config(**data, image_size=64, rand_augment=9, rand_augment_ops=4, erase=0.5)
+    )
+    with seeded_globals(0, Stream.TRANSFORMS):
+        return crops.collate([crops.load(Draw(0, 0, np.random.default_rng(n))) for n in range(300)])
+
+
+def stripes_seen(pixels):
+    """(B, 2): the pixels that lie on an upright edge, and on a level one. Noise is neither."""
+    grey = pixels.float().sum(3)
+    across, down = (grey.diff(dim=axis)[:, :63, :63].abs() > 0 for axis in (2, 1))
+    return torch.stack([across & ~down, down & ~across], 1).sum((2, 3))
+
+
+def test_with_every_augmentation_a_target_follows_its_object(tmp_path):
+    batch = striped_crops(tmp_path, "relabel")
+    seen, targets = stripes_seen(batch.pixels), make_targets(batch, 2, False)
+    clear = (seen.sum(1) > 200) & (seen.max(1).values > 4 * seen.min(1).values)
+    assert clear.sum() > 40
+    assert torch.equal(targets.argmax(1)[clear], seen.argmax(1)[clear])
+    assert len(targets.argmax(1)[clear].unique()) == 2
+
+
+@pytest.mark.parametrize("targets", ["relabel", "single"])
+def test_rand_augment_moves_pixels_only_under_single_labels(tmp_path, monkeypatch, targets):
+    moves = []
+    for name in ("rotate", "transform"):
+        monkeypatch.setattr(Image.Image, name, lambda image, *_, **__: moves.append(1) or image)
+    striped_crops(tmp_path, targets)
+    assert bool(moves) == (targets == "single")

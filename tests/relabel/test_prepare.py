@@ -241,7 +241,9 @@ def test_a_real_teacher_labels_real_images_and_training_reads_them(real_data, tm
     except UserError as error:
         pytest.skip(f"needs the model hub: {error}")
     maps = make(data / "train", tmp_path / "maps", teacher=teacher)
-    assert json.loads((maps / "report.json").read_text())["agreement"] > 0.5
+    report = json.loads((maps / "report.json").read_text())
+    assert report["agreement"] > 0.5
+    assert 0.5 <= report["sharpness_all_classes"] < report["sharpness"]
 
     classifier.model.fc.bias.data += 7
     torch.save(classifier.model.state_dict(), tmp_path / "shifted.pth")

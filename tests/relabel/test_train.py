@@ -8,7 +8,7 @@ from PIL import Image
 import relabel.train
 from common.config import config_from_recipe
 from common.errors import UserError
-from relabel.dataset import hold_out, open_images
+from relabel.dataset import Batch, hold_out, open_images
 from relabel.model import load_model
 from relabel.options import Config
 from relabel.prepare import Options, prepare
@@ -16,10 +16,17 @@ from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, ru
 
 from .conftest import train_here
 
+TODAYS_RECIPE = [
+    *("--model", "timm/test_resnet", "--drop-path", 0.3, "--ema", 0.9, "--rand-augment", 9),
+    *("--erase", 0.5, "--mixup", 0.8, "--own-label", 0.2, "--clip-norm", 1),
+]
+
 
 @pytest.mark.slow
-def test_three_ranks_resume_exactly_with_cutmix(quarters, tmp_path):
+@pytest.mark.parametrize("more", [[], TODAYS_RECIPE], ids=["paper", "today"])
+def test_three_ranks_resume_exactly_with_cutmix(quarters, tmp_path, more):
     flags = ["relabel/train.py", "--data", quarters / "train", "--label-maps", quarters / "maps"]
+    flags += more
     flags += ["--val-fraction", 0.25, "--batch-size", 12, "--epochs", 4, "--log-every", 1]
     flags += [
         "--cutmix",
@@ -72,6 +79,25 @@ def test_cutmix_ends_with_its_off_epochs_and_smoothing_does_not(quarters, tmp_pa
     assert [row["loss"] for row in history(tmp_path)] == pytest.approx(np.array(expected), rel=1e-5)
 
 
+def test_each_part_of_todays_recipe_changes_the_run(quarters, tmp_path):
+    flags = ["--data", quarters / "train", "--label-maps", quarters / "maps", "--steps", 1]
+    flags += ["--model", "timm/test_resnet", "--image-size", 32, "--warmup-epochs", 0]
+    parts = [[], ["--drop-path", 0.5], ["--rand-augment", 9], ["--erase", 1], ["--mixup", 5]]
+    weights = set()
+    for number, part in enumerate([*parts, ["--own-label", 0.5]]):
+        train_here(*flags, *part, "--out", tmp_path / str(number))
+        state = checkpoint(tmp_path / str(number))["model"]
+        weights.add(sum(float(value.double().sum()) for value in state.values()))
+    assert len(weights) == 6
+
+
+def test_the_own_label_takes_its_share_of_the_target():
+    maps = torch.tensor([30.0, 2]).view(1, 2, 1, 1, 1)
+    batch = Batch(None, None, torch.tensor([0]), torch.tensor([[0.0, 0, 1, 1]]), maps)
+    targets = relabel.train.make_targets(batch, 3, False, own_label=0.25)
+    torch.testing.assert_close(targets, torch.tensor([[0.25, 0, 0.75]]))
+
+
 def test_ordinary_oddities_just_work(tmp_path):
     kinds = [("L", "JPEG"), ("CMYK", "JPEG"), ("RGBA", "PNG")]
     for folder in ("cat", "sea lion", "__MACOSX", ".ipynb_checkpoints", "cat/.ipynb_checkpoints"):
@@ -122,6 +148,7 @@ def test_a_validation_share_is_taken_from_every_class(quarters):
         (["--val-data", "other/pink"], "--label-file"),
         (["--model", "resnet49"], "Did you mean resnet"),
         (["--model", "alexnet", "--image-size", 8], "--image-size"),
+        (["--drop-path", 0.1], "--model timm/resnet50"),
         (["--pretrained"], "tiny has no published weights"),
     ],
 )
