@@ -74,7 +74,8 @@ def _as_it_started(cfg: AnyConfig, former: dict[str, Any]) -> AnyConfig:
 
             path = folder.last if folder.holds_run() else Path(cfg.resume)
             started_with = load_checkpoint(path, cfg.TASK)["config"]
-    kept = {name: value for name, value in former.items() if started_with.get(name, ...) == value}
+    # An option that did not exist then had its former value too.
+    kept = {k: v for k, v in former.items() if started_with and started_with.get(k, v) == v}
     for name, value in kept.items():
         log_later(
             f"This run keeps the {flag(name)} {value} that it started with. "

@@ -216,6 +216,10 @@ class Run:
         """Put plain values that predicting needs, such as class names, into every checkpoint."""
         self._checkpointer.attach(constants)
 
+    def attached(self, name: str) -> Any:
+        """What was attached before this run was resumed; None in a new run. Ask before the loop."""
+        return self._checkpointer.stored(name)
+
     # Inside a step
 
     def autocast(self) -> torch.autocast:

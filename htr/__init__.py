@@ -35,6 +35,7 @@ _OLD_PLACES = OldPlaces(
         "transcription.Job": "_retired.Job",
         "transcription.find_jobs": "_retired.find_jobs",
         "transcripts": "formats.transcripts",
+        "transcripts.refuse_right_to_left": "_retired.refuse_right_to_left",
         "xml_files": "formats.xml_files",
     },
 )

@@ -1,6 +1,7 @@
 """What a release offered and nothing here uses any more. `__init__.py` keeps it importable."""
 
 import copy
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from common.averaging import averaged_copy as averaged_copy
 from common.averaging import update_average as update_average
 from common.distributed import gather_objects, is_main
-from common.errors import UserError, name_some
+from common.errors import UserError, name_some, require
 from common.files import atomic_write, write_text
 from common.formats.images import write_image
 from common.logs import log
@@ -183,3 +184,12 @@ class SampleWriter:
         if skipped:
             shown = name_some([why.rstrip(".") for why in skipped], 10)
             log.warning(f"Skipped {len(skipped):,}, as {listing} lists: {shown}.")
+
+
+def refuse_right_to_left(text: str, source: object) -> None:
+    letters = [c for c in set(text) if unicodedata.bidirectional(c) in ("R", "AL")]
+    require(
+        not letters,
+        f"{source} holds right-to-left text ({min(letters, default='')}), and the network reads "
+        "from left to right. Such scripts are not supported: leave that text out.",
+    )

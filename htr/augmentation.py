@@ -1,9 +1,39 @@
-"""The paper's projective augmentation."""
+"""The paper's projective augmentation, and a slant, blur and erasing."""
+
+from dataclasses import dataclass
 
 import cv2
 import numpy as np
 
 from .canvas import WHITE
+
+_ERASED_SIDES = (3, 11)  # less than a letter, in a line of 32 pixels
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    warp: float = 0.0
+    shear: float = 0.0
+    blur: float = 0.0
+    erase: float = 0.0
+
+    def __call__(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        height, width, _ = shape = pixels.shape
+        if self.warp or self.shear:
+            moves = draw_corner_moves(rng, height, width, self.warp)
+            if self.shear:
+                moves[:2, 0] += height * rng.uniform(-self.shear, self.shear)
+            pixels = warp(pixels, moves)
+        if self.blur and rng.random() < 0.5:
+            deviation = self.blur * (1 - rng.random())
+            pixels = cv2.GaussianBlur(pixels, (0, 0), deviation).reshape(shape)
+        if self.erase:
+            count = rng.uniform(0, self.erase) * height * width / np.mean(_ERASED_SIDES) ** 2
+            for _ in range(round(count)):
+                top, left = rng.integers((height, width))
+                down, across = rng.integers(*_ERASED_SIDES, 2, endpoint=True)
+                pixels[top : top + down, left : left + across] = WHITE
+        return pixels
 
 
 def draw_corner_moves(rng: np.random.Generator, height: int, width: int, most: float) -> np.ndarray:

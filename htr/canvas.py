@@ -34,10 +34,10 @@ class Canvas:
     def read(self, path: Path) -> np.ndarray:
         return read_image(path, self.mode)
 
-    def load(self, path: Path) -> np.ndarray:
-        """`fit` of a file. A large JPEG is decoded at a reduced size."""
+    def load(self, path: Path, shape: Size | None = None) -> np.ndarray:
+        """`fit` of a file, stretched to `shape`. A large JPEG is decoded at a reduced size."""
         stored = StoredImage(path)
-        size = stored.size[::-1]
+        size = shape or stored.size[::-1]
         return self.fit(
             np.array(stored.decode_for(self.scaled_width(size), self.height, self.mode)), size
         )

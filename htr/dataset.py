@@ -1,9 +1,9 @@
 """The training set, its batches of unlike widths, and whether the network has room for it."""
 
-import dataclasses
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from common.logs import log
 from common.progress import progress_bar
 
 from .alphabet import Alphabet
-from .augmentation import draw_corner_moves, warp
+from .augmentation import Augmentation
 from .canvas import Canvas
 from .ctc import positions_needed
 from .formats.samples import Sample
@@ -67,12 +67,22 @@ def measure_images(samples: Sequence[Sample], canvas: Canvas) -> list[Size]:
 
 
 class TrainingImages:
-    """Samples of uint8 pixels (H, W, colours) and their transcript's classes."""
+    """Samples of uint8 pixels (H, W, colours) and their transcript's classes.
+
+    `augment` takes the place of the bare warp. `widened` has the shapes of some cramped lines.
+    """
 
     def __init__(
-        self, samples: Sequence[Sample], alphabet: Alphabet, canvas: Canvas, warp: float
+        self,
+        samples: Sequence[Sample],
+        alphabet: Alphabet,
+        canvas: Canvas,
+        warp: float,
+        augment: Augmentation | None = None,
+        widened: Mapping[Path, Size] | None = None,
     ) -> None:
         self.samples, self.alphabet, self.canvas, self.warp = samples, alphabet, canvas, warp
+        self._augment, self._widened = augment, widened or {}
         checksum = zlib.crc32("\0".join(sample.text for sample in samples).encode())
         self.fingerprint = f"{len(samples):,} samples with text checksum {checksum:08x}"
 
@@ -81,11 +91,9 @@ class TrainingImages:
 
     def load(self, draw: Draw) -> tuple[np.ndarray, list[int]]:
         image, text = self.samples[draw.sample]
-        pixels = self.canvas.load(image)
-        if self.warp:
-            height, width, _ = pixels.shape
-            pixels = warp(pixels, draw_corner_moves(draw.rng, height, width, self.warp))
-        return pixels, self.alphabet.encode(text)
+        pixels = self.canvas.load(image, self._widened.get(image))
+        augment = self._augment or Augmentation(self.warp)
+        return augment(pixels, draw.rng), self.alphabet.target(text)
 
 
 def order_by_width(widths: np.ndarray, batch_size: int, rng: np.random.Generator) -> np.ndarray:
@@ -108,6 +116,22 @@ def find_too_long(
     ]
 
 
+def widen_cramped(
+    samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: Layout
+) -> dict[Path, Size]:
+    """For each line that is too narrow for its transcript, a shape with a quarter to spare."""
+    shapes = {}
+    for index in find_too_long(samples, sizes, canvas, layout) if canvas.pad_multiple else ():
+        image, text = samples[index]
+        shapes[image] = (canvas.height, math.ceil(1.25 * positions_needed(text) * layout.stride))
+    if shapes:
+        log.warning(
+            f"{len(shapes):,} line(s) are too narrow for their transcripts, and are widened: "
+            f"{name_some(list(shapes), 10)}. Check that each shows its whole text."
+        )
+    return shapes
+
+
 def keep_those_that_fit(
     samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: Layout, skip: bool
 ) -> list[int]:
@@ -122,7 +146,11 @@ def keep_those_that_fit(
         ]
         problem = f"{len(names):,} transcript(s) are too long for the network"
         require(
-            skip and len(too_long) < len(samples),
+            not skip or len(too_long) < len(samples),
+            f"{problem}, which leaves none: {name_some(names)}. Drop --skip-too-long.",
+        )
+        require(
+            skip,
             f"{problem}: {name_some(names)}. If they are right, use "
             f"{_setting_that_fits(needs, canvas, layout)}; or pass --skip-too-long.",
         )
@@ -143,11 +171,4 @@ def _setting_that_fits(needs: list[tuple[int, Size]], canvas: Canvas, layout: La
         unfolds[-1][1] = longest * 2**pools
         return "--unfold " + " ".join(str(number) for triple in unfolds for number in triple)
 
-    stride = 2 ** len(resizes)
-    wider = dataclasses.replace(canvas, width=max(canvas.width, longest * stride))
-    if canvas.pad_multiple:  # then a line is only as wide as its height makes it
-        cramped = [(need, size) for need, size in needs if need > _positions(size, wider, layout)]
-        heights = [math.ceil(need * stride * height / width) for need, (height, width) in cramped]
-        wider = dataclasses.replace(wider, height=max([canvas.height, *heights]))
-    changed = [name for name in ("height", "width") if getattr(wider, name) > getattr(canvas, name)]
-    return " ".join(f"--{name} {getattr(wider, name)}" for name in changed)
+    return f"--width {max(canvas.width, longest * layout.stride)}"

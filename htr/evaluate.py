@@ -38,7 +38,7 @@ class Options(ReadingOptions):
 
     def unused(self) -> dict[str, str]:
         unused = unless(has_list(*self.data, self.alphabet), "a list in --data", "image_root")
-        return unused | unless(self.report, "--report", "report_limit")
+        return super().unused() | unused | unless(self.report, "--report", "report_limit")
 
 
 if __name__ == "__main__":
@@ -50,6 +50,7 @@ from common.inference import Inference
 from common.results import name_sets, publish
 
 from .formats.samples import find_images, open_samples
+from .formats.transcripts import Spelling
 from .model import build_reader, load_trained
 from .plots import draw_errors
 from .reader import score_readings, warn_of_unknown_characters
@@ -62,14 +63,16 @@ def evaluate(options: Options) -> None:
     with process_group(options.device) as device:
         trained = load_trained(options.checkpoint, options.cfg)
         inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
-        reader = build_reader(trained, inference, options.alphabet, options.image_root)
-        reading = (options.image_root, trained.cfg.keep_line_breaks, options.skip_unreadable)
+        reader = build_reader(trained, inference, options.alphabet, options.image_root, options)
+        cfg = trained.cfg
+        spelling = Spelling(cfg.normalization, cfg.delete_characters)
+        reading = (options.image_root, cfg.keep_line_breaks, options.skip_unreadable, spelling)
         paths = name_sets(options.data)
         sets = {name: open_samples(path, *reading) for name, path in paths.items()}
 
         results, metrics = {}, {}
         for name, samples in sets.items():
-            warn_if_trained_on(paths[name], trained.cfg.data)
+            warn_if_trained_on(paths[name], cfg.data)
             warn_of_unknown_characters(name, samples, reader.alphabet)
             results[name] = reader.read_samples(samples)
             metrics[name] = score_readings(results[name])

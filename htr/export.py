@@ -40,15 +40,31 @@ def export(options: Options) -> None:
     trained = load_trained(options.checkpoint, options.cfg)
     alphabet = choose_alphabet(trained, options.alphabet, options.image_root)
     canvas, colours = Canvas.of(trained.cfg), trained.model.layout.colours
+    padding = "pad on the right to exactly `width`."
+    if canvas.pad_multiple:
+        padding = (
+            "pad on the right only to the next multiple of `pad_multiple`. The width in `shape` "
+            "is a limit: padding up to it, or to a batch's widest line, spoils the reading."
+        )
+    rule = f"Scale to `height`, squeeze to `width` if it is wider, and {padding}"
     network = Exportable(
         model=trained.model,
         cfg=trained.cfg,
         shape=(colours, canvas.height, canvas.width),
         mean=[0.0] * colours,
         std=[1.0] * colours,
-        preprocessing={"colors": canvas.mode, "pad": "white", **dataclasses.asdict(canvas)},
+        preprocessing={
+            "colors": canvas.mode,
+            "pad": "white",
+            **dataclasses.asdict(canvas),
+            "width_rule": rule,
+        },
         output="logits",
-        facts={"alphabet": alphabet.characters, "blank": 0},
+        facts={
+            "alphabet": alphabet.characters,
+            "blank": 0,
+            "right_to_left": alphabet.right_to_left,
+        },
         free_width=bool(canvas.pad_multiple),
     )
     write_export(network, options.out)

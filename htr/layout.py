@@ -26,6 +26,11 @@ class Layout:
         """A net that unfolds is read from top to bottom; any other from left to right."""
         return any(isinstance(resize, tuple) for resize in self.resizes.values())
 
+    @property
+    def stride(self) -> int:
+        """In a line reader, the pixels from one position to the next."""
+        return 2 ** len(self.resizes)
+
     def channels_after(self, layer: int) -> int | None:
         """None if the layer keeps its width."""
         if layer not in self.channels:

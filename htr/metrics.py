@@ -7,6 +7,8 @@ from statistics import fmean
 
 from rapidfuzz.distance import Levenshtein
 
+from .direction import clusters
+
 
 def score_texts(truths: Sequence[str], readings: Sequence[str]) -> dict[str, float]:
     """An empty truth counts as one character long wherever a length divides."""
@@ -42,12 +44,16 @@ def _grams(text: str, n: int) -> Counter[str]:
 
 
 def confusions(truths: Sequence[str], readings: Sequence[str]) -> Counter[tuple[str, str]]:
-    """How often a character was read as another. "" stands for a missing or an extra one."""
+    """How often a character was read as another. "" stands for a missing or an extra one.
+
+    A letter and its combining marks count as one.
+    """
+    pairs = zip(map(clusters, truths), map(clusters, readings), strict=True)
     return Counter(
         (
             "" if edit.tag == "insert" else truth[edit.src_pos],
             "" if edit.tag == "delete" else reading[edit.dest_pos],
         )
-        for truth, reading in zip(truths, readings, strict=True)
+        for truth, reading in pairs
         for edit in Levenshtein.editops(truth, reading)
     )

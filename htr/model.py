@@ -23,9 +23,11 @@ from common.options import flag
 from .alphabet import Alphabet
 from .canvas import Canvas
 from .formats import published
+from .formats.transcripts import Spelling
 from .functional import conv2d, elu, instance_norm, layer_norm
+from .language_model import BeamSearch, read_language_model
 from .layout import Layout, Resize
-from .options import Config
+from .options import Config, ReadingOptions
 from .reader import Reader
 
 Checkpointing = Literal["none", "blocks", "segments"]
@@ -201,9 +203,25 @@ def build_reader(
     inference: Inference,
     alphabet_source: Path | None = None,
     image_root: Path | None = None,
+    options: ReadingOptions | None = None,
 ) -> Reader:
-    alphabet = choose_alphabet(trained, alphabet_source, image_root)
-    return Reader(trained.model.to(inference.device), alphabet, Canvas.of(trained.cfg), inference)
+    """`options` may ask for a language model."""
+    alphabet, cfg, search = choose_alphabet(trained, alphabet_source, image_root), trained.cfg, None
+    if options and options.language_model:
+        spelling = Spelling(cfg.normalization, cfg.delete_characters)
+        grams = read_language_model(options.language_model, alphabet, spelling, options.lm_order)
+        search = BeamSearch(grams, options.lm_weight, options.lm_bonus, options.beam)
+    return Reader(trained.model.to(inference.device), alphabet, Canvas.of(cfg), inference, search)
+
+
+def starting_characters(cfg: Config) -> str:
+    """The alphabet of `cfg.init`, if that is known."""
+    assert cfg.init is not None
+    state, _, theirs = _read_weights(cfg.init)
+    if theirs is None and cfg.init_alphabet and "output.scale" in state:
+        classes = len(state["output.scale"])
+        theirs = published.read_alphabet(cfg.init_alphabet, classes, cfg.image_root)
+    return theirs.characters if theirs else ""
 
 
 def init_weights(model: OrigamiNet, alphabet: Alphabet, cfg: Config) -> None:
@@ -244,7 +262,8 @@ def _read_weights(
         return published.network_state(file.contents, path), None, None
     characters = file.get("alphabet")
     require(characters is not None, f"{path} lacks its alphabet. Use a file that training wrote.")
-    return dict(file.state()), file.options(Config, cfg), Alphabet(characters)
+    alphabet = Alphabet(characters, file.get("right_to_left", False))
+    return dict(file.state()), file.options(Config, cfg), alphabet
 
 
 def _warn_of_another_shape(before: Config, now: Config) -> None:

@@ -41,9 +41,17 @@ class Config(RecipeConfig):
     skip_unreadable: bool = False
     """Go on without unusable transcripts and validation images, instead of stopping."""
     skip_too_long: bool = False
-    """Train without the transcripts that the network has no room for, instead of stopping."""
+    """Leave out the transcripts that lack room, instead of widening their lines or stopping."""
     keep_line_breaks: bool = False
     """Make a line break a character of its own, instead of a space."""
+    normalization: Literal["NFC", "NFD", "NFKD"] = "NFC"
+    """NFD makes each accent a character of its own. NFKD also splits ligatures and the like."""
+    delete_characters: str = ""
+    """Take these characters out of every transcript, in training and in scoring."""
+    direction: Literal["auto", "ltr", "rtl"] = "auto"
+    """How a line runs that mixes both kinds of letters. auto follows most training letters."""
+    keep_alphabet: bool = True
+    """With --init, also keep the old alphabet's characters that the new transcripts lack."""
     init_alphabet: Path | None = None
     """For --init with the authors' weights: their training list, or a file of their characters."""
 
@@ -59,6 +67,12 @@ class Config(RecipeConfig):
     """Make each image's paper white and its ink black."""
     warp: float = 125.0
     """Augmentation: move the image's corners by up to this many pixels."""
+    shear: float = 0.0
+    """Augmentation: slant the writing by up to this share of the image's height."""
+    blur: float = 0.0
+    """Augmentation: blur half of the images, with a deviation of up to this many pixels."""
+    erase: float = 0.0
+    """Augmentation: white out small boxes, over up to this share of the image."""
 
     stem_channels: int = 33
     """The stem's width."""
@@ -95,6 +109,8 @@ class Config(RecipeConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 0, "warp", "warmup_steps", "momentum", "weight_decay")
+        require_at_least(self, 0, "shear", "blur")
+        require(0 <= self.erase < 1, f"--erase is a share, such as 0.05, not {self.erase}.")
         require_at_least(self, 1, "height", "width", "pad_multiple", "layers", "decay_steps")
         require_at_least(self, 2, "stem_channels")
         require(
@@ -116,6 +132,7 @@ class Config(RecipeConfig):
             **unless(self.schedule == "exponential", "--schedule exponential", "decay_steps"),
             **unless(self.optimizer == "sgd", "--optimizer sgd", "momentum"),
             **unless(self.weight_decay, "--weight-decay", "decay_norm_bias"),
+            **unless(self.init, "--init", "keep_alphabet"),
             **unless(self.ema is None, "dropping --ema", "average_decay"),
         }
 
@@ -173,3 +190,22 @@ class ReadingOptions(InferenceOptions):
     """For the authors' weights: the list they were trained on, or a file of their characters."""
     batch_size: int = 16
     """Images loaded at once, on each rank. Large pages pass through the network one by one."""
+    language_model: Path | None = None
+    """A plain text in the same language and spelling. Its character n-grams guide a beam search."""
+    lm_weight: float = 0.5
+    """How much the language model counts beside the network."""
+    lm_bonus: float = 1.0
+    """Added for each character, since the language model prefers short texts."""
+    lm_order: int = 6
+    """The length of the n-grams."""
+    beam: int = 12
+    """How many readings the search keeps."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 0, "lm_weight")
+        require_at_least(self, 1, "lm_order", "beam")
+
+    def unused(self) -> dict[str, str]:
+        search = ("lm_weight", "lm_bonus", "lm_order", "beam")
+        return unless(self.language_model, "--language-model", *search)

@@ -29,11 +29,13 @@ class Options(ReadingOptions):
     OUTPUTS = ReadingOptions.OUTPUTS | {"out": FOLDER}
 
     paths: Positional[tuple[Path, ...]]
-    """Images, PAGE or ALTO files, or folders. A folder with images stands for those alone."""
+    """Images, PAGE or ALTO files, or folders. With a line model, an export stands for its XML."""
     out: Path | None = None
     """Write a file for each input into this folder."""
-    format: Literal["text", "page"] | None = None
-    """Plain text or PAGE XML. By default an image gives text, and an XML file a filled-in copy."""
+    format: Literal["text", "page", "alto"] | None = None
+    """By default an image gives plain text, and an XML file a filled-in copy."""
+    only_empty: bool = False
+    """In XML files, read only the lines that have no text yet."""
     plots: Path | None = None
     """Draw where each character was read from, into this folder. Slow on full pages."""
     image_root: Path | None = None
@@ -43,6 +45,7 @@ class Options(ReadingOptions):
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -50,22 +53,25 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from common.distributed import pick_device
-from common.errors import UnreadableSample
+from common.errors import UnreadableSample, name_some
 from common.files import write_text
 from common.formats.folders import expand_paths, is_folder, walk_files
-from common.formats.images import IMAGE_SUFFIXES
+from common.formats.images import StoredImage
 from common.inference import Inference
 
 from .formats import alto, page_xml
-from .formats.documents import Document
-from .formats.scans import Scan, find_scan, read_document
+from .formats.documents import PlacedWord, box_around
+from .formats.filling import FilledLine, fill_in
+from .formats.scans import SCAN_SUFFIXES, Scan, find_scan, read_document
+from .formats.strips import Strip
 from .formats.xml_files import write_xml
 from .model import build_reader, load_trained
 from .plots import draw_origins, trace_characters
-from .reader import Reader, Reading
+from .reader import Located, Reader
 
-Format = Literal["text", "page"]
+Format = Literal["text", "page", "alto"]
 Record = dict[str, Any]
+_TALLEST_LINE = 400
 
 
 class Job(NamedTuple):
@@ -89,6 +95,9 @@ class Transcriber:
     """None is text for an image, and its own format for an XML file."""
     plots: Path | None = None
     image_root: Path | None = None
+    only_empty: bool = False
+    model_name: str = "OrigamiNet"
+    """For the XML files' metadata."""
 
     def __call__(self, jobs: Sequence[Job]) -> list[Record]:
         self._check(jobs)
@@ -101,7 +110,7 @@ class Transcriber:
                 hint = "To go on without it, pass --skip-unreadable."
                 require(self.reader.inference.skip_unreadable, f"{error} {hint}")
                 log.warning(f"{error} It is skipped.")
-        require(records, "Nothing could be read. Check the files that the log names.")
+        require(records or self.only_empty, "Nothing could be read. Check the log.")
         return records
 
     def _check(self, jobs: Sequence[Job]) -> None:
@@ -111,6 +120,10 @@ class Transcriber:
             require(
                 not (job.is_xml and self.reader.model.layout.reads_pages),
                 f"{job.file} needs a line model, and this one reads pages. Name the page's image.",
+            )
+            require(
+                not (self.format == "alto" and self.reader.model.layout.reads_pages),
+                "ALTO needs the lines' places, and a page model has none. Use --format page.",
             )
             twin = first_of_name.setdefault(job.name, job)
             require(
@@ -125,27 +138,45 @@ class Transcriber:
                 )
 
     def _target(self, job: Job, out: Path) -> Path:
-        writes_xml = self.format == "page" or (job.is_xml and self.format is None)
+        writes_xml = self.format in ("page", "alto") or (job.is_xml and self.format is None)
         return job.output(out, ".xml" if writes_xml else ".txt")
 
     def _read_images(self, jobs: Sequence[Job]) -> list[Record]:
-        canvas, records = self.reader.canvas, []
-        readings = self.reader.read_files([job.file for job in jobs])
-        for index, reading in readings.items():
+        records, pages, is_line = [], [], not self.reader.model.layout.reads_pages
+        for index, (reading, words) in self.reader.locate([job.file for job in jobs]).items():
             job = jobs[index]
-            records.append(_record(job, reading))
-            if self.out and self.format == "page":
-                height, width = canvas.read(job.file).shape[:2]
-                is_line = not self.reader.model.layout.reads_pages
-                page = page_xml.new_page(
-                    job.file.name, (height, width), reading.text, reading.confidence, is_line
-                )
-                write_xml(self._target(job, self.out), page)
+            width, height = StoredImage(job.file).size
+            pages += [job.file] * (is_line and height > max(_TALLEST_LINE, width / 2))
+            last = np.array([width - 1, height - 1])
+            placed = [
+                PlacedWord(text, sure, box_around(last * [(left, 0), (right, 1)]))
+                for text, sure, left, right in words
+            ]
+            line = FilledLine(reading.text, reading.confidence, placed)
+            records.append(_record(job, line, is_line))
+            if self.out and self.format in ("page", "alto"):
+                self._write_new_xml(job, self._target(job, self.out), (height, width), line)
             elif self.out:
                 write_text(self._target(job, self.out), reading.text + "\n")
             if self.plots:
-                self._plot(canvas.read(job.file), job.output(self.plots, "_origins.png"))
+                pixels = self.reader.canvas.read(job.file)
+                self._plot(pixels, job.output(self.plots, "_origins.png"))
+        if pages:
+            log.warning(
+                f"This model reads an image as one line, and these look like pages: "
+                f"{name_some(pages)}. Mark their lines, and give the PAGE or ALTO files."
+            )
         return records
+
+    def _write_new_xml(self, job: Job, path: Path, size: tuple[int, int], line: FilledLine) -> None:
+        if self.format == "alto":
+            document = alto.read_alto(alto.new_line(job.file.name, size), path)
+        else:
+            is_line = not self.reader.model.layout.reads_pages
+            root = page_xml.new_page(job.file.name, size, line.text, line.confidence, is_line)
+            document = page_xml.read_page(root, path)
+        fill_in(document, {0: line} if document.lines else {}, self.model_name)
+        write_xml(path, document.root)
 
     def _fill_xml(self, job: Job) -> list[Record]:
         document = read_document(job.file)
@@ -153,30 +184,39 @@ class Transcriber:
             log.warning(f"{job.file} is neither PAGE nor ALTO. It is skipped.")
             return []
         require(
-            self.format != "page" or document.kind == "page",
-            f"{job.file} is ALTO, and is filled in as ALTO. Drop --format page.",
+            self.format in (None, "text", document.kind),
+            f"{job.file} is {document.kind.upper()}, and is filled in as that. "
+            f"Drop --format {self.format}.",
         )
         scan = Scan.open(document, find_scan(document, self.image_root), self.reader.canvas.mode)
-        crops, lines = {}, document.lines
+        strips, lines = {}, document.lines
         for number, line in enumerate(lines):
+            if self.only_empty and line.text.strip():
+                continue
             if flaw := scan.flaw(line):
                 log.warning(f"{job.file}: line {line.id or number} {flaw}. It is left as it is.")
             else:
-                crops[number] = scan.cut(line)
+                strips[number] = scan.strip(line)
         if not lines:
             log.warning(f"{job.file} marks no lines. Segment the page first.")
-        in_order = self.reader.read_pixels(list(crops.values()))
-        readings = dict(zip(crops, in_order, strict=True))
+        in_order = self.reader.locate([strip.pixels for strip in strips.values()]).values()
+        readings = {
+            number: _place(located, strip, scan.scale)
+            for (number, strip), located in zip(strips.items(), in_order, strict=True)
+        }
 
         if self.out and self.format == "text":
-            write_text(self._target(job, self.out), "".join(f"{r.text}\n" for r in in_order))
+            texts = {n: line.text for n, line in enumerate(lines) if self.only_empty}
+            texts |= {number: one.text for number, one in readings.items()}
+            write_text(self._target(job, self.out), "".join(f"{text}\n" for text in texts.values()))
         elif self.out:
-            _fill_in(document, readings)
+            if readings:
+                fill_in(document, readings, self.model_name)
             write_xml(self._target(job, self.out), document.root)
         if self.plots:
-            for number, pixels in crops.items():
-                self._plot(pixels, job.output(self.plots, f"-{number:02d}_origins.png"))
-        return [_record(job, one, line=lines[number].id) for number, one in readings.items()]
+            for number, strip in strips.items():
+                self._plot(strip.pixels, job.output(self.plots, f"-{number:02d}_origins.png"))
+        return [_record(job, one, True, line=lines[number].id) for number, one in readings.items()]
 
     def _plot(self, pixels: np.ndarray, path: Path) -> None:
         fitted = self.reader.canvas.fit(pixels)
@@ -186,13 +226,15 @@ class Transcriber:
 def predict(options: Options) -> None:
     require(options.paths, "Name at least one image, XML file or folder, after the options.")
     require(options.out or not options.format, "--format is that of the files in --out. Add --out.")
-    jobs, device = find_jobs(options.paths), pick_device(options.device)
+    device = pick_device(options.device)
     inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
     trained = load_trained(options.checkpoint, options.cfg)
     trained.model.requires_grad_(False)
-    reader = build_reader(trained, inference, options.alphabet, options.image_root)
-    transcribe = Transcriber(reader, options.out, options.format, options.plots, options.image_root)
-    records = transcribe(jobs)
+    reader = build_reader(trained, inference, options.alphabet, options.image_root, options)
+    jobs = find_jobs(options.paths, not trained.model.layout.reads_pages, options.image_root)
+    outputs = (options.out, options.format, options.plots)
+    name = "/".join(options.checkpoint.parts[-3:])  # the run, and none of the user's other folders
+    records = Transcriber(reader, *outputs, options.image_root, options.only_empty, name)(jobs)
 
     publish_predictions(records, map(_describe, records), options.json)
     if options.out:
@@ -204,32 +246,54 @@ def _describe(record: Record) -> str:
     return "\t".join([place, f"{record['confidence']:.2f}", record["text"].replace("\n", " ⏎ ")])
 
 
-def find_jobs(paths: Sequence[Path]) -> list[Job]:
-    """A folder stands for its images or, if it has none, for its XML files."""
+def find_jobs(
+    paths: Sequence[Path], reads_lines: bool = False, image_root: Path | None = None
+) -> list[Job]:
+    """For a line model a folder stands for its PAGE and ALTO files, and else for its images."""
     files: list[Path] = []
     for path in paths:
-        has_images = is_folder(path) and any(walk_files(path, IMAGE_SUFFIXES))
-        files += expand_paths([path], IMAGE_SUFFIXES if has_images else (".xml", *IMAGE_SUFFIXES))
+        has_images = is_folder(path) and any(walk_files(path, SCAN_SUFFIXES))
+        found = expand_paths([path], SCAN_SUFFIXES if has_images else (".xml", *SCAN_SUFFIXES))
+        files += (has_images and reads_lines and _layout_files(path, found, image_root)) or found
     absolute = {Path(os.path.normpath(file.absolute())): file for file in files}
     root = os.path.commonpath([file.parent for file in absolute])
     return [Job(file, full.relative_to(root).with_suffix("")) for full, file in absolute.items()]
 
 
-def _record(job: Job, reading: Reading, **more: str) -> Record:
-    return {"file": str(job.file), **more, "text": reading.text, "confidence": reading.confidence}
+def _layout_files(folder: Path, images: list[Path], image_root: Path | None) -> list[Path]:
+    files, described = [], set()
+    for file in (folder / name for name in walk_files(folder, (".xml",))):
+        files.append(file)
+        with contextlib.suppress(UnreadableSample):  # it is named when its turn comes
+            if (document := read_document(file)) and document.kind != "iam":
+                described.add(find_scan(document, image_root).resolve())
+            else:
+                files.pop()
+    if files and (others := [image for image in images if image.resolve() not in described]):
+        log.warning(
+            f"{len(others):,} image(s) in {folder} have no PAGE or ALTO file, and are not read: "
+            f"{name_some(others)}. To read one as a single line, name it."
+        )
+    return files
 
 
-def _fill_in(document: Document, readings: dict[int, Reading]) -> None:
-    set_text = page_xml.set_text if document.kind == "page" else alto.set_text
-    lines, texts = document.lines, {}
-    for number, reading in readings.items():
-        set_text(lines[number].element, reading.text, reading.confidence)
-        texts[lines[number].element] = reading.text
-    for region in document.regions:
-        if region.text and any(line.element in texts for line in region.lines):
-            # PAGE repeats the lines' text in their region.
-            joined = "\n".join(texts.get(line.element, line.text) for line in region.lines)
-            page_xml.set_text(region.element, joined)
+def _place(located: Located, strip: Strip, scale: np.ndarray) -> FilledLine:
+    """A line's reading, with its words in the XML file's coordinates."""
+    reading, words = located
+    placed = [
+        PlacedWord(text, confidence, strip.quadrilateral(left, right).clip(0) / scale)
+        for text, confidence, left, right in words
+    ]
+    return FilledLine(reading.text, reading.confidence, placed)
+
+
+def _record(job: Job, read: FilledLine, has_words: bool, **more: str) -> Record:
+    record = {"file": str(job.file), **more, "text": read.text, "confidence": read.confidence}
+    words = [
+        {"text": text, "confidence": confidence, "outline": outline.round().astype(int).tolist()}
+        for text, confidence, outline in read.words
+    ]
+    return record | ({"words": words} if has_words else {})
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ class Options:
     """
 
     data: Path
-    """A PAGE, ALTO or IAM file, or a folder of them; Parquet tables; or a .txt file to render."""
+    """PAGE, ALTO or IAM files, IAM's lines.txt, Parquet tables, or a .txt file to render."""
     out: Path
     """The folder for the images and their transcripts."""
     pack: bool = False
@@ -63,7 +63,19 @@ class Options:
 
     @property
     def renders(self) -> bool:
-        return self.data.suffix.lower() == ".txt" and not self.data.is_dir()
+        return self._is_text and not self.is_iam_table
+
+    @property
+    def is_iam_table(self) -> bool:
+        from .formats.iam import is_line_table
+
+        return self._is_text and is_line_table(self.data)
+
+    @property
+    def _is_text(self) -> bool:
+        from common.formats.folders import is_file
+
+        return self.data.suffix.lower() == ".txt" and is_file(self.data)
 
     def unused(self) -> dict[str, str]:
         if not self.renders:
@@ -86,7 +98,7 @@ from common.distributed import is_main, object_from_main, process_group
 from common.errors import UserError, name_some
 from common.files import write_text
 from common.formats.folders import exists, is_folder, read_bytes
-from common.formats.images import IMAGE_SUFFIXES, write_image
+from common.formats.images import IMAGE_SUFFIXES, read_image, write_image
 from common.formats.parquet import find_tables
 from common.formats.prepared import claim_folder
 from common.logs import log
@@ -95,7 +107,8 @@ from common.preparing.tables import convert_tables
 
 from .canvas import resize
 from .formats.corrections import Corrections, describe
-from .formats.cropping import Piece, cut_pieces, find_xml_files, match_images
+from .formats.cropping import Piece, cut_pieces, find_xml_files, match_images, read_split
+from .formats.iam import read_line_table
 from .rendering import Renderer
 
 
@@ -107,6 +120,8 @@ def prepare(options: Options) -> None:
     with process_group("cpu", timeout=timedelta(days=2)):
         if options.renders:
             render(options)
+        elif options.is_iam_table:
+            copy_iam_lines(options)
         elif tables := find_tables(options.data):
             require(
                 not options.max_height,
@@ -133,6 +148,26 @@ def crop(options: Options) -> None:
         return cut_pieces(sources[index], options.unit, mode, notes)
 
     _update(options, "page", jobs, [job.recipe for job in jobs], cut, unused, unreadable)
+
+
+def copy_iam_lines(options: Options) -> None:
+    require(options.unit == "lines", f"{options.data} has lines. For pages, give IAM's folder.")
+    lines = read_line_table(options.data, options.image_root)
+    if options.only:
+        present = {name for line in lines for name in (line.name, line.form)}
+        wanted = read_split(options.only, options.data, present)
+        lines = [line for line in lines if line.name in wanted or line.form in wanted]
+    found = [line for line in lines if exists(line.image)]
+    require(found, f"There is no {lines[0].image}. Pass IAM's lines/ as --image-root.")
+    lost = [f"{line.image} does not exist." for line in lines if not exists(line.image)]
+    claim_folder(options.out, options.data, _settings(options, "colour", "only"))
+    jobs = [Job(line.name, (line.image,), line.text) for line in found]
+
+    def copy(index: int, _: list[str]) -> Iterable[Piece]:
+        name, _form, image, text = found[index]
+        return [Piece(name, read_image(image, "RGB" if options.colour else "L"), text)]
+
+    _update(options, "line", jobs, [line.name for line in found], copy, unreadable=lost)
 
 
 def render(options: Options) -> None:

@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from common.formats.images import StoredImage
 from common.inference import Inference
 from common.logs import log
 
 from .alphabet import Alphabet, describe_characters
 from .canvas import Canvas
-from .ctc import ctc_losses, decode
+from .ctc import certainties, ctc_losses, decode
 from .dataset import Stack, stack_by_width
+from .direction import to_logical
 from .formats.samples import Sample
+from .language_model import BeamSearch
 from .metrics import score_texts
+from .words import Word, find_words
 
 if TYPE_CHECKING:
     from .model import OrigamiNet
@@ -33,44 +38,67 @@ class Reading(NamedTuple):
     """For the true text, if one was given. Infinite if the network has no room for it."""
 
 
+Located = tuple[Reading, list[Word]]
+"""A page model's reading has no words, since it does not know where its lines lie."""
+
+
 @dataclass(frozen=True)
 class Reader:
     model: "OrigamiNet"
     alphabet: Alphabet
     canvas: Canvas
     inference: Inference
+    search: BeamSearch | None = None
+    """Without one, decoding is greedy."""
 
     def read_samples(self, samples: Sequence[Sample]) -> list[tuple[Sample, Reading]]:
-        targets = [self.alphabet.encode(sample.text) for sample in samples]
+        targets = [self.alphabet.target(sample.text) for sample in samples]
         readings = self._read([sample.image for sample in samples], targets)
-        return [(samples[index], reading) for index, reading in readings.items()]
+        return [(samples[index], reading) for index, (reading, _) in readings.items()]
 
     def read_files(self, images: Sequence[Path]) -> dict[int, Reading]:
         """Each file's reading, by its index. Those that were skipped are absent."""
-        return self._read(images, [[]] * len(images))
+        return {index: reading for index, (reading, _) in self.locate(images).items()}
 
     def read_pixels(self, images: Sequence[np.ndarray]) -> list[Reading]:
-        return list(self._read(images, [[]] * len(images)).values()) if images else []
+        return [reading for reading, _ in self.locate(images).values()]
+
+    def locate(self, images: Sequence[Path | np.ndarray]) -> dict[int, Located]:
+        """Each image's reading with its words, by its index."""
+        return self._read(images, [[]] * len(images)) if images else {}
 
     def _read(
         self, images: Sequence[Path | np.ndarray], targets: list[list[int]]
-    ) -> dict[int, Reading]:
+    ) -> dict[int, Located]:
         inputs = _Inputs(images, targets, self.canvas)
-        batches, skipped = self.inference.map(self._read_batch, inputs, stack_by_width)
+        batches, skipped = self.inference.map(self._read_batch, inputs, _collate)
         indices = sorted(set(range(len(images))) - set(skipped))
         return dict(zip(indices, (one for batch in batches for one in batch), strict=True))
 
-    def _read_batch(self, stacks: list[Stack]) -> list[Reading]:
-        readings = {}
+    def _read_batch(self, batch: tuple[list[Stack], list[int]]) -> list[Located]:
+        (stacks, widths), readings = batch, {}
         for stack in stacks:
             at_once = max(1, _PIXELS_IN_A_PASS // math.prod(stack.pixels.shape[1:3]))
             logits = torch.cat([self.model(images) for images in stack.images().split(at_once)])
             losses = ctc_losses(logits, stack.targets, stack.lengths).tolist()
             for place, scores, loss in zip(stack.places, logits.cpu(), losses, strict=True):
-                decoded = decode(scores)
-                text = self.alphabet.decode(decoded.classes)
-                readings[place] = Reading(text, decoded.confidence, loss)
+                readings[place] = self._decode(scores, loss, widths[place])
         return [readings[place] for place in sorted(readings)]
+
+    def _decode(self, logits: Tensor, loss: float, width: int) -> Located:
+        classes, positions, confidence = (self.search or decode)(logits)
+        text, places = to_logical(self.alphabet.decode(classes), self.alphabet.right_to_left)
+        words, layout = [], self.model.layout
+        if classes and not layout.reads_pages:
+            centres = [(position + 0.5) * layout.stride / width for position in positions]
+            words = find_words(
+                text, places, centres, certainties(logits)[positions, classes].tolist()
+            )
+        return Reading(text, confidence, loss), words
+
+
+def _collate(batch: list[tuple[np.ndarray, list[int], int]]) -> tuple[list[Stack], list[int]]:
+    return stack_by_width([one[:2] for one in batch]), [one[2] for one in batch]
 
 
 @dataclass(frozen=True)
@@ -82,10 +110,15 @@ class _Inputs:
     def __len__(self) -> int:
         return len(self.targets)
 
-    def __getitem__(self, index: int) -> tuple[np.ndarray, list[int]]:
+    def __getitem__(self, index: int) -> tuple[np.ndarray, list[int], int]:
+        """The input, its classes, and its width without the padding."""
         image = self.images[index]
-        pixels = self.canvas.load(image) if isinstance(image, Path) else self.canvas.fit(image)
-        return pixels, self.targets[index]
+        if isinstance(image, Path):
+            size = StoredImage(image).size[::-1]
+            pixels = self.canvas.load(image)
+        else:
+            size, pixels = image.shape[:2], self.canvas.fit(image)
+        return pixels, self.targets[index], self.canvas.scaled_width(size)
 
 
 def score_readings(results: Sequence[tuple[Sample, Reading]]) -> dict[str, float]:

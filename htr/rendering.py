@@ -3,12 +3,14 @@
 import functools
 import math
 import textwrap
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFilter, ImageFont
+from PIL import Image, ImageDraw, ImageFilter, ImageFont, features
 
 from common.errors import UserError, require
 from common.formats.folders import expand_paths
@@ -16,7 +18,8 @@ from common.logs import log
 from common.seeds import Stream, generator
 
 from .alphabet import describe_characters
-from .formats.transcripts import read_transcript, refuse_right_to_left
+from .direction import has_right_to_left, runs_right_to_left, to_display
+from .formats.transcripts import read_transcript
 from .layout import Size
 
 
@@ -38,9 +41,11 @@ def draw_text(
     font: ImageFont.FreeTypeFont,
     rng: np.random.Generator,
     size: Size | None = None,
+    right_to_left: bool = False,
 ) -> np.ndarray:
     """Grey pixels, of `size` or else just large enough. Indents, spacing and shades vary."""
-    boxes = [font.getbbox(line) for line in lines]
+    laid_out = [_lay_out(line, font, right_to_left) for line in lines]
+    boxes = [font.getbbox(line, direction=direction) for line, direction in laid_out]
     top, bottom = min(box[1] for box in boxes), max(box[3] for box in boxes)
     pitch = max(bottom - top, font.size) + font.size * rng.uniform(0.2, 0.5)
     snug = (pitch * len(lines), max(box[2] - box[0] for box in boxes) + font.size)
@@ -49,13 +54,21 @@ def draw_text(
 
     image = Image.new("L", (width, height), int(rng.integers(225, 256)))
     pen, ink = ImageDraw.Draw(image), int(rng.integers(0, 70))
-    for row, (line, box) in enumerate(zip(lines, boxes, strict=True)):
-        x = rng.uniform(0.1, 0.6) * font.size - box[0]
+    for row, ((line, direction), box) in enumerate(zip(laid_out, boxes, strict=True)):
+        indent = rng.uniform(0.1, 0.6) * font.size
+        x = width - indent - box[2] if right_to_left else indent - box[0]
         y = row * pitch + rng.uniform(0.3, 0.7) * (pitch - (bottom - top)) - top
-        pen.text((x, y), line, ink, font)
+        pen.text((x, y), line, ink, font, direction=direction)
     image = image.filter(ImageFilter.GaussianBlur(rng.uniform(0, font.size / 40)))
     noise = rng.normal(0, rng.uniform(0, 5), (height, width))
     return (np.asarray(image) + noise).round().clip(0, 255).astype(np.uint8)
+
+
+def _lay_out(line: str, font: ImageFont.FreeTypeFont, right_to_left: bool) -> tuple[str, Any]:
+    """The text and direction to hand to Pillow, which reorders and joins letters only with Raqm."""
+    if font.layout_engine == ImageFont.Layout.RAQM and has_right_to_left(line):
+        return line, "rtl" if right_to_left else "ltr"
+    return to_display(line, right_to_left), None
 
 
 FONT_SUFFIXES = (".ttf", ".otf", ".ttc")
@@ -70,7 +83,12 @@ class Renderer:
         self.lines, self.line_length, self.seed = lines, line_length, seed
         text = read_transcript(text_file)
         require(text, f"{text_file} is empty. Give a text to render.")
-        refuse_right_to_left(text, text_file)
+        self.right_to_left = runs_right_to_left([text])
+        require(
+            features.check("raqm") or "AL" not in map(unicodedata.bidirectional, set(text)),
+            f"{text_file} has letters that join, and this Pillow cannot draw them. Install the "
+            "system's FriBiDi library, such as Debian's libfribidi0.",
+        )
         words = text.split()
         self.words_of: dict[Path, list[str]] = {}
         for font in expand_paths(fonts, FONT_SUFFIXES) if fonts else bundled_fonts():
@@ -91,7 +109,8 @@ class Renderer:
         enough = range(start, start + self.lines * length)
         passage = " ".join(words[at % len(words)] for at in enough)
         lines = textwrap.wrap(passage, length, break_on_hyphens=False)[: self.lines]
-        return draw_text(lines, load_font(font, int(rng.integers(28, 41))), rng), "\n".join(lines)
+        sized = load_font(font, int(rng.integers(28, 41)))
+        return draw_text(lines, sized, rng, right_to_left=self.right_to_left), "\n".join(lines)
 
 
 def _characters_in(font: Path) -> set[str]:

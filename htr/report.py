@@ -12,6 +12,7 @@ from common.files import write_text
 from common.formats.images import open_image
 from common.results import Metrics, format_number
 
+from .direction import clusters, runs_right_to_left
 from .formats.samples import Sample
 from .metrics import confusions, error_rate
 from .plots import visible
@@ -69,12 +70,15 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 
 
 def _differences(truth: str, reading: str) -> str:
+    """A tag between a letter and its marks would part them on the screen."""
     above = below = ""
-    for kind, start, end, read_start, read_end in Levenshtein.opcodes(truth, reading).as_list():
-        true, read = escape(truth[start:end]), escape(reading[read_start:read_end])
+    first, second = clusters(truth), clusters(reading)
+    for kind, start, end, read_start, read_end in Levenshtein.opcodes(first, second).as_list():
+        true, read = escape("".join(first[start:end])), escape("".join(second[read_start:read_end]))
         above += f"<del>{true}</del>" if true and kind != "equal" else true
         below += f"<ins>{read}</ins>" if read and kind != "equal" else read
-    return f"<pre>{above}</pre><pre>{below}</pre>"
+    opening = '<pre dir="rtl">' if runs_right_to_left([truth]) else "<pre>"
+    return f"{opening}{above}</pre>{opening}{below}</pre>"
 
 
 def _thumbnail(path: Path) -> str:

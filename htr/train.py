@@ -37,6 +37,7 @@ from common.run import Run
 from common.script import run_script
 
 from .alphabet import Alphabet
+from .augmentation import Augmentation
 from .canvas import Canvas
 from .ctc import ctc_losses
 from .dataset import (
@@ -46,18 +47,20 @@ from .dataset import (
     measure_images,
     order_by_width,
     stack_by_width,
+    widen_cramped,
 )
 from .demo import demo_data
+from .direction import has_right_to_left, runs_right_to_left
 from .formats.samples import Sample, open_samples, split_by_page
-from .formats.transcripts import refuse_right_to_left
+from .formats.transcripts import Spelling
 from .layout import Layout, Size
-from .model import OrigamiNet, init_weights
+from .model import OrigamiNet, init_weights, starting_characters
 from .reader import Reader, score_readings, warn_of_unknown_characters
 
 
 def train(cfg: Config) -> None:
     with Run(cfg) as run:
-        images, order, validation_sets = open_data(cfg)
+        images, order, validation_sets = open_data(cfg, run.attached("alphabet"))
         alphabet = images.alphabet
         loader = run.loader(images, stack_by_width, order)
 
@@ -71,7 +74,7 @@ def train(cfg: Config) -> None:
         optimizer = fused_optimizer(cfg.optimizer, groups, cfg.weight_decay, cfg.momentum)
         schedule = build_schedule(cfg, run.total_steps(loader))
         run.restore(model=model, average=average, optimizer=optimizer)
-        run.attach(alphabet=alphabet.characters)
+        run.attach(alphabet=alphabet.characters, right_to_left=alphabet.right_to_left)
 
         inference = Inference(run.device, 16, cfg.workers, cfg.skip_unreadable)
         reader = Reader(average, alphabet, images.canvas, inference)
@@ -110,15 +113,13 @@ class TrainingData(NamedTuple):
     validation_sets: dict[str, list[Sample]]
 
 
-def open_data(cfg: Config) -> TrainingData:
+def open_data(cfg: Config, resumed_alphabet: str | None = None) -> TrainingData:
     assert cfg.data is not None
     canvas, layout = Canvas.of(cfg), cfg.layout
-    reading = (cfg.image_root, cfg.keep_line_breaks, cfg.skip_unreadable)
+    spelling = Spelling(cfg.normalization, cfg.delete_characters)
+    reading = (cfg.image_root, cfg.keep_line_breaks, cfg.skip_unreadable, spelling)
     samples = open_samples(cfg.data, *reading)
     sets = {name: open_samples(path, *reading) for name, path in name_sets(cfg.val_data).items()}
-    for some in (samples, *sets.values()):
-        for image, text in some:
-            refuse_right_to_left(text, f"The transcript of {image}")
     for name, some in sets.items():
         warn_of_shared_files(name, [one.image for one in some], (one.image for one in samples))
     if cfg.val_fraction:
@@ -126,11 +127,12 @@ def open_data(cfg: Config) -> TrainingData:
         log.info(f"{len(sets['unseen']):,} images are kept back for validation.")
 
     sizes = measure_images(samples, canvas)
+    widened = {} if cfg.skip_too_long else widen_cramped(samples, sizes, canvas, layout)
+    sizes = [widened.get(sample.image, size) for sample, size in zip(samples, sizes, strict=True)]
     kept = keep_those_that_fit(samples, sizes, canvas, layout, cfg.skip_too_long)
     samples = [samples[index] for index in kept]
     widths = np.array([canvas.padded_width(sizes[index]) for index in kept])
-    alphabet = Alphabet.of(sample.text for sample in samples)
-    require(alphabet.characters, f"Every transcript in {cfg.data} is empty. Write the texts in.")
+    alphabet = _alphabet([sample.text for sample in samples], cfg, resumed_alphabet)
     _describe(samples, alphabet, layout, (canvas.height, int(widths.max())))
 
     for name, some in sets.items():
@@ -141,7 +143,25 @@ def open_data(cfg: Config) -> TrainingData:
                 f"them in full: {name_some([some[index].image for index in too_long], 20)}."
             )
     order = functools.partial(order_by_width, widths, cfg.batch_size) if cfg.pad_multiple else None
-    return TrainingData(TrainingImages(samples, alphabet, canvas, cfg.warp), order, sets)
+    augment = Augmentation(cfg.warp, cfg.shear, cfg.blur, cfg.erase)
+    images = TrainingImages(samples, alphabet, canvas, cfg.warp, augment, widened)
+    return TrainingData(images, order, sets)
+
+
+def _alphabet(texts: list[str], cfg: Config, resumed: str | None) -> Alphabet:
+    require(any(texts), f"Every transcript in {cfg.data} is empty. Write the texts in.")
+    right_to_left = runs_right_to_left(texts) if cfg.direction == "auto" else cfg.direction == "rtl"
+    if any(map(has_right_to_left, texts)):
+        require(
+            cfg.keep_line_breaks or not cfg.layout.reads_pages,
+            f"{cfg.data} has right-to-left text, which a page model must reorder line by line. "
+            "Pass --keep-line-breaks.",
+        )
+        log.info(
+            f"Lines that mix directions run as --direction {'rtl' if right_to_left else 'ltr'}."
+        )
+    inherited = resumed or (starting_characters(cfg) if cfg.init and cfg.keep_alphabet else "")
+    return Alphabet.of(texts, right_to_left, inherited)
 
 
 def _describe(samples: Sequence[Sample], alphabet: Alphabet, layout: Layout, largest: Size) -> None:

@@ -77,6 +77,9 @@ class Checkpointer:
         others = self.facts.setdefault("other_loaders", {})
         return others.setdefault(loader, {"data": None, "unreadable": []})
 
+    def stored(self, name: str) -> Any:
+        return self._stored.get(name)
+
     def attach(self, constants: Mapping[str, Any]) -> None:
         for name, value in constants.items():
             _require_free(name, self.parts, "run.attach")

@@ -1,5 +1,9 @@
-"""ALTO 2 to 4: reading it, and filling in a line."""
+"""ALTO 2 to 4: reading it, filling in a line, and describing a new one."""
 
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from datetime import UTC, datetime
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
@@ -7,9 +11,20 @@ import numpy as np
 
 from common.errors import UnreadableSample
 
-from .documents import Document, Part, box, in_reading_order, page_size, polygon
-from .xml_files import children, descendants, name_of, new_element
+from ..layout import Size
+from .documents import (
+    Document,
+    Part,
+    PlacedWord,
+    box,
+    format_points,
+    in_reading_order,
+    page_size,
+    polygon,
+)
+from .xml_files import add_element, children, descendants, free_ids, name_of, new_element
 
+NAMESPACE = "http://www.loc.gov/standards/alto/ns-v4#"
 _BOX = ("HPOS", "VPOS", "WIDTH", "HEIGHT")
 
 
@@ -21,8 +36,16 @@ def read_alto(root: Element, path: Path) -> Document:
     if size is None and unit not in ("", "pixel"):
         raise UnreadableSample(f"{path} measures in {unit} and has no page size. Export pixels.")
     order = [ref for each in descendants(root, "ElementRef") for ref in each.get("REF", "").split()]
-    blocks = in_reading_order(descendants(pages[0], "ComposedBlock", "TextBlock"), order, "ID")
-    regions = [_block(block) for block in blocks if name_of(block) == "TextBlock"]
+    blocks = descendants(pages[0], "ComposedBlock", "TextBlock")
+    # The order may name lines or words. A block or line then takes its first member's place.
+    holders = (*descendants(pages[0], "TextBlock"), *descendants(pages[0], "TextLine"))
+    above = defaultdict(list)
+    for holder in holders:
+        for member in descendants(holder, "TextLine", "String"):
+            above[member.get("ID")].append(holder.get("ID", ""))
+    order = list(dict.fromkeys(name for ref in order for name in (*above[ref], ref) if name))
+    blocks = in_reading_order(blocks, order, "ID")
+    regions = [_block(block, order) for block in blocks if name_of(block) == "TextBlock"]
     return Document(path, "alto", root, _first_text(root, "fileName"), size, regions)
 
 
@@ -30,10 +53,10 @@ def _first_text(root: Element, name: str) -> str:
     return next(((each.text or "").strip() for each in descendants(root, name)), "")
 
 
-def _block(block: Element) -> Part:
+def _block(block: Element, order: list[str]) -> Part:
     lines = [
-        Part(line.get("ID", ""), _outline(line), _text(line), line)
-        for line in children(block, "TextLine")
+        Part(line.get("ID", ""), _outline(line), _text(line), line, [], _points(line, "BASELINE"))
+        for line in in_reading_order(children(block, "TextLine"), order, "ID")
     ]
     return Part(block.get("ID", ""), _outline(block), "", block, lines)
 
@@ -41,21 +64,66 @@ def _block(block: Element) -> Part:
 def _outline(element: Element) -> np.ndarray:
     for shape in children(element, "Shape"):
         for each in children(shape, "Polygon"):
-            if len(points := polygon(each.get("POINTS", "").replace(",", " ").split())):
+            if len(points := _points(each, "POINTS")):
                 return points
     return box(element, *_BOX)
 
 
+def _points(element: Element, name: str) -> np.ndarray:
+    return polygon(re.sub(r"[,()]", " ", element.get(name, "")).split())
+
+
 def _text(line: Element) -> str:
-    return "".join(
-        (" " if name_of(word) == "String" else "") + word.get("CONTENT", "")
-        for word in children(line, "String", "HYP")
-    ).strip()
+    """Where a line marks its spaces, strings without one between them belong together."""
+    parts = children(line, "String", "SP", "HYP")
+    spaced = "SP" if children(line, "SP") else "String"
+    return "".join(" " * (name_of(one) == spaced) + one.get("CONTENT", "") for one in parts).strip()
 
 
-def set_text(line: Element, text: str, confidence: float) -> None:
-    """Replace a line's words with one string that covers it, as eScriptorium writes them."""
+def set_text(line: Element, text: str, confidence: float, words: Sequence[PlacedWord] = ()) -> None:
+    """Replace a line's words. Without new ones, one string covers it, as eScriptorium's does."""
     for old in children(line, "String", "SP", "HYP"):
         line.remove(old)
-    place = {name: line.attrib[name] for name in _BOX if name in line.attrib}
-    line.append(new_element(line, "String", CONTENT=text, WC=f"{confidence:.3f}", **place))
+    if not words:
+        place = {name: line.attrib[name] for name in _BOX if name in line.attrib}
+        line.append(new_element(line, "String", CONTENT=text, WC=f"{confidence:.3f}", **place))
+    for index, word in enumerate(words):
+        if index:
+            add_element(line, "SP")
+        low, high = word.outline.min(0).round(), word.outline.max(0).round()
+        place = dict(zip(_BOX, (f"{value:.0f}" for value in (*low, *(high - low))), strict=True))
+        string = add_element(line, "String", CONTENT=word.text, WC=f"{word.confidence:.3f}")
+        string.attrib |= place
+        if children(line, "Shape"):  # older versions know no shapes for lines and words
+            points = format_points(word.outline).replace(",", " ")
+            add_element(add_element(string, "Shape"), "Polygon", POINTS=points)
+
+
+def mark_as_read_by(root: Element, note: str) -> None:
+    """Say in the description that a model wrote the text."""
+    if not children(root, "Description"):
+        root.insert(0, new_element(root, "Description"))
+        add_element(root[0], "MeasurementUnit", "pixel")
+    description, name = children(root, "Description")[0], next(free_ids(root, "recognition"))
+    if NAMESPACE in root.tag:
+        step = add_element(description, "Processing", ID=name)
+    else:
+        step = add_element(add_element(description, "OCRProcessing", ID=name), "ocrProcessingStep")
+    add_element(step, "processingDateTime", datetime.now(UTC).isoformat(timespec="seconds"))
+    add_element(step, "processingStepDescription", note)
+    add_element(add_element(step, "processingSoftware"), "softwareName", "vision-recipes")
+
+
+def new_line(image_name: str, size: Size) -> Element:
+    """One empty line that covers the image."""
+    root = Element(f"{{{NAMESPACE}}}alto")
+    description = add_element(root, "Description")
+    add_element(description, "MeasurementUnit", "pixel")
+    add_element(add_element(description, "sourceImageInformation"), "fileName", image_name)
+    extent = {"WIDTH": str(size[1]), "HEIGHT": str(size[0])}
+    parent = add_element(add_element(root, "Layout"), "Page", ID="page0", PHYSICAL_IMG_NR="1")
+    parent.attrib |= extent
+    for name in ("PrintSpace", "TextBlock", "TextLine"):
+        parent = add_element(parent, name, ID=f"{name.lower()}0", HPOS="0", VPOS="0")
+        parent.attrib |= extent
+    return root

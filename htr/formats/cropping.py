@@ -1,7 +1,7 @@
 """From transcribed scans to training samples: pages, regions or lines."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -11,16 +11,17 @@ from common.distributed import gather_objects, share_of
 from common.errors import UnreadableSample, name_some, require
 from common.files import UniqueNames
 from common.formats.folders import is_folder, walk_files
-from common.formats.images import IMAGE_SUFFIXES, Mode
+from common.formats.images import Mode
 from common.formats.lists import PATH_COLUMN
 from common.formats.text import is_comment, read_columns
 from common.progress import progress_bar
 
 from .documents import Document, Part
-from .scans import Scan, find_scan, read_document
+from .scans import SCAN_SUFFIXES, Scan, find_scan, read_document
 from .transcripts import clean
 
 Unit = Literal["pages", "regions", "lines"]
+_UNMARKED = "has no text, and no outline to blank it by"
 
 
 class Source(NamedTuple):
@@ -41,21 +42,26 @@ def find_xml_files(data: Path, only: Path | None) -> list[Path]:
     require(files, f"{data} holds no .xml files. Give a folder of PAGE, ALTO or IAM files.")
     if only is None:
         return files
-    endings = "|".join(map(re.escape, (".xml", *IMAGE_SUFFIXES)))
+    wanted = read_split(only, data, {file.stem.lower() for file in files})
+    return [file for file in files if file.stem.lower() in wanted]
+
+
+def read_split(only: Path, data: Path, present: Collection[str]) -> Collection[str]:
+    """The names in a list, in lower case and without folders or endings. All must be present."""
+    endings = "|".join(map(re.escape, (".xml", *SCAN_SUFFIXES)))
     wanted = {
         re.sub(rf"^.*[/\\]|(?:{endings})$", "", line.strip(' \t,;|"').lower()): None
         for _, line in read_columns(only, ("page", "form", "name", *PATH_COLUMN))
         if not is_comment(line)
     }
     require(wanted, f"{only} lists no pages. Write one page's name on each line.")
-    present = {file.stem.lower() for file in files}
     missing = [name for name in wanted if name not in present]
     require(
         not missing,
         f"{only} lists pages that {data} lacks: {name_some(missing)}. Write just one page's name "
         "on each line, such as a01-000u.",
     )
-    return [file for file in files if file.stem.lower() in wanted]
+    return wanted
 
 
 def match_images(
@@ -98,7 +104,12 @@ def cut_pieces(source: Source, unit: Unit, mode: Mode, skipped: list[str]) -> It
     """A page's samples in reading order. What cannot be one is named in `skipped`."""
     document = read_document(source[0])
     assert document is not None
-    scan = Scan.open(document, source.image, mode)
+    scan, unmarked = Scan.open(document, source.image, mode), list[Part]()
+    if unit != "lines" and document.kind != "iam":
+        scan, unmarked = _blank_untranscribed(scan, document)
+        if unmarked and unit == "pages":
+            skipped.append(f"{document.path} is left out: line {unmarked[0].id} {_UNMARKED}.")
+            return
     if unit == "pages" and document.kind != "iam":  # an IAM form also shows its text in print
         texts = [_text(region, document, skipped) for region in document.regions]
         if text := "\n".join(filter(None, texts)):
@@ -113,11 +124,32 @@ def cut_pieces(source: Source, unit: Unit, mode: Mode, skipped: list[str]) -> It
     digits = max(2, len(str(len(parts) - 1)))
     for number, part in enumerate(parts):
         text = clean(part.text) if unit == "lines" else _text(part, document, skipped)
-        if flaw := scan.flaw(part) or (not text and "has no text"):
+        is_mixed = any(line.element is other.element for line in part.lines for other in unmarked)
+        flaw = scan.flaw(part) or (not text and "has no text")
+        if flaw := flaw or (is_mixed and f"has a line that {_UNMARKED}"):
             skipped.append(f"{document.path}: {unit[:-1]} {part.id or number} {flaw}.")
         else:
             name = source.name if unit == "pages" else f"{source.name}-{number:0{digits}d}"
             yield Piece(name, scan.cut(part), text)
+
+
+def _blank_untranscribed(scan: Scan, document: Document) -> tuple[Scan, list[Part]]:
+    """Ink without a transcript would teach the network to skip lines.
+
+    Also returns the lines that have neither a text nor a place.
+    """
+    written, blank, unmarked = list[Part](), list[Part](), list[Part]()
+    for region in document.regions:
+        if lines := [line for line in region.lines if clean(line.text)]:
+            written += lines
+            others = [line for line in region.lines if not clean(line.text)]
+            blank += others
+            unmarked += [line for line in others if not len(line.outline) and scan.flaw(line)]
+        elif clean(region.text):
+            written.append(region)
+        else:
+            blank += [region, *region.lines]
+    return scan.without(blank, written) if blank else scan, unmarked
 
 
 def _text(region: Part, document: Document, skipped: list[str]) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -23,6 +23,8 @@ class Part:
     """A region's own text counts only if none of its lines has any."""
     element: Element
     lines: list["Part"] = field(default_factory=list)
+    baseline: np.ndarray | None = None
+    """(N, 2), or empty, for a line that may be levelled. None for a region."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ class Document:
     @property
     def lines(self) -> list[Part]:
         return [line for region in self.regions for line in region.lines]
+
+
+class PlacedWord(NamedTuple):
+    text: str
+    confidence: float
+    outline: np.ndarray
+    """(4, 2), in the file's coordinates."""
 
 
 def number(text: str | None) -> float | None:
@@ -74,6 +83,10 @@ def box_around(*outlines: np.ndarray, margin: float = 0) -> np.ndarray:
 def page_size(page: Element, width: str, height: str) -> tuple[float, float] | None:
     across, down = number(page.get(width)) or 0, number(page.get(height)) or 0
     return (across, down) if min(across, down) >= 1 else None
+
+
+def format_points(points: np.ndarray) -> str:
+    return " ".join(f"{x},{y}" for x, y in points.round().clip(0).astype(int).tolist())
 
 
 def in_reading_order(regions: list[Element], ordered_ids: list[str], key: str) -> list[Element]:

@@ -1,7 +1,7 @@
 """PAGE XML of any year: reading it, filling in a line, and describing a new page."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -11,8 +11,17 @@ import numpy as np
 from common.errors import UnreadableSample
 
 from ..layout import Size
-from .documents import Document, Part, in_reading_order, number, page_size, polygon
-from .xml_files import children, name_of, new_element
+from .documents import (
+    Document,
+    Part,
+    PlacedWord,
+    format_points,
+    in_reading_order,
+    number,
+    page_size,
+    polygon,
+)
+from .xml_files import add_element, children, name_of, new_element
 
 NAMESPACE = "http://schema.primaresearch.org/PAGE/gts/pagecontent/2019-07-15"
 _AFTER_THE_TEXT = ("TextStyle", "UserDefined", "Labels")
@@ -25,7 +34,7 @@ def read_page(root: Element, path: Path) -> Document:
     page = pages[0]
     order = [name for each in children(page, "ReadingOrder") for name in _referenced(each)]
     # Tables hold no lines themselves, but their place in the order is that of their cells.
-    everything = [e for e in page.iter() if name_of(e).endswith(("Region", "TableCell"))]
+    everything = list(_regions_in(page))
     regions = [
         _region(element)
         for element in in_reading_order(everything, order, "id")
@@ -34,6 +43,22 @@ def read_page(root: Element, path: Path) -> Document:
     ]
     size = page_size(page, "imageWidth", "imageHeight")
     return Document(path, "page", root, page.get("imageFilename", ""), size, regions)
+
+
+def _regions_in(parent: Element) -> Iterator[Element]:
+    """In the file's order, but a table's cells row by row."""
+    members = [each for each in parent if name_of(each).endswith(("Region", "TableCell"))]
+    for member in sorted(members, key=_cell) if name_of(parent) == "TableRegion" else members:
+        yield member
+        yield from _regions_in(member)
+
+
+def _cell(element: Element) -> tuple[float, float]:
+    """Its row and column, as Transkribus or PAGE 2019 gives them."""
+    for roles in children(element, "Roles"):
+        for role in children(roles, "TableCellRole"):
+            return number(role.get("rowIndex")) or 0, number(role.get("columnIndex")) or 0
+    return number(element.get("row")) or 0, number(element.get("col")) or 0
 
 
 def _referenced(group: Element) -> Iterator[str]:
@@ -56,15 +81,15 @@ def _by_index(elements: list[Element]) -> list[Element]:
 
 def _region(element: Element) -> Part:
     lines = [
-        Part(line.get("id", ""), _outline(line), _text(line), line)
+        Part(line.get("id", ""), _outline(line), _text(line), line, [], _outline(line, "Baseline"))
         for line in _by_index(children(element, "TextLine"))
     ]
     return Part(element.get("id", ""), _outline(element), _text(element), element, lines)
 
 
-def _outline(element: Element) -> np.ndarray:
+def _outline(element: Element, name: str = "Coords") -> np.ndarray:
     values: list[str | None] = []
-    for coords in children(element, "Coords")[:1]:
+    for coords in children(element, name)[:1]:
         values += coords.get("points", "").replace(",", " ").split()
         values += [point.get(axis) for point in children(coords, "Point") for axis in "xy"]  # 2010
     return polygon(values)
@@ -78,40 +103,79 @@ def _text(element: Element) -> str:
     return " ".join(map(_text, children(element, "Word")))
 
 
-def set_text(element: Element, text: str, confidence: float | None = None) -> None:
-    """Replace a line's or region's text. Its words go too: they spelled the old one."""
+def set_text(
+    element: Element,
+    text: str,
+    confidence: float | None = None,
+    words: Sequence[tuple[str, PlacedWord]] = (),
+) -> None:
+    """Replace a line's or region's text and words. Each new word comes with its id."""
     for old in children(element, "TextEquiv", "Word"):
         element.remove(old)
-    version, content = new_element(element, "TextEquiv"), new_element(element, "Unicode")
+    if "custom" in element.attrib:  # a tag with an offset points into the old text
+        kept = re.sub(r"[^\s{}]+\s*\{[^{}]*\boffset:[^{}]*\}\s*", "", element.attrib["custom"])
+        element.set("custom", kept.strip())
+    made = []
+    for name, word in words:
+        made.append(new_element(element, "Word", id=name))
+        add_element(made[-1], "Coords", points=format_points(word.outline))
+        made[-1].append(_text_version(element, word.text, word.confidence))
+    later = (at for at, child in enumerate(element) if name_of(child) in _AFTER_THE_TEXT)
+    place = next(later, len(element))  # the schema fixes the order
+    element[place:place] = [*made, _text_version(element, text, confidence)]
+
+
+def _text_version(relative: Element, text: str, confidence: float | None) -> Element:
+    version = new_element(relative, "TextEquiv")
     if confidence is not None:
         version.set("conf", f"{confidence:.3f}")
-    content.text = text
-    version.append(content)
-    later = (at for at, child in enumerate(element) if name_of(child) in _AFTER_THE_TEXT)
-    element.insert(next(later, len(element)), version)  # the schema fixes the order
+    add_element(version, "Unicode", text)
+    return version
+
+
+def mark_as_read_by(root: Element, note: str) -> None:
+    """Say in the metadata that a model wrote the text."""
+    if not children(root, "Metadata"):
+        root.insert(0, _metadata(root))
+    metadata, now = children(root, "Metadata")[0], _now()
+    for change in children(metadata, "LastChange"):
+        change.text = now
+    year = re.search(r"pagecontent/(\d{4})", root.tag)
+    if year and int(year[1]) >= 2018:
+        step = {"type": "processingStep", "value": note, "date": now}
+        add_element(metadata, "MetadataItem", **step).set("name", "text recognition")
+    elif comments := children(metadata, "Comments"):
+        comments[0].text = f"{comments[0].text or ''} {note}".strip()
+    else:
+        metadata.insert(3, comment := new_element(metadata, "Comments"))
+        comment.text = note
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def _metadata(root: Element) -> Element:
+    metadata = new_element(root, "Metadata")
+    add_element(metadata, "Creator", "vision-recipes")
+    for name in ("Created", "LastChange"):
+        add_element(metadata, name, _now())
+    return metadata
 
 
 def new_page(image_name: str, size: Size, text: str, confidence: float, is_line: bool) -> Element:
     """One region that covers the image. A page model does not know where its lines lie."""
     height, width = size
     corners = f"0,0 {width - 1},0 {width - 1},{height - 1} 0,{height - 1}"
-
-    def add(parent: Element, name: str, **attributes: str) -> Element:
-        parent.append(child := new_element(parent, name, **attributes))
-        return child
-
     root = Element(f"{{{NAMESPACE}}}PcGts")
-    metadata = add(root, "Metadata")
-    add(metadata, "Creator").text = "vision-recipes"
-    for name in ("Created", "LastChange"):
-        add(metadata, name).text = datetime.now(UTC).isoformat(timespec="seconds")
-    page = add(root, "Page", imageFilename=image_name)
+    root.append(_metadata(root))
+    page = add_element(root, "Page", imageFilename=image_name)
     page.attrib |= {"imageWidth": str(width), "imageHeight": str(height)}
-    region = add(page, "TextRegion", id="region0")
-    add(region, "Coords", points=corners)
+    region = add_element(page, "TextRegion", id="region0")
+    add_element(region, "Coords", points=corners)
     if is_line:
-        line = add(region, "TextLine", id="line0")
-        add(line, "Coords", points=corners)
+        line = add_element(region, "TextLine", id="line0")
+        add_element(line, "Coords", points=corners)
         set_text(line, text, confidence)
     set_text(region, text, confidence)
     return root

@@ -14,7 +14,7 @@ from common.formats.text import is_comment, read_columns, read_lines
 from common.logs import log, warn_once
 from common.seeds import held_out
 
-from .transcripts import read_transcript
+from .transcripts import Spelling, read_transcript
 
 _ENDINGS = "|".join(map(re.escape, IMAGE_SUFFIXES))
 _NAMES_IMAGE = re.compile(rf"(?:{_ENDINGS})\b", re.IGNORECASE)
@@ -31,12 +31,13 @@ def open_samples(
     image_root: Path | None = None,
     keep_line_breaks: bool = False,
     skip_unreadable: bool = False,
+    spelling: Spelling | None = None,
 ) -> list[Sample]:
-    samples = []
+    samples, spell = [], spelling or Spelling()
     for image in find_images(path, image_root):
         try:
             transcript = _find_transcript(image)
-            samples.append(Sample(image, read_transcript(transcript, keep_line_breaks)))
+            samples.append(Sample(image, spell(read_transcript(transcript, keep_line_breaks))))
         except UserError as error:
             require(skip_unreadable, f"{error} To go on without it, pass --skip-unreadable.")
             log.warning(f"{error} It is skipped.")

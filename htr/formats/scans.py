@@ -1,23 +1,28 @@
 """An XML file together with its image: opening both, and cutting out regions and lines."""
 
 import itertools
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import cv2
 import numpy as np
+from scipy.spatial import KDTree
 
 from common.errors import UnreadableSample
-from common.formats.folders import find_entry, is_file
+from common.formats.folders import find_entry, is_file, is_folder
 from common.formats.images import IMAGE_SUFFIXES, Mode, read_image
 
 from .alto import read_alto
 from .documents import Document, Part
 from .iam import read_form
 from .page_xml import read_page
+from .strips import Strip, cut_along, cut_box, cut_outlined, is_baseline, resample
 from .xml_files import name_of, read_xml
 
 LEAST_SIDE = 8
+SCAN_SUFFIXES = (*IMAGE_SUFFIXES, ".jp2", ".j2k", ".jpx")
 _READERS = {"PcGts": read_page, "alto": read_alto, "form": read_form}
 
 
@@ -33,9 +38,13 @@ def find_scan(document: Document, image_root: Path | None = None) -> Path:
     here = document.path.absolute().parent
     folders = [here, here.parent, here.parent / "forms", here.parent / "images"]
     folders = [image_root] if image_root else folders
-    named = document.image_name.replace("\\", "/").rpartition("/")[2]
-    names = [named] * named.lower().endswith(IMAGE_SUFFIXES)
-    names += [document.path.stem + suffix for suffix in IMAGE_SUFFIXES]
+    parts = [part for part in re.split(r"[/\\]", document.image_name) if part.strip(".")]
+    names = parts[-1:] * document.image_name.lower().endswith(SCAN_SUFFIXES)
+    # Two volumes may both have a 0001.png, so as many of the name's folders count as are there.
+    for start, folder in itertools.product(range(len(parts) - 1) if names else (), folders):
+        if found := _find_below(folder, parts[start:]):
+            return found
+    names += [document.path.stem + suffix for suffix in SCAN_SUFFIXES]
     for look_up in (Path.joinpath, find_entry):  # the search in any letter case is slow
         for name, folder in itertools.product(names, folders):
             if (found := look_up(folder, name)) and is_file(found):
@@ -46,11 +55,23 @@ def find_scan(document: Document, image_root: Path | None = None) -> Path:
     )
 
 
+def _find_below(folder: Path, parts: list[str]) -> Path | None:
+    if is_file(exact := folder.joinpath(*parts)):
+        return exact
+    for part in parts:
+        if not is_folder(folder) or not (found := find_entry(folder, part)):
+            return None
+        folder = found
+    return folder if is_file(folder) else None
+
+
 @dataclass(frozen=True)
 class Scan:
     pixels: np.ndarray
     scale: np.ndarray
     """From the file's coordinates to pixels, in x and y."""
+    spacing: float = 0.0
+    """Pixels from one baseline to the next, if some line has no outline."""
 
     @classmethod
     def open(cls, document: Document, image: Path, mode: Mode) -> "Scan":
@@ -63,10 +84,18 @@ class Scan:
                 f"{document.path} describes a page of {stated[0]:g} × {stated[1]:g}, and {image} "
                 f"is {size[0]} × {size[1]}. Use the image that was transcribed, turned as it was."
             )
-        return cls(pixels, scale)
+        scan = cls(pixels, scale)
+        if any(map(scan._outline_flaw, document.lines)):
+            baselines = [line for line in map(scan._baseline, document.lines) if is_baseline(line)]
+            return cls(pixels, scale, _spacing(baselines, max(pixels.shape)))
+        return scan
 
     def flaw(self, part: Part) -> str | None:
         """Why a part cannot be cut out."""
+        has_baseline = self.spacing and is_baseline(self._baseline(part))
+        return None if has_baseline else self._outline_flaw(part)
+
+    def _outline_flaw(self, part: Part) -> str | None:
         if not len(part.outline):
             return "has no outline"
         width, height = np.ptp(self._points(part), axis=0)
@@ -77,15 +106,48 @@ class Scan:
         return None
 
     def cut(self, part: Part) -> np.ndarray:
-        """The box around a part's outline. What lies outside the outline becomes plain paper."""
-        points = self._points(part)
-        (left, top), (right, bottom) = points.min(0), points.max(0)
-        pixels = self.pixels[top:bottom, left:right].copy()
-        inside = np.zeros(pixels.shape[:2], np.uint8)
-        cv2.fillPoly(inside, [points - points.min(0)], (1,))
-        if inside.any() and not inside.all():
-            pixels[inside == 0] = np.median(pixels[inside == 1], axis=0)
-        return pixels
+        """A line, levelled, or the box around a region. Outside its outline is plain paper."""
+        return self.strip(part).pixels
+
+    def strip(self, part: Part) -> Strip:
+        if self._outline_flaw(part):
+            return cut_along(self.pixels, self._baseline(part), self.spacing)
+        if part.baseline is None:
+            return cut_box(self.pixels, self._points(part))
+        return cut_outlined(self.pixels, self._points(part), self._baseline(part))
+
+    def without(self, blanked: Sequence[Part], kept: Sequence[Part]) -> "Scan":
+        """Some parts become plain paper, except where they overlap others."""
+        covered = np.zeros(self.pixels.shape[:2], np.uint8)
+        for parts, value in ((blanked, 1), (kept, 0)):
+            for part in (part for part in parts if not self.flaw(part)):
+                cv2.fillPoly(covered, [self._extent(part)], (value,))
+        pixels = self.pixels.copy()
+        if covered.any():
+            pixels[covered == 1] = np.median(pixels[covered == 1], axis=0)
+        return Scan(pixels, self.scale, self.spacing)
+
+    def _extent(self, part: Part) -> np.ndarray:
+        if not self._outline_flaw(part):
+            return self._points(part)
+        _, inside, origins, steps = self.strip(part)
+        return np.concatenate([origins, (origins + len(inside) * steps)[::-1]]).astype("int32")
 
     def _points(self, part: Part) -> np.ndarray:
         return (part.outline * self.scale).clip(0, self.pixels.shape[1::-1]).round().astype("int32")
+
+    def _baseline(self, part: Part) -> np.ndarray:
+        points = np.empty((0, 2)) if part.baseline is None else part.baseline
+        return (points * self.scale).clip(0, self.pixels.shape[1::-1])
+
+
+def _spacing(baselines: list[np.ndarray], longest_side: int) -> float:
+    """The usual distance from a baseline's middle to the nearest other one."""
+    most = max(2.0 * LEAST_SIDE, longest_side / 10)
+    if len(baselines) < 2:
+        return most
+    paths = [resample(baseline)[::4] for baseline in baselines]
+    middles = np.array([path[len(path) // 2] for path in paths])
+    distances = np.array([KDTree(path).query(middles)[0] for path in paths])
+    np.fill_diagonal(distances, np.inf)
+    return float(np.clip(np.median(distances.min(0)), 2 * LEAST_SIDE, most))

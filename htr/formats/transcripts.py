@@ -2,7 +2,9 @@
 
 import re
 import unicodedata
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from common.errors import UserError, require
 from common.formats.parquet import TEXT_COLUMN
@@ -28,10 +30,17 @@ def read_transcript(path: Path, keep_line_breaks: bool = False) -> str:
     return clean(text, keep_line_breaks)
 
 
-def refuse_right_to_left(text: str, source: object) -> None:
-    letters = [c for c in set(text) if unicodedata.bidirectional(c) in ("R", "AL")]
-    require(
-        not letters,
-        f"{source} holds right-to-left text ({min(letters, default='')}), and the network reads "
-        "from left to right. Such scripts are not supported: leave that text out.",
-    )
+@dataclass(frozen=True)
+class Spelling:
+    """How a model's texts differ from `clean` ones, in training and in scoring alike."""
+
+    normalization: Literal["NFC", "NFD", "NFKD"] = "NFC"
+    deleted: str = ""
+
+    def __call__(self, text: str) -> str:
+        if self == Spelling():
+            return text
+        gone = dict.fromkeys(map(ord, self.deleted))
+        # Before and after, so that a composed letter and a bare accent can both be named.
+        text = unicodedata.normalize(self.normalization, text.translate(gone)).translate(gone)
+        return "\n".join(filter(None, (" ".join(line.split()) for line in text.split("\n"))))

@@ -1,7 +1,9 @@
 """Reading XML that nobody has vouched for, and writing it back."""
 
 import contextlib
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -66,6 +68,18 @@ def descendants(element: Element, *names: str) -> list[Element]:
 def new_element(relative: Element, name: str, **attributes: str) -> Element:
     """An element in the namespace of `relative`."""
     return Element(re.sub(r"[^}]*$", name, relative.tag, count=1), attributes)
+
+
+def add_element(parent: Element, name: str, text: str | None = None, **attributes: str) -> Element:
+    parent.append(child := new_element(parent, name, **attributes))
+    child.text = text
+    return child
+
+
+def free_ids(root: Element, stem: str) -> Iterator[str]:
+    """`STEM0`, `STEM1` and so on, without those that the document uses."""
+    used = {each.get(key) for each in root.iter() for key in ("id", "ID")}
+    return (name for number in itertools.count() if (name := f"{stem}{number}") not in used)
 
 
 def write_xml(path: Path, root: Element) -> None:

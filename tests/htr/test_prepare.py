@@ -253,7 +253,6 @@ def test_rendered_pages_show_passages_of_the_text_in_glyphs_that_the_font_has(tm
 @pytest.mark.parametrize(
     ("content", "flags", "message"),
     [
-        ("سلام", [], "right-to-left"),
         ("漢字", [], "No font has the letters"),
         (" \n", [], "is empty"),
         ("text", ["--fonts", "book.txt"], "cannot be read as a font"),

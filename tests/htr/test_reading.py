@@ -126,7 +126,12 @@ def test_a_line_model_fills_in_a_layout_file(describe, line_model, tmp_path):
     assert "ns0:" not in after.path.read_text("utf-8")
     if describe is page_file:
         assert after.regions[0].text == "\n".join(TEXTS[:2])
-        assert list(map(name_of, after.lines[0].element)) == ["Coords", "TextEquiv", "TextStyle"]
+        assert list(map(name_of, after.lines[0].element)) == [
+            "Coords",
+            "Word",
+            "TextEquiv",
+            "TextStyle",
+        ]
     results(predict, line_model, tmp_path, source, "--out", tmp_path / "out", "--format", "text")
     assert (tmp_path / "out/scan.txt").read_text("utf-8").split() == TEXTS
 

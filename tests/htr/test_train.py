@@ -1,13 +1,16 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 import torch
 
 from benchmarks.htr_plain import PlainNet
-from common.config import config_from_recipe
+from common.config import config_from_recipe, load_config
 from common.errors import UserError
 from common.formats.images import write_image
+from htr import evaluate
+from htr.augmentation import Augmentation
 from htr.formats.published import rename
 from htr.model import load_model
 from htr.options import Config
@@ -25,6 +28,7 @@ def test_three_ranks_resume_exactly_and_agree_with_accumulation(lines, line_reci
     def flags(out, *more):
         data = ["--cfg", line_recipe, "--data", lines, "--val-fraction", 0.78, "--warp", 2]
         steps = ["--steps", 9, "--log-every", 1, "--validate-every", 5, "--lr", 0.003]
+        steps += ["--shear", 0.3, "--blur", 1, "--erase", 0.1]
         return [*data, *steps, "--out", tmp_path / out, *more]
 
     run("htr/train.py", *flags("straight"), ranks=3)
@@ -89,14 +93,14 @@ def test_empty_transcripts_train_even_when_they_fill_a_batch(line_recipe, tmp_pa
 
 @pytest.mark.parametrize(
     ("recipe", "option"),
-    [("", "--unfold 5 24 6 6 59 3"), ("lines", "--height"), ("fixed", "--width 236")],
+    [("", "--unfold 5 24 6 6 59 3"), ("lines", "--width 236"), ("fixed", "--width 236")],
 )
 def test_a_long_transcript_is_named_with_a_setting_that_fits(recipe, option, line_recipe, tmp_path):
     data = write_lines(tmp_path / "data", ["ab", "abba"])
     (data / "page 00-1.txt").write_text("a" * 30)
     flags = ["--data", data, "--batch-size", 2, "--steps", 1]
     flags += ["--cfg", line_recipe] * bool(recipe)
-    flags += ["--pad-multiple", "None", "--width", 100] * (recipe == "fixed")
+    flags += ["--width", 100] * bool(recipe) + ["--pad-multiple", "None"] * (recipe == "fixed")
     with pytest.raises(UserError, match=r"page 00-1\.png \(needs 59 positions") as raised:
         train_here(*flags, "--out", tmp_path / "refused")
     assert not history(tmp_path / "refused")
@@ -109,7 +113,7 @@ def test_a_long_transcript_is_named_with_a_setting_that_fits(recipe, option, lin
 
 def test_fine_tuning_keeps_the_rows_of_shared_characters(line_model, line_recipe, tmp_path):
     data = write_lines(tmp_path / "data", ["ax", "é!z"])
-    start = ["--init", line_model, "--max-steps", 0, "--out", tmp_path]
+    start = ["--init", line_model, "--no-keep-alphabet", "--max-steps", 0, "--out", tmp_path]
     train_here("--cfg", line_recipe, "--data", data, *start)
     before, after = torch.load(line_model)["average"], checkpoint(tmp_path)
     assert after["alphabet"] == "!axzé"
@@ -119,6 +123,65 @@ def test_fine_tuning_keeps_the_rows_of_shared_characters(line_model, line_recipe
         else:
             assert torch.equal(tensor, before[name])
     assert after["model"]["output.scale"][[1, 2, 4]].tolist() == [1, 1, 1]
+
+
+def test_fine_tuning_keeps_the_old_alphabet_and_a_resume_its_own(line_model, line_recipe, tmp_path):
+    data, start = write_lines(tmp_path / "data", ["ax", "z"]), shutil.copy(line_model, tmp_path)
+    flags = ["--cfg", line_recipe, "--data", data, "--init", start, "--steps", 2, "--out"]
+    train_here(*flags, tmp_path / "new", "--max-steps", 0)
+    new, before = checkpoint(tmp_path / "new"), torch.load(line_model)["average"]
+    assert new["alphabet"] == "<aoxzé"
+    assert torch.equal(new["model"]["output.kernel"][[0, 1, 3, 4, 6]], before["output.kernel"])
+
+    train_here(*flags, tmp_path / "old", "--max-steps", 1, "--no-keep-alphabet")
+    released = checkpoint(tmp_path / "old")
+    del released["config"]["keep_alphabet"]
+    torch.save(released, tmp_path / "old/checkpoints/last.pt")
+    (tmp_path / "last.pt").unlink()
+    for name, alphabet in (("new", "<aoxzé"), ("old", "axz")):
+        train_here(*flags, tmp_path / name)
+        assert (checkpoint(tmp_path / name)["alphabet"], summary(tmp_path / name)["step"]) == (
+            alphabet,
+            2,
+        )
+
+
+def test_a_cramped_line_is_widened_and_named(line_recipe, tmp_path, caplog):
+    data = write_lines(tmp_path / "data", ["ab", "abba"])
+    (data / "page 00-1.txt").write_text("ab" * 20)
+    train_here("--cfg", line_recipe, "--data", data, "--steps", 2, "--out", tmp_path / "run")
+    assert re.search(r"are widened: .*page 00-1\.png", caplog.text)
+    assert 0 < history(tmp_path / "run")[0]["loss"] < 1000
+
+
+def test_a_models_spelling_holds_in_training_and_in_scoring(line_recipe, tmp_path):
+    data = write_lines(tmp_path / "data", ["é ¶ ç", "ﬁa"])
+    flags = ["--normalization", "NFKD", "--delete-characters", "¶\u0327", "--max-steps", 0]
+    train_here("--cfg", line_recipe, "--data", data, *flags, "--out", tmp_path)
+    assert checkpoint(tmp_path)["alphabet"] == " acefi\u0301"
+    last, report = tmp_path / "checkpoints/last.pt", tmp_path / "report.html"
+    evaluate.evaluate(evaluate.Options(checkpoint=last, data=(data,), report=report, device="cpu"))
+    assert "e\u0301" in report.read_text("utf-8") and "¶" not in report.read_text("utf-8")
+
+
+def test_a_run_from_before_an_option_keeps_its_recipes_former_value(pages, tmp_path):
+    (tmp_path / "config.json").write_text('{"config": {"lr": 0.01}}')
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/last.pt").touch()
+    flags = ["--cfg", "icdar2017", "--data", str(pages), "--out"]
+    assert load_config(Config, args=[*flags, str(tmp_path)]).normalization == "NFC"
+    assert load_config(Config, args=[*flags, str(tmp_path / "new")]).normalization == "NFKD"
+
+
+@pytest.mark.parametrize("option", ["shear", "blur", "erase"])
+def test_each_augmentation_changes_a_line_and_repeats(option):
+    line = draw_line("xoxoxo")[..., None]
+    augment = Augmentation(**{option: 0.9})
+    first, again = (
+        [augment(line.copy(), np.random.default_rng(n)) for n in range(6)] for _ in "12"
+    )
+    assert np.array_equal(first, again) and first[0].shape == line.shape
+    assert 0.5 < np.abs(np.array(first, float) - line).mean() < 40
 
 
 def test_the_authors_weights_give_their_body_and_only_with_an_alphabet_their_output(
@@ -139,8 +202,7 @@ def test_the_authors_weights_give_their_body_and_only_with_an_alphabet_their_out
     ("flags", "message"),
     [
         (["--data", "nowhere"], "No file or folder nowhere"),
-        (["--data", "hebrew"], r"page 00-1\.png holds right-to-left text"),
-        (["--val-data", "hebrew"], "right-to-left"),
+        (["--data", "hebrew"], "right-to-left .* Pass --keep-line-breaks"),
         (["--data", "blank"], "Every transcript in blank is empty"),
         (["--data", "unpaired"], "has no transcript"),
         (["--pool", 0, 8], "name each of 0 to 7"),

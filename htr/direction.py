@@ -1,0 +1,108 @@
+"""Right-to-left and mixed text. A network reads in display order, and people type in logical order.
+
+A line without right-to-left letters is the same in both.
+"""
+
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+
+_RIGHT_TO_LEFT = ("R", "AL")
+_UNSEEN = ("BN", "LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
+
+
+def clusters(text: str) -> list[str]:
+    """Each character, with the combining marks and joiners that follow it."""
+    found: list[str] = []
+    for character in text:
+        if found and _is_attached(character):
+            found[-1] += character
+        else:
+            found.append(character)
+    return found
+
+
+def _is_attached(character: str) -> bool:
+    is_mark = unicodedata.category(character).startswith("M")
+    return is_mark or unicodedata.bidirectional(character) in _UNSEEN
+
+
+def has_right_to_left(text: str) -> bool:
+    return any(unicodedata.bidirectional(character) in _RIGHT_TO_LEFT for character in set(text))
+
+
+def runs_right_to_left(texts: Iterable[str]) -> bool:
+    """Whether most of the letters do. That decides how a mixed line is laid out."""
+    counts = Counter[str]()
+    for text in texts:
+        counts.update(text)
+    kinds = [(unicodedata.bidirectional(character), n) for character, n in counts.items()]
+    leftwards = sum(n for kind, n in kinds if kind in _RIGHT_TO_LEFT)
+    return leftwards > sum(n for kind, n in kinds if kind == "L")
+
+
+def to_display(text: str, right_to_left: bool) -> str:
+    """Each line's glyphs from left to right, by Unicode's bidirectional algorithm."""
+    if not has_right_to_left(text):
+        return text
+    lines = (_numbered(line, 0) for line in text.split("\n"))
+    return "\n".join(_joined(_reorder(line, right_to_left)) for line in lines)
+
+
+Placed = list[tuple[str, int]]
+"""Clusters, each with the place of its first character in the text that it came from."""
+
+
+def to_logical(shown: str, right_to_left: bool) -> tuple[str, list[int]]:
+    """Undoes `to_display`. Also returns where in `shown` each character was."""
+    if not has_right_to_left(shown):
+        return shown, list(range(len(shown)))
+    placed: Placed = []
+    start = 0
+    for text in shown.split("\n"):
+        line = _numbered(text, start)
+        # The algorithm nearly undoes itself. It needs a number's context, which may lie either way.
+        guesses = [_reorder(line[::-1], right_to_left)[::-1], _reorder(line, right_to_left)]
+        fitting = (one for one in guesses if _joined(_reorder(one, right_to_left)) == text)
+        start += len(text) + 1
+        placed += [*next(fitting, guesses[0]), ("\n", start - 1)]
+    places = [place + offset for cluster, place in placed[:-1] for offset in range(len(cluster))]
+    return _joined(placed[:-1]), places
+
+
+def _numbered(line: str, start: int) -> Placed:
+    placed = []
+    for cluster in clusters(line):
+        placed.append((cluster, start))
+        start += len(cluster)
+    return placed
+
+
+def _joined(placed: Placed) -> str:
+    return "".join(cluster for cluster, _ in placed)
+
+
+def _reorder(line: Placed, right_to_left: bool) -> Placed:
+    """python-bidi's steps one by one, since its `get_display` does not tell what went where."""
+    if not has_right_to_left(_joined(line)):
+        return line
+    from bidi import algorithm
+
+    storage = algorithm.get_empty_storage()
+    storage |= {"base_level": int(right_to_left), "base_dir": "R" if right_to_left else "L"}
+    is_plain = [unicodedata.bidirectional(c[0]) not in ("", "B", "S", *_UNSEEN) for c, _ in line]
+    bases = "".join(c[0] if plain else "!" for (c, _), plain in zip(line, is_plain, strict=True))
+    algorithm.get_embedding_levels(bases, storage)
+    for number, entry in enumerate(storage["chars"]):
+        entry["number"] = number
+    algorithm.explicit_embed_and_overrides(storage, False)
+    algorithm.resolve_weak_types(storage, False)
+    algorithm.resolve_neutral_types(storage, False)
+    algorithm.resolve_implicit_levels(storage, False)
+    algorithm.reorder_resolved_levels(storage, False)
+    algorithm.apply_mirroring(storage, False)
+    placed = []
+    for entry in storage["chars"]:
+        cluster, place = line[entry["number"]]
+        placed.append((entry["ch"] + cluster[1:] if is_plain[entry["number"]] else cluster, place))
+    return placed

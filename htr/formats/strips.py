@@ -1,0 +1,161 @@
+"""Cutting a line out of a scan along its baseline, so that it lies level and upright."""
+
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from scipy.ndimage import gaussian_filter1d
+from scipy.spatial import KDTree
+
+_LONGEST = 20_000  # OpenCV resamples no more than 32,767 pixels on a side
+_ABOVE, _BELOW = 0.8, 0.4  # how far a line without an outline may reach, in line spacings
+
+
+class Strip(NamedTuple):
+    pixels: np.ndarray
+    inside: np.ndarray
+    """Which pixels belong to the line. The others are plain paper."""
+    origins: np.ndarray
+    """(W, 2): where on the scan each column starts, in x and y."""
+    steps: np.ndarray
+    """(W, 2): from one row to the next."""
+
+    def quadrilateral(self, left: float, right: float) -> np.ndarray:
+        """(4, 2) points on the scan, around the part between two shares of the width."""
+        width = len(self.origins)
+        first, last = (min(max(round(share * width), 0), width - 1) for share in (left, right))
+        rows = np.flatnonzero(self.inside[:, first : last + 1].any(1))
+        top, bottom = (rows[0], rows[-1]) if len(rows) else (0, len(self.inside) - 1)
+        corners = [(first, top), (last, top), (last, bottom), (first, bottom)]
+        return np.array([self.origins[x] + y * self.steps[x] for x, y in corners])
+
+
+def cut_box(scan: np.ndarray, outline: np.ndarray) -> Strip:
+    """The box around an outline of whole pixels."""
+    (left, top), (right, bottom) = outline.min(0), outline.max(0)
+    inside = np.zeros((bottom - top, right - left), np.uint8)
+    cv2.fillPoly(inside, [outline - outline.min(0)], (1,))
+    origins = np.stack([np.arange(left, right), np.full(right - left, top)], 1)
+    steps = np.broadcast_to((0, 1), origins.shape)
+    return _on_paper(Strip(scan[top:bottom, left:right].copy(), inside > 0, origins, steps))
+
+
+def cut_outlined(scan: np.ndarray, outline: np.ndarray, baseline: np.ndarray) -> Strip:
+    """Along the baseline or, without a usable one, along the outline's long axis."""
+    for course in (_upright(baseline, outline), _long_axis(outline)):
+        if len(course) < 2:
+            continue
+        if not np.ptp(course[:, 1]) and course[0, 0] < course[-1, 0]:
+            break  # it is level already, and no pixel needs resampling
+        thickness = cv2.contourArea(outline) / length_of(course)
+        margin = int(KDTree(resample(course)).query(outline)[0].max()) + 2
+        if margin > max(scan.shape) / 2:
+            continue
+        path, normals = _track(course, margin, thickness)
+        border = resample(np.concatenate([outline, outline[:1]]))
+        columns = KDTree(path).query(border)[1]
+        depths = ((border - path[columns]) * normals[columns]).sum(1)
+        span, rows = slice(columns.min(), columns.max() + 1), (depths.min(), depths.max())
+        strip = _sample(scan, path[span], normals[span], rows, outline)
+        if min(strip.inside.shape) >= 8 and strip.inside.any():
+            return _on_paper(strip)
+    return cut_box(scan, outline)
+
+
+def cut_along(scan: np.ndarray, baseline: np.ndarray, spacing: float) -> Strip:
+    """A line without an outline: the band of ink that rests on its baseline."""
+    path, normals = _track(baseline, round(spacing / 20), spacing / 2)
+    strip = _sample(scan, path, normals, (-_ABOVE * spacing, _BELOW * spacing))
+    grey = np.atleast_3d(strip.pixels).mean(2).astype(np.uint8)
+    is_dark = grey <= cv2.threshold(grey, 0, 1, cv2.THRESH_OTSU)[0]
+    ink = (is_dark != (is_dark.mean() > 0.5)).mean(1)
+    base = round(_ABOVE * spacing)
+    nearness = np.exp(-np.abs(np.arange(len(ink)) - base) / (0.15 * spacing))
+    densest = int((ink * nearness).argmax())
+    bare = np.flatnonzero(ink < 0.03 * ink[densest])
+    top, bottom = bare[bare < densest].max(initial=0), bare[bare > densest].min(initial=len(ink))
+    spare = max(4, round(0.2 * (bottom - top)))
+    top, bottom = max(0, top - spare), bottom + spare
+    origins = strip.origins + top * strip.steps
+    return Strip(strip.pixels[top:bottom], strip.inside[top:bottom], origins, strip.steps)
+
+
+def length_of(points: np.ndarray) -> float:
+    return float(np.linalg.norm(np.diff(points, axis=0), axis=1).sum())
+
+
+def is_baseline(points: np.ndarray) -> bool:
+    return len(points) >= 2 and np.ptp(points, axis=0).max() >= 8 and length_of(points) < _LONGEST
+
+
+def resample(points: np.ndarray) -> np.ndarray:
+    """Points a pixel apart along a polyline."""
+    reached = np.concatenate([[0], np.linalg.norm(np.diff(points, axis=0), axis=1).cumsum()])
+    wanted = np.arange(int(reached[-1]) + 1)
+    return np.stack([np.interp(wanted, reached, axis) for axis in points.T], 1)
+
+
+def _upright(baseline: np.ndarray, outline: np.ndarray) -> np.ndarray:
+    """Some tools run a baseline leftwards under right-to-left text, which is not upside down."""
+    if not is_baseline(baseline):
+        return baseline[:0]
+    across, down = baseline[-1] - baseline[0]
+    middle = resample(np.concatenate([outline, outline[:1]])).mean(0)
+    if across < -abs(down) and middle[1] < np.interp(middle[0], *baseline[::-1].T):
+        return baseline[::-1]
+    return baseline
+
+
+def _long_axis(outline: np.ndarray) -> np.ndarray:
+    """Rightwards, or upwards if it is steep. None for a squat outline, which has no direction."""
+    corners = cv2.boxPoints(cv2.minAreaRect(outline)).astype(float)
+    short, long = sorted(corners[1:3] - corners[:2], key=np.linalg.norm)
+    is_steep = abs(long[1]) > 2 * abs(long[0])
+    if np.linalg.norm(long) < (4 if is_steep else 2.5) * np.linalg.norm(short):
+        return corners[:0]
+    long = long * np.sign(-long[1] if is_steep else long[0])
+    axis = (corners.mean(0) + np.outer((-0.5, 0.5), long)).round(2)
+    return axis if is_baseline(axis) else axis[:0]
+
+
+def _track(baseline: np.ndarray, margin: int, smoothing: float) -> tuple[np.ndarray, np.ndarray]:
+    """A smooth path that goes on straight for `margin` at both ends, and its downward normals."""
+    points, smoothing = resample(baseline), min(max(smoothing, 1.0), 200.0)
+    reach, spare = min(len(points) - 1, round(4 * smoothing)), round(4 * smoothing) + 1
+    beyond = np.arange(1, margin + spare + 1)[:, None]
+    before = points[0] + beyond[::-1] * _unit(points[0] - points[reach])
+    after = points[-1] + beyond * _unit(points[-1] - points[-1 - reach])
+    path = gaussian_filter1d(np.concatenate([before, points, after]), smoothing, axis=0)
+    tangents = _unit(np.gradient(path, axis=0))[spare:-spare]
+    return path[spare:-spare], tangents[:, ::-1] * (-1, 1)
+
+
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-9)
+
+
+def _sample(
+    scan: np.ndarray,
+    path: np.ndarray,
+    normals: np.ndarray,
+    depths: tuple[float, float],
+    outline: np.ndarray | None = None,
+) -> Strip:
+    rows = np.arange(np.floor(depths[0]), np.ceil(depths[1]) + 1)
+    grid = path + rows[:, None, None] * normals
+    last = np.array(scan.shape[1::-1]) - 1
+    low = np.floor(grid.min((0, 1))).clip(0, last).astype(int)
+    high = np.ceil(grid.max((0, 1))).clip(0, last).astype(int) + 1
+    near = scan[low[1] : high[1], low[0] : high[0]]
+    x, y = np.moveaxis(grid - low, 2, 0).astype(np.float32)
+    pixels = cv2.remap(near, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
+    inside = np.full(near.shape[:2], outline is None, np.uint8)
+    if outline is not None:
+        cv2.fillPoly(inside, [(outline - low).astype(np.int32)], (1,))
+    return Strip(pixels, cv2.remap(inside, x, y, cv2.INTER_NEAREST) > 0, grid[0], normals)
+
+
+def _on_paper(strip: Strip) -> Strip:
+    if strip.inside.any() and not strip.inside.all():
+        strip.pixels[~strip.inside] = np.median(strip.pixels[strip.inside], axis=0)
+    return strip
