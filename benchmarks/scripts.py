@@ -1,11 +1,16 @@
 """Starting the product's own scripts, as a user would."""
 
 import os
+import statistics
 import subprocess
 import sys
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from common.cluster import cores_per_rank
 from common.errors import require
+from common.files import write_json
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -15,3 +20,16 @@ def run(script: str, *flags: object, threads: int = 1) -> None:
     variables = os.environ | {"OMP_NUM_THREADS": str(threads)}
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     require(not done.returncode, f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+
+
+def compare_over_seeds(
+    metric: str, measure: Callable[[str, int], float], kinds: Iterable[str], seeds: int, out: Path
+) -> None:
+    """Measure each kind with each seed, one on each core. Print the means, and write all."""
+    require(seeds >= 2, "--seeds must be at least 2, to give a spread.")
+    with ThreadPoolExecutor(cores_per_rank()) as pool:
+        runs = {kind: [pool.submit(measure, kind, n) for n in range(seeds)] for kind in kinds}
+    result = {kind: [each.result() for each in futures] for kind, futures in runs.items()}
+    for kind, values in result.items():
+        print(f"{kind}: {metric} {statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}")
+    write_json(out, result)

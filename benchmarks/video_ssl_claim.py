@@ -14,19 +14,13 @@ if __spec__ is None:  # started by path
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 import json
-import statistics
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from common.cluster import cores_per_rank
 from common.config import parse_flags
-from common.errors import require
-from common.files import write_json
-from common.logs import log
 from common.script import run_script
 from video_ssl.demo import demo_folder
 
-from .scripts import ROOT, run
+from .scripts import compare_over_seeds, run
 
 KINDS: dict[str, list[object]] = {
     "untrained": ["--mode", "rgb", "--max-steps", 0],
@@ -46,26 +40,22 @@ class Options:
     """Runs of each kind."""
 
 
+def pretrain_and_retrieve(flags: list[object], data: Path, out: Path) -> float:
+    """RGB's recall at 1 on the test part."""
+    run("video_ssl/train.py", *flags, "--data", data, "--out", out)
+    last = ["--checkpoint", out / "checkpoints/last.pt", "--modality", "rgb"]
+    run("video_ssl/evaluate.py", *last, "--data", data, "--json", out / "test.json")
+    return json.loads((out / "test.json").read_text())["recall_at_1"]
+
+
 def main(options: Options) -> None:
-    require(options.seeds >= 2, "--seeds must be at least 2, to give a spread.")
-    data = ["--data", demo_folder()]
+    data = demo_folder()
 
     def recall(kind: str, seed: int) -> float:
-        out = options.out / f"{kind}{seed}"
-        recipe = ["--cfg", ROOT / "video_ssl/configs/demo.py", "--seed", seed, *KINDS[kind]]
-        run("video_ssl/train.py", *recipe, *data, "--out", out)
-        last = ["--checkpoint", out / "checkpoints/last.pt", "--modality", "rgb"]
-        run("video_ssl/evaluate.py", *last, *data, "--json", out / "test.json")
-        value = json.loads((out / "test.json").read_text())["recall_at_1"]
-        log.info(f"{out.name}: recall at 1 {value:.4f}")
-        return value
+        flags = ["--cfg", "demo", "--seed", seed, *KINDS[kind]]
+        return pretrain_and_retrieve(flags, data, options.out / f"{kind}{seed}")
 
-    with ThreadPoolExecutor(cores_per_rank()) as pool:
-        runs = {k: [pool.submit(recall, k, seed) for seed in range(options.seeds)] for k in KINDS}
-    result = {kind: [each.result() for each in futures] for kind, futures in runs.items()}
-    for kind, values in result.items():
-        print(f"{kind}: recall at 1 {statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}")
-    write_json(options.out / "result.json", result)
+    compare_over_seeds("recall at 1", recall, KINDS, options.seeds, options.out / "result.json")
 
 
 if __name__ == "__main__":

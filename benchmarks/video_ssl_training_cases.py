@@ -49,7 +49,8 @@ def plain_loop(start: Start) -> PlainLoop:
     def metrics(batch: tuple[Clips, Tensor]) -> dict[str, Tensor]:
         both = [torch.cat([features(n, group) for group in batch[0][n]], dim=1) for n in backbones]
         stacked = torch.stack(both).transpose(1, 2)
-        embeddings = F.normalize(model.heads[0](stacked.flatten(0, 2)).float())
+        rows = [model.heads[0](modality.flatten(0, 1)) for modality in stacked]
+        embeddings = F.normalize(torch.cat(rows).float())
         with torch.autocast(start.device.type, enabled=False):
             scores = embeddings.unflatten(0, stacked.shape[:3]) @ model.prototypes.detach().T
             return {"loss": loss_of(scores)}
@@ -60,6 +61,7 @@ def plain_loop(start: Start) -> PlainLoop:
 def video_ssl_loader(device: torch.device, scratch: Path) -> Case:
     """Four prepared videos of UCF101's mean length, 7 seconds: six clips each in RGB and flow."""
     flags = [*_write_videos(scratch, 4, 180), "--batch-size", 2]
+    flags += ["--clip-gap", 0, "--no-separate-crops"]  # so that both sides draw the same clips
     loader, chances = training_loader("video_ssl", scratch, *flags), Augmentation()
     shape = clip_shape(Config())
 

@@ -62,6 +62,8 @@ def _keep_as(path: Path, other: Path) -> None:
 
 def read_torch_file(path: Path) -> Any:
     """What `torch.save` wrote, memory-mapped if possible, or safetensors. It runs no code."""
+    if path.parts[:1] == ("hf:",):
+        path = _download_from_hub(path)
     hint = "A run's checkpoints are in its checkpoints/ folder, as last.pt and best.pt."
     require(not path.is_dir(), f"{path} is a folder, not a checkpoint. {hint}")
     require(exists(path), f"No file {path}. {hint}")
@@ -73,6 +75,20 @@ def read_torch_file(path: Path) -> Any:
         is_archive = file.read(2) == b"PK"  # torch before 1.6 wrote bare pickles
     with utf8_path(path) as name:
         return _load_torch(name, path, mmap=is_archive)
+
+
+def _download_from_hub(address: Path) -> Path:
+    """hf://OWNER/REPO/FILE, in which REPO may end with @REVISION. The hub's cache keeps it."""
+    from huggingface_hub import hf_hub_download
+
+    parts = address.parts[1:]
+    name = f"hf://{'/'.join(parts)}"
+    require(len(parts) >= 3, f"{name} names no file. Write hf://OWNER/REPO/FILE.")
+    repository, _, revision = "/".join(parts[:2]).partition("@")
+    try:
+        return Path(hf_hub_download(repository, "/".join(parts[2:]), revision=revision or None))
+    except Exception as error:  # the hub's client raises many kinds
+        raise cannot_get(name, error) from None
 
 
 def _load_torch(source: Path | io.BytesIO, path: Path, mmap: bool = False) -> Any:

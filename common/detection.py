@@ -1,5 +1,6 @@
 """Finding faces and their five landmarks, with OpenCV's YuNet."""
 
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,12 +54,8 @@ class Detector:
         """
         height, width = pixels.shape[:2]
         faces: list[Detection] = []
-        for scale in dict.fromkeys(min(1.0, side / max(height, width)) for side in _LONG_SIDES):
-            faces += [
-                face
-                for face in self._detect(pixels, scale)
-                if all(overlap(face.box, known.box) < _SAME_FACE for known in faces)
-            ]
+        for _, found in self.search(pixels):
+            faces += found
             if faces and not every_size:
                 break
 
@@ -67,6 +64,21 @@ class Detector:
             return float(face.box[2] * face.box[3] - offset @ offset / 2)
 
         return sorted(faces, key=prominence, reverse=True)
+
+    def search(
+        self, pixels: np.ndarray, scales: Sequence[float] = ()
+    ) -> Iterator[tuple[float, list[Detection]]]:
+        """For each scale, by default all, the faces that those before it have not found."""
+        known: list[Detection] = []
+        usual = (min(1.0, side / max(pixels.shape[:2])) for side in _LONG_SIDES)
+        for scale in dict.fromkeys(scales or usual):
+            found = [
+                face
+                for face in self._detect(pixels, scale)
+                if all(overlap(face.box, other.box) < _SAME_FACE for other in known)
+            ]
+            known += found
+            yield scale, found
 
     def _detect(self, pixels: np.ndarray, scale: float) -> list[Detection]:
         full = np.array(pixels.shape[1::-1])

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from tqdm import tqdm
@@ -64,6 +65,16 @@ def warn_once(message: str) -> None:
 def log_later(message: str) -> None:
     """Log once a file is open, for what is known before the run and belongs in its log."""
     _for_later.append(message)
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Inside, nothing is printed: no message, and no progress bar."""
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
 
 
 def stop_logging_to(handler: logging.Handler) -> None:

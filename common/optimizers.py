@@ -1,4 +1,4 @@
-"""Fused optimizers, and what they decay, clip or leave frozen."""
+"""Fused optimizers, what they decay, clip or leave frozen, and how BN's statistics move."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -80,6 +80,14 @@ def freeze_layers(layers: Iterable[nn.Module]) -> None:
     for layer in nn.ModuleList(layers).requires_grad_(False).modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             layer.eval()
+
+
+def configure_batch_norm(model: nn.Module, momentum: float | None, eps: float | None) -> None:
+    """None keeps a layer's own value."""
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.momentum = module.momentum if momentum is None else momentum
+            module.eps = module.eps if eps is None else eps
 
 
 def match_layouts(optimizer: Optimizer) -> None:

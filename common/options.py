@@ -126,7 +126,7 @@ class CommonConfig:
     """Loader processes for each rank. By default its spare cores."""
 
     init: Path | None = None
-    """Start from these weights, ours or the authors'."""
+    """Start from these weights, ours or the authors': a file, or hf://OWNER/REPO/FILE."""
     resume: str = "auto"
     """auto continues the run in --out; never refuses a folder that holds one; or a checkpoint."""
     force: bool = False
@@ -213,7 +213,7 @@ class InferenceOptions:
     """The options that name where results go. They are checked before any work."""
 
     checkpoint: Path
-    """One of our checkpoints, or the authors' weights."""
+    """One of our checkpoints, or the authors' weights: a file, or hf://OWNER/REPO/FILE."""
     cfg: Path | None = None
     """A recipe that describes the authors' weights. Our checkpoints describe themselves."""
     json: Path | None = None
@@ -239,7 +239,7 @@ class ExportOptions:
     """Write a trained network as ONNX or safetensors, with its preprocessing in the metadata."""
 
     checkpoint: Path
-    """One of our checkpoints, or the authors' weights."""
+    """One of our checkpoints, or the authors' weights: a file, or hf://OWNER/REPO/FILE."""
     out: Path
     """NAME.onnx, which takes batches of any size, or NAME.safetensors."""
     cfg: Path | None = None

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from tqdm import tqdm
 
 from .cluster import launched_rank
+from .logs import log
 
 Item = TypeVar("Item")
 
@@ -15,7 +16,7 @@ tqdm.monitor_interval = 0  # no background thread in a process that forks its wo
 
 def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
     """A bar on rank 0, if it writes to a terminal. Log files get no control characters."""
-    hidden = None if launched_rank() == 0 else True
+    hidden = None if launched_rank() == 0 and not log.disabled else True
     settings: dict[str, Any] = {"disable": hidden, "leave": False, "dynamic_ncols": True}
     return tqdm(iterable=items, **settings | options)
 

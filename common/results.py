@@ -72,14 +72,17 @@ def publish(
     results: Mapping[str, Metrics],
     json_path: Path | None,
     details: Mapping[str, Metrics] | None = None,
+    table: str | None = None,
 ) -> None:
     """Print one set as JSON, or several as a table, and write the flat JSON file if asked.
 
-    Only the file gets the sets' `details`.
+    Only the file gets the sets' `details`. A `table` is printed in place of the results.
     """
     require_finite_results(joined := join_sets(results))
     if not is_standard_output(json_path):
-        print(json.dumps(joined, indent=2) if len(results) == 1 else format_table(results))
+        print(
+            table or (format_table(results) if len(results) > 1 else json.dumps(joined, indent=2))
+        )
     if json_path:
         whole = {name: one | (details or {}).get(name, {}) for name, one in results.items()}
         with written_through(json_path) as target:

@@ -265,6 +265,10 @@ class Run:
         self._order.report()
         self._validation = dict(distributed.object_from_main(metrics))
 
+    def report_untrained(self, metrics: Mapping[str, float]) -> None:
+        """Record a validation before a new run's loop. A run that ends worse than this says so."""
+        self._reporter.untrained(dict(distributed.object_from_main(metrics)))
+
     # The loop
 
     def steps(self, loader: StepLoader, *more: StepLoader) -> Iterator[Step]:

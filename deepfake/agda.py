@@ -2,27 +2,47 @@
 
 import math
 import random
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .attention import resize
-from .options import AgdaMode
+from .options import AgdaMode, Config
 
-TAPS, SIGMA, DILATION, NOISE = 11, 7.0, 2, 0.1
+TAPS, SIGMA = Config.agda_taps, Config.agda_sigma
+DILATION, NOISE = Config.agda_dilation, Config.agda_noise
+
+
+class Settings(NamedTuple):
+    threshold: tuple[float, float] = Config.agda_threshold
+    steepness: tuple[float, float] = Config.agda_steepness
+    taps: int = TAPS
+    sigma: float = SIGMA
+    dilation: int = DILATION
+    noise: float = NOISE
+
+    @classmethod
+    def of(cls, cfg: Config) -> "Settings":
+        return cls(*(getattr(cfg, f"agda_{name}") for name in cls._fields))
 
 
 @torch.no_grad()
-def augment(images: Tensor, attention: Tensor, mode: AgdaMode) -> tuple[Tensor, Tensor]:
+def augment(
+    images: Tensor, attention: Tensor, mode: AgdaMode, settings: Settings | None = None
+) -> tuple[Tensor, Tensor]:
     """The degraded images (B, 3, H, W), and for each the number of the map that was drawn."""
     region, drawn = draw_region(attention, images.shape[2:])
-    threshold, steepness = random.uniform(0.4, 0.6), random.uniform(3, 5)
+    thresholds, steepnesses, taps, sigma, dilation, noise = settings or Settings()
+    threshold, steepness = random.uniform(*thresholds), random.uniform(*steepnesses)
     if mode == "mix":
         mode = "soft" if random.random() < 0.5 else "hard"
     if mode == "soft":
-        return soft(images, region, threshold, steepness), drawn
-    return hard(images, region, threshold) if mode == "hard" else pointwise(images, region), drawn
+        return soft(images, region, threshold, steepness, noise, taps, sigma), drawn
+    if mode == "hard":
+        return hard(images, region, threshold), drawn
+    return pointwise(images, region, taps, sigma, dilation), drawn
 
 
 def draw_region(attention: Tensor, size: torch.Size) -> tuple[Tensor, Tensor]:
@@ -34,12 +54,18 @@ def draw_region(attention: Tensor, size: torch.Size) -> tuple[Tensor, Tensor]:
 
 
 def soft(
-    images: Tensor, region: Tensor, threshold: float, steepness: float, noise: float = NOISE
+    images: Tensor,
+    region: Tensor,
+    threshold: float,
+    steepness: float,
+    noise: float = NOISE,
+    taps: int = TAPS,
+    sigma: float = SIGMA,
 ) -> Tensor:
     """Blend in a blurred and noisy copy, by a sigmoid of the region that starts from 0."""
     floor = 1 / (1 + math.exp(steepness * threshold))
     share = ((steepness * (region - threshold)).sigmoid() - floor) / (1 - floor)
-    small = _blur(resize(images, [side // 2 for side in images.shape[2:]]))
+    small = _blur(resize(images, [side // 2 for side in images.shape[2:]]), taps, sigma)
     degraded = resize(
         small + noise * torch.randn(small.shape, device=small.device), images.shape[2:]
     )
@@ -50,17 +76,19 @@ def hard(images: Tensor, region: Tensor, threshold: float) -> Tensor:
     return images * (region < threshold)
 
 
-def pointwise(images: Tensor, region: Tensor) -> Tensor:
-    """Blur each pixel by its own amount: a neighbour at distance d weighs exp(−d² / (2·7·A))."""
-    reach = TAPS // 2 * DILATION
-    offsets = torch.arange(-reach, reach + 1, DILATION, device=images.device)
+def pointwise(
+    images: Tensor, region: Tensor, taps: int = TAPS, sigma: float = SIGMA, dilation: int = DILATION
+) -> Tensor:
+    """Blur each pixel by its own amount: a neighbour at distance d weighs exp(−d² / (2·σ·A))."""
+    reach = taps // 2 * dilation
+    offsets = torch.arange(-reach, reach + 1, dilation, device=images.device)
     # The weights are a product of the two axes', so a row of the window is summed at a time.
-    weights = (-offsets.square() / (2 * SIGMA * region[..., None]).clamp_min(1e-12)).softmax(-1)
+    weights = (-offsets.square() / (2 * sigma * region[..., None]).clamp_min(1e-12)).softmax(-1)
     padded = F.pad(images, (reach,) * 4, mode="reflect")
-    rows = padded.unfold(3, 2 * reach + 1, 1)[..., ::DILATION]
+    rows = padded.unfold(3, 2 * reach + 1, 1)[..., ::dilation]
     blurred = torch.zeros_like(images)
-    for tap in range(TAPS):
-        row = rows.narrow(2, tap * DILATION, images.shape[2])
+    for tap in range(taps):
+        row = rows.narrow(2, tap * dilation, images.shape[2])
         blurred += weights[..., tap] * (row * weights).sum(-1)
     return blurred
 
@@ -71,9 +99,9 @@ def match_loss(regional: Tensor, augmented: Tensor, drawn: Tensor) -> Tensor:
     return distances.scatter(1, drawn[:, None], 0.0).mean()
 
 
-def _blur(images: Tensor) -> Tensor:
-    offsets = torch.arange(TAPS, device=images.device) - TAPS // 2
-    kernel = (-offsets.square() / (2 * SIGMA**2)).softmax(0).expand(3, 1, 1, TAPS)
+def _blur(images: Tensor, taps: int, sigma: float) -> Tensor:
+    offsets = torch.arange(taps, device=images.device) - taps // 2
+    kernel = (-offsets.square() / (2 * sigma**2)).softmax(0).expand(3, 1, 1, taps)
     with torch.autocast(images.device.type, enabled=False):
-        padded = F.pad(images, (TAPS // 2,) * 4, mode="reflect")
+        padded = F.pad(images, (taps // 2,) * 4, mode="reflect")
         return F.conv2d(F.conv2d(padded, kernel, groups=3), kernel.mT, groups=3)

@@ -1,5 +1,7 @@
 """Frames for training and for evaluation, from a folder of face crops for each video."""
 
+import dataclasses
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,20 +11,49 @@ import numpy as np
 from common.data import Draw
 from common.errors import UnreadableSample, name_some, require
 from common.formats.folders import is_folder, read_bytes, span_of, walk_files
-from common.formats.images import IMAGE_SUFFIXES, read_square
+from common.formats.images import IMAGE_SUFFIXES, read_image, read_square
 from common.formats.strings import PackedStrings
+from common.logs import log
 
 from .augmentation import Augmentation
 from .formats.catalogue import FAKE, REAL, Catalogue
+from .formats.selection import Selection
+from .options import Config
+
+_OTHER_FACE = re.compile(r"^\d{6,}\.face(\d+)\.jpg$")
 
 
 def frame_files(video: Path) -> list[str]:
-    """A video's crops in order of time, in which 10.png comes after 9.png."""
+    """The main face's crops in order of time, in which 10.png comes after 9.png."""
+    return _files_by_face(video)[0]
+
+
+def _files_by_face(video: Path) -> list[list[str]]:
+    """The main face first. prepare.py --all-faces names the others' crops FRAME.faceN.jpg."""
     if not is_folder(video):
-        return [str(video)]
-    if not (names := sorted(walk_files(video, IMAGE_SUFFIXES), key=len)):
+        return [[str(video)]]
+    faces: dict[str, list[str]] = {"": []}
+    for name in sorted(walk_files(video, IMAGE_SUFFIXES), key=len):
+        other = _OTHER_FACE.search(name)
+        faces.setdefault(other[1] if other else "", []).append(f"{video}/{name}")
+    if not faces[""]:
         raise UnreadableSample(f"{video} holds no crops. Restore them, or remove it.")
-    return [f"{video}/{name}" for name in names]
+    return list(faces.values())
+
+
+def read_crop(file: Path, size: int, centre_crop: bool) -> np.ndarray:
+    return cut_centre(read_image(file), size, file) if centre_crop else read_square(file, size)
+
+
+def cut_centre(pixels: np.ndarray, size: int, source: Path) -> np.ndarray:
+    height, width = pixels.shape[:2]
+    require(
+        min(height, width) >= size,
+        f"{source} gives a crop of {width} × {height}, and --centre-crop cuts {size} × {size} out "
+        "of it. Prepare with a larger --size, or pass --no-centre-crop.",
+    )
+    top, left = (height - size) // 2, (width - size) // 2
+    return pixels[top : top + size, left : left + size].copy()
 
 
 def class_names(videos: Catalogue, classes: int) -> list[str]:
@@ -46,13 +77,16 @@ class TrainingFrames:
         frames_per_video: int = 50,
         stride: int = 10,
         augmentation: Augmentation | None = None,
+        centre_crop: bool = False,
     ) -> None:
         self.size, self.frames_per_video, self.stride = size, frames_per_video, stride
-        self.augmentation = augmentation
+        self.augmentation, self.centre_crop = augmentation, centre_crop
         self.members: list[list[Path]] = [[] for _ in classes]
         for entry in videos.entries:
             label = classes.index(entry.method) if len(classes) > 2 else int(entry.is_fake)
             self.members[label].append(entry.path)
+        if not videos.methods:  # real videos alone, for self-blending
+            del self.members[1:]
         self._files: dict[Path, PackedStrings] = {}
         self.largest = max(map(len, self.members))
         listing = ascii([(entry.name, entry.method) for entry in videos.entries])
@@ -75,30 +109,75 @@ class TrainingFrames:
         span = min(self.stride * self.frames_per_video, len(files))
         return Path(files[(frame * span // self.frames_per_video + epoch) % len(files)]), label
 
+    def read(self, file: Path) -> np.ndarray:
+        return read_crop(file, self.size, self.centre_crop)
+
     def load(self, draw: Draw) -> tuple[np.ndarray, int]:
         file, label = self.locate(draw.sample, draw.epoch)
-        pixels = read_square(file, self.size)
+        pixels = self.read(file)
         return self.augmentation(pixels, draw.rng) if self.augmentation else pixels, label
 
 
 class EvaluationFrames:
-    """Evenly spaced frames of each video. A shorter video gives each of its frames once."""
+    """Frames of each video: evenly spaced, or `stride` apart from its start. None comes twice."""
 
-    def __init__(self, videos: Catalogue, size: int, frames_per_video: int = 20) -> None:
+    def __init__(
+        self,
+        videos: Catalogue,
+        size: int,
+        frames_per_video: int = 20,
+        stride: int | None = None,
+        centre_crop: bool = False,
+        all_faces: bool = False,
+    ) -> None:
         self.videos, self.size, self.frames_per_video = videos, size, frames_per_video
-        self.files, counts = PackedStrings(), []
-        for entry in videos.entries:
-            files = frame_files(entry.path)
-            counts.append(count := min(frames_per_video, len(files)))
-            for number in range(count):
-                self.files.append(files[number * len(files) // count])
-        self.video_of_frame = np.repeat(np.arange(len(counts)), counts)
+        self.stride, self.centre_crop, self.all_faces = stride, centre_crop, all_faces
+        self.files, owners = PackedStrings(), []
+        for video, entry in enumerate(videos.entries):
+            for face, files in enumerate(_files_by_face(entry.path)[: None if all_faces else 1]):
+                count = min(frames_per_video, len(files))
+                spaced = [files[number * len(files) // count] for number in range(count)]
+                for file in files[::stride][:count] if stride else spaced:
+                    self.files.append(file)
+                    owners.append((video, face))
+        self.video_of_frame, self.face_of_frame = np.array(owners, int).reshape(-1, 2).T
 
     def __len__(self) -> int:
         return len(self.files)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return read_square(Path(self.files[index]), self.size)
+        return read_crop(Path(self.files[index]), self.size, self.centre_crop)
+
+
+def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
+    assert cfg.data is not None
+    selection = Selection(
+        split=cfg.split,
+        usual_split="train",
+        split_files=cfg.split_files,
+        compression=cfg.compression,
+        methods=cfg.methods,
+        image_root=cfg.image_root,
+    )
+    uses_fakes = cfg.val_fraction > 0 or not cfg.real_only
+    videos = dataclasses.replace(selection, real_only=not uses_fakes).open_crops(
+        cfg.data, needs_fakes=not cfg.self_blend
+    )
+    selection = dataclasses.replace(
+        selection, split=cfg.val_split, usual_split="val", split_option="--val-split"
+    )
+    unseen = selection.open_sets(cfg.val_data)
+    if cfg.val_fraction:
+        require(videos.methods, f"{videos} has no fakes to validate on. Pass --val-data instead.")
+        videos, unseen["unseen"] = videos.hold_out(cfg.val_fraction)
+        videos = videos.only_real() if cfg.real_only else videos
+        videos.require_both_classes(needs_fakes=not cfg.self_blend)
+    log.info(f"Training on {videos.describe()}{', and their self-blends' * cfg.self_blend}.")
+    for one in unseen.values():
+        refuse_shared_videos(videos, one)
+        log.info(f"Validating on {one.describe()}.")
+    sampling = (cfg.input_size, cfg.val_frames_per_video, cfg.val_frame_stride, cfg.centre_crop)
+    return videos, {name: EvaluationFrames(one, *sampling) for name, one in unseen.items()}
 
 
 def refuse_shared_videos(training: Catalogue, validation: Catalogue) -> None:

@@ -29,7 +29,7 @@ class Options(InferenceOptions):
     data: tuple[Path, ...]
     """One or more sets: prepare.py's folders, DeepfakeBench's, folders of crops, or lists."""
     split: str | None = None
-    """The part of each set to use: train, val, test (the default, if it has parts) or all."""
+    """train, val, test (the default, if a set has parts) or all; or one for each set: val,test."""
     split_files: Path | None = None
     """The folder of FaceForensics++'s train.json, val.json and test.json, if not in the data."""
     compression: Compression | None = None
@@ -40,6 +40,12 @@ class Options(InferenceOptions):
     """The folder that the paths in a list start from. By default the list's own."""
     frames_per_video: int = 20
     """How many evenly spaced frames of each video are scored."""
+    frame_stride: int | None = None
+    """Score frames this far apart from the start instead. The authors' is 5."""
+    centre_crop: bool | None = None
+    """True cuts each crop's centre out, as the authors do; False resizes. By default as trained."""
+    most_suspicious_face: bool = False
+    """Score a video by that face, and not by its main one. It needs prepare.py --all-faces."""
     csv: Path | None = None
     """Write each video's score to this file."""
     plots: Path | None = None
@@ -61,20 +67,21 @@ from common.files import write_csv
 from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 from common.precision import use_channels_last
-from common.results import Metrics, name_sets, publish
+from common.results import Metrics, format_columns, publish
 from common.roc import draw_roc
 
 from .dataset import EvaluationFrames
+from .formats.catalogue import FAKE
 from .formats.selection import Selection
 from .metrics import Scored, score
-from .model import load_trained
+from .model import load_trained, trained_methods
 
 _QUANTISERS = {"raw": 0, "c23": 23, "c40": 40}
 
 
 def evaluate(options: Options) -> None:
     require(options.data, "--data needs at least one path.")
-    require_at_least(options, 1, "frames_per_video")
+    require_at_least(options, 1, "frames_per_video", "frame_stride")
     selection = Selection(
         split=options.split,
         usual_split="test",
@@ -87,18 +94,29 @@ def evaluate(options: Options) -> None:
         model, cfg, class_names, crops = load_trained(options.checkpoint, options.cfg)
         use_channels_last(model.to(device))
         sets = {}
-        for name, path in name_sets(options.data).items():
-            videos = selection.open_crops(path)
+        centre_crop = cfg.centre_crop if options.centre_crop is None else options.centre_crop
+        sampling = (cfg.input_size, options.frames_per_video, options.frame_stride, centre_crop)
+        opened = selection.open_sets(options.data)
+        for path, (name, videos) in zip(options.data, opened.items(), strict=True):
+            require(
+                (videos.crops or {}).get("all_faces") or not options.most_suspicious_face,
+                f"{path} holds one face of each video. For --most-suspicious-face, run prepare.py "
+                "with --all-faces into another folder.",
+            )
             log.info(f"Scoring {videos.describe()}.")
             if videos.split in (None, cfg.split or "train") or cfg.split == "all":
                 warn_if_trained_on(path, cfg.data)
-            sets[name] = EvaluationFrames(videos, cfg.input_size, options.frames_per_video)
+            sets[name] = EvaluationFrames(videos, *sampling, options.most_suspicious_face)
             warn_of_other_crops(crops, sets[name])
         inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
         results = {name: score(model, frames, inference) for name, frames in sets.items()}
         if is_main():
             metrics = {n: protocol(sets[n]) | results[n].report(class_names) for n in sets}
-            publish(metrics, options.json)
+            seen = trained_methods(options.checkpoint)
+            for name, scored in results.items() if seen else ():
+                named = (method for method in scored.videos.methods if method != FAKE)
+                metrics[name] |= {f"{method}_seen": _is_among(method, seen) for method in named}
+            publish(metrics, options.json, table=_short_table(results, metrics, seen))
             if options.csv:
                 with written_through(options.csv) as target:
                     write_scores(results, target)
@@ -106,11 +124,40 @@ def evaluate(options: Options) -> None:
                 draw_curves(results, options.plots)
 
 
+def _is_among(method: str, seen: list[str] | None) -> int:
+    return int(method.lower() in map(str.lower, seen or ()))
+
+
+def _short_table(
+    results: Mapping[str, Scored], metrics: Mapping[str, Metrics], seen: list[str] | None
+) -> str:
+    shown = ("video_auc", "video_ap", "video_accuracy", "frame_auc")
+    rows = [["", "videos", *shown, "95% of video_auc"]]
+    for name, scored in results.items():
+        figures, methods = metrics[name], scored.videos.methods
+        for method in ["", *(methods if len(methods) > 1 else ())]:
+            prefix = f"{method}_" if method else ""
+            label = f"  {method}{' (unseen)' * (figures.get(f'{prefix}seen') == 0)}"
+            count = len(scored.against_real("video", method)[0])
+            values = (f"{figures[prefix + key]:.4f}" for key in shown)
+            low, high = (figures[f"{prefix}video_auc_{end}"] for end in ("low", "high"))
+            rows.append(
+                [label if method else name, f"{count:,}", *values, f"{low:.3f} to {high:.3f}"]
+            )
+    origin = (
+        f"Trained on: {', '.join(seen)}." if seen else "The file does not name its training fakes."
+    )
+    return f"{format_columns(rows)}\n{origin} --json has all figures."
+
+
 def protocol(frames: EvaluationFrames) -> Metrics:
     """The settings that most often explain why a figure cannot be reproduced, where known."""
     crops = frames.videos.crops or {}
     facts: Metrics = {"frames_per_video": frames.frames_per_video, "image_size": frames.size}
     facts |= {f"crop_{name}": crops[name] for name in ("scale", "size", "every") if crops}
+    facts |= {"crop_frames": crops["frames"]} if "frames" in crops else {}
+    facts |= {"frame_stride": frames.stride} if frames.stride else {}
+    facts |= {"centre_crop": int(frames.centre_crop), "most_suspicious_face": int(frames.all_faces)}
     if frames.videos.compression in _QUANTISERS:
         facts["compression"] = _QUANTISERS[frames.videos.compression]
     return facts
@@ -152,11 +199,16 @@ def draw_curves(results: Mapping[str, Scored], folder: Path) -> None:
     """Write `roc.png` for videos, `frame_roc.png`, and each set's methods in `SET_methods.png`."""
     labels = ("real called fake", "fakes found")
     for level, file in (("video", "roc.png"), ("frame", "frame_roc.png")):
-        draw_roc({name: one.roc(level) for name, one in results.items()}, folder / file, labels)
+        draw_roc(
+            {name: one.roc(level) for name, one in results.items()},
+            folder / file,
+            labels,
+            linear=True,
+        )
     for name, scored in results.items():
         if len(scored.videos.methods) > 1:
             curves = {method: scored.roc("video", method) for method in scored.videos.methods}
-            draw_roc(curves, folder / f"{name}_methods.png", labels)
+            draw_roc(curves, folder / f"{name}_methods.png", labels, linear=True)
     log.info(f"The pictures are in {folder}.")
 
 

@@ -18,7 +18,7 @@ if __name__ == "__main__":
 
 from common.export import Exportable, write_export
 
-from .model import MEAN, STD, load_trained
+from .model import MEAN, STD, load_trained, trained_methods
 
 
 def export(options: ExportOptions) -> None:
@@ -29,11 +29,12 @@ def export(options: ExportOptions) -> None:
         shape=(3, cfg.input_size, cfg.input_size),
         mean=MEAN,
         std=STD,
-        preprocessing={"colors": "RGB", "resize": "bilinear"},
+        preprocessing={"colors": "RGB", "resize": "centre crop" if cfg.centre_crop else "bilinear"},
         output="logits",
         facts={
             "classes": classes or (["real", "fake"] if cfg.classes == 2 else None),
             "crops": crops,
+            "methods": trained_methods(options.checkpoint),
         },
     )
     write_export(network, options.out)

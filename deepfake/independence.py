@@ -59,4 +59,6 @@ class IndependenceLoss(nn.Module):
         moved = self.centres + self.alpha * pull
         if self.training:
             self.centres.copy_(sum_in_place(moved.detach().contiguous().clone()) / world_size())
+            # The value is the ranks' mean. Their gradients are averaged later, with all the others.
+            moved = self.centres.clone() + (moved - moved.detach())
         return moved

@@ -23,6 +23,7 @@ def binary_metrics(scores: np.ndarray, is_fake: np.ndarray) -> Metrics:
     of_truth = np.where(is_fake, scores, 1 - scores).clip(np.finfo(np.float64).eps)
     return {
         "auc": roc.auc(),
+        "ap": roc.average_precision(float(is_fake.mean())),
         "accuracy": float(((scores > 0.5) == is_fake).mean()),
         "eer": roc.equal_error_rate(),
         "log_loss": float(-np.log(of_truth).mean()),
@@ -58,6 +59,8 @@ class Scored:
     """Each frame's probability of each class."""
     video_of_frame: np.ndarray
     skipped: int = 0
+    most_suspicious: np.ndarray | None = None
+    """Each video's probabilities by its most suspicious face, if those stand for it."""
 
     @property
     def methods(self) -> np.ndarray:
@@ -69,8 +72,9 @@ class Scored:
 
     @property
     def video_probabilities(self) -> np.ndarray:
-        sums = [np.bincount(self.video_of_frame, of_class) for of_class in self.frames.T]
-        return np.stack(sums, axis=1) / self.frame_counts[:, None]
+        if self.most_suspicious is not None:
+            return self.most_suspicious
+        return _means(self.frames, self.video_of_frame)
 
     def against_real(self, level: str, method: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The scores and truth of the real and of one method's (or all) videos or frames."""
@@ -113,17 +117,33 @@ class Scored:
         return {f"video_{name}": value for name, value in bounds.items()}
 
 
+def _means(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    sums = [np.bincount(groups, column) for column in rows.T]
+    return np.stack(sums, axis=1) / np.bincount(groups)[:, None]
+
+
+def _by_most_suspicious_face(rows: np.ndarray, videos: np.ndarray, faces: np.ndarray) -> np.ndarray:
+    """For each video in order, the mean probabilities of the face that is least likely real."""
+    owners, groups = np.unique(np.stack([videos, faces], 1), axis=0, return_inverse=True)
+    means = _means(rows, groups.ravel())
+    order = np.lexsort((means[:, 0], owners[:, 0]))
+    return means[order[np.unique(owners[order, 0], return_index=True)[1]]]
+
+
 def score(model: nn.Module, frames: EvaluationFrames, inference: Inference) -> Scored:
     """Every rank must call it, and gets the whole result."""
     normalize = build_normalize().to(inference.device)
     logits, skipped = inference.map(lambda pixels: model(normalize(pixels)), frames)
-    readable, video_of_frame = np.unique(
-        np.delete(frames.video_of_frame, skipped), return_inverse=True
-    )
+    rows = probabilities(torch.cat(logits))
+    owners, faces = (np.delete(of, skipped) for of in (frames.video_of_frame, frames.face_of_frame))
+    # Frames are scored on the main face alone: a fake's other faces may well be real.
+    readable, video_of_frame = np.unique(owners[faces == 0], return_inverse=True)
+    kept = np.isin(owners, readable)
+    worst = _by_most_suspicious_face(rows[kept], owners[kept], faces[kept]) if faces.any() else None
     entries = frames.videos.entries
     lost = [entries[index] for index in np.setdiff1d(np.arange(len(entries)), readable)]
     videos = frames.videos.with_entries(
         [entries[index] for index in readable], absent=(*frames.videos.absent, *lost)
     )
     videos.require_both_classes()
-    return Scored(videos, probabilities(torch.cat(logits)), video_of_frame, len(skipped))
+    return Scored(videos, rows[faces == 0], video_of_frame, len(skipped), worst)

@@ -17,7 +17,7 @@ from common.config import task_folder
 from common.errors import UserError, require, suggest
 from common.logs import log
 from common.normalize import Normalize
-from common.optimizers import freeze_layers
+from common.optimizers import configure_batch_norm, freeze_layers
 
 from .attention import AttentionMaps, pool, pool_groups, resize
 from .backbones import Backbone, build_backbone, timm_name
@@ -26,7 +26,7 @@ from .independence import IndependenceLoss, regional_features, standardise
 from .options import Config
 from .texture import TextureEnhancement
 
-HIDDEN = 256
+HIDDEN = Config.hidden_size
 
 
 class Details(NamedTuple):
@@ -53,6 +53,7 @@ class MultiAttentionNetwork(nn.Module):
         alpha: float = 0.05,
         class_margins: tuple[float, float] = (0.2, -0.8),
         centre_margin: float = 0.8,
+        hidden: int = HIDDEN,
     ) -> None:
         super().__init__()
         self.backbone, self.taps = backbone, (feature_layer, attention_layer, "final")
@@ -62,14 +63,14 @@ class MultiAttentionNetwork(nn.Module):
         self.attention = AttentionMaps(deep_channels, maps)
         self.texture = TextureEnhancement(channels, maps)
         self.project_texture = nn.Sequential(
-            *(nn.Linear(maps * channels, HIDDEN), nn.Hardswish()),
-            *(nn.Linear(HIDDEN, HIDDEN), nn.Hardswish()),
+            *(nn.Linear(maps * channels, hidden), nn.Hardswish()),
+            *(nn.Linear(hidden, hidden), nn.Hardswish()),
         )
         self.project_global = nn.Sequential(
-            nn.Dropout(dropout), nn.Linear(backbone.channels("final"), HIDDEN), nn.Hardswish()
+            nn.Dropout(dropout), nn.Linear(backbone.channels("final"), hidden), nn.Hardswish()
         )
         self.classifier = nn.Sequential(
-            nn.Linear(2 * HIDDEN, HIDDEN), nn.Hardswish(), nn.Linear(HIDDEN, classes)
+            nn.Linear(2 * hidden, hidden), nn.Hardswish(), nn.Linear(hidden, classes)
         )
         self.independence = IndependenceLoss(maps, channels, alpha, class_margins, centre_margin)
 
@@ -107,17 +108,20 @@ class PlainClassifier(nn.Module):
 class Trunk(nn.Module):
     """The backbone up to the feature layer, and one texture group without attention."""
 
-    def __init__(self, backbone: Backbone, feature_layer: str = "b2", classes: int = 2) -> None:
+    def __init__(
+        self, backbone: Backbone, feature_layer: str = "b2", classes: int = 2, dropout: float = 0.0
+    ) -> None:
         super().__init__()
         channels = backbone.channels(feature_layer, "--feature-layer")
         self.backbone, self.feature_layer = backbone.cut_after(feature_layer), feature_layer
         self.texture = TextureEnhancement(channels, groups=1)
+        self.dropout = nn.Dropout(dropout)
         self.trunk_classifier = nn.Linear(channels, classes)
 
     def forward(self, images: Tensor) -> Tensor:
         (shallow,) = self.backbone(images, [self.feature_layer])
         textures, _ = self.texture(shallow, [max(1, side // 5) for side in shallow.shape[2:]])
-        return self.trunk_classifier(textures.mean((2, 3)))
+        return self.trunk_classifier(self.dropout(textures.mean((2, 3))))
 
 
 Network = MultiAttentionNetwork | PlainClassifier | Trunk
@@ -129,10 +133,11 @@ MEAN = STD = (0.5, 0.5, 0.5)
 
 def build_network(cfg: Config) -> Network:
     backbone = build_backbone(cfg.backbone)
+    configure_batch_norm(backbone, cfg.backbone_bn_momentum, eps=None)
     if cfg.network == "backbone":
         return PlainClassifier(backbone, cfg.classes, cfg.dropout)
     if cfg.network == "trunk":
-        return Trunk(backbone, cfg.feature_layer, cfg.classes)
+        return Trunk(backbone, cfg.feature_layer, cfg.classes, cfg.trunk_dropout)
     return MultiAttentionNetwork(
         backbone,
         feature_layer=cfg.feature_layer,
@@ -144,6 +149,7 @@ def build_network(cfg: Config) -> Network:
         alpha=cfg.alpha,
         class_margins=cfg.class_margins,
         centre_margin=cfg.centre_margin,
+        hidden=cfg.hidden_size,
     )
 
 
@@ -218,6 +224,12 @@ def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Train
         state = {k: v for k, v in state.items() if k.split(".")[0] in dict(model.named_children())}
     load_exactly(model, state, file.path)
     return Trained(model.eval(), options, file.get("classes"), file.get("crops"))
+
+
+def trained_methods(checkpoint: Path | str) -> list[str] | None:
+    """The methods of the fakes that it learnt from. None if the file does not say."""
+    file = open_weights(checkpoint, Config.TASK)
+    return file.get("methods") or file.get("config", {}).get("methods") or None
 
 
 def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:

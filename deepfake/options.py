@@ -1,6 +1,6 @@
-"""The training options. Their defaults are the paper's second stage, on FaceForensics++."""
+"""The training options. The paper's recipes, in configs/, change few of these defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -29,7 +29,9 @@ class Config(RecipeConfig):
     METRICS: ClassVar = {
         "loss": "min",
         **{
-            f"{level}_{name}": "max" for level in ("frame", "video") for name in ("auc", "accuracy")
+            f"{level}_{name}": "max"
+            for level in ("frame", "video")
+            for name in ("auc", "ap", "accuracy")
         },
         **{
             f"{level}_{name}": "min" for level in ("frame", "video") for name in ("eer", "log_loss")
@@ -49,13 +51,17 @@ class Config(RecipeConfig):
     split: str | None = None
     """The part of --data to use: train (the default, if it has parts), val, test or all."""
     val_split: str | None = None
-    """The part of --val-data to use. By default val, if it has parts."""
+    """The part of --val-data to use, or one for each set, as in val,test. By default val."""
     split_files: Path | None = None
     """The folder of FaceForensics++'s train.json, val.json and test.json, if not in the data."""
     compression: Compression | None = None
     """FaceForensics++'s compression level. By default c23, or the only one present."""
     methods: tuple[str, ...] = ()
     """Use only these methods' fakes. By default all."""
+    self_blend: bool = False
+    """Make a fake from each real crop while loading. Real videos alone are then enough."""
+    real_only: bool = False
+    """With --self-blend, train on none of the data's fakes. Validation still uses them."""
     image_root: Path | None = None
     """The folder that the paths in a list start from. By default the list's own."""
     skip_unreadable: bool = False
@@ -66,8 +72,12 @@ class Config(RecipeConfig):
     """How far apart they lie, where the video is long enough."""
     val_frames_per_video: int = 20
     """How many evenly spaced frames of each video are validated."""
-    augmentation: Literal["flip", "dfdc"] = "flip"
-    """dfdc adds changes of colour, noise, blur, JPEG and grey to the flip."""
+    val_frame_stride: int | None = None
+    """Validate frames this far apart from the start instead. The authors' is 5."""
+    centre_crop: bool = False
+    """Cut --image-size out of each crop's centre, as the authors do, instead of resizing it."""
+    augmentation: Literal["flip", "colour", "dfdc"] = "flip"
+    """colour adds changes of colour to the flip; dfdc also noise, blur, JPEG and grey."""
     shift: float = 0.0
     """Augmentation: move the crop by up to this share of its size."""
 
@@ -77,6 +87,8 @@ class Config(RecipeConfig):
     """The convolutional network underneath."""
     pretrained: bool = True
     """Start the backbone from timm's ImageNet weights, unless --init holds all of it."""
+    backbone_bn_momentum: float | None = None
+    """The momentum of the backbone's BN. By default torch's 0.1; the paper's B4 has 0.01."""
     image_size: int | None = None
     """Crops are resized to this. By default the backbone's own: 380 for B4, 299 for Xception."""
     feature_layer: str = "b2"
@@ -87,8 +99,12 @@ class Config(RecipeConfig):
     """The number of attention maps."""
     classes: int = 2
     """2 for real and fake. More name the method too: 5 for FaceForensics++'s four."""
+    hidden_size: int = 256
+    """The width of the full network's linear layers."""
     dropout: float = 0.5
     """Dropout on the global feature."""
+    trunk_dropout: float = 0.0
+    """Dropout before the trunk's classifier."""
     map_dropout: float = 0.25
     """The probability that training drops a whole attention map."""
     freeze: tuple[str, ...] = ()
@@ -106,6 +122,18 @@ class Config(RecipeConfig):
     """The weight of the loss that keeps the other regions' features as they were before AGDA."""
     agda: AgdaMode = "soft"
     """How AGDA degrades a region: blur it, erase it, either by a coin, or blur pixel by pixel."""
+    agda_threshold: tuple[float, float] = (0.4, 0.6)
+    """The range of the share of a map's peak at which its region begins."""
+    agda_steepness: tuple[float, float] = (3.0, 5.0)
+    """The range of how sharply the soft mode's region ends."""
+    agda_taps: int = 11
+    """The side of the blur's window, which is odd."""
+    agda_sigma: float = 7.0
+    """The blur's deviation, or in the pointwise mode its greatest variance."""
+    agda_dilation: int = 2
+    """The step between the pointwise window's taps."""
+    agda_noise: float = 0.1
+    """The deviation of the noise that the soft mode adds."""
     alpha: float = 0.05
     """The rate α at which the centres move, in the first epoch."""
     alpha_decay: float = 0.9
@@ -133,10 +161,20 @@ class Config(RecipeConfig):
         require_at_least(self, 0, "class_weight", "independence_weight", "augmented_weight")
         require_at_least(self, 0, "match_weight", "centre_margin", "weight_decay", "warmup_epochs")
         require_at_least(self, 1, "frames_per_video", "frame_stride", "val_frames_per_video")
-        require_at_least(self, 1, "maps", "halve_every")
+        require_at_least(self, 1, "maps", "halve_every", "hidden_size", "val_frame_stride")
+        require(
+            self.backbone_bn_momentum is None or 0 < self.backbone_bn_momentum <= 1,
+            f"--backbone-bn-momentum is a share such as 0.01, not {self.backbone_bn_momentum}.",
+        )
+        require(self.self_blend or not self.real_only, "--real-only needs --self-blend.")
+        require(
+            self.classes == 2 or not self.self_blend,
+            "--self-blend makes fakes of no method. Use --classes 2.",
+        )
+        self._check_agda()
         require_at_least(self, 2, "classes")
         require_at_least(self, 64, "image_size")  # or the border mask would cover a whole map
-        for name in ("shift", "dropout", "map_dropout"):
+        for name in ("shift", "dropout", "map_dropout", "trunk_dropout"):
             value = getattr(self, name)
             require(0 <= value < 1, f"{flag(name)} must be from 0 to below 1, not {value}.")
         for name in ("alpha", "alpha_decay"):
@@ -150,9 +188,26 @@ class Config(RecipeConfig):
             f"--betas must be from 0 to below 1, not {self.betas}.",
         )
 
+    def _check_agda(self) -> None:
+        require_at_least(self, 0, "agda_noise")
+        require_at_least(self, 0.01, "agda_sigma")
+        require_at_least(self, 1, "agda_dilation", "agda_taps")
+        reach = self.agda_taps // 2 * max(2, self.agda_dilation)
+        require(
+            self.agda_taps % 2 and reach < self.input_size,
+            f"--agda-taps must be odd, such as 11, and fit the image, not {self.agda_taps}.",
+        )
+        for name, most in (("agda_threshold", 1), ("agda_steepness", 100)):
+            low, high = getattr(self, name)
+            require(
+                0 < low <= high <= most,
+                f"{flag(name)} is a rising range above 0 and up to {most}, not {low} {high}.",
+            )
+
     def unused(self) -> dict[str, str]:
-        of_agda = ("agda", "match_weight")
+        of_agda = ("match_weight", *(f.name for f in fields(self) if f.name.startswith("agda")))
         of_attention = (*of_agda, "maps", "attention_layer", "augmented_weight", "map_dropout")
+        of_attention += ("hidden_size",)
         of_centres = ("independence_weight", "alpha", "alpha_decay", "class_margins")
         return {
             **super().unused(),
@@ -161,6 +216,8 @@ class Config(RecipeConfig):
             **unless(self.schedule == "step", "--schedule step", "halve_every"),
             **unless(self.augmented_weight, "--augmented-weight", *of_agda),
             **unless(self.network == "full", "--network full", *of_attention, *of_centres),
+            **unless(self.network == "trunk", "--network trunk", "trunk_dropout"),
+            **unless(self.network != "trunk", "--network full or backbone", "dropout"),
         }
 
     @property

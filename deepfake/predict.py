@@ -16,7 +16,7 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import UnreadableSample, name_some, require
-from common.logs import log
+from common.logs import log, quietly
 from common.options import InferenceOptions, require_at_least, unless
 from common.script import run_script
 
@@ -49,7 +49,7 @@ class Options(InferenceOptions):
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import field
 from typing import Any, NamedTuple
 
@@ -64,9 +64,11 @@ from common.formats.images import IMAGE_SUFFIXES, read_image, to_square
 from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
 from common.outputs import publish_predictions, require_finite_results
 from common.precision import use_channels_last
+from common.predicting import Predictor, Row, predictor_options
 from common.progress import progress_bar
 
 from . import tracking
+from .dataset import cut_centre
 from .formats.manifest import CropSettings
 from .metrics import probabilities
 from .model import MultiAttentionNetwork, Trained, build_normalize, load_trained
@@ -168,6 +170,8 @@ class Examiner:
                 pixels = frame.pixels
                 if not is_crop:  # by way of the stored size, as in training
                     pixels = crop_face(pixels, track.last_box, settings.scale, settings.size)
+                if self.trained.cfg.centre_crop:
+                    pixels = cut_centre(pixels, self._size, path)
                 pixels = to_square(Image.fromarray(pixels), self._size)
                 yield _Crop(track, frame.number, frame.time, pixels)
 
@@ -181,33 +185,54 @@ class Examiner:
         return probabilities(details.logits), details.attention.cpu().numpy()
 
 
+class FakePredictor(Predictor):
+    TAKES_VIDEOS = True
+
+    def __init__(self, options: Options) -> None:
+        require_at_least(options, 1, "every")
+        trained, device = load_trained(options.checkpoint, options.cfg), pick_device(options.device)
+
+        @functools.cache
+        def finder() -> FindFaces:
+            if not trained.crops:
+                log.warning(
+                    "prepare.py did not make this model's training crops, so its usual cropping "
+                    "may not be what the model knows."
+                )
+            return tracking.face_finder(options.detector, options.min_score)
+
+        looking = (options.crop, options.every, options.batch_size)
+        self.examine = Examiner(trained, device, finder, *looking)
+
+    def rows(self, files: Sequence[Path]) -> list[Row]:
+        return [self.row(file, self.examine(file)) for file in files]
+
+    def row(self, file: Path, faces: list[Face]) -> Row:
+        """A file is as likely fake as its most suspicious face."""
+        described = [face.record(self.examine.trained.classes) for face in faces]
+        require_finite_results(described)
+        return {"file": str(file), "probability": max(f.score for f in faces), "faces": described}
+
+
+def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> FakePredictor:
+    """A function from videos and images to verdicts. `options` are this script's, as `every`."""
+    with quietly():
+        return FakePredictor(predictor_options(Options, checkpoint, device, options))
+
+
 def predict(options: Options) -> None:
     require(options.paths, "Name at least one video, image or folder, after the options.")
-    require_at_least(options, 1, "every")
     files = expand_paths(options.paths, (*VIDEO_SUFFIXES, *IMAGE_SUFFIXES))
-    trained, device = load_trained(options.checkpoint, options.cfg), pick_device(options.device)
-
-    @functools.cache
-    def finder() -> FindFaces:
-        if not trained.crops:
-            log.warning(
-                "prepare.py did not make this model's training crops, so its usual cropping may "
-                "not be what the model knows."
-            )
-        return tracking.face_finder(options.detector, options.min_score)
-
-    examine = Examiner(trained, device, finder, options.crop, options.every, options.batch_size)
+    predictor = FakePredictor(options)
     records, failures, unique = [], [], UniqueNames()
     for file in progress_bar(files, unit="file") if options.json else files:
         try:
-            faces = examine(file)
+            faces = predictor.examine(file)
         except UnreadableSample as error:
             log.warning(str(error))
             failures.append(file)
             continue
-        described = [face.record(trained.classes) for face in faces]
-        require_finite_results(described)
-        records.append({"file": str(file), "faces": described})
+        records.append(predictor.row(file, faces))
         stem = unique(file.stem)
         for number, face in enumerate(faces, 1):
             if not options.json:
@@ -215,7 +240,7 @@ def predict(options: Options) -> None:
             if options.plots:
                 picture = options.plots / f"{stem}_face{number}.png"
                 draw_face(face, f"{file.name}, face {number}", picture)
-                described[number - 1]["picture"] = str(picture)
+                records[-1]["faces"][number - 1]["picture"] = str(picture)
 
     if records:
         publish_predictions(records, (), options.json)

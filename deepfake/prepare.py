@@ -43,19 +43,26 @@ class Options:
     """FaceForensics++'s compression level. By default c23, or the only one present."""
     methods: tuple[str, ...] = ()
     """Prepare only these methods' fakes. By default all."""
+    real_only: bool = False
+    """Prepare no fakes, as for train.py --self-blend."""
     scale: float = 1.3
     """The side of a crop, in lengths of the face's box."""
     size: int = 380
     """The side of a stored crop, in pixels."""
     every: int = 1
     """Keep one frame of so many."""
+    frames: int | None = None
+    """Keep this many evenly spaced frames of each video instead. DeepfakeBench keeps 32."""
+    all_faces: bool = False
+    """Also keep the other faces, for evaluate.py --most-suspicious-face. Training ignores them."""
     detector: Path | None = None
     """YuNet's ONNX file. By default it is downloaded from the model hub."""
     min_score: float = 0.7
     """The detector's confidence below which a face is ignored."""
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "size", "every")
+        require_at_least(self, 1, "size", "every", "frames")
+        require(self.every == 1 or not self.frames, "Use either --every or --frames.")
         require(0 < self.scale <= 10, f"--scale is a factor such as 1.3, not {self.scale}.")
         check_outputs(self, {"out": FOLDER})
 
@@ -64,8 +71,10 @@ if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
+
+import numpy as np
 
 from common.distributed import is_main, process_group
 from common.errors import UnreadableSample, UserError, name_some
@@ -87,6 +96,9 @@ from .formats.selection import Selection
 from .tracking import FindFaces, Track, Tracker, crop_face, mask_coverage
 
 _NOTE = "several_faces.txt"
+_FRAMES_AT_ONCE = 32
+_FLEETING = 0.1
+"""Another face that is seen for less than this share of the main one's frames is not kept."""
 
 
 def prepare(options: Options) -> None:
@@ -95,8 +107,16 @@ def prepare(options: Options) -> None:
         split_files=options.split_files,
         compression=options.compression,
         methods=options.methods,
+        real_only=options.real_only,
     )
-    settings = CropSettings(options.scale, options.size, options.every, options.min_score)
+    settings = CropSettings(
+        options.scale,
+        options.size,
+        options.every,
+        options.min_score,
+        options.frames,
+        options.all_faces,
+    )
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
         if tables := find_tables(options.data):
@@ -123,7 +143,7 @@ def prepare_videos(
 
     `existing` names all videos of the data set, chosen or not. The crops of any other are removed.
     """
-    videos = dataclasses.replace(videos, crops=dataclasses.asdict(settings))
+    videos = dataclasses.replace(videos, crops=settings.stored())
     _check_folder(videos, out)
     entries, order = videos.entries, {name: place for place, name in enumerate(existing or ())}
 
@@ -189,28 +209,60 @@ def _write_crops(
     watch: Callable[[Iterable[Frame]], Iterable[Frame]],
 ) -> None:
     video, tracker = Video(entry.path), Tracker(find_faces)
-    for frame in watch(video.frames(settings.every)):
-        tracker.look(frame)
+    held: dict[tuple[Track, int], np.ndarray] = {}
+
+    def crop(frame: Frame, track: Track) -> np.ndarray:
+        return crop_face(frame.pixels, track.boxes[frame.number], settings.scale, settings.size)
+
+    for frame in watch(_chosen_frames(video, settings)):
+        seen = tracker.look(frame)
+        if settings.frames:
+            held |= {(track, frame.number): crop(frame, track) for track in seen}
     if not tracker.tracks:
         raise UnreadableSample(f"{entry.path} shows no face.")
     height, width = frame.pixels.shape[:2]
-    track, reason = _choose(tracker.tracks, entry, settings.every, (width, height))
+    main, reason = _choose(tracker.tracks, entry, settings, (width, height))
+    others = [
+        track
+        for track in tracker.tracks
+        if settings.all_faces and track is not main
+        if len(track.boxes) >= _FLEETING * len(main.boxes)
+    ]
+    endings = {main: ".jpg"} | {track: f".face{n}.jpg" for n, track in enumerate(others, 2)}
 
-    # Decoding again is cheap beside detecting, and no video has to fit into memory.
-    for frame in watch(video.frames(settings.every)):
-        if (box := track.boxes.get(frame.number)) is not None:
-            crop = crop_face(frame.pixels, box, settings.scale, settings.size)
-            write_image(folder / f"{frame.number:06d}.jpg", crop)
+    # All frames' crops may not fit into memory, and decoding again is cheap beside detecting.
+    again = () if settings.frames else watch(_chosen_frames(video, settings))
+    later = (((t, f.number), crop(f, t)) for f in again for t in endings if f.number in t.boxes)
+    for (track, number), pixels in held.items() or later:
+        if track in endings:
+            write_image(folder / f"{number:06d}{endings[track]}", pixels)
     if len(tracker.tracks) > 1:
         write_text(folder / _NOTE, f"{entry.path} shows {len(tracker.tracks)} faces; {reason}.\n")
 
 
+def _chosen_frames(video: Video, settings: CropSettings) -> Iterator[Frame]:
+    if not settings.frames:
+        return video.frames(settings.every)
+    return _frames_at(video, np.linspace(0, len(video) - 1, settings.frames, dtype=int).tolist())
+
+
+def _frames_at(video: Video, wanted: Iterable[int]) -> Iterator[Frame]:
+    numbers = sorted(set(wanted))
+    for start in range(0, len(numbers), _FRAMES_AT_ONCE):
+        some = numbers[start : start + _FRAMES_AT_ONCE]
+        for number, pixels in zip(some, video.read(some), strict=True):
+            yield Frame(number, float(number / video.rate), pixels)
+
+
 def _choose(
-    tracks: list[Track], entry: Entry, every: int, size: tuple[int, int]
+    tracks: list[Track], entry: Entry, settings: CropSettings, size: tuple[int, int]
 ) -> tuple[Track, str]:
     if entry.mask is None:
         return max(tracks, key=lambda track: track.prominence), "the most prominent is kept"
-    coverage = mask_coverage(tracks, Video(entry.mask).frames(every), size)
+    mask = Video(entry.mask)
+    shown = (number for track in tracks for number in track.boxes if number < len(mask))
+    masks = _frames_at(mask, shown) if settings.frames else mask.frames(settings.every)
+    coverage = mask_coverage(tracks, masks, size)
     if not coverage.any():  # any face would be a real one with a fake's label
         raise UnreadableSample(f"{entry.path} shows no face where {entry.mask} marks one.")
     return tracks[coverage.argmax()], "the one under the mask is kept"

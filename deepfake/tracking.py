@@ -1,5 +1,6 @@
 """Following faces through a video, and cropping them."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,11 +18,31 @@ FindFaces = Callable[[np.ndarray], list[np.ndarray]]
 MIN_OVERLAP = 0.2
 # A track ends once its face has been missed both for this long and in this many looks.
 PATIENCE_SECONDS, PATIENCE_LOOKS = 1.0, 3
+_LOOKS_BETWEEN_FULL_SEARCHES = 8
+# At a cut, a face's surroundings change by this share of the range, and so many times their usual.
+_CUT_CHANGE, _CUT_RATIO = 0.045, 3
 
 
 def face_finder(weights: Path | None, min_score: float) -> FindFaces:
-    detector = Detector(weights, min_score)
-    return lambda pixels: [face.box for face in detector(pixels, every_size=True)]
+    return _Search(Detector(weights, min_score))
+
+
+@dataclass
+class _Search:
+    """Searches a frame at every size. `again` takes only those at which the last search found."""
+
+    detector: Detector
+    scales: list[float] = field(default_factory=list)
+
+    def __call__(self, pixels: np.ndarray) -> list[np.ndarray]:
+        found = dict(self.detector.search(pixels))
+        self.scales = [scale for scale, faces in found.items() if faces]
+        return [face.box for faces in found.values() for face in faces]
+
+    def again(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return [
+            face.box for _, faces in self.detector.search(pixels, self.scales) for face in faces
+        ]
 
 
 @dataclass(eq=False)
@@ -30,6 +51,9 @@ class Track:
     """By frame number, wherever the face was found."""
     last_look: int = 0
     last_time: float = 0.0
+    surroundings: np.ndarray | None = None
+    changes: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+    """Of the surroundings, from each of the latest looks to the next."""
 
     @property
     def last_box(self) -> np.ndarray:
@@ -42,17 +66,17 @@ class Track:
 
 
 class Tracker:
-    """Gives each face of a frame to the track that it overlaps most, or to a new one."""
+    """Gives each face of a frame to the track that it overlaps most. After a cut it starts anew."""
 
     def __init__(self, find_faces: FindFaces) -> None:
         self._find_faces = find_faces
         self.tracks: list[Track] = []
         self._open: list[Track] = []
-        self._looks = 0
+        self._looks = self._last_count = 0
 
     def look(self, frame: Frame) -> list[Track]:
         """The tracks whose face this frame shows."""
-        boxes = self._find_faces(frame.pixels)
+        boxes = self._find(frame.pixels)
         self._looks += 1
         self._open = [
             track
@@ -60,18 +84,59 @@ class Tracker:
             if frame.time - track.last_time <= PATIENCE_SECONDS
             or self._looks - track.last_look <= PATIENCE_LOOKS
         ]
-        overlaps = np.array([[overlap(box, t.last_box) for t in self._open] for box in boxes])
+        overlaps = np.array([[_fit(t, box, frame.time) for t in self._open] for box in boxes])
         overlaps = overlaps.reshape(len(boxes), len(self._open))
         pairs = zip(*linear_sum_assignment(overlaps, maximize=True), strict=True)
         known = {face: self._open[t] for face, t in pairs if overlaps[face, t] >= MIN_OVERLAP}
         seen = [known.get(face) or Track() for face in range(len(boxes))]
+        for face, track in known.items():
+            if _is_cut(track, frame):
+                self._open.remove(track)
+                seen[face] = Track(changes=track.changes)
         for track, box in zip(seen, boxes, strict=True):
             if not track.boxes:
                 self.tracks.append(track)
                 self._open.append(track)
-            track.boxes[frame.number] = box
+            track.boxes[frame.number], track.surroundings = box, _surroundings(frame.pixels, box)
             track.last_look, track.last_time = self._looks, frame.time
         return seen
+
+    def _find(self, pixels: np.ndarray) -> list[np.ndarray]:
+        """The quick search is enough while it finds as many faces as before."""
+        again, boxes = getattr(self._find_faces, "again", None), []
+        if again and self._last_count and self._looks % _LOOKS_BETWEEN_FULL_SEARCHES:
+            boxes = again(pixels)
+        if len(boxes) < max(1, self._last_count):
+            boxes = self._find_faces(pixels)
+        self._last_count = len(boxes)
+        return boxes
+
+
+def _surroundings(pixels: np.ndarray, box: np.ndarray) -> np.ndarray:
+    """A thumbnail of the face and of what lies around it, from 0 to 1."""
+    left, top = (box[:2] - box[2:] / 2).clip(0).astype(int)
+    right, bottom = np.ceil(box[:2] + 1.5 * box[2:]).clip(1).astype(int)
+    near = pixels[min(top, len(pixels) - 1) : bottom, min(left, pixels.shape[1] - 1) : right]
+    return cv2.resize(near, (16, 16), interpolation=cv2.INTER_AREA) / 255
+
+
+def _is_cut(track: Track, frame: Frame) -> bool:
+    """Whether the face's last place has changed far more than it used to. It notes the change."""
+    change = float(np.abs(_surroundings(frame.pixels, track.last_box) - track.surroundings).mean())
+    # A new track is allowed what a lively face does in that time.
+    usual = np.median(track.changes) if track.changes else frame.time - track.last_time
+    track.changes.append(change)
+    return bool(change > max(_CUT_CHANGE, _CUT_RATIO * usual))
+
+
+def _fit(track: Track, box: np.ndarray, time: float) -> float:
+    """The overlap of the boxes, which grow with the time that the face had to move."""
+    gap = min(time - track.last_time, 2.0)
+
+    def grown(one: np.ndarray) -> np.ndarray:
+        return np.concatenate([one[:2] - one[2:] * gap / 2, one[2:] * (1 + gap)])
+
+    return overlap(grown(box), grown(track.last_box))
 
 
 def mask_coverage(tracks: list[Track], masks: Iterable[Frame], size: tuple[int, int]) -> np.ndarray:

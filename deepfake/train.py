@@ -16,7 +16,6 @@ from .options import Config
 if __name__ == "__main__":
     answer_help(Config)  # before the slow imports
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -25,19 +24,21 @@ from torch import Tensor
 
 from common import schedules
 from common.averaging import start_average, update_average
+from common.data import StepLoader
+from common.distributed import world_size
+from common.errors import require
 from common.inference import Inference
-from common.logs import log
 from common.optimizers import decay_groups, fused_optimizer
-from common.results import join_sets, name_sets
+from common.results import join_sets
 from common.run import Run
 from common.script import run_script
 
 from . import agda
 from .augmentation import Augmentation
-from .dataset import EvaluationFrames, TrainingFrames, class_names, refuse_shared_videos
+from .dataset import TrainingFrames, class_names, open_data
 from .demo import demo_data
 from .formats.catalogue import Catalogue
-from .formats.selection import Selection
+from .formats.manifest import CropSettings
 from .metrics import score
 from .model import (
     MultiAttentionNetwork,
@@ -47,17 +48,14 @@ from .model import (
     freeze,
     init_network,
 )
+from .self_blend import BlendedPairs, collate_pairs
 
 
 def train(cfg: Config) -> None:
     with Run(cfg) as run:
         videos, validation_sets = open_data(cfg)
         classes = class_names(videos, cfg.classes)
-        augmentation = Augmentation(cfg.augmentation == "dfdc", cfg.shift)
-        sampling = (cfg.frames_per_video, cfg.frame_stride)
-        loader = run.loader(
-            TrainingFrames(videos, classes, cfg.input_size, *sampling, augmentation)
-        )
+        loader = _build_loader(run, cfg, videos, classes)
 
         model = build_network(cfg)
         if not run.resumed:
@@ -71,7 +69,8 @@ def train(cfg: Config) -> None:
         )
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         run.restore(model=model, average=average, optimizer=optimizer)
-        run.attach(classes=classes, crops=videos.crops)
+        methods = [*videos.methods, *["self-blended"] * cfg.self_blend]
+        run.attach(classes=classes, crops=videos.crops, methods=methods)
 
         normalize = build_normalize().to(run.device)
         inference = Inference(run.device, 32, cfg.workers, cfg.skip_unreadable)
@@ -118,7 +117,7 @@ class _TrainingLoss:
         loss = cfg.class_weight * class_loss + cfg.independence_weight * independence_loss
         terms = {"class_loss": class_loss, "independence_loss": independence_loss}
         if cfg.augmented_weight:
-            degraded, drawn = agda.augment(images, first.attention, cfg.agda)
+            degraded, drawn = agda.augment(images, first.attention, cfg.agda, agda.Settings.of(cfg))
             second = model(degraded, details=True)
             model.independence.move_centres(second.regional.detach(), labels)
             augmented_loss = self.cross_entropy(second.logits, labels)
@@ -128,30 +127,20 @@ class _TrainingLoss:
         return loss, terms, first.logits
 
 
-def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
-    assert cfg.data is not None
-    selection = Selection(
-        split=cfg.split,
-        usual_split="train",
-        split_files=cfg.split_files,
-        compression=cfg.compression,
-        methods=cfg.methods,
-        image_root=cfg.image_root,
+def _build_loader(run: Run, cfg: Config, videos: Catalogue, classes: list[str]) -> StepLoader:
+    augmentation = Augmentation(cfg.augmentation == "dfdc", cfg.shift, cfg.augmentation == "colour")
+    sampling = (cfg.input_size, cfg.frames_per_video, cfg.frame_stride)
+    frames = TrainingFrames(videos, classes, *sampling, augmentation, cfg.centre_crop)
+    if not cfg.self_blend:
+        return run.loader(frames)
+    require(
+        run.micro_batch_size % 2 == 0,
+        "--self-blend keeps a crop and its blend together. Make --batch-size a multiple of "
+        f"{2 * world_size() * cfg.accumulate}.",
     )
-    videos = selection.open_crops(cfg.data)
-    selection = dataclasses.replace(
-        selection, split=cfg.val_split, usual_split="val", split_option="--val-split"
-    )
-    unseen = {name: selection.open_crops(path) for name, path in name_sets(cfg.val_data).items()}
-    if cfg.val_fraction:
-        videos, unseen["unseen"] = videos.hold_out(cfg.val_fraction)
-        videos.require_both_classes()
-    log.info(f"Training on {videos.describe()}.")
-    for one in unseen.values():
-        refuse_shared_videos(videos, one)
-        log.info(f"Validating on {one.describe()}.")
-    sampling = (cfg.input_size, cfg.val_frames_per_video)
-    return videos, {name: EvaluationFrames(one, *sampling) for name, one in unseen.items()}
+    crops = CropSettings(**videos.crops or {"size": cfg.input_size})
+    scale = crops.scale * (cfg.input_size / crops.size if cfg.centre_crop else 1)
+    return run.loader(BlendedPairs(frames, scale), collate_pairs, batch_size=cfg.batch_size // 2)
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:

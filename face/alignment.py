@@ -1,6 +1,7 @@
 """From a photo to a crop whose five landmarks lie where ArcFace's training crops have them."""
 
-from functools import cached_property
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ import numpy as np
 from common.detection import HUB_FILE, Detection, Detector
 from common.errors import UnreadableSample
 
-from .formats.faces import SIZE, Faces
+from .formats.faces import SIZE, FaceFiles, Faces
 
 # The eyes, the nose's tip and the mouth's corners, left to right in the picture, as (x, y).
 TEMPLATE = np.array(
@@ -69,11 +70,18 @@ class Photos(Faces):
     ) -> None:
         self.faces, self.when, self.min_score = faces, when, min_score
         self._detector_options = (detector, min_score)
+        self._make_detector = functools.cache(lambda: Detector(detector, min_score))
         self.detections: dict[int, list[Detection]] = {}
         """The faces in each photo that the detector has seen, the main one first."""
 
     def __len__(self) -> int:
         return len(self.faces)
+
+    def of(self, files: Sequence[str]) -> "Photos":
+        """Other photos, with the same settings and the same detector."""
+        photos = Photos(FaceFiles(Path(), files), self.when, *self._detector_options)
+        photos._make_detector = self._make_detector
+        return photos
 
     @property
     def settings(self) -> str:
@@ -124,6 +132,6 @@ class Photos(Faces):
                     break
         return landmarks
 
-    @cached_property
+    @property
     def _detector(self) -> Detector:
-        return Detector(*self._detector_options)
+        return self._make_detector()

@@ -15,7 +15,7 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import UnreadableSample, UserError, name_some, require
-from common.logs import log
+from common.logs import log, quietly
 from common.options import InferenceOptions, require_at_least, unless
 from common.script import run_script
 
@@ -60,6 +60,7 @@ class Options(InferenceOptions):
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -71,6 +72,7 @@ from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES, read_image
 from common.inference import Inference
 from common.outputs import publish_predictions
+from common.predicting import Predictor, Row, predictor_options
 
 from .alignment import Photos
 from .formats.faces import FaceFiles
@@ -82,38 +84,63 @@ Result = tuple[str, dict[str, Any]]
 """A readable line, and the same for JSON."""
 
 
+class FacePredictor(Predictor):
+    def __init__(self, options: Options) -> None:
+        require(not (options.compare and options.gallery), "Use either --compare or --gallery.")
+        require_at_least(options, 1, "top")
+        require_at_least(options, 0, "threshold")
+        self.options, trained = options, load_trained(options.checkpoint, options.cfg)
+        inference = Inference(
+            pick_device(options.device), options.batch_size, 0, options.skip_unreadable
+        )
+        self._embed = Embedder.of(trained, inference)
+        self._photos = Photos(
+            FaceFiles(Path(), []), options.align, options.detector, options.min_score
+        )
+        if options.compare or options.gallery:
+            self._threshold = choose_threshold(options.threshold, trained.threshold)
+
+    def rows(self, files: Sequence[Path]) -> list[Row]:
+        return [row for _, row in self.examine(files)[1]]
+
+    def join(self, file: Path, rows: list[Row]) -> Row:
+        if not self.options.all_faces:
+            return rows[0]
+        return {"faces": [{k: v for k, v in row.items() if k != "file"} for row in rows]}
+
+    def examine(self, files: Sequence[Path]) -> tuple[list[Face], Iterator[Result]]:
+        options, names = self.options, list(map(str, files))
+        if options.compare:
+            require(len(names) >= 2, "--compare needs two photos with a face.")
+            reference = _reference(self._photos.of([names.pop(0)]), self._embed)
+        faces = embed_photos(self._photos.of(names), self._embed, options.all_faces)
+        if not options.all_faces and (crowded := crowded_photos(faces)):
+            log.warning(
+                f"There are several faces in {name_some(crowded, 3)}, and only the large, central "
+                "one is used. --all-faces takes them all."
+            )
+        if options.compare:
+            return faces, compare([reference, *faces], self._threshold)
+        if options.gallery:
+            return faces, search(faces, self._gallery, self._threshold, options.top)
+        return faces, describe(faces)
+
+    @functools.cached_property
+    def _gallery(self) -> Gallery:
+        assert self.options.gallery
+        return Gallery.open(self.options.gallery, self._embed, self._photos.of)
+
+
+def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> FacePredictor:
+    """A function from photos to their `embedding`. `options` are this script's, as `gallery`."""
+    with quietly():
+        return FacePredictor(predictor_options(Options, checkpoint, device, options))
+
+
 def predict(options: Options) -> None:
     require(options.paths, "Name at least one photo or folder, after the options.")
-    require(not (options.compare and options.gallery), "Use either --compare or --gallery.")
-    require_at_least(options, 1, "top")
-    require_at_least(options, 0, "threshold")
-    trained = load_trained(options.checkpoint, options.cfg)
-    device = pick_device(options.device)
-    embed = Embedder.of(trained, Inference(device, options.batch_size, 0, options.skip_unreadable))
-
-    def photos_of(files: list[str]) -> Photos:
-        return Photos(FaceFiles(Path(), files), options.align, options.detector, options.min_score)
-
-    files = [str(file) for file in expand_paths(options.paths, IMAGE_SUFFIXES)]
-    if options.compare:
-        require(len(files) >= 2, "--compare needs two photos with a face.")
-        reference = _reference(photos_of([files.pop(0)]), embed)
-    faces = embed_photos(photos_of(files), embed, options.all_faces)
-    if not options.all_faces and (crowded := crowded_photos(faces)):
-        log.warning(
-            f"There are several faces in {name_some(crowded, 3)}, and only the large, central one "
-            "is used. --all-faces takes them all."
-        )
-    if options.compare:
-        threshold = choose_threshold(options.threshold, trained.threshold)
-        results = compare([reference, *faces], threshold)
-    elif options.gallery:
-        threshold = choose_threshold(options.threshold, trained.threshold)
-        gallery = Gallery.open(options.gallery, embed, photos_of)
-        results = search(faces, gallery, threshold, options.top)
-    else:
-        results = describe(faces)
-
+    files = expand_paths(options.paths, IMAGE_SUFFIXES)
+    faces, results = FacePredictor(options).examine(files)
     lines, records = zip(*results, strict=True)
     publish_predictions(records, lines, options.json)
     if options.plots:

@@ -62,7 +62,7 @@ def to_logical(shown: str, right_to_left: bool) -> tuple[str, list[int]]:
     for text in shown.split("\n"):
         line = _numbered(text, start)
         # The algorithm nearly undoes itself. It needs a number's context, which may lie either way.
-        guesses = [_reorder(line[::-1], right_to_left)[::-1], _reorder(line, right_to_left)]
+        guesses = [_reorder(line, right_to_left), _reorder(line[::-1], right_to_left)[::-1]]
         fitting = (one for one in guesses if _joined(_reorder(one, right_to_left)) == text)
         start += len(text) + 1
         placed += [*next(fitting, guesses[0]), ("\n", start - 1)]

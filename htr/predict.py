@@ -15,7 +15,7 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.logs import log
+from common.logs import log, quietly
 from common.outputs import FOLDER, publish_predictions
 from common.script import run_script
 
@@ -58,6 +58,7 @@ from common.files import write_text
 from common.formats.folders import expand_paths, is_folder, walk_files
 from common.formats.images import StoredImage
 from common.inference import Inference
+from common.predicting import Predictor, Row, predictor_options
 
 from .formats import alto, page_xml
 from .formats.documents import PlacedWord, box_around
@@ -223,18 +224,41 @@ class Transcriber:
         draw_origins(fitted, trace_characters(self.reader, fitted), path)
 
 
+class TextPredictor(Predictor):
+    def __init__(self, options: Options) -> None:
+        device = pick_device(options.device)
+        inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
+        trained = load_trained(options.checkpoint, options.cfg)
+        trained.model.requires_grad_(False)
+        reader = build_reader(trained, inference, options.alphabet, options.image_root, options)
+        outputs = (options.out, options.format, options.plots)
+        name = "/".join(options.checkpoint.parts[-3:])  # the run, and none of the user's folders
+        self.transcribe = Transcriber(
+            reader, *outputs, options.image_root, options.only_empty, name
+        )
+
+    def rows(self, files: Sequence[Path]) -> list[Row]:
+        return self.transcribe([Job(file, Path(file.stem)) for file in files])
+
+    def join(self, file: Path, rows: list[Row]) -> Row:
+        if file.suffix.lower() != ".xml":
+            return rows[0]
+        lines = [{key: value for key, value in row.items() if key != "file"} for row in rows]
+        return {"text": "\n".join(line["text"] for line in lines), "lines": lines}
+
+
+def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> TextPredictor:
+    """A function from images to their `text`. `options` are this script's, as `language_model`."""
+    with quietly():
+        return TextPredictor(predictor_options(Options, checkpoint, device, options))
+
+
 def predict(options: Options) -> None:
     require(options.paths, "Name at least one image, XML file or folder, after the options.")
     require(options.out or not options.format, "--format is that of the files in --out. Add --out.")
-    device = pick_device(options.device)
-    inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
-    trained = load_trained(options.checkpoint, options.cfg)
-    trained.model.requires_grad_(False)
-    reader = build_reader(trained, inference, options.alphabet, options.image_root, options)
-    jobs = find_jobs(options.paths, not trained.model.layout.reads_pages, options.image_root)
-    outputs = (options.out, options.format, options.plots)
-    name = "/".join(options.checkpoint.parts[-3:])  # the run, and none of the user's other folders
-    records = Transcriber(reader, *outputs, options.image_root, options.only_empty, name)(jobs)
+    transcribe = TextPredictor(options).transcribe
+    reads_lines = not transcribe.reader.model.layout.reads_pages
+    records = transcribe(find_jobs(options.paths, reads_lines, options.image_root))
 
     publish_predictions(records, map(_describe, records), options.json)
     if options.out:

@@ -16,6 +16,7 @@ from common.checkpoint import (
 )
 from common.errors import UserError, require, suggest
 from common.normalize import Normalize
+from common.optimizers import configure_batch_norm
 from common.precision import use_channels_last
 
 from .formats.classes import ModelClasses, imagenet_names
@@ -115,13 +116,6 @@ def tiny(classes: int) -> nn.Module:
             fc=nn.Linear(64, classes),
         )
     )
-
-
-def configure_batch_norm(model: nn.Module, momentum: float | None, eps: float | None) -> None:
-    for module in model.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.momentum = module.momentum if momentum is None else momentum
-            module.eps = module.eps if eps is None else eps
 
 
 @torch.no_grad()

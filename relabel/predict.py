@@ -14,7 +14,7 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.logs import log
+from common.logs import log, quietly
 from common.options import InferenceOptions, require_at_least, unless
 from common.script import run_script
 
@@ -56,6 +56,7 @@ from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES, open_image
 from common.inference import Inference
 from common.outputs import publish_predictions
+from common.predicting import Predictor, Row, predictor_options
 
 from .dataset import CentreCrops
 from .formats.classes import readable
@@ -65,20 +66,35 @@ from .plots import draw_label_map
 from .teacher import Teacher, square
 
 
+class ClassPredictor(Predictor):
+    def __init__(self, options: Options) -> None:
+        require_at_least(options, 1, "top")
+        self.classifier, self.top = load_trained(options.checkpoint, options.cfg), options.top
+        loading = (options.batch_size, options.workers, options.skip_unreadable)
+        self.inference = Inference(pick_device(options.device), *loading)
+
+    def rows(self, files: Sequence[Path]) -> list[Row]:
+        return likeliest_classes(self.classifier, list(files), self.top, self.inference)
+
+
+def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> ClassPredictor:
+    """A function from images to their `classes`. `options` are this script's, such as `top`."""
+    with quietly():
+        return ClassPredictor(predictor_options(Options, checkpoint, device, options))
+
+
 def predict(options: Options) -> None:
     require(options.paths, "Name at least one image or folder, after the options.")
     require(options.plots or not options.label_maps, "--label-maps are drawn. Add --plots DIR.")
-    require_at_least(options, 1, "top")
-    classifier = load_trained(options.checkpoint, options.cfg)
-    device = pick_device(options.device)
-    inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
     files = expand_paths(options.paths, IMAGE_SUFFIXES)
-    results = likeliest_classes(classifier, files, options.top, inference)
+    predictor = ClassPredictor(options)
+    results = predictor.rows(files)
 
     publish_predictions(results, map(_describe, results), options.json)
     if options.plots:
         files = [Path(result["file"]) for result in results]
         stored = (options.label_maps, options.transpose_maps)
+        classifier, device = predictor.classifier, predictor.inference.device
         draw_maps(classifier, files, options.plots, device, *stored, results=results)
 
 

@@ -18,11 +18,20 @@ STORED = ROOT / "tests/formats/v1"
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 
 
-def resume(task, stored, out):
+def train_as_stored(task, out, *more):
     script, flags = importlib.import_module(f"{task}.train"), EXPECTED[task]["flags"]
     flags = [flag.replace("STORED", str(STORED)) for flag in flags]
-    flags += ["--resume", str(stored), "--out", str(out), "--max-steps", "32"]
-    script.train(load_config(script.Config, args=flags))
+    script.train(load_config(script.Config, args=[*flags, "--out", str(out), *map(str, more)]))
+
+
+def resume(task, stored, out):
+    train_as_stored(task, out, "--resume", stored, "--max-steps", 32)
+
+
+def project_as_version_1(self, features):
+    """Its shared head took RGB and flow as one batch, which was wrong and has been corrected."""
+    rows = torch.nn.functional.normalize(self.heads[0](features.flatten(0, -2)))
+    return rows.unflatten(0, features.shape[:-1])
 
 
 def distance(one, other):
@@ -40,7 +49,8 @@ def test_a_stored_network_gives_the_outputs_that_it_gave(task):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_stored_run_continues_as_it_did(task, tmp_path):
+def test_a_stored_run_continues_as_it_did(task, tmp_path, monkeypatch):
+    monkeypatch.setattr("video_ssl.model.ClusterNetwork.project", project_as_version_1)
     resume(task, STORED / task / "last.pt", tmp_path)
     rows = history(tmp_path, "train")
     assert [row["step"] for row in rows] == [31, 32]

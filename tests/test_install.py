@@ -1,54 +1,95 @@
 """The wheel, its command, and the folders that `new` writes."""
 
+import json
 import os
-import shutil
+import re
 import subprocess
 import sys
-import sysconfig
 import zipfile
 
+import numpy as np
 import pytest
+import torch
 
 from common.errors import UserError
 from tools.new import write_project
 
-from .processes import ROOT, TASKS, run_command, run_fresh, summary
+from .installing import install, installed, wheel  # noqa: F401
+from .processes import ROOT, TASKS, run_command, summary
+from .test_predictors import OPTIONS, row_of_the_script, stored, write_sample
 
 HERE = {"PYTHON": sys.executable, "NPROC": "1"}
-
-
-@pytest.fixture(scope="session")
-def wheel(tmp_path_factory):
-    """Built from a copy, since building leaves files beside the source."""
-    folder = tmp_path_factory.mktemp("wheel")
-    litter = shutil.ignore_patterns(".*", "runs", "build", "__pycache__", "*.egg-info")
-    source = shutil.copytree(ROOT, folder / "source", ignore=litter)
-    run_fresh("-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", folder, source)
-    return next(folder.glob("vision_recipes-*.whl"))
-
-
-@pytest.fixture(scope="session")
-def installed(wheel, tmp_path_factory):
-    """A new environment that holds the wheel, and borrows the requirements from this one."""
-    venv = tmp_path_factory.mktemp("venv")
-    run_fresh("-m", "venv", "--without-pip", venv)
-    run_fresh("-m", "pip", "--python", venv / "bin/python", "install", "--no-deps", wheel)
-    (packages,) = venv.glob("lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    return venv / "bin/vision-recipes", packages
 
 
 def files_in(folder):
     return {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
 
 
-def test_the_wheel_holds_the_tree_unchanged_under_one_name(wheel):
+def test_the_wheel_holds_the_tree_unchanged_and_a_package_under_one_name(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = [name for name in archive.namelist() if ".dist-info/" not in name]
         assert {name.split("/")[0] for name in names} == {"vision_recipes"}
         for folder in ("common", *TASKS):
             for path in (ROOT / folder).rglob("*.py"):
-                assert archive.read(f"vision_recipes/{path.relative_to(ROOT)}") == path.read_bytes()
+                name = path.relative_to(ROOT)
+                assert archive.read(f"vision_recipes/_source/{name}") == path.read_bytes()
+                assert not re.search(
+                    rb"(?m)^\s*(from|import) common", archive.read(f"vision_recipes/{name}")
+                )
+
+
+USE = """
+import json, sys
+import numpy as np
+from PIL import Image
+import vision_recipes
+from vision_recipes.face.heads import CurricularFace
+from vision_recipes.common.text import read_text  # at its released place
+
+rows = {}
+for task, (checkpoint, file, options) in json.load(open("jobs.json")).items():
+    predict = vision_recipes.load(checkpoint, device="cpu", **options)
+    image = file if task == "video_ssl" else Image.open(file)
+    rows[task] = [predict(each) for each in (file, image, np.load(f"{task}.npy"))]
+try:
+    vision_recipes.load("gone.pt")
+except vision_recipes.UserError:
+    json.dump(rows, open("rows.json", "w"))
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
+def test_load_agrees_with_predict_in_a_project_that_has_our_folders_names(
+    source, tmp_path, request
+):
+    url = f"git+file://{ROOT}"
+    command, _ = (
+        install(url, tmp_path / "venv") if source == "git" else request.getfixturevalue("installed")
+    )
+    jobs, expected = {}, {}
+    for task in TASKS:
+        file, pixels = write_sample(task, tmp_path)
+        np.save(tmp_path / f"{task}.npy", pixels)
+        jobs[task] = str(stored(task)), str(file), OPTIONS.get(task, {})
+        expected[task] = row_of_the_script(task, file)
+    for name in ("common", *TASKS):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the project`s own was imported')")
+    (tmp_path / "jobs.json").write_text(json.dumps(jobs))
+    threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+    assert run_command([command.with_name("python"), "-c", USE], cwd=tmp_path, env=threads) == ""
+    for task, rows in json.loads((tmp_path / "rows.json").read_text()).items():
+        assert [row | {"file": jobs[task][1]} for row in rows] == [expected.pop(task)] * 3
+    assert not expected
+
+
+@pytest.mark.slow
+def test_mypy_sees_the_packages_types(installed, tmp_path):
+    pytest.importorskip("mypy")
+    lines = ["import vision_recipes", "p = vision_recipes.load('x')", "p(['a'])['text']", "p(7)"]
+    (tmp_path / "use.py").write_text("\n".join([*lines, "p('a')['text']"]))
+    check = [sys.executable, "-m", "mypy", "--python-executable", installed[0].with_name("python")]
+    report = run_command([*check, "use.py"], succeeds=False, cwd=tmp_path)
+    assert re.findall(r"use\.py:(\d): error", report) == ["3", "4"]
 
 
 SAMPLES = {
@@ -72,7 +113,9 @@ def test_the_command_trains_evaluates_predicts_and_exports(task, installed, tmp_
     call("train", "--cfg", "demo", "--steps", 2)
     folder = call("demo").strip()
     data, sample = (os.path.join(folder, name) for name in SAMPLES[task])  # noqa: PTH118
-    assert '"count"' in call("evaluate", "--checkpoint", last, "--data", data)
+    assert '"count"' in call(
+        "evaluate", "--checkpoint", last, "--data", data, "--json", "/dev/stdout"
+    )
     assert sample in call("predict", "--checkpoint", last, sample)
     assert "onnxruntime" in call("export", "--checkpoint", last, "--out", "net.onnx")
     assert "best step" in run_command([command, "compare", "runs"], cwd=tmp_path)

@@ -1,6 +1,7 @@
 """Random clips and their colours. One draw serves all frames of a clip, and all stays uint8."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import cv2
@@ -16,21 +17,44 @@ _BLUR_SIDE = 112
 
 @dataclass(frozen=True)
 class Augmentation:
-    """The chance of each change."""
+    """The chance of each change, and how the clips of one video lie to each other."""
 
     flip: float = 0.5
     reverse: float = 0.0
     color_jitter: float = 0.8
     grey: float = 0.2
     blur: float = 0.5
+    clip_gap: int = 0
+    separate_crops: bool = False
 
     def draw_clip(
         self, shape: ClipShape, frames: int, length: int, rng: np.random.Generator
     ) -> Clip:
         spare = shape.spare_frames(frames, length)
         start = int(rng.integers(spare + 1 if spare >= 0 else length))
+        return self.draw_view(shape.numbers(start, frames, length), shape, rng)
+
+    def draw_clips(
+        self, shape: ClipShape, lengths: Sequence[int], length: int, rng: np.random.Generator
+    ) -> list[Clip]:
+        """A clip of each of these `lengths`, from a video of `length` frames."""
+        if not self.clip_gap:
+            return [self.draw_clip(shape, frames, length, rng) for frames in lengths]
+        spares = np.array([shape.spare_frames(frames, length) for frames in lengths])
+        starts = draw_starts(np.where(spares >= 0, spares, length - 1), self.clip_gap, rng)
+        return [
+            self.draw_view(shape.numbers(start, frames, length), shape, rng)
+            for start, frames in zip(starts, lengths, strict=True)
+        ]
+
+    def for_flow(self, clip: Clip, shape: ClipShape, rng: np.random.Generator) -> Clip:
+        if not self.separate_crops:
+            return clip
+        return self.draw_view(clip.numbers, shape, rng)._replace(backwards=clip.backwards)
+
+    def draw_view(self, numbers: np.ndarray, shape: ClipShape, rng: np.random.Generator) -> Clip:
         return Clip(
-            shape.numbers(start, frames, length),
+            numbers,
             int(rng.integers(shape.short_side[0], shape.short_side[1] + 1)),
             (rng.random(), rng.random()),
             flipped=rng.random() < self.flip,
@@ -50,6 +74,16 @@ class Augmentation:
         if rng.random() < self.blur:
             blur(clip, rng.uniform(0.1, 2) * min(1, len(clip[0]) / _BLUR_SIDE))
         return clip
+
+
+def draw_starts(latest: np.ndarray, gap: int, rng: np.random.Generator) -> np.ndarray:
+    """For each clip a start up to its `latest`. They lie `gap` apart, if there is room."""
+    order, places = rng.permutation(len(latest)), np.arange(len(latest))
+    gap = (latest[order][1:] // places[1:]).min(initial=gap)
+    # What is left once the gaps are taken out. A clip must leave room for all that follow it.
+    slack = np.minimum.accumulate((latest[order] - gap * places)[::-1])[::-1]
+    starts = (np.sort(rng.random(len(latest))) * (slack + 1)).astype(int) + gap * places
+    return starts[order.argsort()]
 
 
 def blur(clip: np.ndarray, sigma: float) -> None:

@@ -1,5 +1,7 @@
 """Networks from a clip (B, C, T, H, W) to its features (B, F)."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -7,8 +9,17 @@ from .options import BackboneName, Pooling
 
 
 class Backbone(nn.Module):
-    def __init__(self, name: BackboneName, channels: int, pooling: Pooling, grid: int) -> None:
+    def __init__(
+        self,
+        name: BackboneName,
+        channels: int,
+        pooling: Pooling,
+        grid: int,
+        statistics: tuple[Sequence[float], Sequence[float]] | None = None,
+    ) -> None:
+        """`statistics` are the mean and deviation that its input must be normalised with."""
         super().__init__()
+        self.statistics = statistics
         build = {"r2plus1d_18": _r2plus1d_18, "s3d": _s3d, "tiny": _tiny}[name]
         self.body, width = build(channels)
         self.pooling, self.grid, self.size = pooling, grid, width * grid**2

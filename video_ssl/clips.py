@@ -1,6 +1,7 @@
-"""Cutting clips from a video: the same times and the same window in RGB and in flow."""
+"""Cutting clips from a video and from its flow."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -53,11 +54,52 @@ def _spaced(count: int) -> np.ndarray:
     return np.linspace(0, 1, count) if count > 1 else np.array([0.5])
 
 
+class DecodedVideos:
+    """Opens videos, and keeps the first ones in memory, decoded, until `megabytes` are used."""
+
+    def __init__(self, megabytes: float) -> None:
+        self._room, self._kept = megabytes * 1e6, dict[Path, Video]()
+
+    def __call__(self, path: Path, short_side: int | None) -> Video:
+        if path in self._kept:
+            return self._kept[path]
+        video = Video(path, short_side)
+        if self._room > 0 and len(video) * video.read([0]).nbytes <= self._room:
+            with contextlib.suppress(UnreadableSample):  # its other frames may still be read
+                video = self._kept[path] = _Decoded(video)
+                self._room -= video.pixels.nbytes
+        else:
+            self._room = 0
+        return video
+
+
+class _Decoded(Video):
+    def __init__(self, video: Video) -> None:
+        super().__init__(video.path, video.short_side)
+        self.pixels = video.read(range(len(video)))
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def read(self, numbers: Sequence[int] | np.ndarray) -> np.ndarray:
+        return self.pixels[np.asarray(numbers)]
+
+
+OpenVideo = Callable[[Path, int | None], Video]
+
+
 class Recording:
     """A video and its flow, which is stored in a file, or else computed when it is asked for."""
 
-    def __init__(self, path: Path, shape: ClipShape, flow: Path | FlowSettings | None) -> None:
-        self._video, self._shape, self._flow = Video(path, shape.short_side[1]), shape, flow
+    def __init__(
+        self,
+        path: Path,
+        shape: ClipShape,
+        flow: Path | FlowSettings | None,
+        open_video: OpenVideo = Video,
+    ) -> None:
+        self._video, self._open = open_video(path, shape.short_side[1]), open_video
+        self._shape, self._flow = shape, flow
 
     def __len__(self) -> int:
         return len(self._video)
@@ -80,7 +122,7 @@ class Recording:
     def _read_flow(self, numbers: np.ndarray) -> np.ndarray:
         if not isinstance(self._flow, Path):
             return self._compute_flow(numbers, self._flow or FlowSettings())
-        stored = Video(self._flow, self._video.short_side)
+        stored = self._open(self._flow, self._video.short_side)
         if len(stored) not in (len(self) - 1, len(self)):
             raise UnreadableSample(
                 f"{self._flow} has {len(stored):,} frames, and {self._video.path} has "

@@ -8,22 +8,27 @@ import numpy as np
 
 from common.data import Draw
 from common.formats.splits import warn_of_shared_files
+from common.formats.videos import Video
 from common.logs import log
 from common.results import name_sets
 
 from .augmentation import Augmentation
-from .clips import ClipShape, Recording
+from .clips import ClipShape, OpenVideo, Recording
 from .formats.catalogue import Catalogue
 from .formats.flow import FlowSettings
 from .formats.selection import TRAINING, VALIDATION, Selection
-from .options import VideoConfig
+from .options import Config, VideoConfig
 
 
 def _recording(
-    videos: Catalogue, index: int, shape: ClipShape, flow: FlowSettings | None = None
+    videos: Catalogue,
+    index: int,
+    shape: ClipShape,
+    flow: FlowSettings | None = None,
+    open_video: OpenVideo = Video,
 ) -> Recording:
     stored = Path(videos.flow_files[index]) if videos.flow_files else None
-    return Recording(videos.path(index), shape, stored or flow)
+    return Recording(videos.path(index), shape, stored or flow, open_video)
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class TrainingClips:
     """For each length of clip: how many clips, and how many frames."""
     shape: ClipShape
     augmentation: Augmentation
+    open_video: OpenVideo = Video
 
     @property
     def fingerprint(self) -> str:
@@ -44,14 +50,13 @@ class TrainingClips:
 
     def load(self, draw: Draw) -> tuple[dict[str, list[np.ndarray]], int]:
         """For each modality and group, uint8 (clip, T, S, S, C); and the video's label."""
-        recording = _recording(self.videos, draw.sample, self.shape)
-        clips = [
-            self.augmentation.draw_clip(self.shape, frames, len(recording), draw.rng)
-            for count, frames in self.groups
-            for _ in range(count)
-        ]
+        recording = _recording(self.videos, draw.sample, self.shape, None, self.open_video)
+        lengths = [frames for count, frames in self.groups for _ in range(count)]
+        clips = self.augmentation.draw_clips(self.shape, lengths, len(recording), draw.rng)
         sample = {}
         for modality in self.modalities:
+            if modality == "flow":
+                clips = [self.augmentation.for_flow(clip, self.shape, draw.rng) for clip in clips]
             pixels = iter(recording.cut(modality, clips))
             if modality == "rgb":
                 pixels = (self.augmentation.recolor(clip, draw.rng) for clip in pixels)
@@ -120,4 +125,7 @@ def open_data(
 
 
 def augmentation_of(cfg: VideoConfig) -> Augmentation:
-    return Augmentation(cfg.flip, cfg.reverse, cfg.color_jitter, cfg.grey, cfg.blur)
+    chances = (cfg.flip, cfg.reverse, cfg.color_jitter, cfg.grey, cfg.blur)
+    if isinstance(cfg, Config):
+        return Augmentation(*chances, cfg.clip_gap, cfg.separate_crops)
+    return Augmentation(*chances)

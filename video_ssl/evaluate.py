@@ -15,12 +15,15 @@ from common.errors import require
 from common.options import InferenceOptions, has_list, require_at_least, unless
 from common.script import run_script
 
-from .options import Modality, Split
+from .options import Modality, Split, VideoConfig
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options(InferenceOptions):
-    """Score a pretrained or fine-tuned model. Under torchrun the ranks share the videos."""
+    """Score a model. --checkpoint may also be torchvision's r2plus1d_18 or s3d, or their file.
+
+    Under torchrun the ranks share the videos.
+    """
 
     data: tuple[Path, ...]
     """One or more sets of videos: folders or lists."""
@@ -28,8 +31,10 @@ class Options(InferenceOptions):
     """The part of each set to score. By default test, or else val, if it has parts."""
     gallery: Path | None = None
     """The videos to search, and to fit the probe on. By default each set's train part."""
-    fold: int = 1
-    """Which of UCF101's or HMDB51's three splits."""
+    flow_checkpoint: Path | None = None
+    """A fine-tuned flow classifier, to average with the RGB classifier in --checkpoint."""
+    fold: int | None = None
+    """Which of UCF101's or HMDB51's three splits. By default the one that was trained on."""
     split_files: Path | None = None
     """The folder of the data set's split files, if they are not in the data's."""
     video_root: Path | None = None
@@ -58,7 +63,7 @@ class Options(InferenceOptions):
 
     def unused(self) -> dict[str, str]:
         return {
-            **unless(False, "foreign weights, which this task does not read", "cfg"),
+            **unless(False, "weights that do not describe themselves", "cfg"),
             **unless(has_list(*self.data, self.gallery), "a list in --data", "video_root"),
             **unless(self.probe, "--probe", "probe_penalty"),
         }
@@ -67,21 +72,33 @@ class Options(InferenceOptions):
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from common.distributed import is_main, process_group
-from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 from common.logs import log
 from common.precision import use_channels_last
 from common.results import Metrics, name_sets, publish
 
-from .features import Features, extract, views_of
+from .features import Features, class_logits, extract, mean_of_classifiers, views_of
 from .formats.catalogue import Catalogue, refuse_shared_sources
 from .formats.flow import find_flow
 from .formats.selection import TESTING, TRAINING, Selection
+from .leaks import warn_of_trained_videos
 from .metrics import classification, probe_logits, score_features
-from .model import Classifier, Trained, choose_modality, load_trained
+from .model import (
+    Classifier,
+    Trained,
+    VideoNetwork,
+    choose_modality,
+    load_flow_classifier,
+    load_trained,
+    training_runs,
+)
 from .plots import draw_neighbours, draw_recalls
 
 
@@ -94,6 +111,8 @@ class Evaluator:
     crops: int
     probe_penalty: float | None
     """None for no probe."""
+    runs: Sequence[VideoConfig] = ()
+    """Those that made the model."""
 
     def open(
         self, selection: Selection, path: Path, split: str | None, gallery_path: Path | None
@@ -112,8 +131,7 @@ class Evaluator:
         if self.probe_penalty is not None:
             require(gallery, f"--probe needs labelled videos apart from {path}. Pass --gallery.")
             refuse_shared_sources(gallery or videos, videos)
-        if split in ("train", "all") or not selection.has_training_part(path):
-            warn_if_trained_on(path, self.trained.cfg.data)
+        warn_of_trained_videos(self.runs or [self.trained.cfg], path, videos, selection)
         log.info(f"Scoring {videos.describe()}.")
         log.info(f"Searching {gallery.describe() if gallery else 'those of other sources'}.")
 
@@ -142,7 +160,7 @@ class Evaluator:
         metrics: Metrics = {}
         if isinstance(model, Classifier):
             labels = queries.videos.labels_among(classes, "the model")
-            metrics |= classification(model.head(queries.means[0].to(device)), labels)
+            metrics |= classification(class_logits(model, queries), labels)
         if searched and self.probe_penalty is not None:
             known = searched.videos
             logits = probe_logits(
@@ -166,34 +184,70 @@ class Evaluator:
 
 
 def evaluate(options: Options) -> None:
-    selection = Selection(
-        options.fold, options.split_files, options.video_root, options.skip_unreadable
-    )
     with process_group(options.device) as device:
-        trained = load_trained(options.checkpoint)
+        trained, runs = load_trained(options.checkpoint), training_runs(options.checkpoint)
         choose_modality(trained, options.modality, options.checkpoint)
-        use_channels_last(trained.model.to(device))
-        evaluator = Evaluator(
-            trained,
-            Inference(device, options.batch_size, options.workers, options.skip_unreadable),
-            options.modality,
-            options.clips,
-            options.crops or (3 if options.probe or trained.classes else 1),
-            options.probe_penalty if options.probe else None,
+        fold = options.fold or (runs[-1].fold if runs else 1)
+        selection = Selection(
+            fold, options.split_files, options.video_root, options.skip_unreadable
         )
-        sets = {
-            name: evaluator.open(selection, path, options.split, options.gallery)
-            for name, path in name_sets(options.data).items()
-        }
+        inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
+
+        def evaluator_of(one: Trained, its_runs: Sequence[VideoConfig]) -> Evaluator:
+            use_channels_last(one.model.to(device))
+            crops = options.crops or (3 if options.probe or one.classes else 1)
+            penalty = options.probe_penalty if options.probe else None
+            return Evaluator(
+                one, inference, options.modality, options.clips, crops, penalty, its_runs
+            )
+
+        of_flow = None
+        if second := options.flow_checkpoint:
+            require(not options.modality, "--flow-checkpoint scores both. Drop --modality.")
+            of_flow = evaluator_of(load_flow_classifier(second, trained), training_runs(second))
+            of_flow = dataclasses.replace(of_flow, probe_penalty=None)
+
+        sets = {}
+        for name, path in name_sets(options.data).items():
+            asked = (selection, path, options.split)
+            fitting = trained if runs else _for_classes(trained, *asked)
+            evaluator = evaluator_of(fitting, runs)
+            with_flow = of_flow and of_flow.open(*asked, None)[0]
+            sets[name] = evaluator, evaluator.open(*asked, options.gallery), with_flow
         results = {}
-        for name, (videos, gallery) in sets.items():
-            results[name], queries, searched = evaluator.score(videos, gallery)
+        for name, (evaluator, opened, with_flow) in sets.items():
+            results[name], queries, searched = evaluator.score(*opened)
+            if of_flow and with_flow:
+                flow = of_flow.score(with_flow, None)[1]
+                results[name] |= _score_both(trained, queries, of_flow.trained, flow)
             if options.plots and is_main():
                 draw_neighbours(queries, searched, options.plots / f"{name}_neighbours.png")
         if is_main():
             publish(results, options.json)
             if options.plots:
                 draw_recalls(results, options.plots / "recall.png")
+
+
+def _for_classes(
+    published: Trained, selection: Selection, path: Path, split: str | None
+) -> Trained:
+    """On other classes than Kinetics's, torchvision's classifier serves as a backbone."""
+    classes = selection.open(path, split, TESTING).classes
+    if classes and {name.lower() for name in classes} <= set(published.classes):
+        return published
+    backbones: Any = published.model.backbones
+    return published._replace(model=VideoNetwork(backbones).eval(), classes=[])
+
+
+def _score_both(rgb: Trained, of_rgb: Features, flow: Trained, of_flow: Features) -> Metrics:
+    logits = class_logits(flow.model, of_flow)
+    both = mean_of_classifiers(rgb.model, of_rgb, flow.model, of_flow).log()
+    labels = of_flow.videos.labels_among(flow.classes, "the model")
+    return {
+        f"{prefix}_{name}": classification(scores, labels)[name]
+        for prefix, scores in (("flow", logits), ("both", both))
+        for name in ("top1", "top5")
+    }
 
 
 if __name__ == "__main__":

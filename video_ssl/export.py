@@ -4,7 +4,7 @@ import sys
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 if __spec__ is None:  # started by path
     script = Path(__file__).resolve()
@@ -24,7 +24,7 @@ class Options(ExportOptions):
     """Which backbone. By default the checkpoint's first, which is RGB's if it has one."""
 
     def unused(self) -> dict[str, str]:
-        return unless(False, "foreign weights, which this task does not read", "cfg")
+        return unless(False, "weights that do not describe themselves", "cfg")
 
 
 if __name__ == "__main__":
@@ -35,13 +35,14 @@ from torch import nn
 from common.export import Exportable, write_export
 
 from .formats.flow import LIMIT, UNIT_SIDE
-from .model import STATISTICS, Classifier, choose_modality, load_trained
+from .model import Classifier, choose_modality, load_trained
 
 
 def export(options: Options) -> None:
     trained = load_trained(options.checkpoint)
     modality, cfg = choose_modality(trained, options.modality, options.checkpoint), trained.cfg
-    model, (mean, std) = trained.model.backbones[modality], STATISTICS[modality]
+    model: Any = trained.model.backbones[modality]
+    mean, std = model.statistics
     if isinstance(trained.model, Classifier):
         model = nn.Sequential(model, trained.model.head)
     flow = {"colors": "xy", "flow_limit": LIMIT, "flow_unit_side": UNIT_SIDE}

@@ -1,13 +1,14 @@
 """Running the backbones over a set of videos."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.errors import name_some, require
 from common.inference import Inference
 
 from .clips import ClipShape
@@ -63,3 +64,22 @@ def extract(
     return Features(
         videos, views.modalities, torch.cat(means, dim=1), torch.cat(first_and_last, dim=2)
     )
+
+
+@torch.no_grad()
+def class_logits(classifier: Any, features: Features) -> Tensor:
+    """(video, class), on the CPU."""
+    device = next(classifier.parameters()).device
+    return classifier.head(features.means[0].to(device)).float().cpu()
+
+
+def mean_of_classifiers(
+    rgb: VideoNetwork, of_rgb: Features, flow: VideoNetwork, of_flow: Features
+) -> Tensor:
+    """The mean of two classifiers' probabilities, for the same videos."""
+    one_sided = sorted(set(of_rgb.videos.names) ^ set(of_flow.videos.names))
+    require(
+        not one_sided,
+        f"{name_some(one_sided, 3)} can be read in only one modality. Prepare or remove them.",
+    )
+    return (class_logits(rgb, of_rgb).softmax(1) + class_logits(flow, of_flow).softmax(1)) / 2

@@ -1,4 +1,4 @@
-"""Fine-tune a pretrained video backbone as a classifier."""
+"""Fine-tune a video backbone as a classifier, or train one from scratch."""
 
 import sys
 from importlib.machinery import ModuleSpec
@@ -11,50 +11,63 @@ if __spec__ is None:  # started by path
 
 from common.config import answer_help, load_config
 
-from .options import FinetuneConfig
+from .options import Config, FinetuneConfig
 
 if __name__ == "__main__":
     answer_help(FinetuneConfig)  # before the slow imports
+
+import dataclasses
 
 import torch.nn.functional as F
 
 from common import schedules
 from common.averaging import start_average, update_average
-from common.config import plain_values
-from common.errors import UserError
+from common.config import config_from_recipe, plain_values
+from common.errors import require
 from common.inference import Inference
+from common.logs import log
 from common.optimizers import decay_groups, fused_optimizer
 from common.results import Metrics, join_sets
 from common.run import Run
 from common.script import run_script
 
+from .clips import DecodedVideos
 from .dataset import TrainingClips, augmentation_of, open_data
 from .features import Features, clip_shape, extract, views_of
 from .formats.catalogue import refuse_shared_sources
 from .metrics import classification
-from .model import Classifier, build_backbone, choose_modality, load_trained
+from .model import Classifier, Trained, VideoNetwork, build_backbone, choose_modality, load_trained
 
 
 def finetune(cfg: FinetuneConfig) -> None:
-    if cfg.init is None:
-        raise UserError("Fine-tuning starts from a checkpoint of train.py. Pass it as --init.")
+    require(
+        cfg.init or cfg.scratch,
+        "Fine-tuning starts from a checkpoint of train.py, or from r2plus1d_18 or s3d. Pass it as "
+        "--init, or start from random weights with --scratch RECIPE.",
+    )
     with Run(cfg) as run:
-        start = load_trained(cfg.init)
-        modality = choose_modality(start, cfg.modality, cfg.init)
+        start = load_trained(cfg.init) if cfg.init else _untrained(cfg)
+        modality = choose_modality(start, cfg.modality, cfg.init or "--scratch")
         videos, validation_sets = open_data(cfg, [modality], "--modality", start.flow)
+        if cfg.label_fraction < 1:
+            videos = videos.share_of_each_class(cfg.label_fraction, cfg.seed)
+            log.info(f"--label-fraction keeps {len(videos):,} of them.")
         for each in (videos, *validation_sets.values()):
             each.labels_among(videos.classes, "the training set")
         for each in validation_sets.values():
             refuse_shared_sources(videos, each)
-        groups, shape = [(1, start.cfg.long_frames)], clip_shape(start.cfg)
-        loader = run.loader(TrainingClips(videos, [modality], groups, shape, augmentation_of(cfg)))
+        cutting = (clip_shape(start.cfg), augmentation_of(cfg), DecodedVideos(cfg.cache_megabytes))
+        loader = run.loader(
+            TrainingClips(videos, [modality], [(1, start.cfg.long_frames)], *cutting)
+        )
 
         backbone = build_backbone(start.cfg, modality)
         backbone.load_state_dict(start.model.backbones[modality].state_dict())
         model = Classifier(modality, backbone, len(videos.classes), cfg.dropout)
         model = run.prepare(model, sync_bn=cfg.sync_bn)
         average = start_average(model, cfg.ema)
-        parts = decay_groups(model.backbones, cfg.decay_norm_bias, lr_scale=cfg.backbone_lr_scale)
+        lr_scale = cfg.backbone_lr_scale if cfg.init else 1.0
+        parts = decay_groups(model.backbones, cfg.decay_norm_bias, lr_scale=lr_scale)
         parts += decay_groups(model.head, cfg.decay_norm_bias)
         optimizer = fused_optimizer(cfg.optimizer, parts, cfg.weight_decay, cfg.momentum)
         warmup = cfg.warmup_epochs * loader.steps_per_epoch
@@ -91,6 +104,15 @@ def finetune(cfg: FinetuneConfig) -> None:
                         for name, each in validation_sets.items()
                     }
                 run.report(join_sets(results))
+
+
+def _untrained(cfg: FinetuneConfig) -> Trained:
+    assert cfg.scratch
+    described, modality = config_from_recipe(Config, cfg.scratch), cfg.modality or "rgb"
+    described = dataclasses.replace(described, data=None)  # it has learnt from nothing
+    return Trained(
+        VideoNetwork({modality: build_backbone(described, modality)}), described, None, []
+    )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def score_features(
     if isinstance(model, ClusterNetwork) and (not model.averages or len(queries.means) > 1):
         stream = 0 if model.averages else model.modalities.index(queries.modalities[0])
         features = queries.means.to(device).expand(len(model.modalities), -1, -1)
-        embeddings = model.project(features)[stream]
+        embeddings = model.project_set(features)[stream]
         clusters = (embeddings @ model.prototypes.T).argmax(1).cpu().numpy()
         if queries.videos.classes:
             metrics["nmi"] = normalized_mutual_information(clusters, queries.videos.labels)

@@ -1,8 +1,10 @@
 """The network that pretrains and the classifier that is fine-tuned: building and loading."""
 
+import copy
+import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ from common.checkpoint import (
     load_exactly,
     load_matching,
     read_torch_file,
+    rename_keys,
     validated_weights,
 )
 from common.config import config_from_checkpoint
@@ -21,8 +24,9 @@ from common.errors import require
 from common.normalize import Normalize
 
 from .backbones import Backbone
+from .formats import published
 from .formats.flow import FlowSettings
-from .options import Config, FinetuneConfig
+from .options import Config, FinetuneConfig, VideoConfig
 from .prototypes import read_prototypes, spread
 
 STATISTICS = {
@@ -30,6 +34,7 @@ STATISTICS = {
     "flow": ((0.5, 0.5), (0.226, 0.226)),  # no motion is 0
 }
 """Each modality's mean and deviation, for values from 0 to 1."""
+_KINETICS = ((0.43216, 0.394666, 0.37645), (0.22803, 0.22145, 0.216989))
 
 
 class VideoNetwork(nn.Module):
@@ -40,7 +45,9 @@ class VideoNetwork(nn.Module):
         self.modalities = tuple(backbones)
         self.feature_size = backbones[self.modalities[0]].size
         self.backbones = nn.ModuleDict(backbones)
-        self.normalize = nn.ModuleDict({name: Normalize(*STATISTICS[name]) for name in backbones})
+        self.normalize = nn.ModuleDict(
+            {name: Normalize(*(b.statistics or STATISTICS[name])) for name, b in backbones.items()}
+        )
 
     def features(self, modality: str, clips: Tensor) -> Tensor:
         """uint8 (video, clip, T, H, W, C) to (video, clip, F)."""
@@ -77,13 +84,22 @@ class ClusterNetwork(VideoNetwork):
         ]
         return self.project(torch.stack(features).transpose(1, 2))
 
-    def project(self, features: Tensor) -> Tensor:
+    def project(self, features: Tensor, heads: Sequence[nn.Module] | None = None) -> Tensor:
         """(modality, ..., F) to unit float32 embeddings. Averaged modalities become one."""
         if self.averages:
             features = features.mean(0, keepdim=True)
-        parts = features.chunk(len(self.heads))
-        rows = [head(part.flatten(0, -2)) for head, part in zip(self.heads, parts, strict=True)]
+        # A shared head too is called once for each modality, so its BN never mixes RGB with flow.
+        pairs = zip(features, itertools.cycle(heads or self.heads))
+        rows = [head(part.flatten(0, -2)) for part, head in pairs]
         return F.normalize(torch.cat(rows).float(), dim=1).unflatten(0, features.shape[:-1])
+
+    def project_set(self, features: Tensor) -> Tensor:
+        """`project` in eval mode. A shared head's running statistics fit neither modality, so its
+        BN takes those of the features that it is given."""
+        if len(self.heads) == self.streams or features[0].shape[:-1].numel() == 1:
+            return self.project(features)
+        head = torch.func.replace_all_batch_norm_modules_(copy.deepcopy(self.heads[0]))
+        return self.project(features, [head])
 
     @torch.no_grad()
     def normalize_prototypes(self) -> None:
@@ -109,8 +125,9 @@ class Classifier(VideoNetwork):
 
 
 def build_backbone(cfg: Config, modality: str) -> Backbone:
-    channels = len(STATISTICS[modality][0])
-    return Backbone(cfg.backbone, channels, cfg.pooling, cfg.pooling_grid)
+    is_kinetics = (modality, cfg.statistics) == ("rgb", "kinetics")
+    mean, std = _KINETICS if is_kinetics else STATISTICS[modality]
+    return Backbone(cfg.backbone, len(mean), cfg.pooling, cfg.pooling_grid, (mean, std))
 
 
 def build_network(cfg: Config) -> ClusterNetwork:
@@ -134,37 +151,67 @@ def init_network(model: ClusterNetwork, init: Path | None, prototype_file: Path 
 
 
 class Trained(NamedTuple):
-    model: ClusterNetwork | Classifier
+    model: VideoNetwork
     cfg: Config
     """The options of pretraining, which describe the backbone and its clips."""
     flow: FlowSettings | None
     """How the training flow was computed, if that is known."""
     classes: list[str]
-    """Empty unless the model is fine-tuned."""
+    """Empty unless the model is a classifier."""
 
 
 def load_trained(checkpoint: Path | str) -> Trained:
-    """A pretrained or fine-tuned network in eval mode, with what is known about it."""
+    """A checkpoint, an export, or torchvision's r2plus1d_18 or s3d, in eval mode."""
     path = Path(checkpoint)
-    stored = read_torch_file(path)
-    require(is_ours(stored), f"{path} is not ours. Give a checkpoint of train.py or finetune.py.")
-    check_checkpoint(stored, FinetuneConfig.TASK if "pretraining" in stored else Config.TASK, path)
-    require(
-        "preprocessing" not in stored,
-        f"{path} is an export of one backbone. Give the checkpoint that it was made from.",
-    )
-    model: ClusterNetwork | Classifier
+    stored = published.download(path) if published.is_name(path) else read_torch_file(path)
+    if is_ours(stored):
+        cfg, state = _runs_of(stored, path)[0], validated_weights(stored)
+        modality, classes = stored.get("modality"), stored.get("classes", [])
+        flow = stored.get("flow") or stored.get("preprocessing", {}).get("flow")
+        if "preprocessing" in stored:  # an export is the backbone, or it and the head in a row
+            parts = [(r"^0\.", ""), (r"^1\.", "head.")] if classes else []
+            state = rename_keys(state, [*parts, (r"^(?!head\.)", f"backbones.{modality}.")])
+    else:
+        (cfg, state, classes), modality, flow = published.read(stored, path), "rgb", None
+    assert isinstance(cfg, Config)
     with torch.random.fork_rng(devices=[]):  # so that loading leaves a run's first weights alone
-        if stored.get("task") == FinetuneConfig.TASK:
-            cfg = config_from_checkpoint(Config, {"config": stored["pretraining"]}, path)
-            modality = stored["modality"]
-            model = Classifier(modality, build_backbone(cfg, modality), len(stored["classes"]))
-        else:
-            cfg = config_from_checkpoint(Config, stored, path)
+        model: VideoNetwork
+        if not modality:
             model = build_network(cfg)
-    load_exactly(model, validated_weights(stored), path)
-    flow = FlowSettings(**stored["flow"]) if stored.get("flow") else None
-    return Trained(model.eval(), cfg, flow, stored.get("classes", []))
+        elif classes:
+            model = Classifier(modality, build_backbone(cfg, modality), len(classes))
+        else:
+            model = VideoNetwork({modality: build_backbone(cfg, modality)})
+    load_exactly(model, state, path)
+    return Trained(model.eval(), cfg, FlowSettings(**flow) if flow else None, classes)
+
+
+def training_runs(checkpoint: Path) -> list[VideoConfig]:
+    """The options of its pretraining, and of its fine-tuning. Other people's weights have none."""
+    stored = None if published.is_name(checkpoint) else read_torch_file(checkpoint)
+    return _runs_of(stored, checkpoint) if is_ours(stored) else []
+
+
+def _runs_of(stored: Any, path: Path) -> list[VideoConfig]:
+    is_finetuned = "pretraining" in stored
+    check_checkpoint(stored, FinetuneConfig.TASK if is_finetuned else Config.TASK, path)
+    if not is_finetuned:
+        return [config_from_checkpoint(Config, stored, path)]
+    pretraining = config_from_checkpoint(Config, {"config": stored["pretraining"]}, path)
+    return [pretraining, config_from_checkpoint(FinetuneConfig, stored, path)]
+
+
+def load_flow_classifier(checkpoint: Path, beside: Trained) -> Trained:
+    """The second of two classifiers whose probabilities are averaged."""
+    flow = load_trained(checkpoint)
+    require(
+        (beside.model.modalities, flow.model.modalities) == (("rgb",), ("flow",))
+        and flow.classes
+        and flow.classes == beside.classes,
+        "--checkpoint and --flow-checkpoint must be classifiers of the same classes, from "
+        "finetune.py with --modality rgb and --modality flow.",
+    )
+    return flow
 
 
 def choose_modality(trained: Trained, modality: str | None, path: Path | str) -> str:
@@ -181,7 +228,7 @@ def load_model(
 ) -> nn.Module:
     """A backbone in eval mode, by default RGB's: normalised (B, C, T, H, W) to features (B, F).
 
-    `cfg` is never needed, as the authors published no weights.
+    `cfg` is never needed: every file that this task reads describes itself.
     """
     trained = load_trained(checkpoint)
     return trained.model.backbones[choose_modality(trained, modality, checkpoint)]

@@ -1,4 +1,4 @@
-"""The options of pretraining and of fine-tuning. The defaults are the paper's, on UCF101."""
+"""The options of pretraining and of fine-tuning. configs/ucf101.py is the paper's recipe."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,9 @@ FlowMethod = Literal["dis", "tvl1"]
 class VideoConfig(RecipeConfig):
     """What pretraining and fine-tuning share."""
 
-    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {"split_files", "video_root", "skip_unreadable"}
+    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
+        *("split_files", "video_root", "skip_unreadable", "cache_megabytes")
+    }
 
     split: Split | None = None
     """The part of --data to train on. By default train, if it has parts."""
@@ -34,6 +36,8 @@ class VideoConfig(RecipeConfig):
     """The folder of a list's videos. By default the list's own, or the one above."""
     skip_unreadable: bool = False
     """Leave out listed videos that are missing, and validation videos that are broken."""
+    cache_megabytes: int = 0
+    """Each loader process keeps up to this much of the training videos in memory, decoded."""
     val_clips: int = 2
     """Clips of each video in validation."""
 
@@ -59,7 +63,7 @@ class VideoConfig(RecipeConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs")
+        require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs", "cache_megabytes")
         require_at_least(self, 1, "fold")
         require_at_least(self, 2, "val_clips")
         for name in ("flip", "reverse", "color_jitter", "grey", "blur"):
@@ -107,6 +111,8 @@ class Config(VideoConfig):
     """How the last maps become features."""
     pooling_grid: int = 2
     """The maps are pooled to a square of this side."""
+    statistics: Literal["imagenet", "kinetics"] = "imagenet"
+    """The mean and deviation that normalise RGB. torchvision's video weights need kinetics."""
     shared_head: bool = True
     """One projection head for both modalities."""
     hidden_size: int = 2048
@@ -119,7 +125,9 @@ class Config(VideoConfig):
     prototype_file: Path | None = None
     """A .npy file of prototypes. By default they are spread over the sphere at the start."""
     learn_prototypes: bool = False
-    """Train the prototypes, after the first epoch."""
+    """Train the prototypes."""
+    frozen_prototype_epochs: int = 1
+    """Learned prototypes stay as they are for this many epochs."""
     spread_weight: float = 0.0
     """The weight of the term that keeps learned prototypes apart."""
 
@@ -152,6 +160,10 @@ class Config(VideoConfig):
     """Frames in a short clip."""
     stride: int = 2
     """A clip takes one frame of so many."""
+    clip_gap: int = 0
+    """Keep the starts of a video's clips this many frames apart, or as far as it has room."""
+    separate_crops: bool = False
+    """RGB and flow each draw their own crop and flip. They still share their times."""
     crop_size: int = 112
     """The side of a clip, in pixels."""
     short_side: tuple[int, int] = (128, 160)
@@ -170,6 +182,7 @@ class Config(VideoConfig):
         super().__post_init__()
         require_at_least(self, 0, "short_clips", "queue_length", "queue_epoch", "guidance_epoch")
         require_at_least(self, 0, "spread_weight", "prior_epsilon", "warmup_lr", "final_lr")
+        require_at_least(self, 0, "clip_gap", "frozen_prototype_epochs")
         require_at_least(self, 1e-6, "temperature", "epsilon", "trust")
         require_at_least(self, 1, "long_clips", "stride", "cycles", "sinkhorn_iterations")
         require_at_least(self, 1, "pooling_grid", "hidden_size", "gallery_size")
@@ -194,10 +207,12 @@ class Config(VideoConfig):
 
     def unused(self) -> dict[str, str]:
         of_guidance = ("prior_epsilon", "cycles", "guidance_epoch", "released_sign")
+        of_learning = ("spread_weight", "frozen_prototype_epochs")
         return {
             **super().unused(),
             **unless(self.mode == "guided", "--mode guided", *of_guidance),
-            **unless(self.learn_prototypes, "--learn-prototypes", "spread_weight"),
+            **unless(self.learn_prototypes, "--learn-prototypes", *of_learning),
+            **unless("flow" in self.modalities, "flow", "separate_crops"),
             **unless(self.queue_length, "--queue-length", "queue_epoch"),
             **unless(self.short_clips, "--short-clips", "short_frames"),
             **unless(self.optimizer == "larc", "--optimizer larc", "trust"),
@@ -214,20 +229,24 @@ class Config(VideoConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class FinetuneConfig(VideoConfig):
-    """Fine-tune a pretrained backbone as a classifier. Network and clips are those of --init."""
+    """Train a backbone as a classifier. Network and clips are those of --init or --scratch."""
 
     TASK = "video_ssl_finetune"
     DEFAULT_RECIPE = "configs/finetune.py"
     METRICS: ClassVar = {"loss": "min", "top1": "max", "top5": "max"}
 
     init: Path | None = None
-    """The checkpoint that train.py wrote."""
+    """A checkpoint of train.py; or torchvision's r2plus1d_18 or s3d, by that name or as a file."""
+    scratch: Path | None = None
+    """Start from random weights instead. Name a recipe of train.py, for the network and clips."""
+    label_fraction: float = 1.0
+    """Train on this share of each class's videos. --seed picks them."""
     modality: Modality | None = None
     """The backbone to fine-tune. By default RGB's, if the checkpoint has it."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
     """For adamw, also lower --lr."""
     backbone_lr_scale: float = 0.1
-    """The backbone's rate, as a share of --lr."""
+    """The backbone's rate, as a share of --lr. With --scratch it learns at the full rate."""
     dropout: float = 0.5
     """Dropout before the classifier."""
     best_metric: str = "top1"
@@ -236,6 +255,14 @@ class FinetuneConfig(VideoConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 0, "backbone_lr_scale")
+        require(not (self.init and self.scratch), "Use either --init or --scratch.")
+        require(
+            0 < self.label_fraction <= 1,
+            f"--label-fraction is a share up to 1, such as 0.1, not {self.label_fraction}.",
+        )
         require(
             0 <= self.dropout < 1, f"--dropout is a share from 0 to below 1, not {self.dropout}."
         )
+
+    def unused(self) -> dict[str, str]:
+        return super().unused() | unless(not self.scratch, "--init", "backbone_lr_scale")

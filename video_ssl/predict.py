@@ -16,7 +16,7 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.logs import log
+from common.logs import log, quietly
 from common.options import InferenceOptions, require_at_least, unless
 from common.script import run_script
 
@@ -27,7 +27,10 @@ _QUERIES_ON_A_SHEET = 10
 
 @dataclass(frozen=True, kw_only=True)
 class Options(InferenceOptions):
-    """Turn any videos into features, and find their nearest in a gallery."""
+    """Turn any videos into features, and find their nearest in a gallery.
+
+    --checkpoint may also be torchvision's r2plus1d_18 or s3d, or their file.
+    """
 
     paths: Positional[tuple[Path, ...]]
     """Videos, or folders of them. They need no preparing and no flow."""
@@ -39,6 +42,8 @@ class Options(InferenceOptions):
     """Draw the videos beside their neighbours into this folder."""
     modality: Modality | None = None
     """The backbone to use. By default RGB's, if the checkpoint has it."""
+    flow_checkpoint: Path | None = None
+    """A fine-tuned flow classifier, to average with the RGB classifier in --checkpoint."""
     clips: int = 10
     """Evenly spaced clips of each video."""
     batch_size: int = 2
@@ -46,7 +51,7 @@ class Options(InferenceOptions):
 
     def unused(self) -> dict[str, str]:
         return {
-            **unless(False, "foreign weights, which this task does not read", "cfg"),
+            **unless(False, "weights that do not describe themselves", "cfg"),
             **unless(self.gallery, "--gallery", "top"),
         }
 
@@ -54,7 +59,7 @@ class Options(InferenceOptions):
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
-import torch
+from collections.abc import Sequence
 
 from common.distributed import pick_device
 from common.formats.folders import expand_paths, is_folder
@@ -62,51 +67,77 @@ from common.formats.videos import VIDEO_SUFFIXES
 from common.inference import Inference
 from common.outputs import publish_predictions
 from common.precision import use_channels_last
+from common.predicting import Predictor, Row, predictor_options
 
-from .features import extract, views_of
+from .features import Features, class_logits, extract, mean_of_classifiers, views_of
 from .formats.catalogue import Catalogue
 from .formats.selection import find_videos
 from .metrics import nearest
-from .model import Classifier, choose_modality, load_trained
+from .model import Trained, choose_modality, load_flow_classifier, load_trained
 from .plots import Tile, draw_contact_sheet
 
 
-def predict(options: Options) -> None:
-    def catalogue(paths: tuple[Path, ...]) -> Catalogue:
-        roots = [
-            find_videos(path)[0] if is_folder(path) else path for path in paths
-        ]  # not the flow
-        return Catalogue.of(Path(), {str(file): "" for file in expand_paths(roots, VIDEO_SUFFIXES)})
+class VideoPredictor(Predictor):
+    TAKES_IMAGES, TAKES_VIDEOS = False, True
 
+    def __init__(self, options: Options) -> None:
+        require_at_least(options, 1, "top", "clips")
+        gallery = options.gallery and _videos_in([options.gallery])
+        self.options, self.trained = options, load_trained(options.checkpoint)
+        self._modality = choose_modality(self.trained, options.modality, options.checkpoint)
+        second = options.flow_checkpoint
+        self._flow = load_flow_classifier(second, self.trained) if second else None
+        loading = (options.batch_size, options.workers, options.skip_unreadable)
+        self._inference = Inference(pick_device(options.device), *loading)
+        for each in filter(None, (self.trained, self._flow)):
+            use_channels_last(each.model.to(self._inference.device))
+        self._gallery = self._extract(self.trained, self._modality, gallery) if gallery else None
+
+    def rows(self, files: Sequence[Path]) -> list[Row]:
+        model, classes = self.trained.model, self.trained.classes
+        queries = self._extract(self.trained, self._modality, files)
+        rows: list[Row] = [
+            {"file": name, "features": features}
+            for name, features in zip(queries.videos.names, queries.unit().tolist(), strict=True)
+        ]
+        if classes:
+            chances = class_logits(model, queries).softmax(1)
+            if self._flow:
+                of_flow = self._extract(self._flow, "flow", files)
+                chances = mean_of_classifiers(model, queries, self._flow.model, of_flow)
+            for row, own in zip(rows, chances, strict=True):
+                row |= {"class": classes[own.argmax()], "probability": float(own.max())}
+        if self._gallery:
+            cosines, places = nearest(queries.unit(), self._gallery.unit(), self.options.top)
+            for row, its_cosines, its_places in zip(rows, cosines, places.tolist(), strict=True):
+                row["neighbours"] = [
+                    {"file": self._gallery.videos.names[place], "cosine": cosine}
+                    for place, cosine in zip(its_places, its_cosines.tolist(), strict=True)
+                ]
+        return rows
+
+    def _extract(self, trained: Trained, modality: str, files: Sequence[Path]) -> Features:
+        videos = Catalogue.of(Path(), {str(file): "" for file in files})
+        views = views_of(trained.cfg, [modality], self.options.clips, flow=trained.flow)
+        return extract(trained.model, videos, views, self._inference, ends=False)
+
+
+def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> VideoPredictor:
+    """A function from videos to their `features`. `options` are this script's, as `gallery`."""
+    with quietly():
+        return VideoPredictor(predictor_options(Options, checkpoint, device, options))
+
+
+def _videos_in(paths: Sequence[Path]) -> list[Path]:
+    roots = [find_videos(path)[0] if is_folder(path) else path for path in paths]  # not the flow
+    return expand_paths(roots, VIDEO_SUFFIXES)
+
+
+def predict(options: Options) -> None:
     require(options.paths, "Name at least one video or folder, after the options.")
     require(options.gallery or not options.plots, "--plots draws neighbours. Pass --gallery too.")
-    require_at_least(options, 1, "top", "clips")
-    videos, gallery = catalogue(options.paths), options.gallery and catalogue((options.gallery,))
-    trained, device = load_trained(options.checkpoint), pick_device(options.device)
-    modality = choose_modality(trained, options.modality, options.checkpoint)
-    use_channels_last(model := trained.model.to(device))
-    views = views_of(trained.cfg, [modality], options.clips, flow=trained.flow)
-    inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
-
-    queries = extract(model, videos, views, inference, ends=False)
-    records: list[dict[str, Any]] = [
-        {"file": name, "features": features}
-        for name, features in zip(queries.videos.names, queries.unit().tolist(), strict=True)
-    ]
-    if isinstance(model, Classifier):
-        with torch.no_grad():
-            chances, labels = model.head(queries.means[0].to(device)).softmax(1).max(1)
-        for record, chance, label in zip(records, chances.tolist(), labels.tolist(), strict=True):
-            record |= {"class": trained.classes[label], "probability": chance}
-    if gallery:
-        searched = extract(model, gallery, views, inference, ends=False)
-        cosines, rows = nearest(queries.unit(), searched.unit(), options.top)
-        for record, its_cosines, its_rows in zip(records, cosines, rows.tolist(), strict=True):
-            record["neighbours"] = [
-                {"file": searched.videos.names[row], "cosine": cosine}
-                for row, cosine in zip(its_rows, its_cosines.tolist(), strict=True)
-            ]
-
+    files = _videos_in(options.paths)
+    records = VideoPredictor(options).rows(files)
     publish_predictions(records, map(describe, records), options.json)
     if options.plots:
         tiles = [

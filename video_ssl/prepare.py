@@ -17,7 +17,7 @@ from common.options import require_at_least
 from common.outputs import FOLDER, check_outputs
 from common.script import run_script
 
-from .options import FlowMethod
+from .options import FlowMethod, Split
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +34,10 @@ class Options:
     """The folder for videos/, videos_flow/ and splits/."""
     pack: bool = False
     """Write a few large tars in place of many files. Every script reads them as the folder."""
+    split: Split = "all"
+    """The part to prepare. A later call can add another to the same --out."""
+    fold: int = 1
+    """Which of UCF101's or HMDB51's three splits --split means."""
     split_files: Path | None = None
     """The folder of the data set's split files, if they are not in the data's."""
     short_side: int = 256
@@ -55,15 +59,15 @@ if __name__ == "__main__":
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from fractions import Fraction
 
 import numpy as np
 
-from common.distributed import is_main, object_from_main, process_group
+from common.distributed import is_main, object_from_main, process_group, world_size
 from common.errors import UnreadableSample, name_some, require
 from common.files import write_text
-from common.formats.folders import require_folder, walk_files
+from common.formats.folders import walk_files
 from common.formats.names import folder_name
 from common.formats.prepared import claim_folder
 from common.formats.videos import SEEKABLE_H264, VIDEO_SUFFIXES, Video, write_video
@@ -71,9 +75,11 @@ from common.logs import log
 from common.preparing import Job, Outcome, Preparing, Work
 
 from .formats.catalogue import segment_name
-from .formats.flow import FlowSettings, flow_estimator, write_flow
-from .formats.selection import find_videos, sidecar_labels
-from .formats.split_files import find_split_files, read_split_file
+from .formats.flow import FlowSettings, flow_estimator, flow_seconds, write_flow
+from .formats.selection import TESTING, Selection, find_videos, sidecar_labels
+from .formats.split_files import read_split_file
+
+_MANY_VIDEOS, _LONG_HOURS = 100, 12
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,9 @@ class Preparation:
     segment_seconds: float | None = None
     pack: bool = False
 
-    def run(self, data: Path, split_files: Path | None = None) -> None:
+    def run(
+        self, data: Path, split_files: Path | None = None, split: str = "all", fold: int = 1
+    ) -> None:
         """Bring `out` up to date. Every rank must call it."""
         root, names = find_videos(data)
         labels = sidecar_labels(root)  # they become class folders
@@ -94,19 +102,20 @@ class Preparation:
             not twins,
             f"In {root}, files differ only in their ending: {name_some(twins)}. Rename one.",
         )
-        require_folder(split_files or data)
-        lists = find_split_files(split_files or data, fold=None)
-        require(
-            lists or not split_files, f"--split-files {split_files} holds none. Check the path."
-        )
+        selection = Selection(fold, split_files, skip_missing=True)
+        lists = selection.official_files(data, names, fold=None)
         for path in lists:
             read_split_file(path)  # a fault shows now, and not after days of work
+        wanted = set(names if split == "all" else selection.open(data, split, TESTING).names)
+        sources = {stem: root / n for stem, n in zip(stems, names, strict=True) if n in wanted}
         self.claim(data)
+        if self.flow_method and is_main():
+            self._warn_of_cost(list(sources.values()), self.flow_method)
         with Preparing(self.out, data) as preparing:
             preparing.copy("split file", {f"splits/{path.name}": path for path in lists})
-            videos = self._update_videos(preparing, [root / name for name in names], list(stems))
+            videos = self._update_videos(preparing, [*sources.values()], [*sources], stems)
             flows = self._update_flow(preparing, videos)
-            self._report([*videos.problems.values()], [*flows.problems.values()], len(names))
+            self._report([*videos.problems.values()], [*flows.problems.values()], len(sources))
 
     def claim(self, data: Path) -> None:
         if self.flow_method:
@@ -116,6 +125,19 @@ class Preparation:
         if self.flow_method:
             flow = FlowSettings(self.flow_method, self.short_side)._asdict()
             claim_folder(self.out / "videos_flow", data, flow, VIDEO_SUFFIXES)
+
+    def _warn_of_cost(self, sources: list[Path], method: str) -> None:
+        if len(sources) < _MANY_VIDEOS:
+            return
+        hours = flow_seconds(sources[:: max(1, len(sources) // 10)], self.short_side, method)
+        hours *= len(sources) / 3600
+        if hours / world_size() > _LONG_HOURS:
+            quicker = "--flow dis, " * (method != "dis")
+            log.warning(
+                f"By a sample, the flow of all {len(sources):,} videos takes {hours:,.0f} CPU "
+                f"hours, which {world_size()} rank(s) share. Consider more ranks, {quicker}a "
+                "smaller --short-side, or one --split."
+            )
 
     def add_video(self, stem: str, frames: Iterable[np.ndarray], rate: Fraction | int) -> Path:
         _write_video(path := self.out / f"videos/{stem}.mp4", frames, rate)
@@ -127,7 +149,7 @@ class Preparation:
             write_flow(video, path, self.flow_method)
 
     def _update_videos(
-        self, preparing: Preparing, sources: list[Path], stems: list[str]
+        self, preparing: Preparing, sources: list[Path], stems: list[str], existing: Container[str]
     ) -> Outcome:
         def make(index: int, draft: Path) -> None:
             video = Video(sources[index], self.short_side)
@@ -147,8 +169,9 @@ class Preparation:
             return []
 
         jobs = [Job(stem, (source,)) for stem, source in zip(stems, sources, strict=True)]
+        spares = existing.__contains__  # those of another --split
         return preparing.update(
-            Work("video", jobs, make, VIDEO_SUFFIXES, "videos", find_older, pack=self.pack)
+            Work("video", jobs, make, VIDEO_SUFFIXES, "videos", find_older, spares, pack=self.pack)
         )
 
     def _files_of(self, video: Video, stem: str) -> list[str]:
@@ -211,7 +234,7 @@ def prepare(options: Options) -> None:
     )
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
-        preparation.run(options.data, options.split_files)
+        preparation.run(options.data, options.split_files, options.split, options.fold)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from common.optimizers import decay_groups, fused_optimizer
 from common.run import Run
 from common.script import run_script
 
+from .clips import DecodedVideos
 from .dataset import TrainingClips, augmentation_of, open_data
 from .demo import demo_data
 from .embedding_queue import EmbeddingQueue
@@ -43,9 +44,8 @@ def train(cfg: Config) -> None:
     with Run(cfg) as run:
         videos, validation_sets = open_data(cfg, cfg.modalities, "--mode")
         groups = [(cfg.long_clips, cfg.long_frames), (cfg.short_clips, cfg.short_frames)]
-        loader = run.loader(
-            TrainingClips(videos, cfg.modalities, groups, clip_shape(cfg), augmentation_of(cfg))
-        )
+        cutting = (clip_shape(cfg), augmentation_of(cfg), DecodedVideos(cfg.cache_megabytes))
+        loader = run.loader(TrainingClips(videos, cfg.modalities, groups, *cutting))
 
         model = build_network(cfg)
         if not run.resumed:
@@ -66,11 +66,14 @@ def train(cfg: Config) -> None:
         views = views_of(cfg, cfg.modalities, cfg.val_clips)
         validate = Validator(validation_sets, videos, cfg.gallery_size, views, inference)
         loss_of = run.compile(_training_loss)
+        if cfg.validates and not run.resumed:
+            with run.evaluating(average):
+                run.report_untrained(validate(average, build_criterion(cfg, 0), together))
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
             criterion = build_criterion(cfg, step.epoch)
-            learns = cfg.learn_prototypes and step.epoch > 0
+            learns = cfg.learn_prototypes and step.epoch >= cfg.frozen_prototype_epochs
             prototypes = model.prototypes.requires_grad_(learns)
             for clips, _ in step.micro_batches():
                 with run.autocast():

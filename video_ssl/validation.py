@@ -63,6 +63,6 @@ def _loss(
     """
     criterion = dataclasses.replace(criterion, long_clips=2)
     batches = max(1, len(queries.videos) // batch)
-    parts = (queries.ends[:, :, index::batches] for index in range(batches))
-    embeddings = (model.project(part.to(model.prototypes.device)) for part in parts)
-    return float(torch.stack([criterion(e @ model.prototypes.T) for e in embeddings]).mean())
+    embeddings = model.project_set(queries.ends.to(model.prototypes.device))
+    parts = (embeddings[:, :, index::batches] for index in range(batches))
+    return float(torch.stack([criterion(part @ model.prototypes.T) for part in parts]).mean())

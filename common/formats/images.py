@@ -70,7 +70,7 @@ class StoredImage:
             if scale <= 0.5:
                 image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
             image.load()
-            turn, plain = _UPRIGHT.get(self._orientation()), _to_8_bits(image, mode)
+            turn, plain = _UPRIGHT.get(self._orientation()), to_8_bits(image, mode)
             return plain if turn is None else plain.transpose(turn)
 
     def decode_for(self, width: int, height: int, mode: Mode = "RGB") -> Image.Image:
@@ -167,7 +167,7 @@ def write_image(path: Path, pixels: np.ndarray) -> None:
         Image.fromarray(pixels).save(file, _FORMAT_OF[path.suffix.lower()], quality=95)
 
 
-def _to_8_bits(image: Image.Image, mode: Mode) -> Image.Image:
+def to_8_bits(image: Image.Image, mode: Mode) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         # Pillow's own conversion clips 16-bit values at 255, which whitens nearly everything.
         scale, grey = 255 if image.mode == "F" else 1 / 257, Image.new("L", image.size)

@@ -188,6 +188,10 @@ class Reporter:
             log.info(f"  {set_name}{' (best)' * improved}: {format_metrics(values)}")
         return improved
 
+    def untrained(self, metrics: Mapping[str, float]) -> None:
+        self._scores.untrained = {k: v for k, v in metrics.items() if math.isfinite(v)}
+        log.info(f"Before the first step: {format_metrics(metrics)}")
+
     def checkpoint(self) -> None:
         if self._history:
             self._write_summary("running")
@@ -208,6 +212,8 @@ class Reporter:
             cluster.leave_last_words(message)
         cluster.leave_status(status)
         log.info(message)
+        if status == "finished":
+            self._scores.warn_if_worse_than_untrained()
         self._history.draw()
 
     def _epoch(self) -> int:

@@ -1,5 +1,8 @@
 # The second stage on DFDC, with the authors' stronger augmentation. For the first stage, add
-# --network backbone --epochs 20 --batch-size 64. We have not run either at full scale.
+# --network backbone --epochs 20 --batch-size 64 --dropout 0.
+# We have not run either at full scale.
 base = "ffpp_efficientnet_b4.py"
 methods = ()
 augmentation = "dfdc"
+frames_per_video = 30
+_formerly = {"frames_per_video": 50}

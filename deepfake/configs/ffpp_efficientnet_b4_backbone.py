@@ -6,3 +6,5 @@ base = "ffpp_efficientnet_b4.py"
 network = "backbone"
 epochs = 20
 batch_size = 64
+dropout = 0.0
+_formerly = {"dropout": 0.5}

@@ -3,3 +3,4 @@
 base = "ffpp_efficientnet_b4.py"
 backbone = "xception"
 feature_layer = "b1"
+backbone_bn_momentum = None

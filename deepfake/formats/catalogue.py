@@ -109,8 +109,11 @@ class Catalogue:
             self.with_entries(validation, split=f"--val-fraction {fraction} validation", absent=()),
         )
 
-    def require_both_classes(self) -> None:
-        for is_fake, kind in ((False, REAL), (True, FAKE)):
+    def only_real(self) -> Self:
+        return self.with_entries([entry for entry in self.entries if not entry.is_fake])
+
+    def require_both_classes(self, needs_fakes: bool = True) -> None:
+        for is_fake, kind in ((False, REAL), (True, FAKE))[: 1 + needs_fakes]:
             require(
                 any(entry.is_fake == is_fake for entry in self.entries),
                 f"There is no {kind} video in {self}, and both classes are needed. "

@@ -81,6 +81,26 @@ def read_dfdc_metadata(path: Path) -> dict[str, tuple[str, str]]:
     return labels
 
 
+def read_dfdc_preview(path: Path) -> dict[str, tuple[str, str, str]]:
+    """The method, the split and the original of each video, by its path."""
+    rows, labels = read_json(path), {}
+    require(isinstance(rows, dict), f"{path} does not map paths to labels. Copy it again.")
+    for file, row in rows.items():
+        facts = row if isinstance(row, dict) else {}
+        label, split = (str(facts.get(key)).strip().lower() for key in ("label", "set"))
+        require(
+            label in (REAL, FAKE) and split in SPLITS,
+            f'{path}: {file} needs a "label" (real or fake) and a "set" (train or test).',
+        )
+        name = PurePosixPath(file.replace("\\", "/"))
+        require(
+            not name.is_absolute() and ".." not in name.parts,
+            f"{path}: {file} lies outside its folder. Write paths from there.",
+        )
+        labels[str(name)] = label, split, Path(str(facts.get("source_video") or name)).stem
+    return labels
+
+
 def read_dfdc_labels(path: Path) -> dict[str, tuple[str, str]]:
     """The same from `filename,label` rows, where 1 means fake."""
     labels: dict[str, tuple[str, str]] = {}

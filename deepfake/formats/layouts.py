@@ -1,11 +1,13 @@
 """Where each data set keeps its videos, or DeepfakeBench its crops, and what their labels are."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 from common.errors import UserError, name_some, require
 from common.formats.folders import (
+    exists,
     find_entry,
     is_folder,
     require_folder,
@@ -25,6 +27,7 @@ from .catalogue import FAKE, REAL, SPLITS, Catalogue, Entry
 Kind = Literal["videos", "crops"]
 
 FFPP, CELEB_DF, DFDC, DEEPER = "FaceForensics++", "Celeb-DF", "DFDC", "DeeperForensics"
+_PREVIEW, _DFD = "DFDC Preview", "DeepFakeDetection"
 _CELEB_FOLDERS = {"Celeb-real": REAL, "YouTube-real": REAL, "Celeb-synthesis": FAKE}
 
 
@@ -49,6 +52,15 @@ def _warn_of_ignored(found: Catalogue, kind: Kind) -> None:
 
 
 def _scan(root: Path, kind: Kind, compression: str | None) -> Catalogue:
+    if (whole := root.absolute()).parts[-2:] == ("manipulated_sequences", _DFD):
+        return _deepfake_detection(whole.parents[1], kind, compression)
+    sources = [folder.name for folder in _folders(root / "original_sequences")]
+    if "actors" in sources and "youtube" not in sources:
+        return _deepfake_detection(root, kind, compression)
+    if find_entry(root, "original_videos") and (
+        find_entry(root, "dataset.json") or find_entry(root, "method_A")
+    ):
+        return Catalogue(root, list(_dfdc_preview(root, kind)), _PREVIEW)
     if find_entry(root, "manipulated_videos"):
         return _deeper_forensics(root, kind, compression)
     if find_entry(root, "original_sequences") or find_entry(root, "manipulated_sequences"):
@@ -63,10 +75,10 @@ def _scan(root: Path, kind: Kind, compression: str | None) -> Catalogue:
 
 
 def _face_forensics(root: Path, kind: Kind, compression: str | None) -> Catalogue:
-    entries, compression = _youtube(root, kind, compression)
+    entries, compression = _originals(root, kind, compression)
     for method in _folders(root / "manipulated_sequences"):
-        if method.name == "DeepFakeDetection":
-            warn_once(f"{method} is ignored: it is a data set of its own, outside the splits.")
+        if method.name == _DFD:
+            warn_once(f"{method} is ignored: it is a data set of its own, read by that path.")
         else:
             masks = _videos_in(method / "masks", "videos")
             entries += [
@@ -76,27 +88,41 @@ def _face_forensics(root: Path, kind: Kind, compression: str | None) -> Catalogu
     return Catalogue(root, entries, FFPP, compression)
 
 
-def _youtube(root: Path, kind: Kind, compression: str | None) -> tuple[list[Entry], str]:
+def _deepfake_detection(root: Path, kind: Kind, compression: str | None) -> Catalogue:
+    """It has no splits, and people test on all of it."""
+    entries, compression = _originals(root, kind, compression, "actors")
+    fakes = root / "manipulated_sequences" / _DFD
+    masks = _videos_in(fakes / "masks", "videos")
+    for name, path in _videos_in(fakes / compression, kind).items():
+        actors, *rest = name.split("__")  # 01_02__talking__KEY is 01__talking with the face of 02
+        source = "__".join([actors.partition("_")[0], *rest[:1]])
+        entries.append(Entry(f"{FAKE}/{name}", path, FAKE, source, mask=masks.get(name)))
+    return Catalogue(root, [replace(entry, split="test") for entry in entries], _DFD, compression)
+
+
+def _originals(
+    root: Path, kind: Kind, compression: str | None, source: str = "youtube"
+) -> tuple[list[Entry], str]:
     """FaceForensics++'s real videos, and their compression level."""
-    youtube = root / "original_sequences" / "youtube"
-    levels = {level.name: _videos_in(level, kind) for level in _folders(youtube)}
+    folder = root / "original_sequences" / source
+    levels = {level.name: _videos_in(level, kind) for level in _folders(folder)}
     present = [name for name, videos in levels.items() if videos]
     require(
         present,
-        f"{youtube} holds no {kind}, and FaceForensics++'s real videos belong there, as "
+        f"{folder} holds no {kind}, and FaceForensics++'s real videos belong there, as "
         + ("c23/videos/000.mp4." if kind == "videos" else "c23/frames/000/. Run prepare.py."),
     )
     compression = compression or (present[0] if len(present) == 1 else "c23")
     require(
         compression in present,
-        f"{youtube} has no {compression} {kind}. Pass --compression {' or '.join(present)}.",
+        f"{folder} has no {compression} {kind}. Pass --compression {' or '.join(present)}.",
     )
     videos = levels[compression].items()
     return [Entry(f"{REAL}/{name}", path, REAL, name) for name, path in videos], compression
 
 
 def _deeper_forensics(root: Path, kind: Kind, compression: str | None) -> Catalogue:
-    entries, compression = _youtube(root, kind, compression)
+    entries, compression = _originals(root, kind, compression)
     for method in _folders(root / "manipulated_videos"):
         entries += [
             Entry(f"{method.name}/{name}", path, method.name, name.partition("_")[0])
@@ -142,6 +168,19 @@ def _dfdc(part: Path, kind: Kind) -> Iterator[Entry]:
     for name, (method, source) in listed.items():
         if name in videos:
             yield Entry(f"{method}/{name}", videos[name], method, source, split)
+
+
+def _dfdc_preview(root: Path, kind: Kind) -> Iterator[Entry]:
+    file = find_entry(root, "dataset.json") or root / "dataset.json"
+    missing = []
+    for listed, (method, split, source) in labels.read_dfdc_preview(file).items():
+        top, name = listed.partition("/")[0], Path(listed).stem
+        path = root / top / "frames" / name if kind == "crops" else root / listed
+        if exists(path):
+            yield Entry(f"{method}/{top}/{name}", path, method, source, split)
+        else:
+            missing.append(listed)
+    _warn_of_missing(missing, file)
 
 
 def scan_folders(root: Path, kind: Kind) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from common.errors import UserError
 from common.files import refuse_newer_format, write_json
@@ -22,6 +23,13 @@ class CropSettings:
     every: int = 1
     """One frame of so many was kept."""
     min_score: float = 0.7
+    frames: int | None = None
+    """So many evenly spaced frames of each video were kept."""
+    all_faces: bool = False
+
+    def stored(self) -> dict[str, Any]:
+        """Without the later settings that are off, so that such a folder is as a release's."""
+        return {k: v for k, v in asdict(self).items() if v or k not in ("frames", "all_faces")}
 
 
 def write_manifest(catalogue: Catalogue, out: Path) -> None:
@@ -43,7 +51,7 @@ def read_manifest(folder: Path) -> Catalogue:
             Entry(name, folder / name, str(row["method"]), str(row["source"]), row["split"])
             for name, row in stored["videos"].items()
         ]
-        crops = asdict(CropSettings(**stored["crops"]))
+        crops = CropSettings(**stored["crops"]).stored()
         return Catalogue(folder, entries, stored["layout"], stored["compression"], crops)
     except (KeyError, TypeError, AttributeError):
         raise UserError(

@@ -1,7 +1,9 @@
 """From a path and the options that select data, to the videos that a script uses."""
 
 import dataclasses
+import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from common.errors import name_some, require
 from common.formats.folders import exists, find_beside, is_file, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.logs import log
+from common.results import name_sets
 
 from . import labels, layouts, manifest
 from .catalogue import SPLITS, Catalogue, Entry
@@ -24,6 +27,7 @@ class Selection:
     compression: str | None = None
     methods: tuple[str, ...] = ()
     image_root: Path | None = None
+    real_only: bool = False
 
     def open_videos(self, path: Path) -> Catalogue:
         return self.choose(self.scan_videos(path))
@@ -37,7 +41,21 @@ class Selection:
         )
         return found
 
-    def open_crops(self, path: Path) -> Catalogue:
+    def open_sets(self, paths: Sequence[Path]) -> dict[str, Catalogue]:
+        """Here `split` may name a part for each set, as in `val,test`."""
+        splits = [part.strip() or None for part in (self.split or "").split(",")]
+        require(
+            len(splits) in (1, len(paths)),
+            f"{self.split_option} {self.split} names {len(splits)} parts for {len(paths)} set(s). "
+            "Name one for all, or one for each.",
+        )
+        option = self.split_option + " (with commas, a part for each set)" * (len(paths) > 1)
+        return {
+            name: dataclasses.replace(self, split=split, split_option=option).open_crops(path)
+            for (name, path), split in zip(name_sets(paths).items(), itertools.cycle(splits))
+        }
+
+    def open_crops(self, path: Path, needs_fakes: bool = True) -> Catalogue:
         """The chosen videos that have crops, of both classes. The others are named."""
         chosen = self.choose(self._scan_crops(path))
         absent = tuple(entry for entry in chosen.entries if not _has_crops(entry.path))
@@ -51,7 +69,7 @@ class Selection:
         chosen = chosen.with_entries(
             [e for e in chosen.entries if e not in left_out], absent=absent
         )
-        chosen.require_both_classes()
+        chosen.require_both_classes(needs_fakes)
         return chosen
 
     def _scan_crops(self, path: Path) -> Catalogue:
@@ -97,7 +115,7 @@ class Selection:
             log.warning(f"--split-files is ignored for {found}, which is not FaceForensics++.")
         if split != "all":
             found = found.only_split(split, self.split_option)
-        return found.only_methods(self.methods)
+        return found.only_real() if self.real_only else found.only_methods(self.methods)
 
     def _warn_of_only_split(self, found: Catalogue) -> None:
         only, trains = found.entries[0].split, self.usual_split == "train"

@@ -28,6 +28,7 @@ def test_the_metrics_agree_with_scikit_learn_ties_included(real, fake):
     assert binary_metrics(scores, truth) == pytest.approx(
         {
             "auc": oracle.roc_auc_score(truth, scores),
+            "ap": oracle.average_precision_score(truth, scores),
             "accuracy": oracle.accuracy_score(truth, scores > 0.5),
             "eer": optimize.brentq(lambda x: 1 - x - np.interp(x, upright, true_rate), -0.1, 1.1),
             "log_loss": oracle.log_loss(truth, scores),
@@ -78,7 +79,8 @@ def test_several_sets_make_one_table_and_names_stay_text(trained, crops, tmp_pat
     listed.write_text("".join(f"{name} {n}\n" for name, n in names.items()), encoding="utf-8")
     metrics, rows = evaluate_here(trained, tmp_path, "--data", crops, listed)
     assert (metrics["crops/count"], metrics["mine/count"]) == (63, 12)
-    assert capsys.readouterr().out.split()[:2] == ["crops", "mine"]
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[0] for line in lines[1:5]] == ["crops", "lips", "swap", "mine"]
     assert [row["video"] for row in rows[21:]] == ["./007", "./=1+1", "./1e5", "José; a,b"]
 
 

@@ -113,9 +113,10 @@ def test_bad_input_is_named(crops, tmp_path, monkeypatch, flags, message):
         train_here("--data", crops, *flags)
 
 
-def test_the_defaults_are_the_papers_recipe():
+def test_the_papers_rate_halves_every_five_epochs():
     cfg = config_from_recipe(Config, ROOT / "deepfake/configs/ffpp_efficientnet_b4.py")
-    assert cfg == Config(methods=("Deepfakes", "Face2Face", "FaceSwap", "NeuralTextures"))
+    methods = ("Deepfakes", "Face2Face", "FaceSwap", "NeuralTextures")
+    assert cfg == Config(methods=methods, epochs=30, backbone_bn_momentum=0.01)
     schedule = build_schedule(cfg, steps_per_epoch=100, total=5000)
     assert [schedule(step) for step in (0, 499, 500, 1000)] == pytest.approx(
         [1e-4, 1e-4, 5e-5, 2.5e-5]

@@ -94,7 +94,8 @@ def test_filled_and_new_files_are_valid_and_name_the_model(
     results(predict, word_model, tmp_path, line, "--out", out / "a", "--format", "alto")
     results(predict, word_model, tmp_path, line, "--out", out / "b", "--format", "page")
     results(predict, page_model, tmp_path, line, "--out", out / "c", "--format", "page")
-    assert len(files := list(out.rglob("*.xml"))) == 5
+    files = list(out.rglob("*.xml"))
+    assert len(files) == 5
     for file in files:
         validate(file)
         assert "checkpoints/last.pt with vision-recipes" in file.read_text("utf-8")
@@ -133,6 +134,7 @@ def test_the_docs_example_reads_a_line_with_onnx(line_model, tmp_path, monkeypat
     write_image(tmp_path / "line.png", draw_line("xoé<x"))
     example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[-1]
     monkeypatch.chdir(tmp_path)
-    exec(example, names := {})
+    names = {}
+    exec(example, names)
     assert capsys.readouterr().out.splitlines()[-1] == "xoé<x"
     assert "only to the next multiple" in json.dumps(names["how"])

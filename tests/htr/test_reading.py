@@ -154,6 +154,7 @@ def test_predicting_never_replaces_an_input_or_one_result_with_another(
             results(predict, line_model, tmp_path, named, "--out", data)
     with pytest.raises(UserError, match="needs a line model"):
         results(predict, page_model, tmp_path, data / "scan.xml")
+    (data / "scan.xml").unlink()  # or the folder would stand for it
     shutil.copy(data / "page 00-0.png", data / "page 00-0.jpg")
     with pytest.raises(UserError, match="under one name"):
         results(predict, line_model, tmp_path, data, "--out", tmp_path / "out")

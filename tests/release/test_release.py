@@ -13,6 +13,8 @@ from tests.processes import ROOT, TASKS, assert_same_bits, checkpoint, run, summ
 from .surface import broken_calls, flags_of, parameters_of, resolve
 
 RELEASES = sorted(Path(__file__).parent.glob("*.txt"))
+# Defaults that gave wrong results. A call that states the value means what it did.
+CORRECTED = {"video_ssl.evaluate.Options": ["fold"]}
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 
 
@@ -34,7 +36,7 @@ def test_every_public_name_takes_the_calls_that_it_took(release):
             continue
         if before is not None and (broken := ["all"] if now is None else broken_calls(before, now)):
             faults[name] = broken
-    assert faults == {}
+    assert faults == CORRECTED
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ batch_size = 24
 epochs = 20
 trust = 0.02
 warmup_epochs = 1
+cache_megabytes = 100
 log_every = 20
 validate_every = 40
 checkpoint_every = 40

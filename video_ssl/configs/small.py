@@ -1,12 +1,25 @@
 # A few hundred to a few thousand videos, on a laptop.
 #   ./launch.sh video_ssl --cfg video_ssl/configs/small.py --data PREPARED --val-fraction 0.2
+# It is made for footage from one camera, where gentle augmentation prevents a collapse.
 backbone = "tiny"
 hidden_size, embedding_size, prototypes = 256, 64, 24
-long_frames, short_frames = 8, 4
-crop_size, short_side = 48, (56, 72)
+shared_head = False
+long_frames, short_frames, short_clips, stride = 8, 6, 2, 1
+crop_size, short_side = 48, (50, 56)
+color_jitter = grey = blur = 0
+temperature, epsilon = 0.2, 0.05
+optimizer, lr, warmup_lr, final_lr = "adamw", 3e-3, 3e-4, 1e-5
+trust = 0.02  # for --optimizer larc
+warmup_epochs = 2
 batch_size = 24
 steps = 1000
-trust = 0.02
-warmup_epochs = 2
+cache_megabytes = 500
 validate_every = 200
 checkpoint_every = 100
+# A run that began with these keeps them.
+_formerly = {
+    **{"shared_head": True, "short_frames": 4, "short_clips": 4, "stride": 2},
+    **{"short_side": [56, 72], "color_jitter": 0.8, "grey": 0.2, "blur": 0.5},
+    **{"temperature": 0.1, "epsilon": 0.02, "optimizer": "larc", "lr": None},
+    **{"warmup_lr": 0.3, "final_lr": 0.0006},
+}

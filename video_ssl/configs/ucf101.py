@@ -1,6 +1,9 @@
 # The paper's pretraining of R(2+1)D-18 on UCF101: 10 videos on each of 64 GPUs. We have not run it.
 #   ./launch.sh video_ssl --cfg video_ssl/configs/ucf101.py --data PREPARED
-# The defaults are this recipe. On fewer GPUs, lower batch_size (the rate follows) and add a queue.
+# The rest is in the defaults. On fewer GPUs, lower batch_size (the rate follows) and add a queue.
+clip_gap = 16
+separate_crops = True
 keep_every = 100
 precision = "fp32"  # the authors report a loss of accuracy in half precision
-_formerly = {"precision": "auto"}  # a run that began with this keeps it
+# A run that began with these keeps them.
+_formerly = {"precision": "auto", "clip_gap": 0, "separate_crops": False}

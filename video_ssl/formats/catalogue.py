@@ -15,7 +15,7 @@ from common.formats.folders import is_folder, walk_files
 from common.formats.strings import PackedStrings
 from common.formats.videos import VIDEO_SUFFIXES
 from common.logs import log
-from common.seeds import held_out
+from common.seeds import Stream, generator, held_out
 
 from .flow import FlowSettings, find_flow
 
@@ -96,6 +96,13 @@ class Catalogue:
             f"{self.root} to train on. Lower it, or add videos.",
         )
         return self.subset(np.flatnonzero(~held)), self.subset(np.flatnonzero(held))
+
+    def share_of_each_class(self, fraction: float, seed: int) -> Self:
+        """At least one video of each. A larger share of the same seed holds a smaller one."""
+        order = generator(seed, Stream.SPLIT).permutation(len(self))
+        classes = [order[self.labels[order] == label] for label in np.unique(self.labels)]
+        kept = [members[: max(1, round(fraction * len(members)))] for members in classes]
+        return self.subset(np.sort(np.concatenate(kept)))
 
     def labels_among(self, classes: list[str], owner: str) -> np.ndarray:
         """The labels as positions in another list of classes, matched by name."""

@@ -1,15 +1,17 @@
 """Optical flow: computing it, its bytes, and the folder that holds it."""
 
+import contextlib
 import itertools
 import json
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
-from common.errors import UserError
+from common.errors import UnreadableSample, UserError
 from common.files import refuse_newer_format
 from common.formats.folders import exists, find_beside, is_folder
 from common.formats.names import archive_stem, is_archive
@@ -62,6 +64,18 @@ def write_flow(
     padded = (np.dstack([flow, np.zeros_like(flow[..., 0])]) for flow in flows)
     # In RGB, since a detour through YUV would mix x with y.
     write_video(path, padded, source.rate, "libx264rgb", "rgb24", SEEKABLE_H264 | {"crf": "14"})
+
+
+def flow_seconds(sample: Sequence[Path], short_side: int, method: str) -> float:
+    """How long the flow of such a video takes on average, judged by one frame of each."""
+    estimate, seconds = flow_estimator(method), []
+    for video in (Video(path, short_side) for path in sample):
+        with contextlib.suppress(UnreadableSample):
+            pair = video.read([0, min(1, len(video) - 1)])
+            start = time.process_time()
+            estimate(*pair)
+            seconds.append((time.process_time() - start) * len(video))
+    return sum(seconds) / max(1, len(seconds))
 
 
 def find_flow(videos: Path) -> tuple[Path | None, FlowSettings | None]:

@@ -21,7 +21,7 @@ from common.formats.videos import VIDEO_SUFFIXES
 from common.logs import log, warn_once
 
 from .catalogue import Catalogue, recording_of
-from .split_files import Listed, find_split_files, read_split_file
+from .split_files import Listed, find_split_files, is_ucf101, lists_beside, read_split_file
 
 TRAINING, VALIDATION, TESTING = ("train",), ("val", "test"), ("test", "val")
 """The parts that each use takes by default, the first that the data has."""
@@ -71,7 +71,12 @@ class Selection:
                 log.warning(f"{data} lists the {rows[0].split} split, and that is {use}.")
         else:
             root, names = find_videos(data)
-            if not (rows := self._official_rows(data)):
+            if not (rows := self._official_rows(data, names)):
+                if is_ucf101(names):
+                    warn_once(
+                        f"{data} holds UCF101's videos without its lists, so no figure on it is "
+                        "the standard one. Put ucfTrainTestlist beside it, or pass --split-files."
+                    )
                 if self.fold != 1:
                     warn_once(f"--fold is ignored for {data}, which has no split files.")
                 labels = sidecar_labels(root)
@@ -90,20 +95,33 @@ class Selection:
     def has_training_part(self, data: Path) -> bool:
         if is_file(data):
             return False
-        rows = self._official_rows(data) or _rows_of_folders(find_videos(data)[1])
+        names = find_videos(data)[1]
+        rows = self._official_rows(data, names) or _rows_of_folders(names)
         return any(row.split == "train" for row in rows)
 
-    def _official_rows(self, data: Path) -> list[Listed]:
+    def has_split_files(self, data: Path) -> bool:
+        if is_file(data):
+            return bool(read_split_file(data)[0].split)
+        return bool(self.official_files(data, find_videos(data)[1], self.fold))
+
+    def _official_rows(self, data: Path, names: list[str]) -> list[Listed]:
+        files = self.official_files(data, names, self.fold)
+        return [row for file in files for row in read_split_file(file)]
+
+    def official_files(self, data: Path, names: list[str], fold: int | None) -> list[Path]:
+        """The split files of a folder that holds these videos: of one fold, or of all."""
         prepared = exists(data / "prepared.json") and find_beside(data.resolve(), "splits")
         folder = self.split_files or prepared or data
         require_folder(folder)
-        files = find_split_files(folder, self.fold)
+        files = find_split_files(folder, fold)
+        if not (files or self.split_files) and (beside := lists_beside(data, names)):
+            files = find_split_files(beside, fold)
         require(
             files or not self.split_files,
             f"--split-files {folder} holds no split files of UCF101, HMDB51 or Kinetics. "
             "Check the path.",
         )
-        return [row for file in files for row in read_split_file(file)]
+        return files
 
     def _match(self, rows: list[Listed], root: Path, names: list[str]) -> dict[str, str]:
         """Find the listed videos by the ends of their paths, so that prepared ones match too."""
@@ -111,7 +129,7 @@ class Selection:
         labelled: dict[str, str] = {}
         missing: list[Listed] = []
         for row in rows:
-            found = index.find(row.name)
+            found = next(filter(None, map(index.find, (row.name, *row.other_names))), [])
             missing += [] if found else [row]
             labelled |= dict.fromkeys(found, row.label)
         problem = (
@@ -145,6 +163,8 @@ class _ByEnding:
         wanted = listed.lower()
         shorter = (self._whole[each] for each in _endings(wanted) if each in self._whole)
         found = self._whole.get(wanted) or self._ending_in.get(wanted) or next(shorter, [])
+        # The download of Kinetics has good copies of its broken clips in a folder of this name.
+        found = [name for name in found if "replacement" in name.split("/")[:-1]] or found
         recordings = sorted(set(map(recording_of, found)))
         require(
             len(recordings) <= 1,
@@ -161,7 +181,8 @@ def _endings(path: str) -> list[str]:
 
 
 def _warn_of_unlisted(rows: list[Listed], root: Path, names: list[str]) -> None:
-    stems = {recording_of(f"{row.name}.").rpartition("/")[2].lower() for row in rows}
+    listed = (name for row in rows for name in (row.name, *row.other_names))
+    stems = {recording_of(f"{name}.").rpartition("/")[2].lower() for name in listed}
     if unlisted := [n for n in names if recording_of(n).rpartition("/")[2].lower() not in stems]:
         warn_once(
             f"{len(unlisted):,} video(s) in {root} are in no split of its split files, and are "

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from common.errors import UserError, require
-from common.formats.folders import find_entry, subfolders, top_files
+from common.formats.folders import find_beside, find_entry, subfolders, top_files
 from common.formats.lists import labelled_rows
 from common.formats.splits import SPLIT_NAMES
 from common.formats.text import (
@@ -23,6 +23,8 @@ from common.formats.videos import VIDEO_SUFFIXES
 
 _UCF = re.compile(r"(train|test)list(\d{1,3})\.txt", re.IGNORECASE)
 _HMDB = re.compile(r"(.+)_test_split(\d{1,3})\.txt", re.IGNORECASE)
+_MMACTION = re.compile(r"kinetics\d+_(train|val|test)_list_videos\.txt", re.IGNORECASE)
+_UCF_VIDEO = re.compile(r"v_\w+_g\d\d_c\d\d")
 _KINETICS_COLUMNS = ["label", "youtubeid", "timestart", "timeend", "split"]
 
 
@@ -34,6 +36,8 @@ class Listed(NamedTuple):
     split: str
     """train, val, test, or "" if the file does not say."""
     may_lack: bool = False
+    other_names: tuple[str, ...] = ()
+    """What other copies of its data set call it."""
 
 
 def find_split_files(folder: Path, fold: int | None) -> list[Path]:
@@ -45,15 +49,36 @@ def find_split_files(folder: Path, fold: int | None) -> list[Path]:
         if match := _UCF.fullmatch(path.name) or _HMDB.fullmatch(path.name):
             folds.add(int(match[2]))
             found += [path] * (fold in (None, int(match[2])))
-        elif path.suffix.lower() == ".csv" and _is_kinetics(path):
+        elif _MMACTION.fullmatch(path.name) or (
+            path.suffix.lower() == ".csv" and _is_kinetics(path)
+        ):
             found.append(path)
     require(found or not folds, f"{folder} has no --fold {fold}. Choose from {sorted(folds)}.")
     return found
 
 
+def is_ucf101(names: list[str]) -> bool:
+    return all(_UCF_VIDEO.match(name.rpartition("/")[2]) for name in names)
+
+
+def lists_beside(data: Path, names: list[str]) -> Path | None:
+    """UCF101's lists are a download of their own, which people unpack beside the videos."""
+    if not is_ucf101(names):
+        return None
+    lists = "ucfTrainTestlist"
+    wrapped = find_beside(data, "UCF101TrainTestSplits-RecognitionTask")
+    return find_beside(data, lists) or (find_entry(wrapped, lists) if wrapped else None)
+
+
 def read_split_file(path: Path) -> list[Listed]:
     if match := _HMDB.fullmatch(path.name):
         rows = list(_hmdb_rows(path, match[1]))
+    elif match := _MMACTION.fullmatch(path.name):
+        part = match[1].lower()
+        rows = [
+            Listed(f"videos_{part}/{row.name}", row.label, part, may_lack=True)
+            for row in _list_rows(path)
+        ]
     elif _is_kinetics(path):
         rows = list(_kinetics_rows(path))
     else:
@@ -142,4 +167,4 @@ def _kinetics_rows(path: Path) -> Iterator[Listed]:
         name = f"{row['youtubeid']}_{start:06d}_{end:06d}"
         if "label" in columns and (row.get("label") or split != "test"):
             require_label(row.get("label", ""), path, number)
-        yield Listed(name, row.get("label", ""), split, may_lack=True)
+        yield Listed(name, row.get("label", ""), split, True, (row["youtubeid"],))

@@ -1,0 +1,69 @@
+"""What preparing a video of faces costs: every frame searched at every size, as now, and 32 frames.
+
+The sample plays a real clip forwards and backwards for 500 frames, at a data set's size.
+"""
+
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+if __spec__ is None:  # started by path
+    script = Path(__file__).resolve()
+    sys.path[0] = str(script.parents[1])
+    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+
+import itertools
+import tempfile
+import time
+from dataclasses import dataclass
+
+import cv2
+
+from common.config import parse_flags
+from common.formats.videos import Video, write_video
+from common.script import run_script
+from deepfake.formats.manifest import CropSettings
+from deepfake.formats.selection import Selection
+from deepfake.prepare import prepare_videos
+from deepfake.tracking import face_finder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Time prepare.py's work on one core, without its start."""
+
+    video: Path
+    """A clip of a face."""
+    detector: Path | None = None
+    """YuNet's ONNX file. By default it is downloaded."""
+    size: tuple[int, int] = (1280, 720)
+    """The sample's width and height."""
+
+
+def main(options: Options) -> None:
+    cv2.setNumThreads(1)
+    clip = [cv2.resize(frame.pixels, options.size) for frame in Video(options.video).frames()]
+    finder = face_finder(options.detector, 0.7)
+    cases = {
+        "every frame at every size": (CropSettings(), lambda pixels: finder(pixels)),
+        "the default": (CropSettings(), finder),
+        "--frames 32": (CropSettings(frames=32), finder),
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        frames = itertools.islice(itertools.cycle(clip + clip[::-1]), 500)
+        write_video(Path(scratch, "in/real/a.mp4"), frames, options={"crf": "23"})
+        videos, first = Selection().open_videos(Path(scratch, "in")), None
+        for name, (settings, find_faces) in cases.items():
+            start = time.process_time()
+            prepare_videos(videos, out := Path(scratch, name), settings, find_faces)
+            first = first or time.process_time() - start
+            seconds, crops = time.process_time() - start, list(out.rglob("*.jpg"))
+            megabytes = sum(crop.stat().st_size for crop in crops) / 1e6
+            print(
+                f"{name}: {seconds:.1f} s, {first / seconds:.1f} times as fast; "
+                f"{len(crops)} crops, {megabytes:.1f} MB"
+            )
+
+
+if __name__ == "__main__":
+    run_script(lambda: main(parse_flags(Options)))
