@@ -199,7 +199,7 @@ def test_tracks_survive_a_miss_and_the_detectors_order_but_not_a_long_absence():
     answers = iter(looks)
     tracker = Tracker(lambda _: [box(left) for left in next(answers)])
     for number in range(len(looks)):
-        tracker.look(Frame(number, number / 2, None))
+        tracker.look(Frame(number, number / 2, np.zeros((99, 99, 3), np.uint8)))
     assert [list(track.boxes) for track in tracker.tracks] == [[0, 1, 3], list(range(9)), [8]]
 
 

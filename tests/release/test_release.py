@@ -14,7 +14,7 @@ from .surface import broken_calls, flags_of, parameters_of, resolve
 
 RELEASES = sorted(Path(__file__).parent.glob("*.txt"))
 # Defaults that gave wrong results. A call that states the value means what it did.
-CORRECTED = {"video_ssl.evaluate.Options": ["fold"]}
+CORRECTED = {"video_ssl.evaluate:Options": ["fold"]}
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 
 

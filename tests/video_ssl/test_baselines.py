@@ -45,7 +45,8 @@ def test_torchvisions_weights_give_torchvisions_logits(name, tmp_path, monkeypat
     monkeypatch.setattr(type(weights), "get_state_dict", lambda *_, **__: theirs.state_dict())
     for source in (tmp_path / "weights.pth", name):
         trained = load_trained(source)
-        torch.testing.assert_close(trained.model(pixels), theirs.eval()(clips), atol=2e-3, rtol=0)
+        torch.testing.assert_close(inputs := trained.model.normalize["rgb"](pixels[:, 0]), clips)
+        torch.testing.assert_close(trained.model(pixels), theirs.eval()(inputs), atol=1e-4, rtol=0)
         assert trained.classes == weights.meta["categories"]
 
 

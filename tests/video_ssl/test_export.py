@@ -19,8 +19,9 @@ def test_an_export_holds_one_backbone_and_its_input(trained, tmp_path):
     metadata, _ = exported(export, trained, tmp_path, flow, "--modality", "flow")
     assert metadata["preprocessing"]["shape"] == [2, 4, 24, 24]
     assert metadata["preprocessing"]["flow"] == {"method": "dis", "short_side": 32}
-    with pytest.raises(UserError, match="export of one backbone"):
-        load_model(tmp_path / "net.safetensors")
+    loaded = load_trained(tmp_path / "net.safetensors")
+    assert (loaded.model.modalities, loaded.flow) == (("flow",), ("dis", 32))
+    torch.testing.assert_close(loaded.model.backbones["flow"].state_dict(), flow.state_dict())
 
 
 def test_a_fine_tuned_model_exports_its_classifier_behind_max_pooling(videos, tmp_path):
