@@ -230,7 +230,7 @@ def _update(
         more = f" {listing} names {len(bad) - 1:,} more." * (len(bad) > 1)
         raise UserError(f"{bad[0]} To go on without it, pass --skip-unreadable.{more}")
     if not (count or blocked):
-        raise UserError(f"Nothing gave a sample. {skipped[0]} {listing} names the rest.")
+        raise UserError(f"Nothing gave a sample. {' '.join(skipped[:3])} {listing} names all.")
     if skipped:
         shown = name_some([why.rstrip(".") for why in skipped], 10)
         log.warning(f"Skipped {len(skipped):,}, as {listing} lists: {shown}.")

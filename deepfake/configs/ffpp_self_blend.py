@@ -3,7 +3,7 @@
 # masks from landmarks, which we lack. We have not run this recipe.
 #   ./launch.sh deepfake --cfg deepfake/configs/ffpp_self_blend.py --data ffpp_crops \
 #       --val-data ffpp_crops
-# Add --network full for the multi-attentional network.
+# Add --network full --augmented-weight 0 for the multi-attentional network.
 base = "ffpp_efficientnet_b4_backbone.py"
 self_blend = real_only = True
 frames_per_video, frame_stride = 8, 1000  # spread over the whole video

@@ -5,9 +5,15 @@ pretrained = False
 frames_per_video = 10
 shift = 0.06
 batch_size = 24
-steps = 400
+steps = 900
+# A tiny network needs these to find a self-blend's faint marks. AGDA's blur even looks like one.
+dropout = map_dropout = augmented_weight = 0.0
+independence_weight = 0.05
 lr = 3e-3
 schedule = "cosine"
 warmup_epochs = 1
-validate_every = 50
-checkpoint_every = 50
+validate_every = 100
+checkpoint_every = 100
+# A run that began with these keeps them.
+_formerly = {"steps": 400, "dropout": 0.5, "map_dropout": 0.25}
+_formerly |= {"augmented_weight": 1.0, "independence_weight": 0.5}

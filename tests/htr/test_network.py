@@ -3,9 +3,9 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from htr.averaging import averaged_copy, update_average
 
 from benchmarks.htr_plain import PlainNet
+from common.averaging import averaged_copy, update_average
 from common.config import config_from_recipe
 from common.errors import UserError
 from htr.ctc import ctc_losses

@@ -3,7 +3,6 @@ import torch
 from torch import nn
 
 from common.config import load_config
-from common.errors import UserError
 from tests.exports import exported
 from video_ssl import export
 from video_ssl.backbones import pool
