@@ -233,8 +233,9 @@ def _for_classes(
 ) -> Trained:
     """On other classes than Kinetics's, torchvision's classifier serves as a backbone."""
     classes = selection.open(path, split, TESTING).classes
-    if classes and {name.lower() for name in classes} <= set(published.classes):
+    if classes and {name.lower() for name in classes} <= set(map(str.lower, published.classes)):
         return published
+    log.info(f"{path} has other classes than these weights, so only their features are scored.")
     backbones: Any = published.model.backbones
     return published._replace(model=VideoNetwork(backbones).eval(), classes=[])
 
