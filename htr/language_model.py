@@ -21,7 +21,7 @@ from .direction import to_display
 from .formats.transcripts import Spelling, clean
 
 _CLASS_BITS, _HASH_FACTOR = 16, 0x9E3779B97F4A7C15
-_MOST_CANDIDATES, _CANDIDATE_GAP = 8, 5.0
+_MOST_CANDIDATES, _CANDIDATE_GAP = 8, 7.0
 
 Prefix = tuple[int, ...]
 

@@ -198,7 +198,7 @@ class ReadingOptions(InferenceOptions):
     """Added for each character, since the language model prefers short texts."""
     lm_order: int = 6
     """The length of the n-grams."""
-    beam: int = 12
+    beam: int = 24
     """How many readings the search keeps."""
 
     def __post_init__(self) -> None:

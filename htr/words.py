@@ -29,7 +29,7 @@ def find_words(
     for match in re.finditer(r"\S+", text):
         own = places[match.start() : match.end()]
         first, last = min(own), max(own)
-        left = max(bounds[first], centres[first] - pitch)
+        left = max(bounds[first], centres[first] - 1.5 * pitch)
         right = min(bounds[last + 2], centres[last] + pitch, 1.0)
         confidence = fmean(confidences[place] for place in own)
         words.append(Word(match[0], confidence, min(left, right), right))
