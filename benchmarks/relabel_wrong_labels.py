@@ -41,8 +41,8 @@ class Options:
     """The folder for the images, the runs and result.json. The same command continues it."""
     count: int = 6000
     """Images in the subset."""
-    seed: int = 0
-    """Picks the subset and the wrong labels."""
+    seed: int = 1
+    """Picks the subset and the wrong labels. Seed 0 served to choose how suspects are ranked."""
     teacher_flags: str = FOR_A_CPU
     """Changes to configs/teacher.py."""
 

@@ -31,7 +31,7 @@ KINDS: dict[str, list[object]] = {
 # Both classifiers get these, and train their backbones at the full rate.
 FINETUNING = (
     "--label-fraction 0.1 --optimizer adamw --lr 1e-3 --steps 300 --batch-size 16 --flip 0 "
-    "--grey 0 --cache-megabytes 100 --checkpoint-every 300"
+    "--color-jitter 0 --grey 0 --cache-megabytes 100 --checkpoint-every 300"
 )
 
 

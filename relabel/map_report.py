@@ -49,12 +49,13 @@ def report_on_maps(
     best, of_best, of_own = map(np.concatenate, zip(*results, strict=True))
 
     others = np.flatnonzero(best != files.labels)
+    # By the odds against the label. A difference would put first whatever the teacher is sure of.
     suspects = [
         Suspect(
             *(files.paths[i], files.classes[files.labels[i]], round(float(of_own[i]), 4)),
             *(files.classes[best[i]], round(float(of_best[i]), 4)),
         )
-        for i in others[np.argsort((of_own - of_best)[others], kind="stable")].tolist()
+        for i in others[np.argsort((of_own / of_best)[others], kind="stable")].tolist()
     ]
     write_csv(out / "suspects.csv", Suspect._fields, suspects)
     draw_suspects(suspects[:_ON_THE_SHEET], files.root, out / "suspects.png")

@@ -93,17 +93,16 @@ def draw_suspects(suspects: Sequence[Suspect], root: Path, path: Path) -> None:
         return
     columns = min(len(suspects), _SHEET_COLUMNS)
     rows = -(-len(suspects) // columns)
-    figure = new_figure(1.9 * columns, 2.3 * rows)
+    figure = new_figure(1.9 * columns, 2.45 * rows)
     for place, suspect in enumerate(suspects, 1):
         axes = figure.add_subplot(rows, columns, place, xticks=[], yticks=[])
         with contextlib.suppress(UnreadableSample):
             image = StoredImage(root / suspect.file).decode_for(200, 200)
             image.thumbnail((200, 200))
             axes.imshow(image)
-        axes.set_title(literal(suspect.file[-32:]), fontsize=6)
         own, other = (readable(name)[:16] for name in (suspect.folder_class, suspect.map_class))
         text = f"label: {own} {suspect.folder_probability:.2f}\n"
-        text += f"teacher: {other} {suspect.map_probability:.2f}"
+        text += f"teacher: {other} {suspect.map_probability:.2f}\n{suspect.file[-26:]}"
         axes.set_xlabel(literal(text), fontsize=8)
     save_figure(figure, path)
 
