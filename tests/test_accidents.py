@@ -251,7 +251,9 @@ def test_a_file_of_another_kind_is_called_what_it_is(task, data, tmp_path):
 
 
 @every_task
-def test_an_empty_validation_file_costs_no_step_and_no_validation(task, data, tmp_path):
+def test_an_empty_validation_file_costs_no_step_and_no_validation(
+    task, data, tmp_path, monkeypatch
+):
     unseen = shutil.copytree(data, tmp_path / "unseen")
     for file in samples_in(unseen):  # deepfake refuses a copy of its training videos
         file.write_bytes(file.read_bytes() + bytes(task == "deepfake"))
@@ -260,7 +262,10 @@ def test_an_empty_validation_file_costs_no_step_and_no_validation(task, data, tm
     train(task, data, straight := tmp_path / "straight", *flags)
     broken = samples_in(unseen)[0]
     content = broken.read_bytes()
-    broken.write_bytes(b"")
+    if task == "video_ssl":  # it also validates before its first step
+        at_step(monkeypatch, 1, lambda: broken.write_bytes(b""))
+    else:
+        broken.write_bytes(b"")
     with pytest.raises(UserError, match=broken.name):
         train(task, data, out := tmp_path / "run", *flags)
     assert (summary(out)["status"], checkpoint(out)["step"]) == ("failed", 3)
@@ -287,7 +292,8 @@ def at_step(monkeypatch, step, accident):
 def test_data_that_vanishes_costs_no_step(task, data, tmp_path, monkeypatch):
     at_step(monkeypatch, 3, lambda: data.rename(tmp_path / "gone"))
     with pytest.raises(UserError, match=r"does not exist|holds no crops"):
-        train(task, data, tmp_path / "run", "--workers", 0)
+        uncached = ["--cache-megabytes", 0] * (task == "video_ssl")
+        train(task, data, tmp_path / "run", "--workers", 0, *uncached)
     assert checkpoint(tmp_path / "run")["step"] == summary(tmp_path / "run")["step"] == 3
 
 
@@ -344,9 +350,10 @@ def test_scoring_the_training_data_is_said(task, data, tmp_path, caplog):
     train(task, data, tmp_path / "run", "--max-steps", 0)
     last, flags = tmp_path / "run/checkpoints/last.pt", ["--split", "all"] * (task == "video_ssl")
     evaluate(task, *flags, last=last)
-    assert "training samples" not in caplog.text
+    assert "The model was trained on" not in caplog.text
     evaluate(task, *flags, last=last, data=data)
-    assert f"{data} holds its training samples" in caplog.text
+    said = "videos that are scored" if task == "video_ssl" else f"{data} holds its training samples"
+    assert "The model was trained on" in caplog.text and said in caplog.text
 
 
 @pytest.mark.parametrize("task", ["face", "relabel", "htr", "video_ssl"])  # deepfake refuses it

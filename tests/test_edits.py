@@ -73,7 +73,9 @@ STOCK_LAYERS = {
 }
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize(
+    "task", [pytest.param(t, marks=[pytest.mark.slow] * (t in ("htr", "video_ssl"))) for t in TASKS]
+)
 @pytest.mark.parametrize("ending", ["safetensors", pytest.param("onnx", marks=pytest.mark.slow)])
 def test_a_stock_layer_in_the_network_trains_and_exports(task, ending, tmp_path):
     name, before, line = STOCK_LAYERS[task]

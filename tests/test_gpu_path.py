@@ -26,7 +26,7 @@ def slow_if(condition, *values):
 
 
 @pytest.mark.parametrize(
-    ("task", "recipe", "ranks"), [slow_if(each[2] != 8, *each) for each in RECIPES]
+    ("task", "recipe", "ranks"), [slow_if(each[::2] != ("relabel", 8), *each) for each in RECIPES]
 )
 def test_a_papers_step_never_waits_and_launches_no_more_than_the_plain_loop(
     task, recipe, ranks, tmp_path
@@ -44,11 +44,12 @@ def test_a_papers_step_never_waits_and_launches_no_more_than_the_plain_loop(
 @pytest.mark.parametrize(
     "flags",
     [
-        *(slow_if(task == "htr", task) for task in TASKS),
+        *(slow_if(task not in ("face", "relabel"), task) for task in TASKS),
         "face --sample-rate 0.2 --accumulate 2 --precision fp16 --exchange-precision bf16",
         "face --head adaface --optimizer adamw --sample-rate 0.5 --ema 0.9 --clip-norm 5",
         "relabel --cutmix 1 --cutmix-off-epochs 0 --optimizer adamw --sync-bn --mixup 1 "
         "--own-label 0.1",
+        slow_if(True, "deepfake --self-blend"),
         slow_if(True, "deepfake --agda pointwise --precision fp16"),
         slow_if(True, "video_ssl --queue-length 24 --precision fp16"),
     ],

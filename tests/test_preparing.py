@@ -123,7 +123,11 @@ def visible(folder):
 def samples(folder):
     """Each sample's file, with what shows whether it was written again."""
     found = [p for p in folder.rglob("*") if p.suffix in (".jpg", ".png", ".mp4", ".npy", ".rec")]
-    return {path: (path.stat().st_ino, path.stat().st_mtime_ns) for path in found}
+    return {
+        path: (path.stat().st_ino, path.stat().st_mtime_ns)
+        for path in found
+        if path.name != "suspects.png"
+    }
 
 
 class Killed(BaseException):

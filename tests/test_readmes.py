@@ -12,9 +12,8 @@ from .processes import ROOT, TASKS, run_command
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *(ROOT / t / "README.md" for t in TASKS)]
 
 
-@pytest.mark.parametrize(
-    "task", [pytest.param(t, marks=[] if t == "face" else pytest.mark.slow) for t in TASKS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("task", TASKS)
 def test_the_demos_commands_work_for_a_few_steps(task, tmp_path):
     for name in ("launch.sh", task):
         (tmp_path / name).symlink_to(ROOT / name)

@@ -35,11 +35,9 @@ every_task = pytest.mark.parametrize("task", TASKS)
 ON_TWO = {"PYTHON": sys.executable, "NPROC": "2"}
 
 
-@pytest.mark.parametrize(
-    ("task", "kills"),
-    [("relabel", 2), *(pytest.param(task, 20, marks=pytest.mark.slow) for task in TASKS)],
-)
-def test_kills_at_random_moments_change_no_bit(task, kills):
+@pytest.mark.slow
+@every_task
+def test_kills_at_random_moments_change_no_bit(task, kills=20):
     kill_repeatedly(task, kills)
 
 

@@ -257,6 +257,7 @@ def test_a_folder_that_cannot_be_made_is_named(tmp_path):
         train(tmp_path / "file" / "run")
 
 
+@pytest.mark.slow
 def test_two_runs_cannot_share_a_folder_and_workers_outlive_a_signal(tmp_path):
 
     flags = ("--out", tmp_path, "--epochs", 10**6, "--workers", 2, "--checkpoint-every", 10**6)

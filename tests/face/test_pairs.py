@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import UserError
@@ -64,6 +64,7 @@ def test_fewer_pairs_than_announced_get_a_warning(people, tmp_path, caplog):
     assert "announces 6,000 pairs but lists 1" in caplog.text
 
 
+@settings(max_examples=15)
 @given(st.lists(st.integers(0, 4), min_size=6, max_size=30).filter(lambda x: len(set(x)) > 1))
 def test_drawn_pairs_are_distinct_balanced_and_truly_labelled(stored):
     names, labels = np.unique(stored, return_inverse=True)

@@ -29,6 +29,7 @@ from .conftest import train_here
 STATE = ("model", "head", "optimizer")
 
 
+@pytest.mark.slow
 def test_three_ranks_resume_exactly_and_on_other_numbers(people, tmp_path):
     # 45 images make three steps an epoch. The ranks hold 3 classes each.
     def flags(out, *more):

@@ -44,6 +44,7 @@ def word_model(line_model, line_recipe, tmp_path_factory):
 
 @pytest.mark.parametrize("upwards", [False, True])
 @pytest.mark.parametrize("kind", ["page", "alto"])
+@pytest.mark.slow
 def test_word_boxes_lie_on_their_words(word_model, tmp_path, kind, upwards):
     line, sheet = draw_line("xoé o<x éx"), np.full((400, 400), 240, np.uint8)
     height, width = line.shape
@@ -86,6 +87,7 @@ def test_word_boxes_lie_on_their_words(word_model, tmp_path, kind, upwards):
         np.testing.assert_allclose([along.min(), along.max()], span, atol=14)  # a letter's width
 
 
+@pytest.mark.slow
 def test_filled_and_new_files_are_valid_and_name_the_model(
     word_model, page_model, real_data, validate, tmp_path
 ):

@@ -125,6 +125,7 @@ def test_a_newer_format_is_named(packed, tmp_path):
         open_label_maps(folder)
 
 
+@pytest.mark.slow
 def test_an_interrupted_job_continues_on_two_ranks_to_the_same_maps(quarters, trained, tmp_path):
     data = shutil.copytree(quarters / "train", tmp_path / "train")
     options = {"teacher": str(trained), "batch_size": 1}

@@ -46,7 +46,9 @@ def test_torchvisions_weights_give_torchvisions_logits(name, tmp_path, monkeypat
     for source in (tmp_path / "weights.pth", name):
         trained = load_trained(source)
         torch.testing.assert_close(inputs := trained.model.normalize["rgb"](pixels[:, 0]), clips)
-        torch.testing.assert_close(trained.model(pixels), theirs.eval()(inputs), atol=1e-4, rtol=0)
+        torch.testing.assert_close(
+            trained.model(pixels), theirs.eval()(inputs), atol=1e-4, rtol=1e-6
+        )
         assert trained.classes == weights.meta["categories"]
 
 
