@@ -72,7 +72,7 @@ def test_a_line_is_drawn_alike_with_and_without_raqm():
 
 
 @pytest.mark.slow
-def test_a_rendered_hebrew_set_reads_back_in_logical_order(line_recipe, tmp_path):
+def test_a_rendered_hebrew_set_reads_back_in_logical_order(tmp_path):
     rng, book = np.random.default_rng(0), tmp_path / "book.txt"
     hebrew = ["שלום", "עולם", "ספר", "בית", "מלך", "אור"]
     thirds = (rng.choice(words, 2000) for words in (hebrew, ["pdf", "Rome", "1742", "36"], hebrew))
@@ -80,8 +80,7 @@ def test_a_rendered_hebrew_set_reads_back_in_logical_order(line_recipe, tmp_path
     flags = ["--line-length", 18, "--fonts", bundled_fonts()[0], "--count"]
     prepared(book, tmp_path / "train", *flags, 600)
     unseen = prepared(book, tmp_path / "test", *flags, 40, "--seed", 1)
-    network = ["--height", 32, "--width", 512, "--layers", 5, "--steps", 700]
-    train_here("--cfg", line_recipe, *network, "--data", tmp_path / "train", "--out", tmp_path)
+    train_here("--cfg", "small", "--steps", 600, "--data", tmp_path / "train", "--out", tmp_path)
 
     model = tmp_path / "checkpoints/last.pt"
     for more in ([], ["--language-model", book]):
