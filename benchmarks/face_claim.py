@@ -14,18 +14,15 @@ if __spec__ is None:  # started by path
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 import json
-import statistics
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
-from common.cluster import cores_per_rank
 from common.config import parse_flags
-from common.errors import require
 from common.files import write_json
 from common.logs import log
 from common.script import run_script
 
-from .scripts import run
+from .scripts import over_seeds, print_mean, run
 
 HEADS = ("cosface", "arcface", "curricularface", "adaface")
 
@@ -59,15 +56,11 @@ def score(options: Options, head: str, seed: int) -> dict[str, float]:
 
 
 def main(options: Options) -> None:
-    require(options.seeds >= 2, "--seeds must be at least 2, to give a spread.")
-    with ThreadPoolExecutor(cores_per_rank()) as pool:
-        runs = {h: [pool.submit(score, options, h, s) for s in range(options.seeds)] for h in HEADS}
     result = {}
-    for head, futures in runs.items():
-        rows = [future.result() for future in futures]
+    for head, rows in over_seeds(partial(score, options), HEADS, options.seeds).items():
         result[head] = {name: [row[name] for row in rows] for name in rows[0]}
         for name, values in result[head].items():
-            print(f"{head}: {name} {statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}")
+            print_mean(head, name, values)
     write_json(options.out / "result.json", result)
 
 

@@ -15,8 +15,6 @@ if __spec__ is None:  # started by path
     __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 import json
-import statistics
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -25,13 +23,13 @@ import torch
 from common.cluster import cores_per_rank
 from common.config import parse_flags
 from common.errors import require
-from common.files import write_json, write_text
+from common.files import write_text
 from common.formats.images import write_image
 from common.logs import log
 from common.script import run_script
 
 from .fashion import DEBIAN_FOLDER, ITEMS, read_fashion
-from .scripts import run
+from .scripts import compare_over_seeds, run
 
 COLLAGES, TEACHERS_ITEMS, TEST_ITEMS = 4000, 8000, 2000
 STUDENT = """model = "tiny"
@@ -94,7 +92,7 @@ def main(options: Options) -> None:
         log.info(f"{name}: top-1 {top1:.4f}")
         return top1
 
-    result: dict[str, object] = {"teacher": train("teacher", "teacher.py", "lone", threads=cores)}
+    train("teacher", "teacher.py", "lone", threads=cores)
     # At this size, each item is as large as those that the teacher has learnt from.
     teacher = ["--teacher", out / "teacher/checkpoints/last.pt", "--size", 56]
     maps = ["--data", out / "train", *teacher, "--out", out / "maps"]
@@ -108,18 +106,11 @@ def main(options: Options) -> None:
         "relabel": ["--label-maps", out / "maps"],
         "exact": ["--label-maps", out / "exact_maps"],
     }
-    with ThreadPoolExecutor(cores) as pool:
-        students = {
-            kind: [
-                pool.submit(train, f"{kind}{seed}", "student.py", "train", "--seed", seed, *flags)
-                for seed in range(options.seeds)
-            ]
-            for kind, flags in kinds.items()
-        }
-    for kind, futures in students.items():
-        result[kind] = scores = [future.result() for future in futures]
-        print(f"{kind}: top-1 {statistics.mean(scores):.4f} ± {statistics.stdev(scores):.4f}")
-    write_json(out / "result.json", result)
+
+    def student(kind: str, seed: int) -> float:
+        return train(f"{kind}{seed}", "student.py", "train", "--seed", seed, *kinds[kind])
+
+    compare_over_seeds("top-1", student, kinds, options.seeds, out / "result.json")
 
 
 if __name__ == "__main__":

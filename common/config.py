@@ -58,7 +58,8 @@ def load_config(
     cfg.check_best_metric_set()
     for complaint in _unused_flags(cfg, given):
         log_later(f"warning: {complaint}")
-    former = {name: value for name, value in former_values(recipe).items() if name not in given}
+    former = {name: value for name, value in config.FORMERLY.items() if name not in values}
+    former |= {name: value for name, value in former_values(recipe).items() if name not in given}
     return _as_it_started(cfg, former) if former else cfg
 
 
@@ -79,7 +80,7 @@ def _as_it_started(cfg: AnyConfig, former: dict[str, Any]) -> AnyConfig:
     for name, value in kept.items():
         log_later(
             f"This run keeps the {flag(name)} {value} that it started with. "
-            f"For new runs, its recipe now says {getattr(cfg, name)}."
+            f"New runs get {getattr(cfg, name)}."
         )
     return dataclasses.replace(cfg, **typed_values(kept, type(cfg), cfg.cfg))
 
@@ -105,11 +106,11 @@ def find_recipe(config: type[CommonConfig], name: Path) -> Path:
 def config_from_checkpoint(
     config: type[AnyConfig], checkpoint: Mapping[str, Any], path: Path
 ) -> AnyConfig:
-    """The options stored in a checkpoint. One that is missing there takes its default."""
+    """The options stored in a checkpoint. A missing one takes its former value, or its default."""
     # A copied task folder may have options that this one lacks.
     known = {field.name for field in dataclasses.fields(config)}
     stored = {name: value for name, value in checkpoint["config"].items() if name in known}
-    return config(**typed_values(stored, config, path))
+    return config(**typed_values(config.FORMERLY | stored, config, path))
 
 
 def task_folder(config: type) -> Path:

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+HOW_TO_SKIP = "To go on without it, pass --skip-unreadable."
+
 
 class UserError(Exception):
     """A mistake in the input. The message names the file or option, and the fix."""

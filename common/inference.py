@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import torch
 from torch.utils.data import default_collate
 
 from .distributed import gather_objects, share_of
-from .errors import UnreadableSample, UserError
+from .errors import HOW_TO_SKIP, UnreadableSample, UserError, require
 from .logs import log
+from .options import InferenceOptions
 from .progress import progress_bar
 from .script import share_error
 from .workers import load_in_workers, to_device
@@ -38,6 +39,10 @@ class Inference:
     workers: int | None = None
     skip_unreadable: bool = False
 
+    @classmethod
+    def of(cls, options: InferenceOptions, device: torch.device) -> Self:
+        return cls(device, options.batch_size, options.workers, options.skip_unreadable)
+
     @torch.no_grad()
     def map(
         self,
@@ -62,8 +67,7 @@ class Inference:
                 for batch, unreadable in progress_bar(loader, total=len(mine), unit="batch"):
                     failures.update(unreadable)
                     if failures and not self.skip_unreadable:
-                        hint = "To go on without it, pass --skip-unreadable."
-                        raise UserError(f"{failures[min(failures)]} {hint}")
+                        raise UserError(f"{failures[min(failures)]} {HOW_TO_SKIP}")
                     if batch is not None:
                         output = function(to_device(batch, self.device))
                         outputs.append(to_device(output, torch.device("cpu")))
@@ -81,6 +85,12 @@ class Inference:
         if not result.batches:
             raise UserError("No sample could be read. Check the files that the log names.")
         return result
+
+
+def skip_or_refuse(error: UserError, skip_unreadable: bool) -> None:
+    """For a sample that is read outside `Inference.map`."""
+    require(skip_unreadable, f"{error} {HOW_TO_SKIP}")
+    log.warning(f"{error} It is skipped.")
 
 
 @dataclass(frozen=True)

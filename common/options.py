@@ -53,6 +53,8 @@ class CommonConfig:
     """The recipe used without --cfg, in the task's folder."""
     METRICS: ClassVar[dict[str, Literal["max", "min"]]] = {"loss": "min"}
     """The validation metrics that can pick `best.pt`, and which way is better."""
+    FORMERLY: ClassVar[dict[str, Any]] = {}
+    """For a new option whose default changes a run: its value in the runs from before it."""
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"cfg", "demo", "data", "val_data", "out", "resume", "force"}  # where things lie
         | {"log_every", "validate_every", "checkpoint_every", "checkpoint_minutes", "keep_every"}

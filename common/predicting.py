@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from .config import typed_values
-from .errors import UserError, require
+from .errors import HOW_TO_SKIP, UserError, require
 from .formats.folders import is_folder
 from .formats.images import to_8_bits, write_image
 from .formats.videos import write_video
@@ -54,7 +54,7 @@ class Predictor(ABC):
             try:
                 results = self._results(files) if files else []
             except UserError as error:
-                message = str(error).replace(f"{scratch}/", "").split(" To go on without it")[0]
+                message = str(error).replace(f"{scratch}/", "").removesuffix(f" {HOW_TO_SKIP}")
                 raise type(error)(message) from None
         for result, file in zip(results, files, strict=True):
             result["file"] = None if file.is_relative_to(scratch) else str(file)

@@ -151,14 +151,7 @@ class EvaluationFrames:
 
 def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
     assert cfg.data is not None
-    selection = Selection(
-        split=cfg.split,
-        usual_split="train",
-        split_files=cfg.split_files,
-        compression=cfg.compression,
-        methods=cfg.methods,
-        image_root=cfg.image_root,
-    )
+    selection = Selection.of(cfg, usual_split="train")
     uses_fakes = cfg.val_fraction > 0 or not cfg.real_only
     videos = dataclasses.replace(selection, real_only=not uses_fakes).open_crops(
         cfg.data, needs_fakes=not cfg.self_blend

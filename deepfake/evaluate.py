@@ -82,14 +82,7 @@ _QUANTISERS = {"raw": 0, "c23": 23, "c40": 40}
 def evaluate(options: Options) -> None:
     require(options.data, "--data needs at least one path.")
     require_at_least(options, 1, "frames_per_video", "frame_stride")
-    selection = Selection(
-        split=options.split,
-        usual_split="test",
-        split_files=options.split_files,
-        compression=options.compression,
-        methods=options.methods,
-        image_root=options.image_root,
-    )
+    selection = Selection.of(options, usual_split="test")
     with process_group(options.device) as device:
         model, cfg, class_names, crops = load_trained(options.checkpoint, options.cfg)
         use_channels_last(model.to(device))
@@ -108,7 +101,7 @@ def evaluate(options: Options) -> None:
                 warn_if_trained_on(path, cfg.data)
             sets[name] = EvaluationFrames(videos, *sampling, options.most_suspicious_face)
             warn_of_other_crops(crops, sets[name])
-        inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
+        inference = Inference.of(options, device)
         results = {name: score(model, frames, inference) for name, frames in sets.items()}
         if is_main():
             metrics = {n: protocol(sets[n]) | results[n].report(class_names) for n in sets}

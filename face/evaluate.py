@@ -61,7 +61,7 @@ def evaluate(options: Options) -> None:
         trained = load_trained(options.checkpoint, options.cfg)
         for path in options.data:
             warn_if_trained_on(path, trained.cfg.data)
-        inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
+        inference = Inference.of(options, device)
         score = _identify if options.gallery else _all_pairs if options.all_pairs else _verify
         metrics, pairs, curves = score(options, Embedder.of(trained, inference))
         if is_main():

@@ -14,6 +14,7 @@ from common.files import refuse_newer_format
 from common.formats.cached import Arrays, in_users_cache, load_arrays, save_arrays
 from common.formats.folders import expand_paths, is_folder, require_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
+from common.inference import skip_or_refuse
 from common.logs import log
 from common.preparing.jobs import Job, stamp_of
 from common.progress import progress_bar
@@ -46,9 +47,7 @@ def _faces_in(photos: Photos, embed: Embedder, every_face: bool = False) -> Iter
             crops += (new := photos.crops(index, every_face))
             facts += photos.facts(index)[: len(new)]
         except UnreadableSample as error:
-            hint = "To go on without it, pass --skip-unreadable."
-            require(embed.inference.skip_unreadable, f"{error} {hint}")
-            log.warning(f"{error} It is skipped.")
+            skip_or_refuse(error, embed.inference.skip_unreadable)
         if crops and (len(crops) >= embed.inference.batch_size or index == len(photos) - 1):
             yield from map(Face, facts, embed.directions(crops))
             facts, crops = [], []

@@ -62,7 +62,7 @@ def evaluate(options: Options) -> None:
     require_at_least(options, 0, "report_limit")
     with process_group(options.device) as device:
         trained = load_trained(options.checkpoint, options.cfg)
-        inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
+        inference = Inference.of(options, device)
         reader = build_reader(trained, inference, options.alphabet, options.image_root, options)
         cfg = trained.cfg
         spelling = Spelling(cfg.normalization, cfg.delete_characters)

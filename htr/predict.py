@@ -57,7 +57,7 @@ from common.errors import UnreadableSample, name_some
 from common.files import write_text
 from common.formats.folders import expand_paths, is_folder, walk_files
 from common.formats.images import StoredImage
-from common.inference import Inference
+from common.inference import Inference, skip_or_refuse
 from common.predicting import Predictor, Row, predictor_options
 
 from .formats import alto, page_xml
@@ -108,9 +108,7 @@ class Transcriber:
             try:
                 records += self._fill_xml(job) if job.is_xml else []
             except UnreadableSample as error:
-                hint = "To go on without it, pass --skip-unreadable."
-                require(self.reader.inference.skip_unreadable, f"{error} {hint}")
-                log.warning(f"{error} It is skipped.")
+                skip_or_refuse(error, self.reader.inference.skip_unreadable)
         require(records or self.only_empty, "Nothing could be read. Check the log.")
         return records
 
@@ -226,8 +224,7 @@ class Transcriber:
 
 class TextPredictor(Predictor):
     def __init__(self, options: Options) -> None:
-        device = pick_device(options.device)
-        inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
+        inference = Inference.of(options, pick_device(options.device))
         trained = load_trained(options.checkpoint, options.cfg)
         trained.model.requires_grad_(False)
         reader = build_reader(trained, inference, options.alphabet, options.image_root, options)

@@ -95,7 +95,7 @@ import numpy as np
 
 from common.config import plain_values
 from common.distributed import is_main, object_from_main, process_group
-from common.errors import UserError, name_some
+from common.errors import HOW_TO_SKIP, UserError, name_some
 from common.files import write_text
 from common.formats.folders import exists, is_folder, read_bytes
 from common.formats.images import IMAGE_SUFFIXES, read_image, write_image
@@ -228,7 +228,7 @@ def _update(
         log.info(f"{count:,} samples are in {out}.")
     if (bad := [*unreadable, *problems.values()]) and not options.skip_unreadable:
         more = f" {listing} names {len(bad) - 1:,} more." * (len(bad) > 1)
-        raise UserError(f"{bad[0]} To go on without it, pass --skip-unreadable.{more}")
+        raise UserError(f"{bad[0]} {HOW_TO_SKIP}{more}")
     if not (count or blocked):
         raise UserError(f"Nothing gave a sample. {' '.join(skipped[:3])} {listing} names all.")
     if skipped:

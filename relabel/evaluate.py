@@ -68,7 +68,7 @@ def evaluate(options: Options) -> None:
             warn_if_trained_on(path, classifier.cfg.data)
         first = next(iter(sets))
         acceptable = read_real_labels(options.real, sets[first].paths) if options.real else None
-        inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
+        inference = Inference.of(options, device)
         network = classifier.on(device)
         predictions = {
             name: classify(network, images, inference, options.subset)

@@ -70,8 +70,7 @@ class ClassPredictor(Predictor):
     def __init__(self, options: Options) -> None:
         require_at_least(options, 1, "top")
         self.classifier, self.top = load_trained(options.checkpoint, options.cfg), options.top
-        loading = (options.batch_size, options.workers, options.skip_unreadable)
-        self.inference = Inference(pick_device(options.device), *loading)
+        self.inference = Inference.of(options, pick_device(options.device))
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
         return likeliest_classes(self.classifier, list(files), self.top, self.inference)

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import importlib
+import inspect
 import itertools
 import os
 import shutil
@@ -296,12 +297,16 @@ def test_a_folder_without_records_continues_and_loses_nothing(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
-@pytest.mark.parametrize("task", ["face", "relabel", "htr", "video_ssl"])  # these need no detector
+@every_task
 def test_a_folder_that_a_release_prepared_does_too(
     release, task, prepare, flags, data, tmp_path, caplog
 ):
     unpack(release, tmp_path, task, "common")
     arguments = ["--data", data, "--out", tmp_path / "out", *flags[task]]
+    if task == "deepfake":
+        with (tmp_path / "deepfake/tracking.py").open("a") as file:
+            file.write(f"import cv2\n{inspect.getsource(find_squares)}")
+            file.write("face_finder = lambda *_: find_squares\n")
     run(f"{task}/prepare.py", *arguments, cwd=tmp_path)
     assert_an_older_folder_continues(task, prepare, data, tmp_path / "out", caplog)
 

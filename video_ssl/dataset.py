@@ -103,7 +103,7 @@ def open_data(
 ) -> tuple[Catalogue, dict[str, Catalogue]]:
     """The training videos and the validation sets. `rgb_option` is the flag that needs no flow."""
     assert cfg.data is not None
-    selection = Selection(cfg.fold, cfg.split_files, cfg.video_root, cfg.skip_unreadable)
+    selection = selection_of(cfg, cfg.skip_unreadable)
     videos = selection.open(cfg.data, cfg.split, TRAINING)
     unseen = {
         name: selection.open(path, cfg.val_split, VALIDATION)
@@ -122,6 +122,10 @@ def open_data(
     for one in unseen.values():
         log.info(f"Validating on {one.describe()}.")
     return videos, unseen
+
+
+def selection_of(cfg: VideoConfig, skip_missing: bool) -> Selection:
+    return Selection(cfg.fold, cfg.split_files, cfg.video_root, skip_missing, cfg.find_lists)
 
 
 def augmentation_of(cfg: VideoConfig) -> Augmentation:

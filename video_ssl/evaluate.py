@@ -191,7 +191,7 @@ def evaluate(options: Options) -> None:
         selection = Selection(
             fold, options.split_files, options.video_root, options.skip_unreadable
         )
-        inference = Inference(device, options.batch_size, options.workers, options.skip_unreadable)
+        inference = Inference.of(options, device)
 
         def evaluator_of(one: Trained, its_runs: Sequence[VideoConfig]) -> Evaluator:
             use_channels_last(one.model.to(device))

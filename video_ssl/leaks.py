@@ -8,6 +8,7 @@ from common.errors import UserError, name_some
 from common.formats.folders import exists
 from common.logs import log, quietly
 
+from .dataset import selection_of
 from .formats.catalogue import Catalogue
 from .formats.selection import TRAINING, Selection
 from .options import VideoConfig
@@ -48,7 +49,6 @@ def _training_videos(run: VideoConfig) -> Catalogue | None:
     """None if its data is no longer where it was."""
     if run.data and exists(run.data):
         with quietly(), contextlib.suppress(UserError):
-            selection = Selection(run.fold, run.split_files, run.video_root, skip_missing=True)
-            videos = selection.open(run.data, run.split, TRAINING)
+            videos = selection_of(run, skip_missing=True).open(run.data, run.split, TRAINING)
             return videos.hold_out(run.val_fraction)[0] if run.val_fraction else videos
     return None

@@ -23,6 +23,7 @@ class VideoConfig(RecipeConfig):
     FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
         *("split_files", "video_root", "skip_unreadable", "cache_megabytes")
     }
+    FORMERLY: ClassVar = {"find_lists": False}
 
     split: Split | None = None
     """The part of --data to train on. By default train, if it has parts."""
@@ -32,6 +33,8 @@ class VideoConfig(RecipeConfig):
     """Which of UCF101's or HMDB51's three splits."""
     split_files: Path | None = None
     """The folder of the data set's split files, if they are not in the data's."""
+    find_lists: bool = True
+    """Use UCF101's split files if they lie beside the folder of its videos."""
     video_root: Path | None = None
     """The folder of a list's videos. By default the list's own, or the one above."""
     skip_unreadable: bool = False

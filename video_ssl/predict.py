@@ -87,8 +87,7 @@ class VideoPredictor(Predictor):
         self._modality = choose_modality(self.trained, options.modality, options.checkpoint)
         second = options.flow_checkpoint
         self._flow = load_flow_classifier(second, self.trained) if second else None
-        loading = (options.batch_size, options.workers, options.skip_unreadable)
-        self._inference = Inference(pick_device(options.device), *loading)
+        self._inference = Inference.of(options, pick_device(options.device))
         for each in filter(None, (self.trained, self._flow)):
             use_channels_last(each.model.to(self._inference.device))
         self._gallery = self._extract(self.trained, self._modality, gallery) if gallery else None

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..distributed import barrier, is_main
 from ..errors import require
-from ..files import write_json
+from ..files import refuse_newer_format, write_json
 from .folders import walk_files
 from .images import IMAGE_SUFFIXES
 from .text import read_text
@@ -37,6 +37,8 @@ def claim_folder(
                 before = json.loads(read_text(record))
             except ValueError:
                 before = f"a damaged {record_name}"
+            if isinstance(before, dict) and isinstance(before.get("format_version"), int):
+                refuse_newer_format(record, before["format_version"], FORMAT_VERSION)
             require(
                 before == wanted,
                 f"{out} was prepared with {before}, not {wanted}. Choose another --out.",

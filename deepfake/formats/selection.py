@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from common.errors import name_some, require
 from common.formats.folders import exists, find_beside, is_file, is_folder, walk_files
@@ -28,6 +29,12 @@ class Selection:
     methods: tuple[str, ...] = ()
     image_root: Path | None = None
     real_only: bool = False
+
+    @classmethod
+    def of(cls, options: Any, usual_split: str) -> Self:
+        """From the options of training or evaluation, which have the same names."""
+        names = ("split", "split_files", "compression", "methods", "image_root")
+        return cls(usual_split=usual_split, **{name: getattr(options, name) for name in names})
 
     def open_videos(self, path: Path) -> Catalogue:
         return self.choose(self.scan_videos(path))

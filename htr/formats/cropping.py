@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from common.distributed import gather_objects, share_of
-from common.errors import UnreadableSample, name_some, require
+from common.errors import HOW_TO_SKIP, UnreadableSample, name_some, require
 from common.files import UniqueNames
 from common.formats.folders import is_folder, walk_files
 from common.formats.images import Mode
@@ -82,7 +82,7 @@ def match_images(
             other = f"{xml_files[index]} is not a PAGE, ALTO or IAM file."
             mine.append(find_scan(document, image_root).resolve() if document else other)
         except UnreadableSample as error:
-            require(skip_unreadable, f"{error} To go on without it, pass --skip-unreadable.")
+            require(skip_unreadable, f"{error} {HOW_TO_SKIP}")
             mine.append(UnreadableSample(str(error)))
 
     sources: dict[Path, Source] = {}

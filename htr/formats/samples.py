@@ -11,6 +11,7 @@ from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import PATH_COLUMN
 from common.formats.splits import split_folders
 from common.formats.text import is_comment, read_columns, read_lines
+from common.inference import skip_or_refuse
 from common.logs import log, warn_once
 from common.seeds import held_out
 
@@ -39,8 +40,7 @@ def open_samples(
             transcript = _find_transcript(image)
             samples.append(Sample(image, spell(read_transcript(transcript, keep_line_breaks))))
         except UserError as error:
-            require(skip_unreadable, f"{error} To go on without it, pass --skip-unreadable.")
-            log.warning(f"{error} It is skipped.")
+            skip_or_refuse(error, skip_unreadable)
     require(samples, f"No image of {path} has a usable transcript. The log says why.")
     return samples
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from common.distributed import gather_objects, is_main, object_from_main
-from common.errors import UserError, name_some, require
+from common.errors import HOW_TO_SKIP, UserError, name_some, require
 from common.files import atomic_write, write_json
 from common.formats.folders import exists
 from common.formats.ledger import Ledger, Record
@@ -86,7 +86,7 @@ def write_packed_maps(
             preparing, todo, _Loader(load), make, len(files.classes), device, batch_size, workers
         )
         if problems and not skip_unreadable:
-            hint = " To go on without it, pass --skip-unreadable." * ("published" not in settings)
+            hint = f" {HOW_TO_SKIP}" * ("published" not in settings)
             more = f" {len(problems) - 1:,} more cannot be read." * (len(problems) > 1)
             raise UserError(f"{problems[0]}{hint}{more} The other maps are done, and are kept.")
         for why in problems:

@@ -1,5 +1,6 @@
-"""Programs that were written against a release keep working."""
+"""Programs that were written against a release keep working, and what it stored opens."""
 
+import importlib
 import io
 import json
 import subprocess
@@ -7,8 +8,9 @@ import tarfile
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.processes import ROOT, TASKS, assert_same_bits, checkpoint, run, summary
+from tests.processes import ROOT, TASKS, assert_same_bits, checkpoint, history, run, summary
 
 from .surface import broken_calls, flags_of, parameters_of, resolve
 
@@ -90,3 +92,39 @@ def test_a_copy_of_a_released_task_trains_and_resumes_on_todays_common(release, 
     assert_same_bits(resumed, straight, "model", "optimizer")
     last = "resumed/checkpoints/last.pt"
     run("mine/export.py", "--checkpoint", last, "--out", "net.safetensors", cwd=tmp_path)
+
+
+@pytest.mark.slow
+@every_release
+@pytest.mark.parametrize("recipe", ["demo", "small"])
+@pytest.mark.parametrize("task", TASKS)
+def test_a_released_run_continues_under_its_command_and_its_export_loads(
+    release, task, recipe, tmp_path
+):
+    unpack(release, old := tmp_path / "release", task, "common")
+    out, export = tmp_path / "run", tmp_path / "net.safetensors"
+    data = ROOT / "tests/formats/v1" / task / "data"
+    flags = [f"{task}/train.py", "--cfg", f"{task}/configs/{recipe}.py", "--out", out]
+    flags += [
+        "--steps",
+        4,
+        "--batch-size",
+        4,
+        "--log-every",
+        1,
+        *["--data", data] * (recipe != "demo"),
+    ]
+    run(*flags, "--max-steps", 2, cwd=old)
+    before, rows = checkpoint(out), history(out, "train")
+    last = out / "checkpoints/last.pt"
+    run(f"{task}/export.py", "--checkpoint", last, "--out", export, cwd=old)
+    load = importlib.import_module(f"{task}.model").load_model
+    torch.testing.assert_close(load(export).state_dict(), load(last).state_dict(), rtol=0, atol=0)
+
+    run(*flags)
+    assert summary(out)["status"] == "finished"
+    assert history(out, "train")[:2] == rows and len(history(out, "train")) == 4
+    after = checkpoint(out)["config"]
+    changed = {name for name, value in before["config"].items() if after[name] != value}
+    assert changed <= {"max_steps", "data", "val_data"}  # the demo's data lies in a cache
+    assert "loss" in run("tools/compare.py", out)

@@ -9,6 +9,7 @@ from torchvision.models import video as zoo
 
 from common.config import load_config
 from common.errors import UserError
+from common.files import write_json
 from tests.processes import checkpoint
 from video_ssl.dataset import EvaluationClips
 from video_ssl.features import views_of
@@ -120,6 +121,23 @@ def test_evaluation_takes_the_checkpoints_fold_and_warns_of_another(ucf, tmp_pat
     shutil.rmtree(ucf)
     evaluate_here(last, tmp_path, "--data", prepared, "--fold", 3)
     assert "--fold 3 scores videos that it was trained on" in caplog.text
+
+
+def test_a_run_from_before_the_lists_were_found_keeps_all_its_videos(ucf, tmp_path, caplog):
+    out = tmp_path / "run"
+    flags = ["--data", ucf, "--mode", "rgb", "--steps", 2, "--out", out]
+    train_here(*flags, "--no-find-lists", "--max-steps", 1)
+    stored = checkpoint(out)
+    del stored["config"]["find_lists"]
+    torch.save(stored, last := out / "checkpoints/last.pt")
+    write_json(out / "config.json", {"config": stored["config"]})
+    evaluate_here(last, tmp_path, "--data", ucf)
+    assert "trained on 2 of the 2 videos" in caplog.text
+    train_here(*flags)
+    assert checkpoint(out)["step"] == 2 and caplog.text.count("Training on 6 videos") == 2
+    assert "keeps the --find-lists False" in caplog.text
+    train_here(*flags, "--out", tmp_path / "new")
+    assert "Training on 4 videos" in caplog.text
 
 
 def test_ucf101_without_its_lists_is_not_passed_off_as_the_standard(ucf, tmp_path, caplog):

@@ -1,7 +1,9 @@
 """From a path to the videos that it means: a folder or a list, and one of its parts."""
 
+import functools
 import os
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +56,11 @@ class Selection:
     split_files: Path | None = None
     video_root: Path | None = None
     skip_missing: bool = False
+    find_lists: bool = True
+
+    @functools.cached_property
+    def _find_videos(self) -> Callable[[Path], tuple[Path, list[str]]]:
+        return functools.cache(find_videos)  # a walk through Kinetics takes minutes
 
     def open(self, data: Path, split: str | None, usual: tuple[str, ...]) -> Catalogue:
         """The part `split` of a folder or list; by default the first of `usual` that it has."""
@@ -63,16 +70,16 @@ class Selection:
                 f"{data} is one video. Give a folder of videos, or a list of them.",
             )
             rows = read_split_file(data)
-            root, names = find_videos(self.video_root or _videos_near(data))
+            root, names = self._find_videos(self.video_root or _videos_near(data))
             several = len({row.split for row in rows}) > 1
             rows = _part(rows, split, usual, data) if several else rows
             if not (several or split) and rows[0].split not in ("", *usual):
                 use = "trained on" if usual == TRAINING else "scored"
                 log.warning(f"{data} lists the {rows[0].split} split, and that is {use}.")
         else:
-            root, names = find_videos(data)
+            root, names = self._find_videos(data)
             if not (rows := self._official_rows(data, names)):
-                if is_ucf101(names):
+                if is_ucf101(names) and self.find_lists:
                     warn_once(
                         f"{data} holds UCF101's videos without its lists, so no figure on it is "
                         "the standard one. Put ucfTrainTestlist beside it, or pass --split-files."
@@ -95,14 +102,14 @@ class Selection:
     def has_training_part(self, data: Path) -> bool:
         if is_file(data):
             return False
-        names = find_videos(data)[1]
+        names = self._find_videos(data)[1]
         rows = self._official_rows(data, names) or _rows_of_folders(names)
         return any(row.split == "train" for row in rows)
 
     def has_split_files(self, data: Path) -> bool:
         if is_file(data):
             return bool(read_split_file(data)[0].split)
-        return bool(self.official_files(data, find_videos(data)[1], self.fold))
+        return bool(self.official_files(data, self._find_videos(data)[1], self.fold))
 
     def _official_rows(self, data: Path, names: list[str]) -> list[Listed]:
         files = self.official_files(data, names, self.fold)
@@ -114,7 +121,8 @@ class Selection:
         folder = self.split_files or prepared or data
         require_folder(folder)
         files = find_split_files(folder, fold)
-        if not (files or self.split_files) and (beside := lists_beside(data, names)):
+        looks_beside = self.find_lists and not (files or self.split_files)
+        if looks_beside and (beside := lists_beside(data, names)):
             files = find_split_files(beside, fold)
         require(
             files or not self.split_files,
