@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from common.options import CommonConfig
 from tests.processes import ROOT, TASKS, assert_same_bits, checkpoint, history, run, summary
 
 from .surface import broken_calls, flags_of, parameters_of, resolve
@@ -114,6 +115,7 @@ def test_a_released_run_continues_under_its_command_and_its_export_loads(
         1,
         *["--data", data] * (recipe != "demo"),
     ]
+    flags += ["--skip-too-long"] * (task == "htr")  # small.py reads these pages as lines
     run(*flags, "--max-steps", 2, cwd=old)
     before, rows = checkpoint(out), history(out, "train")
     last = out / "checkpoints/last.pt"
@@ -126,5 +128,5 @@ def test_a_released_run_continues_under_its_command_and_its_export_loads(
     assert history(out, "train")[:2] == rows and len(history(out, "train")) == 4
     after = checkpoint(out)["config"]
     changed = {name for name, value in before["config"].items() if after[name] != value}
-    assert changed <= {"max_steps", "data", "val_data"}  # the demo's data lies in a cache
+    assert changed <= CommonConfig.FREE_ON_RESUME  # paths, and how often it logs and saves
     assert "loss" in run("tools/compare.py", out)
