@@ -29,7 +29,7 @@ class Options(InferenceOptions):
     data: tuple[Path, ...]
     """One or more sets: prepare.py's folders, DeepfakeBench's, folders of crops, or lists."""
     split: str | None = None
-    """train, val, test (the default, if a set has parts) or all; or one for each set: val,test."""
+    """train, val, test (the default, if a set has splits) or all; or one for each set: val,test."""
     split_files: Path | None = None
     """The folder of FaceForensics++'s train.json, val.json and test.json, if not in the data."""
     compression: Compression | None = None

@@ -49,9 +49,9 @@ class Config(RecipeConfig):
     """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
 
     split: str | None = None
-    """The part of --data to use: train (the default, if it has parts), val, test or all."""
+    """The split of --data to use: train (the default, if it has splits), val, test or all."""
     val_split: str | None = None
-    """The part of --val-data to use, or one for each set, as in val,test. By default val."""
+    """The split of --val-data to use, or one for each set, as in val,test. By default val."""
     split_files: Path | None = None
     """The folder of FaceForensics++'s train.json, val.json and test.json, if not in the data."""
     compression: Compression | None = None
@@ -129,11 +129,11 @@ class Config(RecipeConfig):
     agda_taps: int = 11
     """The side of the blur's window, which is odd."""
     agda_sigma: float = 7.0
-    """The blur's deviation, or in the pointwise mode its greatest variance."""
+    """The blur's standard deviation, or in the pointwise mode its greatest variance."""
     agda_dilation: int = 2
     """The step between the pointwise window's taps."""
     agda_noise: float = 0.1
-    """The deviation of the noise that the soft mode adds."""
+    """The standard deviation of the noise that the soft mode adds."""
     alpha: float = 0.05
     """The rate α at which the centres move, in the first epoch."""
     alpha_decay: float = 0.9
@@ -152,9 +152,9 @@ class Config(RecipeConfig):
     schedule: Literal["step", "cosine"] = "step"
     """How the learning rate falls."""
     halve_every: int = 5
-    """The step schedule halves the rate after each so many epochs."""
+    """The step schedule halves the learning rate after every so many epochs."""
     warmup_epochs: float = 0.0
-    """The rate first rises from zero for this long."""
+    """The learning rate first rises from zero for this long."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

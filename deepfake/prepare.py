@@ -36,7 +36,7 @@ class Options:
     pack: bool = False
     """Write a few large tars in place of many files. Every script reads them as the folder."""
     split: str = "all"
-    """The part to prepare: train, val, test or all."""
+    """The split to prepare: train, val, test or all."""
     split_files: Path | None = None
     """The folder of FaceForensics++'s train.json, val.json and test.json, if not in the data."""
     compression: Compression | None = None

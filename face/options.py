@@ -47,7 +47,7 @@ class Config(RecipeConfig):
     lighting: float = 0.0
     """Augmentation: change contrast and brightness by up to this share."""
     degrade: float | None = None
-    """The chance of each of AdaFace's three augmentations. By default 0.2 for adaface, else 0."""
+    """The probability of each of AdaFace's three augmentations; by default 0.2 for adaface."""
 
     backbone: str = "ir_101"
     """ir_N, ir_se_N, resnet_N, iresnet_N, adaface_ir_N, mobilefacenet, tiny or timm/NAME.
@@ -55,7 +55,7 @@ class Config(RecipeConfig):
     pretrained: bool = False
     """Start a timm backbone from its published weights."""
     drop_path: float = 0.0
-    """Stochastic depth in a timm backbone: the chance that its last block is skipped."""
+    """Stochastic depth in a timm backbone: the probability that its last block is skipped."""
     freeze: tuple[str, ...] = ()
     """What stays as it is: layers by name, such as stem or body.0; norms; or the whole backbone."""
     embedding_size: int = 512
@@ -93,9 +93,9 @@ class Config(RecipeConfig):
     schedule: Literal["step", "cosine", "linear"] = "step"
     """How the learning rate falls."""
     milestones: tuple[float, ...] = (10, 18, 22)
-    """The step schedule divides the rate by 10 after each of these numbers of epochs."""
+    """The step schedule divides the learning rate by 10 after each of these numbers of epochs."""
     warmup_epochs: float = 0.0
-    """The rate first rises from zero for this long."""
+    """The learning rate first rises from zero for this long."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -70,7 +70,7 @@ class Config(RecipeConfig):
     shear: float = 0.0
     """Augmentation: slant the writing by up to this share of the image's height."""
     blur: float = 0.0
-    """Augmentation: blur half of the images, with a deviation of up to this many pixels."""
+    """Augmentation: blur half of the images, with a Gaussian σ of up to this many pixels."""
     erase: float = 0.0
     """Augmentation: white out small boxes, over up to this share of the image."""
 
@@ -102,7 +102,7 @@ class Config(RecipeConfig):
     decay_steps: int = 180_000
     """The exponential schedule falls tenfold in this many steps."""
     warmup_steps: int = 0
-    """The rate first rises from zero for this long."""
+    """The learning rate first rises from zero for this long."""
     average_decay: float = 0.9999
     """The most that the averaged weights keep of themselves in a step, unless --ema is set."""
 

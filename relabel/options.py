@@ -36,9 +36,9 @@ class Config(RecipeConfig):
     own_label: float = 0.0
     """The share of ReLabel's target that goes to the image's own label."""
     folds: int = 3
-    """The number of parts that --fold counts."""
+    """The number of folds that --fold counts."""
     fold: int | None = None
-    """Validate on this part of the data, from 1, and train on the rest: to find wrong labels."""
+    """Validate on this fold of the data, from 1, and train on the rest: to find wrong labels."""
     label_file: Path | None = None
     """`image label` rows for --val-data, or without that for --data. By default its labels.txt."""
     image_root: Path | None = None
@@ -51,7 +51,7 @@ class Config(RecipeConfig):
     pretrained: bool = False
     """Start from the model's published weights, with a new last layer."""
     drop_path: float = 0.0
-    """Stochastic depth: the chance that the last residual block is skipped. It needs timm/NAME."""
+    """Stochastic depth: the probability of skipping the last residual block. It needs timm/NAME."""
     bn_momentum: float | None = None
     """BN's momentum, in PyTorch's sense. By default the model's own: 0.1 in a ResNet."""
     bn_eps: float | None = None
@@ -74,7 +74,7 @@ class Config(RecipeConfig):
     color_jitter: float = 0.4
     """Change brightness, contrast and saturation by up to this share."""
     lighting: float = 0.1
-    """The deviation of the lighting noise."""
+    """The standard deviation of the lighting noise."""
     rand_augment: int = 0
     """RandAugment's magnitude, from 1 to 10. With ReLabel it never turns, shears or shifts."""
     rand_augment_ops: int = 2
@@ -101,11 +101,11 @@ class Config(RecipeConfig):
     schedule: Literal["cosine", "linear", "step"] = "cosine"
     """How the learning rate falls."""
     step_epochs: int = 30
-    """The step schedule divides the rate by 10 after each so many epochs."""
+    """The step schedule divides the learning rate by 10 after every so many epochs."""
     warmup_epochs: float = 5.0
-    """The rate first rises for this long, but for no more than half of the run."""
+    """The learning rate first rises for this long, but for no more than half of the run."""
     warmup_lr: float = 0.0
-    """The rate that the warm-up starts from."""
+    """The learning rate that the warm-up starts from."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

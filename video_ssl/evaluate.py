@@ -28,9 +28,9 @@ class Options(InferenceOptions):
     data: tuple[Path, ...]
     """One or more sets of videos: folders or lists."""
     split: Split | None = None
-    """The part of each set to score. By default test, or else val, if it has parts."""
+    """The split of each set to score. By default test, or else val, if it has splits."""
     gallery: Path | None = None
-    """The videos to search, and to fit the probe on. By default each set's train part."""
+    """The videos to search, and to fit the probe on. By default each set's train split."""
     flow_checkpoint: Path | None = None
     """A fine-tuned flow classifier, to average with the RGB classifier in --checkpoint."""
     fold: int | None = None

@@ -26,9 +26,9 @@ class VideoConfig(RecipeConfig):
     FORMERLY: ClassVar = {"find_lists": False}
 
     split: Split | None = None
-    """The part of --data to train on. By default train, if it has parts."""
+    """The split of --data to train on. By default train, if it has splits."""
     val_split: Split | None = None
-    """The part of --val-data to validate on. By default val, or else test, if it has parts."""
+    """The split of --val-data to validate on. By default val, or else test, if it has splits."""
     fold: int = 1
     """Which of UCF101's or HMDB51's three splits."""
     split_files: Path | None = None
@@ -45,22 +45,22 @@ class VideoConfig(RecipeConfig):
     """Clips of each video in validation."""
 
     flip: float = 0.5
-    """The chance that a clip is mirrored."""
+    """The probability that a clip is mirrored."""
     reverse: float = 0.0
-    """The chance that a clip runs backwards."""
+    """The probability that a clip runs backwards."""
     color_jitter: float = 0.8
-    """The chance of a change in brightness, contrast, saturation and hue."""
+    """The probability of a change in brightness, contrast, saturation and hue."""
     grey: float = 0.2
-    """The chance that a clip turns grey."""
+    """The probability that a clip turns grey."""
     blur: float = 0.5
-    """The chance that a clip is blurred."""
+    """The probability that a clip is blurred."""
 
     momentum: float = 0.9
     """SGD's momentum."""
     weight_decay: float = 1e-4
     """The weight decay."""
     warmup_epochs: float = 10
-    """The rate rises for this long, and at most for half the run."""
+    """The learning rate rises for this long, and at most for half the run."""
     sync_bn: bool = True
     """Share BN's statistics between GPUs."""
 
@@ -115,7 +115,7 @@ class Config(VideoConfig):
     pooling_grid: int = 2
     """The maps are pooled to a square of this side."""
     statistics: Literal["imagenet", "kinetics"] = "imagenet"
-    """The mean and deviation that normalise RGB. torchvision's video weights need kinetics."""
+    """RGB's mean and standard deviation. torchvision's video weights need kinetics."""
     shared_head: bool = True
     """One projection head for both modalities."""
     hidden_size: int = 2048
@@ -173,9 +173,9 @@ class Config(VideoConfig):
     """The range of a frame's short side before cropping. Evaluation takes the first."""
 
     warmup_lr: float = 0.3
-    """The rate at the start, if the peak is higher."""
+    """The learning rate at the start, if the peak is higher."""
     final_lr: float = 0.0006
-    """The rate at the end."""
+    """The learning rate at the end."""
     optimizer: Literal["larc", "sgd", "adamw"] = "larc"
     """The paper's is SGD with LARC. The others need their own --lr and --warmup-lr."""
     trust: float = 0.001
@@ -249,7 +249,7 @@ class FinetuneConfig(VideoConfig):
     optimizer: Literal["sgd", "adamw"] = "sgd"
     """For adamw, also lower --lr."""
     backbone_lr_scale: float = 0.1
-    """The backbone's rate, as a share of --lr. With --scratch it learns at the full rate."""
+    """The backbone's learning rate, as a share of --lr. With --scratch it gets all of --lr."""
     dropout: float = 0.5
     """Dropout before the classifier."""
     best_metric: str = "top1"

@@ -35,7 +35,7 @@ class Options:
     pack: bool = False
     """Write a few large tars in place of many files. Every script reads them as the folder."""
     split: Split = "all"
-    """The part to prepare. A later call can add another to the same --out."""
+    """The split to prepare. A later call can add another to the same --out."""
     fold: int = 1
     """Which of UCF101's or HMDB51's three splits --split means."""
     split_files: Path | None = None
