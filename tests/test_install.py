@@ -1,11 +1,12 @@
 """The wheel, its command, and the folders that `new` writes."""
 
+import ast
 import json
 import os
 import re
-import subprocess
 import sys
 import zipfile
+from importlib.util import resolve_name
 
 import numpy as np
 import pytest
@@ -133,14 +134,30 @@ def moved_project(command, task, tmp_path):
     return (tmp_path / "first place").rename(tmp_path / "my work")
 
 
+def imports_of(file, root):
+    """The full names of what a file imports at its top level, relative imports too."""
+    package = ".".join(file.relative_to(root).parent.parts)
+    for node in ast.parse(file.read_text()).body:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+
+
+def has_module(root, name):
+    path = root.joinpath(*name.split("."))
+    return path.is_dir() or path.with_suffix(".py").is_file()
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_a_new_folder_holds_one_task_and_all_that_its_tests_import(task, tmp_path):
     write_project(task, tmp_path)
     assert [path.parent.name for path in tmp_path.glob("*/train.py")] == [task]
-    imports = subprocess.getoutput(rf"grep -rhoP '^from \K[a-z][\w.]*' '{tmp_path}' --include=*.py")
-    ours = [name.replace(".", "/") for name in imports.split()]
-    ours = [name for name in ours if (ROOT / name.split("/")[0]).is_dir()]
-    assert ours and [n for n in ours if not list(tmp_path.glob(f"{n}*"))] == []
+    imported = {name for file in tmp_path.rglob("*.py") for name in imports_of(file, tmp_path)}
+    ours = {name for name in imported if has_module(ROOT, name)}
+    assert {"common.run", "tests.processes"} <= ours
+    assert {name for name in ours if not has_module(tmp_path, name)} == set()
     with pytest.raises(UserError, match="not an empty folder"):
         write_project(task, tmp_path)
 

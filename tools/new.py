@@ -27,7 +27,7 @@ _SHARED = (
     *("tools/doctor.py", "tools/machines.py", "tools/trial_run.py"),
     *("tools/__init__.py", "tools/compare.py", "docs/*.md", "docs/pictures/compare.png"),
     *("tests/__init__.py", "tests/conftest.py", "tests/processes.py", "tests/saved_as.py"),
-    *("tests/forked.py", "tests/mutations.py", "tests/exports.py"),
+    *("tests/forked.py", "tests/mutations.py", "tests/exports.py", "tests/archives.py"),
     *("tests/common/*.py", "tests/reference/*.py"),
     *("benchmarks/__init__.py", "benchmarks/measure.py"),
 )

@@ -129,4 +129,4 @@ def test_a_released_run_continues_under_its_command_and_its_export_loads(
     after = checkpoint(out)["config"]
     changed = {name for name, value in before["config"].items() if after[name] != value}
     assert changed <= CommonConfig.FREE_ON_RESUME  # paths, and how often it logs and saves
-    assert "loss" in run("tools/compare.py", out)
+    assert "loss" in run("tools/compare.py", out, "--plot", tmp_path / "compare.png")
