@@ -60,18 +60,16 @@ def test_aligning_the_greedy_text_gives_the_greedy_places(seed):
 
 def test_both_scripts_take_a_text_and_its_weight(line_model, tmp_path):
     data, text = write_lines(tmp_path / "data", ["xoxo", "éxo<"]), tmp_path / "text.txt"
-    text.write_bytes("\ufeffxoxo\r\n\r\ne\u0301xo<\r\n".encode())
-    guided = ["--language-model", text]
+    text.write_bytes(("\ufeff" + "xoxo\r\n\r\ne\u0301xo<\r\n" * 50).encode())
+    # The tiny network is unsure. At the default weight, rounding would decide a line's end.
+    guided = ["--language-model", text, "--lm-weight", 3]
     assert results(evaluate, line_model, tmp_path, "--data", data, *guided)["cer"] == 0
-    assert [r["text"] for r in results(predict, line_model, tmp_path, data, *guided)] == [
-        "xoxo",
-        "éxo<",
-    ]
+    records = results(predict, line_model, tmp_path, data, *guided)
+    assert [record["text"] for record in records] == ["xoxo", "éxo<"]
     text.write_text("oooo\n" * 50)
-    assert (
-        results(evaluate, line_model, tmp_path, "--data", data, *guided, "--lm-weight", 9)["cer"]
-        > 0.2
-    )
+    assert results(evaluate, line_model, tmp_path, "--data", data, *guided)["cer"] > 0.2
+    records = results(predict, line_model, tmp_path, data, *guided, "--lm-weight", 0)
+    assert "é" in records[1]["text"]
     for content, message in [
         ("שלום", "can write only 0 of"),
         ("", "only 0"),
