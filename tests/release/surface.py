@@ -13,12 +13,12 @@ import io
 import json
 import re
 import runpy
+import subprocess
 import sys
 import warnings
 from pathlib import Path
 from unittest import mock
 
-_SCRIPTS = ("train", "finetune", "evaluate", "predict", "prepare", "export", "compare", "new")
 _PLAIN = (bool, int, float, str, type(None))
 REQUIRED, SOME_DEFAULT = "<required>", "<default>"
 
@@ -65,6 +65,11 @@ def broken_calls(before, now):
 
 def flags_of(script):
     """Each flag in the script's help, and each of its choices as `--flag choice`."""
+    if script == "launch.sh":  # its commands, flags and variables
+        usage = subprocess.run(["bash", script, "--help"], capture_output=True, text=True).stdout
+        words = re.findall(r"launch\.sh ([a-z]+)|(--[\w-]+)|(?m:^([A-Z]+) )", usage)
+        scripts = re.findall(r"\w+", re.search(r"SCRIPT TASK \S+(.*)", usage)[1])
+        return sorted({*map("".join, words), *scripts} - {"or"})
     text = io.StringIO()
     with (
         mock.patch.object(sys, "argv", [script, "--help"]),
@@ -79,6 +84,8 @@ def flags_of(script):
     rows = re.findall(r"(?m)^\W{1,2}(--\w[\w-]*)(?:, (--[\w-]+))?(?: \{(.*?)\})?", text.getvalue())
     for flag, negation, choices in rows:
         flags |= {flag, negation or flag, *(f"{flag} {c}" for c in choices.split(",") if c)}
+    for flag, choices in re.findall(r"\[(--\w+) (\w+\|[\w|]+)\]", text.getvalue()):  # the doctor's
+        flags |= {flag, *(f"{flag} {choice}" for choice in choices.split("|"))}
     return sorted(flags)
 
 
@@ -96,19 +103,28 @@ def _defined(body):
             yield from (n.id for t in targets for n in ast.walk(t) if isinstance(n, ast.Name))
 
 
+def _names(path):
+    """What a file defines, and what it takes from common: a copy of it goes on asking for that."""
+    module = ".".join(path.with_suffix("").parts).removesuffix(".__init__")
+    tree = ast.parse(path.read_bytes())
+    yield from (f"{module}:{name}" for name in _defined(tree.body))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and not node.level and node.module.startswith("common"):
+            yield from (f"{node.module}:{alias.name}" for alias in node.names)
+
+
 def _surface():
     tasks = sorted(script.parent.name for script in Path().glob("*/train.py"))
-    for path in sorted(file for folder in ("common", *tasks) for file in Path(folder).glob("*.py")):
-        if path.stem in ("__init__", "cfg"):
-            continue
-        module = f"{path.parent.name}.{path.stem}"
-        for name in dict.fromkeys(_defined(ast.parse(path.read_bytes()).body)):
-            if not re.search(r"(^|\.)_(?!_\w+__)", name):
-                yield "name", f"{module}:{name}", parameters_of(resolve(f"{module}:{name}"))
-    for path in sorted(file for folder in ("tools", *tasks) for file in Path(folder).glob("*.py")):
-        if path.stem in _SCRIPTS:
+    files = sorted(file for folder in ("common", *tasks) for file in Path(folder).rglob("*.py"))
+    recipes = [file for file in files if file.stem == "cfg" or "configs" in file.parts]
+    for name in dict.fromkeys(n for file in files if file not in recipes for n in _names(file)):
+        if not re.search(r"[.:]_(?!_\w+__)", name):
+            yield "name", name, parameters_of(resolve(name))
+    yield "flags", "launch.sh", flags_of("launch.sh")
+    for path in (*files, *sorted(Path("tools").glob("*.py"))):
+        if 'if __name__ == "__main__"' in path.read_text() and path.parts[0] != "common":
             yield "flags", str(path), flags_of(str(path))
-    for path in sorted(Path().glob("*/configs/*.py")):
+    for path in recipes:
         yield "recipe", str(path), None
 
 

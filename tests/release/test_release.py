@@ -17,7 +17,7 @@ from .surface import broken_calls, flags_of, parameters_of, resolve
 
 RELEASES = sorted(Path(__file__).parent.glob("*.txt"))
 # Defaults that gave wrong results. A call that states the value means what it did.
-CORRECTED = {"video_ssl.evaluate:Options": ["fold"]}
+CORRECTED = {"4a3c4e6": {"video_ssl.evaluate:Options": ["fold"]}}
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 
 
@@ -39,7 +39,7 @@ def test_every_public_name_takes_the_calls_that_it_took(release):
             continue
         if before is not None and (broken := ["all"] if now is None else broken_calls(before, now)):
             faults[name] = broken
-    assert faults == CORRECTED
+    assert faults == CORRECTED.get(release.stem, {})
 
 
 @pytest.mark.parametrize(
