@@ -120,8 +120,9 @@ build_command() {
         meet=(--nnodes "$nodes" --master-addr "${MASTER_ADDR:-$address}"
             --master-port "${MASTER_PORT:-$((15000 + SLURM_JOB_ID % 15000))}")
     fi
+    # -P, or a copy of a task that is called `code` would hide Python's own from torchrun.
     # Not SIGINT: torchrun would answer Ctrl-C with a traceback, so supervise does.
-    command=("${srun[@]}" "$python" -m torch.distributed.run "${meet[@]}"
+    command=("${srun[@]}" "$python" -P -m torch.distributed.run "${meet[@]}"
         --signals-to-handle "SIGTERM,SIGHUP,SIGQUIT" "${processes[@]}" -- "$@")
 }
 

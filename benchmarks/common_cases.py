@@ -16,8 +16,7 @@ from common.runtime.checkpointer import Checkpointer
 from common.runtime.run_folder import RunFolder
 from common.schedules import set_lr
 from face.backbones import build_backbone
-from face.heads import CurricularFace
-from face.model import build_head
+from face.heads import CurricularFace, Head
 from face.optimizer import build_optimizer
 from face.options import Config
 
@@ -55,7 +54,7 @@ def loop_cost(device: torch.device, scratch: Path) -> Case:
     cfg = dataclasses.replace(recipe, out=scratch, device=device.type, **every)  # type: ignore[arg-type]
     run = _OPEN_RUNS.enter_context(Run(cfg))
     model = run.prepare(build_backbone(cfg.backbone, cfg.embedding_size))
-    head = build_head(240, cfg.embedding_size, CurricularFace(cfg.scale)).to(device)
+    head = Head(240, cfg.embedding_size, CurricularFace(cfg.scale)).to(device)
     optimizer = build_optimizer(model, head, momentum=0.9, weight_decay=5e-4)
     run.restore(model=model, head=head, optimizer=optimizer)
     images = torch.randn(cfg.batch_size, 112, 112, 3, device=device).movedim(3, 1)

@@ -3,19 +3,14 @@
 The sample plays a real clip forwards and backwards for 500 frames, at a data set's size.
 """
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
 import itertools
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import cv2
 

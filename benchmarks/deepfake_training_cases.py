@@ -10,13 +10,14 @@ from torch import Tensor
 
 from common.data import Draw, StepLoader
 from common.formats.images import write_image
-from deepfake.model import MultiAttentionNetwork, build_network, build_normalize
+from deepfake.model import MultiAttentionNetwork, build_normalize
+from deepfake.weights import build_network
+from experiments.scripts import ROOT
 
 from .deepfake_plain import PlainNetwork
 from .loaders import assert_same_pixels, decoding_case, loader_case, photo, training_loader
 from .measure import Case
 from .plain_loop import PlainLoop, Start
-from .scripts import ROOT
 from .steps import StepCase
 
 RECIPE = ROOT / "deepfake/configs/ffpp_efficientnet_b4.py"

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import read_labelled_list
 from common.workers import load_in_workers
-from face.heads import ArcFace, CurricularFace, PlainHead
-from face.model import build_head
+from face.heads import ArcFace, CurricularFace, Head
 
+from .face_plain import PlainHead
 from .measure import Case, process_mb
 
 BATCH, CLASSES, EMBEDDING_SIZE = 512, 85_742, 512
@@ -57,7 +57,7 @@ def face_head_peer(device: torch.device, scratch: Path) -> Case:
 
     embeddings = torch.randn(BATCH, EMBEDDING_SIZE, device=device, requires_grad=True)
     labels = torch.randint(CLASSES, (BATCH,), device=device)
-    head = build_head(CLASSES, EMBEDDING_SIZE, ArcFace()).to(device)
+    head = Head(CLASSES, EMBEDDING_SIZE, ArcFace()).to(device)
     peer = ArcFaceLoss(CLASSES, EMBEDDING_SIZE, margin=math.degrees(0.5), scale=64)
     peer.W = nn.Parameter(head.centres.detach().T.contiguous())
 
@@ -77,7 +77,7 @@ def _head_steps(device: torch.device) -> list[Callable[[], tuple[Tensor, ...]]]:
     embeddings = torch.randn(BATCH, EMBEDDING_SIZE, device=device, requires_grad=True)
     labels = torch.randint(CLASSES, (BATCH,), device=device)
     plain = PlainHead(CLASSES, EMBEDDING_SIZE, CurricularFace()).to(device)
-    ours = build_head(CLASSES, EMBEDDING_SIZE, CurricularFace()).to(device)
+    ours = Head(CLASSES, EMBEDDING_SIZE, CurricularFace()).to(device)
     ours.load_state_dict(plain.state_dict())
 
     def step(head: nn.Module) -> Callable[[], tuple[Tensor, ...]]:

@@ -1,19 +1,15 @@
 """The memory that training and saving two million classes takes on CPUs. It needs Linux."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from tyro.conf import Positional
 
@@ -21,10 +17,10 @@ from common.checkpoint import read_torch_file
 from common.config import parse_flags
 from common.errors import require
 from common.script import run_script
+from experiments.scripts import ROOT
 
 from .face_training_cases import write_people
 from .measure import children, private_mb
-from .scripts import ROOT
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,20 +1,16 @@
 """The time and memory of scoring all pairs, and of searching a saved gallery. It needs Linux."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
 import json
 import os
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -22,8 +18,7 @@ from common.config import parse_flags
 from common.errors import require
 from common.formats.images import write_image
 from common.script import run_script
-
-from .scripts import ROOT, run
+from experiments.scripts import ROOT, run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,15 +12,16 @@ from common.data import Draw, StepLoader
 from common.distributed import world_size
 from common.formats.images import write_image
 from common.normalize import Normalize
+from experiments.scripts import ROOT
 from face.backbones import build_backbone
-from face.heads import CurricularFace, PlainHead
+from face.heads import CurricularFace
 from face.options import Config
 
 from .face_cases import CLASSES, EMBEDDING_SIZE
+from .face_plain import PlainHead
 from .loaders import assert_same_pixels, decoding_case, loader_case, photo, training_loader
 from .measure import Case
 from .plain_loop import PlainLoop, Start
-from .scripts import ROOT
 from .steps import StepCase
 
 RECIPE = ROOT / "face/configs/ms1mv2_ir101.py"

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from common.data import Draw
 from common.formats.images import write_image
+from experiments.scripts import ROOT
 from htr.augmentation import draw_corner_moves
 from htr.ctc import ctc_losses
 from htr.dataset import Stack
@@ -24,7 +25,6 @@ from .htr_plain import PlainNet
 from .loaders import assert_same_pixels, loader_case, training_loader
 from .measure import Case
 from .plain_loop import PlainLoop, Start
-from .scripts import ROOT
 from .steps import StepCase
 
 RECIPE = ROOT / "htr/configs/iam_pages.py"

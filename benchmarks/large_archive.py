@@ -1,13 +1,7 @@
 """Opening a tar of ImageNet's shape: `python benchmarks/large_archive.py`. It needs Linux."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
 import multiprocessing
 import os
@@ -16,6 +10,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch

@@ -3,18 +3,13 @@
 It needs no GPU. The real train.py and the plain loop both run on the tests' pretend one.
 """
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
 import importlib
 import logging
 import tempfile
+from pathlib import Path
 
 from common.logs import log
 from tests.pretend_gpu.audit import Audit, audit, count_step

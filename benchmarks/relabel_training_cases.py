@@ -12,6 +12,7 @@ from common.data import Draw
 from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.lists import LabelledFiles, scan_class_folders
 from common.normalize import Normalize
+from experiments.scripts import ROOT
 from relabel.dataset import Batch
 from relabel.formats.packing import write_packed_maps
 from relabel.options import Config
@@ -21,7 +22,6 @@ from .measure import Case
 from .plain_loop import PlainLoop, Start
 from .relabel_cases import BATCH, CLASSES, random_maps
 from .relabel_plain import pool_densely, training_crop
-from .scripts import ROOT
 from .steps import StepCase
 
 RECIPE = ROOT / "relabel/configs/imagenet_resnet50.py"

@@ -1,13 +1,7 @@
 """Run the benchmarks: `python benchmarks/run.py [NAME...] --json OUT`. It needs Linux."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
 import contextlib
 import importlib
@@ -18,17 +12,19 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from tyro.conf import Positional
 
+from common.cluster import DeviceName
 from common.config import parse_flags
 from common.distributed import pick_device
 from common.errors import require, suggest
 from common.files import write_json
 from common.logs import log
-from common.options import CompileMode, DeviceName, PrecisionName
+from common.options import CompileMode, PrecisionName
 from common.runtime.allocator import keeping_freed_memory
 from common.script import run_script
 

@@ -1,13 +1,7 @@
 """Does a long run leak memory, and how do the scripts grow with the data? It needs Linux."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
 import importlib
 import math
@@ -15,9 +9,11 @@ import os
 import shutil
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from tyro.conf import Positional
@@ -26,10 +22,10 @@ from common.config import parse_flags
 from common.errors import require
 from common.runtime.history import read_history
 from common.script import run_script
+from experiments.scripts import ROOT
 
 from .growth import SIZES, measure_growth
 from .measure import private_mb
-from .scripts import ROOT
 
 NAMED_AT_DEPTH = {"face": 0, "relabel": 1, "htr": 0, "deepfake": 1, "video_ssl": 3}
 """Where a demo's paths name a person, an image or a video: what more data has more of."""

@@ -1,23 +1,18 @@
 """How long a new user waits: for --help, and from launch.sh to the demo's first step."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
 import os
 import subprocess
+import sys
 import tempfile
 import time
+from pathlib import Path
 
 from common.errors import require
 from common.script import run_script
-
-from .scripts import ROOT, run
+from experiments.scripts import ROOT, run
 
 
 def help_seconds(task: str) -> float:

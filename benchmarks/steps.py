@@ -113,6 +113,6 @@ def _serve(task: str, flags: list[str], start_file: Path, orders: Connection) ->
             sys.exit()
 
     log.setLevel(logging.ERROR)
-    common.run.Run = PacedRun  # type: ignore[misc]
     sys.argv[1:] = flags
-    runpy.run_module(f"{task}.train", run_name="__main__")
+    with PacedRun.standing_in():
+        runpy.run_module(f"{task}.train", run_name="__main__")

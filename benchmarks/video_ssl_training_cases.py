@@ -8,17 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.data import Draw
+from experiments.scripts import ROOT
 from video_ssl.augmentation import Augmentation
 from video_ssl.features import clip_shape
-from video_ssl.model import build_network
 from video_ssl.options import Config
 from video_ssl.prepare import Preparation
+from video_ssl.weights import build_network
 
 from . import video_ssl_plain as plain
 from .loaders import assert_same_pixels, film, loader_case, training_loader
 from .measure import Case
 from .plain_loop import PlainLoop, Start
-from .scripts import ROOT
 from .steps import StepCase
 
 RECIPE = ROOT / "video_ssl/configs/ucf101.py"

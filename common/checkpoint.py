@@ -1,26 +1,21 @@
-"""Files of weights: checkpoints, which `weights_only=True` opens, other people's, and timm's."""
+"""Saving and reading checkpoints. They open with `weights_only=True`, and so run no code."""
 
 import contextlib
 import io
 import json
 import pickle
-import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .config import AnyConfig, config_from_checkpoint, config_from_recipe
 from .errors import UserError, name_some, require
 from .files import atomic_write, copy_file, kind_of, refuse_newer_format, utf8_path
-from .formats.folders import exists, read_bytes
-from .logs import log
 
 FORMAT_VERSION = 1
 
@@ -66,8 +61,10 @@ def read_torch_file(path: Path) -> Any:
         path = _download_from_hub(path)
     hint = "A run's checkpoints are in its checkpoints/ folder, as last.pt and best.pt."
     require(not path.is_dir(), f"{path} is a folder, not a checkpoint. {hint}")
-    require(exists(path), f"No file {path}. {hint}")
-    if not path.exists():  # in an archive
+    if not path.exists():  # unless it lies in an archive
+        from .formats.folders import exists, read_bytes
+
+        require(exists(path), f"No file {path}. {hint}")
         return _load_torch(io.BytesIO(read_bytes(path)), path)
     if path.suffix.lower() == ".safetensors":
         return _read_safetensors(path)
@@ -170,33 +167,6 @@ def load_checkpoint(path: Path, task: str) -> dict[str, Any]:
     return check_checkpoint(read_torch_file(path), task, path)
 
 
-@dataclass(frozen=True)
-class WeightsFile:
-    """One of our checkpoints, already checked, or somebody else's file."""
-
-    path: Path
-    contents: Any
-    is_ours: bool
-
-    def state(self, *foreign_keys: str) -> dict[str, Tensor]:
-        """The network's weights. `foreign_keys` are those of `bare_state`."""
-        if self.is_ours:
-            return validated_weights(self.contents)
-        return bare_state(self.contents, self.path, *foreign_keys)
-
-    def options(self, config: type[AnyConfig], recipe: Path | str | None) -> AnyConfig | None:
-        """Ours hold their own. Other files need a recipe to describe them."""
-        if self.is_ours:
-            if recipe:
-                log.warning(f"--cfg has no effect: {self.path} holds its own options.")
-            return config_from_checkpoint(config, self.contents, self.path)
-        return config_from_recipe(config, recipe) if recipe else None
-
-    def get(self, name: str, default: Any = None) -> Any:
-        """What our training stored beside the weights."""
-        return self.contents.get(name, default) if self.is_ours else default
-
-
 def validated_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
     """The network's weights as training validated them: their average, if it kept one."""
     model, name = checkpoint["model"], checkpoint.get("run", {}).get("validated", "average")
@@ -208,64 +178,6 @@ def validated_weights(checkpoint: Mapping[str, Any]) -> dict[str, Tensor]:
         ):
             return found
     return model
-
-
-def open_weights(path: Path | str, task: str) -> WeightsFile:
-    stored = read_torch_file(path := Path(path))
-    if ours := is_ours(stored):
-        check_checkpoint(stored, task, path)
-    return WeightsFile(path, stored, ours)
-
-
-def rename_keys(state: Mapping[str, Tensor], rules: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:
-    """Apply each `re.sub` rule, in order, to every key."""
-    for pattern, replacement in rules:
-        state = {re.sub(pattern, replacement, key): value for key, value in state.items()}
-    return dict(state)
-
-
-def bare_state(stored: Any, path: Path, *keys: str) -> dict[str, Tensor]:
-    """The state dict in a foreign file: under the first of `keys` that it has, or the whole file.
-
-    The prefixes that DataParallel and torch.compile add are removed.
-    """
-    if isinstance(stored, Mapping):
-        stored = next((stored[key] for key in keys if key in stored), stored)
-    require(
-        isinstance(stored, Mapping)
-        and stored
-        and all(isinstance(k, str) and isinstance(v, Tensor) for k, v in stored.items()),
-        f"{path} holds no network weights. Give a checkpoint or a saved state dict.",
-    )
-    return {
-        key.removeprefix("module.").removeprefix("_orig_mod.").removeprefix("module."): value
-        for key, value in stored.items()
-    }
-
-
-def load_matching(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
-    """Load the tensors whose names and shapes fit, log the others, and fail if none does."""
-    matching, mismatches = _compare(model, state)
-    require(
-        any(tensor.is_floating_point() for tensor in matching.values()),
-        f"No weight in {path} fits this network. Choose the network that the file was made for.",
-    )
-    require_finite_weights(matching, path, not_finite(model.state_dict()))
-    model.load_state_dict(matching, strict=False)
-    log.info(f"Loaded {len(matching)} of {len(model.state_dict())} tensors from {path}.")
-    for kind, names in mismatches.items():
-        log.warning(f"{kind}: {name_some(names, 20)}.")
-
-
-def load_exactly(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> None:
-    matching, mismatches = _compare(model, state)
-    details = " ".join(f"{kind}: {name_some(names, 3)}." for kind, names in mismatches.items())
-    require(
-        not mismatches,
-        f"{path} does not fit the network. {details} Use the recipe and code that made the file.",
-    )
-    require_finite_weights(matching, path, not_finite(model.state_dict()))
-    model.load_state_dict(matching, strict=False)
 
 
 def not_finite(state: Mapping[str, Any]) -> list[str]:
@@ -287,33 +199,6 @@ def require_finite_weights(state: Mapping[str, Any], path: Path, meant: Collecti
         f"{path} holds NaN or infinity in {name_some(spoilt, 3)}: its training had diverged. "
         "Use an earlier checkpoint, or train again with a lower --lr.",
     )
-
-
-def _compare(
-    model: nn.Module, state: Mapping[str, Tensor]
-) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
-    own = model.state_dict()
-    shared = [name for name in own if name in state]
-    mismatches = {
-        # Old files lack BN's step counter, which nothing here reads.
-        "Not in the file": [n for n in own if n not in state and "num_batches_tracked" not in n],
-        "Not in the network": [name for name in state if name not in own],
-        "Of another shape": [name for name in shared if own[name].shape != state[name].shape],
-    }
-    matching = {name: state[name] for name in shared if own[name].shape == state[name].shape}
-    return matching, {kind: names for kind, names in mismatches.items() if names}
-
-
-def timm_model(name: str, pretrained: bool, size: int | None = None, **options: Any) -> Any:
-    """`size` is the images' side, which a transformer must know."""
-    import timm
-
-    try:
-        if size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
-            options["img_size"] = size
-        return timm.create_model(name, pretrained, **options)
-    except Exception as error:  # timm and the hub's client raise many kinds
-        raise cannot_get(f"timm/{name}", error) from None
 
 
 def cannot_get(name: str, error: Exception) -> UserError:

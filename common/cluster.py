@@ -10,8 +10,11 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from .errors import require
+
+DeviceName = Literal["auto", "cpu", "cuda"]
 
 
 def _variable(name: str, default: int) -> int:
@@ -207,21 +210,21 @@ def stop_file_exists() -> bool:
     return has_launcher() and _file("stop").exists()
 
 
-def leave_last_words(message: str) -> bool:
+def send_exit_message(message: str) -> bool:
     """Hand over the message to print last. False if there is no launcher to print it."""
-    return _write("last_words", message)
+    return _write("last_words", message)  # a requeued job runs its release's launch.sh
 
 
-def leave_status(status: str) -> None:
+def send_status(status: str) -> None:
     _write("status", status)
 
 
-def sign_in() -> None:
-    """A rank that never signs out was killed, and the launcher names it."""
+def register_rank() -> None:
+    """A rank that stays registered was killed, and the launcher names it."""
     _write(f"rank{launched_rank()}", f"rank {launched_rank()} on {socket.gethostname()}")
 
 
-def sign_out() -> None:
+def unregister_rank() -> None:
     if has_launcher():
         with contextlib.suppress(OSError):
             _file(f"rank{launched_rank()}").unlink()

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import dataclasses
 import enum
-import inspect
 import io
 import json
 import re
@@ -25,8 +24,10 @@ from .logs import log, log_later
 from .options import CommonConfig, flag, require_finite
 from .runtime.run_folder import RunFolder
 from .script import run_script
+from .start import ROOT, place_of
 
 AnyConfig = TypeVar("AnyConfig", bound=CommonConfig)
+COMMON = Path(__file__).resolve().parent
 
 # Two ways to say one thing. Setting either takes back what a lower layer said with the other.
 _TAKES_BACK = {"epochs": "steps", "val_data": "val_fraction", "val_fraction": "val_data"}
@@ -40,32 +41,34 @@ def load_config(
     """Resolve the command line. `demo_data` writes the demo's data and returns its options."""
     args = _arguments(args)
     given = given_flags(config, args)
-    recipe = find_recipe(config, _named_recipe(args) or task_folder(config) / config.DEFAULT_RECIPE)
-    values: dict[str, Any] = _recipe_values(config, recipe) | {"cfg": recipe}
+    folder = source_folder(config)
+    named = _named_recipe(args) or (folder and folder / config.DEFAULT_RECIPE)
+    recipe = named and find_recipe(config, named)
+    values: dict[str, Any] = _recipe_values(config, recipe) | {"cfg": recipe} if recipe else {}
     parsed = _parse(config, args, default=config(**values))
     values = _overlay(values, {name: getattr(parsed, name) for name in given}, "the flags")
     values["cfg"] = recipe
 
-    if parsed.data is None:
+    if parsed.data is None and recipe:
         if not (parsed.demo and demo_data):
             raise UserError(f"{recipe} names no training data. Pass --data PATH.")
         stated = {name: value for name, value in values.items() if name != "data"}
         values = {**demo_data(), **({"val_data": ()} if parsed.val_fraction else {}), **stated}
     if parsed.out is None:
-        name = f"{recipe.stem}-{job}" if (job := cluster.job_name()) else recipe.stem
-        values["out"] = Path("runs", task_folder(config).name, name)
+        name = "-".join(filter(None, (recipe.stem if recipe else "run", cluster.job_name())))
+        values["out"] = Path("runs", task_name(config), name)
     cfg = config(**values)
     cfg.check_best_metric_set()
     for complaint in _unused_flags(cfg, given):
         log_later(f"warning: {complaint}")
     former = {name: value for name, value in config.FORMERLY.items() if name not in values}
-    former |= {name: value for name, value in former_values(recipe).items() if name not in given}
+    former |= {k: v for k, v in (former_values(recipe) if recipe else {}).items() if k not in given}
     return _as_it_started(cfg, former) if former else cfg
 
 
 def _as_it_started(cfg: AnyConfig, former: dict[str, Any]) -> AnyConfig:
     """A run that began before its recipe was corrected continues with the former values."""
-    assert cfg.out and cfg.cfg
+    assert cfg.out
     folder, started_with = RunFolder(cfg.out), {}
     with contextlib.suppress(OSError, ValueError, KeyError, UserError):  # resuming names the fault
         if folder.holds_run() and folder.config.exists():
@@ -82,7 +85,7 @@ def _as_it_started(cfg: AnyConfig, former: dict[str, Any]) -> AnyConfig:
             f"This run keeps the {flag(name)} {value} that it started with. "
             f"New runs get {getattr(cfg, name)}."
         )
-    return dataclasses.replace(cfg, **typed_values(kept, type(cfg), cfg.cfg))
+    return dataclasses.replace(cfg, **typed_values(kept, type(cfg), cfg.cfg or cfg.out))
 
 
 def answer_help(config: type) -> None:
@@ -99,7 +102,8 @@ def config_from_recipe(config: type[AnyConfig], recipe: Path | str) -> AnyConfig
 def find_recipe(config: type[CommonConfig], name: Path) -> Path:
     """A file, or else a shipped recipe: `small`, or `TASK/configs/small.py` from any folder."""
     task = task_folder(config)
-    places = (name, task.parent / name, task / "configs" / f"{str(name).removesuffix('.py')}.py")
+    shipped = task / "configs" / f"{str(name).removesuffix('.py')}.py"
+    places = (name, task.parent / name, ROOT / name, shipped)
     return next((path for path in places if path.is_file()), name)
 
 
@@ -114,7 +118,21 @@ def config_from_checkpoint(
 
 
 def task_folder(config: type) -> Path:
-    return Path(inspect.getfile(config)).resolve().parent
+    """Where the options are written. A notebook's have their base's folder, or else this one."""
+    return source_folder(config) or Path.cwd()
+
+
+def task_name(config: type[CommonConfig]) -> str:
+    """As launch.sh takes it, such as exp/mine."""
+    return str(place_of(folder)) if (folder := source_folder(config)) else config.TASK
+
+
+def source_folder(config: type) -> Path | None:
+    for kind in config.__mro__:
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+        if file and Path(file).is_file() and Path(file).resolve().parent != COMMON:
+            return Path(file).resolve().parent
+    return None
 
 
 def _named_recipe(args: Sequence[str]) -> Path | None:
@@ -146,11 +164,14 @@ def read_recipe(path: Path, config: type, _above: tuple[Path, ...] = ()) -> list
 
 
 def former_values(path: Path) -> dict[str, Any]:
-    """What a corrected recipe said before: its `_formerly`, less the options that are set above."""
+    """What a corrected recipe said before, less the options that are set above it."""
     former: dict[str, Any] = {}
-    for _, names in _run_layers(path):
+    for file, names in _run_layers(path):
         former = {name: value for name, value in former.items() if name not in names}
-        former |= names.get("_formerly", {})
+        former |= names.get("_formerly", {})  # where 0.2.0's recipes have it
+        table = file.resolve().parent.parent / "_compat/__init__.py"
+        if file.resolve().parent.name == "configs" and table.is_file():
+            former |= _run(table).get("FORMER_RECIPES", {}).get(file.name, {})
     return former
 
 
@@ -317,7 +338,9 @@ def parse_flags(
 
 
 def _arguments(args: Sequence[str] | None) -> list[str]:
-    """A shell leaves the ~ in `--out=~/x`, and in quotes."""
+    """A shell leaves the ~ in `--out=~/x`, and in quotes. A notebook's command line is not ours."""
+    if args is None and Path(sys.argv[0]).stem in ("ipykernel_launcher", "colab_kernel_launcher"):
+        return []
     return [
         re.sub(r"^(--[\w-]+=)?~(?=/|$)", lambda m: (m[1] or "") + str(Path.home()), each)
         for each in (sys.argv[1:] if args is None else args)

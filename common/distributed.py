@@ -5,6 +5,7 @@ import functools
 import importlib
 import os
 import socket
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
@@ -15,9 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import cluster
-from .cluster import launched_rank, launched_world_size
+from .cluster import DeviceName, launched_rank, launched_world_size
 from .errors import UserError, require
-from .options import DeviceName
 from .runtime.devices import pick_device, require_working
 
 Value = TypeVar("Value")
@@ -27,7 +27,7 @@ GPU_BACKENDS = "cpu:gloo,cuda:nccl"
 
 # torch 2.14 renames it.
 _gather_into = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_is_alone = False
+_thread = threading.local()
 
 
 @functools.cache
@@ -113,22 +113,25 @@ def _connect_gpus(device: torch.device) -> None:
 
 
 @contextlib.contextmanager
-def alone() -> Iterator[None]:
-    """Inside, this process is rank 0 of one, and the collectives here reach no other."""
-    global _is_alone
-    before, _is_alone = _is_alone, True
+def single_process() -> Iterator[None]:
+    """Inside, this thread is rank 0 of one, and the collectives here reach no other process."""
+    before, _thread.is_single = getattr(_thread, "is_single", False), True
     try:
         yield
     finally:
-        _is_alone = before
+        _thread.is_single = before
+
+
+def _is_distributed() -> bool:
+    return dist.is_initialized() and not getattr(_thread, "is_single", False)
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() and not _is_alone else 0
+    return dist.get_rank() if _is_distributed() else 0
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() and not _is_alone else 1
+    return dist.get_world_size() if _is_distributed() else 1
 
 
 def is_main() -> bool:
@@ -226,29 +229,29 @@ class _AllGather(torch.autograd.Function):
         return all_sum(gradient).chunk(world_size())[rank()]
 
 
-class Ballot:
-    """Yes-or-no questions for all ranks. A count arrives a round later, so that nobody waits."""
+class AsyncFlags:
+    """An any() over the ranks, whose result arrives a call later, so that nobody waits."""
 
     def __init__(self) -> None:
         self._open: tuple[Tensor, Any] | None = None
 
-    def cast(self, *votes: bool, wait: bool = False) -> list[bool]:
-        """For each question, whether any rank said yes in the round before.
+    def reduce(self, *flags: bool, wait: bool = False) -> list[bool]:
+        """For each flag, whether any rank had set it in the call before.
 
-        This round counts too if one did, or with `wait`, which must be the same on every rank.
+        This call counts too if one did, or with `wait`, which must be the same on every rank.
         """
         if world_size() == 1:
-            return list(votes)
-        ayes = self._count() or [0] * len(votes)
-        tally = torch.tensor(votes, dtype=torch.int32)
-        self._open = tally, dist.all_reduce(tally, async_op=True)
-        if wait or any(ayes):
-            ayes = [before + now for before, now in zip(ayes, self._count(), strict=True)]
-        return [count > 0 for count in ayes]
+            return list(flags)
+        totals = self._count() or [0] * len(flags)
+        counts = torch.tensor(flags, dtype=torch.int32)
+        self._open = counts, dist.all_reduce(counts, async_op=True)
+        if wait or any(totals):
+            totals = [before + now for before, now in zip(totals, self._count(), strict=True)]
+        return [count > 0 for count in totals]
 
     def _count(self) -> list[int]:
         if not self._open:
             return []
-        (tally, work), self._open = self._open, None
+        (counts, work), self._open = self._open, None
         work.wait()
-        return tally.tolist()
+        return counts.tolist()

@@ -102,22 +102,34 @@ def utf8_path(path: Path) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def locked_folder(folder: Path, user: str) -> Iterator[None]:
-    """Make the folder and keep any other `user` out. The lock ends with this process, however."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / ".lock").open("a")
-    except OSError as error:
-        raise cannot_write(folder, error) from error
-    with file:
+def file_lock(path: Path, wait: bool = True) -> Iterator[OSError | None]:
+    """Lock `path`, until this process ends at the latest. Yields None, or why it is not locked.
+
+    Without `wait`, that is a `BlockingIOError` if another process has the lock.
+    """
+    with contextlib.ExitStack() as stack:
+        file = failure = None
         try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = stack.enter_context(path.open("a"))
             # Unlike flock, lockf is not inherited by loader workers that outlive a kill.
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise UserError(
-                    f"Another {user} is using {folder}. Wait for it, or choose another --out."
-                ) from None
+            failure = BlockingIOError() if file and error.errno == errno.EACCES else error
+        yield failure
+
+
+@contextlib.contextmanager
+def locked_folder(folder: Path, user: str) -> Iterator[None]:
+    """Make the folder and keep any other `user` out."""
+    with file_lock(folder / ".lock", wait=False) as failure:
+        require(
+            not isinstance(failure, BlockingIOError),
+            f"Another {user} is using {folder}. Wait for it, or choose another --out.",
+        )
+        if failure and failure.filename:  # it could not even be opened
+            raise cannot_write(folder, failure) from failure
+        if failure:
             log.warning(f"{folder} cannot be locked. Start only one {user} in it.")
         yield
 
@@ -137,9 +149,7 @@ def cached_folder(name: str, write: Callable[[Path], None]) -> Path:
         return folder
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with (folder.parent / f".{name}.lock").open("a") as lock:
-            with contextlib.suppress(OSError):  # without locks, processes only repeat the work
-                fcntl.lockf(lock, fcntl.LOCK_EX)
+        with file_lock(folder.parent / f".{name}.lock"):  # without it, others only repeat the work
             if not folder.exists():
                 with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial") as scratch:
                     draft = Path(scratch, name)

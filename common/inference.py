@@ -10,9 +10,7 @@ from torch.utils.data import default_collate
 
 from .distributed import gather_objects, share_of
 from .errors import HOW_TO_SKIP, UnreadableSample, UserError, require
-from .logs import log
-from .options import InferenceOptions
-from .progress import progress_bar
+from .logs import log, progress_bar
 from .script import share_error
 from .workers import load_in_workers, to_device
 
@@ -40,7 +38,8 @@ class Inference:
     skip_unreadable: bool = False
 
     @classmethod
-    def of(cls, options: InferenceOptions, device: torch.device) -> Self:
+    def of(cls, options: Any, device: torch.device) -> Self:
+        """From the `InferenceOptions` of an evaluate.py or a predict.py."""
         return cls(device, options.batch_size, options.workers, options.skip_unreadable)
 
     @torch.no_grad()

@@ -1,11 +1,12 @@
-"""The log. Only rank 0 writes it, to standard error and to a run's `log.txt`."""
+"""The log and progress bars. Only rank 0 writes them, to standard error and a run's `log.txt`."""
 
 import contextlib
 import functools
 import logging
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -15,6 +16,7 @@ log = logging.getLogger("vision_recipes")
 log.setLevel(logging.INFO)
 log.addFilter(lambda record: launched_rank() == 0)
 _for_later: list[str] = []
+tqdm.monitor_interval = 0  # no background thread in a process that forks its workers
 
 
 class _Formatter(logging.Formatter):
@@ -81,3 +83,10 @@ def stop_logging_to(handler: logging.Handler) -> None:
     log.removeHandler(handler)
     with contextlib.suppress(OSError):
         handler.close()
+
+
+def progress_bar(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """A bar on rank 0, if it writes to a terminal. Log files get no control characters."""
+    hidden = None if launched_rank() == 0 and not log.disabled else True
+    settings: dict[str, Any] = {"disable": hidden, "leave": False, "dynamic_ncols": True}
+    return tqdm(iterable=items, **settings | options)

@@ -1,4 +1,4 @@
-"""Fused optimizers, what they decay, clip or leave frozen, and how BN's statistics move."""
+"""Fused optimizers, what they decay or clip, and how BN's statistics move."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -73,13 +73,6 @@ def norms_and_biases(network: nn.Module) -> set[Tensor]:
 def leave_unclipped(parameter: Tensor) -> None:
     """`run.update` leaves it out of the clipped norm, as it does any sharded parameter."""
     parameter.is_unclipped = True  # type: ignore[attr-defined]
-
-
-def freeze_layers(layers: Iterable[nn.Module]) -> None:
-    """Keep their weights and BN's statistics as they are. Dropout and drop path go on."""
-    for layer in nn.ModuleList(layers).requires_grad_(False).modules():
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm):
-            layer.eval()
 
 
 def configure_batch_norm(model: nn.Module, momentum: float | None, eps: float | None) -> None:

@@ -1,15 +1,14 @@
-"""The options that every task's scripts start from."""
+"""The options that every task's train.py starts from."""
 
 import math
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from .cluster import DeviceName
 from .errors import require, suggest
-from .outputs import FOLDER, JSON, Output, check_outputs
 from .results import name_sets
 
-DeviceName = Literal["auto", "cpu", "cuda"]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
@@ -47,7 +46,7 @@ def has_list(*paths: Path | None) -> bool:
 class CommonConfig:
     """Train. Flags override the recipe, and the recipe overrides the paper's defaults."""
 
-    TASK: ClassVar[str]
+    TASK: ClassVar[str] = "custom"
     """Names the task in its checkpoints. A copied folder keeps it."""
     DEFAULT_RECIPE: ClassVar[str] = "cfg.py"
     """The recipe used without --cfg, in the task's folder."""
@@ -135,6 +134,11 @@ class CommonConfig:
     """Resume although options or data have changed."""
 
     def __post_init__(self) -> None:
+        for field in fields(self):  # from Python, a path is often given as a string
+            if field.type == Path | None and isinstance(value := getattr(self, field.name), str):
+                object.__setattr__(self, field.name, Path(value))
+        paths = [self.val_data] if isinstance(self.val_data, str | Path) else self.val_data
+        object.__setattr__(self, "val_data", tuple(map(Path, paths)))
         require_finite(self)
         require_at_least(self, 0, "seed", "lr", "max_steps", "workers", "checkpoint_minutes")
         require_at_least(self, 0, "hang_minutes")
@@ -205,55 +209,3 @@ class RecipeConfig(CommonConfig):
             0 <= (self.ema or 0) < 1,
             f"--ema lies from 0 to below 1, such as 0.999, not {self.ema}.",
         )
-
-
-@dataclass(frozen=True, kw_only=True)
-class InferenceOptions:
-    """What every task's evaluate.py and predict.py take."""
-
-    OUTPUTS: ClassVar[dict[str, Output]] = {"json": JSON, "plots": FOLDER}
-    """The options that name where results go. They are checked before any work."""
-
-    checkpoint: Path
-    """One of our checkpoints, or the authors' weights: a file, or hf://OWNER/REPO/FILE."""
-    cfg: Path | None = None
-    """A recipe that describes the authors' weights. Our checkpoints describe themselves."""
-    json: Path | None = None
-    """Write the results to this file."""
-    skip_unreadable: bool = False
-    """Leave out the files that cannot be used, and name them, instead of stopping."""
-    batch_size: int = 64
-    """Samples in one pass, on each rank."""
-    workers: int | None = None
-    """Loader processes for each rank. By default its spare cores."""
-    device: DeviceName = "auto"
-    """Where to compute. auto takes a GPU if there is one."""
-
-    def __post_init__(self) -> None:
-        require_finite(self)
-        require_at_least(self, 1, "batch_size")
-        require_at_least(self, 0, "workers")
-        check_outputs(self, self.OUTPUTS)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportOptions:
-    """Write a trained network as ONNX or safetensors, with its preprocessing in the metadata."""
-
-    checkpoint: Path
-    """One of our checkpoints, or the authors' weights: a file, or hf://OWNER/REPO/FILE."""
-    out: Path
-    """NAME.onnx, which takes batches of any size, or NAME.safetensors."""
-    cfg: Path | None = None
-    """A recipe that describes the authors' weights. Our checkpoints describe themselves."""
-
-    def __post_init__(self) -> None:
-        require(
-            self.out.suffix.lower() in (".onnx", ".safetensors"),
-            f"--out {self.out} names no format. End it with .onnx or .safetensors.",
-        )
-        require(
-            self.out.resolve() != self.checkpoint.resolve(),
-            f"--out {self.out} is the checkpoint itself. Choose another name.",
-        )
-        check_outputs(self, {"out": Output((self.out.suffix.lower(),))})

@@ -1,12 +1,9 @@
-"""Naming, joining and printing the metrics of one or several evaluation sets."""
+"""Naming, joining and formatting the metrics of one or several evaluation sets."""
 
-import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from .errors import UserError
-from .files import write_json
-from .outputs import is_standard_output, require_finite_results, written_through
 
 Metrics = dict[str, float]
 
@@ -48,42 +45,3 @@ def format_number(value: float) -> str:
 
 def format_metrics(metrics: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {format_number(value)}" for name, value in metrics.items())
-
-
-def format_table(results: Mapping[str, Metrics]) -> str:
-    """A row for each metric and a column for each set."""
-    keys = dict.fromkeys(key for one in results.values() for key in one)
-    rows = [["", *results]] + [
-        [key, *(format_number(one[key]) if key in one else "-" for one in results.values())]
-        for key in keys
-    ]
-    return format_columns(rows)
-
-
-def format_columns(rows: Sequence[Sequence[str]]) -> str:
-    """The first column is aligned to the left, and the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )
-
-
-def publish(
-    results: Mapping[str, Metrics],
-    json_path: Path | None,
-    details: Mapping[str, Metrics] | None = None,
-    table: str | None = None,
-) -> None:
-    """Print one set as JSON, or several as a table, and write the flat JSON file if asked.
-
-    Only the file gets the sets' `details`. A `table` is printed in place of the results.
-    """
-    require_finite_results(joined := join_sets(results))
-    if not is_standard_output(json_path):
-        print(
-            table or (format_table(results) if len(results) > 1 else json.dumps(joined, indent=2))
-        )
-    if json_path:
-        whole = {name: one | (details or {}).get(name, {}) for name, one in results.items()}
-        with written_through(json_path) as target:
-            write_json(target, join_sets(whole))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, ParamSpec, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,17 +23,17 @@ from .meters import Averager
 from .optimizers import match_layouts
 from .options import CommonConfig
 from .precision import Precision, choose_algorithms, synchronise_batch_norm, use_channels_last
-from .progress import TrainingProgress
 from .runtime.allocator import freezing_live_objects, keeping_freed_memory
 from .runtime.checkpointer import Checkpointer
 from .runtime.exchange import Exchange
-from .runtime.feeds import Feeds, in_step
+from .runtime.loaders import Loaders, zip_steps
 from .runtime.order import CallOrder
 from .runtime.profiling import StepProfiler
+from .runtime.progress import TrainingProgress
 from .runtime.reporter import Reporter
 from .runtime.run_folder import RunFolder, Status
 from .runtime.scores import Scores
-from .runtime.updates import Updater, replicated_parameters
+from .runtime.updates import Updater, parameters_of, replicated_parameters
 from .runtime.watchdog import Watchdog
 from .script import share_error
 from .seeds import Stream, seed_globals
@@ -43,6 +43,7 @@ Network = TypeVar("Network", bound=nn.Module)
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _LOADING = "waiting for data"
+_SET_ON_ENTERING = "device step _loaders _checkpointer _precision _updater _watchdog"
 
 
 @dataclass(frozen=True)
@@ -68,13 +69,28 @@ class Run:
     Every rank makes the same calls, in the same order.
     """
 
+    _stand_in: ClassVar[type | None] = None
+
+    def __new__(cls, cfg: Any = None, *more: Any, **keywords: Any) -> Self:
+        return object.__new__(Run._stand_in or cls if cls is Run else cls)
+
+    @classmethod
+    @contextlib.contextmanager
+    def standing_in(cls) -> Iterator[None]:
+        """Inside, `Run(cfg)` makes this subclass: a tool can so measure a train.py as it is."""
+        before, Run._stand_in = Run._stand_in, cls
+        try:
+            yield
+        finally:
+            Run._stand_in = before
+
     def __init__(self, cfg: CommonConfig) -> None:
         require(cfg.out, "A run needs a folder. Pass --out DIR.")
         assert cfg.out is not None
         require_resumable_options(cfg)
         self.cfg, self.folder = cfg, RunFolder(cfg.out)
         self.scores = Scores(cfg.best_metric, cfg.METRICS[cfg.best_metric.rpartition("/")[2]])
-        self._averager, self._ballot = Averager(), distributed.Ballot()
+        self._averager, self._flags = Averager(), distributed.AsyncFlags()
         self._status: Status = "running"
         self._order, self._is_stepping, self._is_validating = CallOrder(), False, False
         self._failure: Exception | None = None
@@ -83,15 +99,7 @@ class Run:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            if name in (
-                "device",
-                "step",
-                "_feeds",
-                "_checkpointer",
-                "_precision",
-                "_updater",
-                "_watchdog",
-            ):
+            if name in _SET_ON_ENTERING.split():
                 raise _NotEntered("Use the run inside `with Run(cfg) as run:`.")
             raise AttributeError(f"'Run' object has no attribute '{name}'")
 
@@ -120,7 +128,7 @@ class Run:
             self._checkpointer = Checkpointer(cfg, self.folder)
             stack.callback(self._checkpointer.close)
             self._checkpointer.restore({"validation": self.scores, "loss_scale": self._updater})
-            self._feeds = Feeds(cfg, self.device, self._checkpointer)
+            self._loaders = Loaders(cfg, self.device, self._checkpointer)
             self._reach(self._checkpointer.saved_step or 0)
             best, kept = self.scores.best, distributed.object_from_main(self.folder.best.exists())
             if best and best["step"] != self.step and not kept:
@@ -166,7 +174,7 @@ class Run:
         batch_size: int | None = None,
     ) -> StepLoader:
         """A loader that can start at any step. `batch_size` is global, and by default the run's."""
-        return self._feeds.add(dataset, collate, order, batch_size)
+        return self._loaders.add(dataset, collate, order, batch_size)
 
     def total_steps(self, loader: StepLoader) -> int:
         return self.cfg.steps or self.cfg.epochs * loader.steps_per_epoch
@@ -215,6 +223,10 @@ class Run:
     def attach(self, **constants: Any) -> None:
         """Put plain values that predicting needs, such as class names, into every checkpoint."""
         self._checkpointer.attach(constants)
+
+    def fingerprint_network(self, example: Any) -> None:
+        """Let checkpoints notice if other code loads them. `example` is shaped as a small input."""
+        self._checkpointer.fingerprint_network(example)
 
     def attached(self, name: str) -> Any:
         """What was attached before this run was resumed; None in a new run. Ask before the loop."""
@@ -287,7 +299,7 @@ class Run:
         cfg, per_epoch, total = self.cfg, loader.steps_per_epoch, self.total_steps(loader)
         stop = total if cfg.max_steps is None else min(total, cfg.max_steps)
         self._per_epoch, self._total, self._saved_at = per_epoch, total, time.monotonic()
-        self._feeds.watch([loader, *more])
+        self._loaders.watch([loader, *more])
         self._reach(self.step)
         self._reporter.begin(per_epoch, total)
         self._checkpointer.continue_settings()
@@ -301,7 +313,7 @@ class Run:
             stack.enter_context(freezing_live_objects())
             self._progress = TrainingProgress(self.step, stop, cfg.batch_size)
             stack.callback(self._progress.close)
-            batches = in_step([loader, *more], self.step, stop)
+            batches = zip_steps([loader, *more], self.step, stop)
             stack.callback(batches.close)
             traced = (self.step, stop if cfg.profile else self.step)
             profiler = StepProfiler(self.folder.trace, self.device, *traced)
@@ -313,13 +325,24 @@ class Run:
                 validates = done % (cfg.validate_every or per_epoch) == 0 or done == total
                 if validates := validates and cfg.validates:
                     self._hold_checkpoint()
-                self._begin_step(index)
+                self.begin_step(index)
                 yield Step(index, index // per_epoch, validates, micro_batches)
                 self._order.end_step()
                 profiler.reach(done)
                 if self._end_step(is_last=done == stop):
                     break
         self._end("interrupted" if self.step < stop else "stopped")
+
+    def begin_step(self, index: int) -> None:
+        """`steps` calls it. So must a tool that takes steps of its own, to time them."""
+        self._validation = {}
+        self._order.begin_step()
+        self._advance("in a forward pass")
+        seed_globals(self.cfg.seed, Stream.STEP, index, distributed.rank())
+        if self._exchange:
+            self._exchange.begin_step()
+        if self.cfg.uses_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
 
     def _load(self, batches: Iterator[list[Any]]) -> list[Any]:
         self._advance(_LOADING)
@@ -334,7 +357,7 @@ class Run:
                 self._save()
             self._fail(error)
         if self.step == self._first_step:  # the next step's data may have failed already
-            self._ballot.cast(False, False, False, self._feeds.failure is not None)
+            self._flags.reduce(False, False, False, self._loaders.failure is not None)
         return micro_batches
 
     def _end_step(self, is_last: bool) -> bool:
@@ -384,7 +407,7 @@ class Run:
 
     def _reach(self, step: int) -> None:
         self.step = step
-        self._reporter.reach(step, self._feeds.unreadable)
+        self._reporter.reach(step, self._loaders.unreadable)
 
     def _advance(self, doing: str, is_timed: bool = True) -> None:
         """The first step starts the workers, compiles and searches for kernels."""
@@ -393,16 +416,6 @@ class Run:
 
     def _optimizers(self) -> list[Optimizer]:
         return [part for part in self._checkpointer.parts.values() if isinstance(part, Optimizer)]
-
-    def _begin_step(self, index: int) -> None:
-        self._validation = {}
-        self._order.begin_step()
-        self._advance("in a forward pass")
-        seed_globals(self.cfg.seed, Stream.STEP, index, distributed.rank())
-        if self._exchange:
-            self._exchange.begin_step()
-        if self.cfg.uses_cuda_graphs:
-            torch.compiler.cudagraph_mark_step_begin()
 
     def _replicated(self) -> list[Tensor]:
         return replicated_parameters(self._checkpointer.parts.values())
@@ -415,13 +428,13 @@ class Run:
         self._checkpointer.check()
         asked = self._stop_request.received or cluster.launcher_asks_to_stop()
         overdue = time.monotonic() - self._saved_at >= 60 * self.cfg.checkpoint_minutes
-        votes = (asked, overdue, self._feeds.has_unreported, self._feeds.failure is not None)
-        stops, saves, has_unreadable, fails = self._ballot.cast(*votes, wait=wait)
+        flags = (asked, overdue, self._loaders.has_unreported, self._loaders.failure is not None)
+        stops, saves, has_unreadable, fails = self._flags.reduce(*flags, wait=wait)
         if fails:
-            self._failure = share_error(self._feeds.failure)
+            self._failure = share_error(self._loaders.failure)
         elif has_unreadable:
             try:
-                self._feeds.report_unreadable()
+                self._loaders.report_unreadable()
             except UserError as too_many:
                 self._failure = too_many
         return stops, saves
@@ -447,7 +460,7 @@ class Run:
         self._require_finite_losses()
         self._advance("saving", is_timed=False)
         if not self._failure:  # samples that have just vanished will be back
-            self._checkpointer.note_unreadable(self._feeds.unreadable)
+            self._checkpointer.note_unreadable(self._loaders.unreadable)
         self._checkpointer.save(self.step, self._lasting_copies())
         self._reporter.checkpoint()
         self._saved_at = time.monotonic()
@@ -466,7 +479,7 @@ class Run:
     def _hold_checkpoint(self) -> None:
         self._require_finite_losses()
         self._advance("saving", is_timed=False)
-        self._checkpointer.note_unreadable(self._feeds.unreadable)
+        self._checkpointer.note_unreadable(self._loaders.unreadable)
         self._checkpointer.hold(self.step, self._lasting_copies())
         self._is_validating = True
 
@@ -490,12 +503,13 @@ class Run:
         if not distributed.is_main():
             return
         self._checkpointer.save_held()
-        networks = [p for p in self._checkpointer.parts.values() if isinstance(p, nn.Module)]
-        is_split = any(is_sharded(p) for network in networks for p in network.parameters())
-        is_whole = self._watchdog.doing == _LOADING and not (is_split and self._exchange)
+        parts = self._checkpointer.parts.values()
+        weights = [p for optimizer in self._optimizers() for p in parameters_of(optimizer)]
+        weights += [p for part in parts if isinstance(part, nn.Module) for p in part.parameters()]
+        needs_others = self._exchange and any(map(is_sharded, weights))  # to join the shards
+        is_whole = self._watchdog.doing == _LOADING and not needs_others
         if is_whole and self.step > (self._checkpointer.saved_step or 0):
-            with distributed.alone():
-                self._checkpointer.save(self.step, self._lasting_copies())
+            self._checkpointer.save(self.step, self._lasting_copies())
         self._checkpointer.wait()
 
     def _is_snapshot(self, step: int) -> bool:

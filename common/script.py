@@ -26,13 +26,13 @@ def run_script(main: Callable[[], object]) -> None:
     log_to_console()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name is printed as the bytes it has
         sys.stdout.reconfigure(errors="surrogateescape")
-    cluster.sign_in()
+    cluster.register_rank()
     try:
         try:
             main()
             sys.stdout.flush()
         finally:
-            cluster.sign_out()
+            cluster.unregister_rank()
     except KeyboardInterrupt:
         _exit(130)
     except Interrupted:
@@ -46,7 +46,7 @@ def run_script(main: Callable[[], object]) -> None:
                 traceback.print_exc()
             message = f"error: {describe_error(error)}"
             # Which rank was lost, and why, is for the launcher or that rank to say.
-            if _lost_a_rank(error) or not cluster.leave_last_words(message):
+            if _lost_a_rank(error) or not cluster.send_exit_message(message):
                 print(message, file=sys.stderr, flush=True)
             _ask_store(lambda store: store.set("failure_reported", "yes"))
         else:

@@ -35,10 +35,10 @@ def load_in_workers(
     workers = default_workers(device) if workers is None else workers
     if isinstance(keys, Sized):
         workers = min(workers, len(keys))
-    crew, can_fork = Crew(), bool(workers) and sys.platform == "linux"
+    pool, can_fork = WorkerPool(), bool(workers) and sys.platform == "linux"
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "This DataLoader will create")
-        loaded = iter(
+        loaded: Any = iter(
             DataLoader(
                 _Lookup(load),
                 sampler=keys,
@@ -46,33 +46,34 @@ def load_in_workers(
                 collate_fn=_unchanged,
                 num_workers=workers,
                 pin_memory=device.type == "cuda",
-                worker_init_fn=crew.start_worker if can_fork else _start_worker,
+                worker_init_fn=pool.start_worker if can_fork else _start_worker,
                 # Forked workers share the sample index with their rank instead of copying it.
                 multiprocessing_context="fork" if can_fork else None,
                 # Without its own generator, a loader advances the global one.
                 generator=torch.Generator(),
             )
         )
-    crew.hire(getattr(loaded, "_workers", []))
+    pool.watch(loaded._workers if workers else [])
     try:
         while True:
-            with crew.awaiting():
-                item = next(loaded, crew)
-            if item is crew:
+            with pool.awaiting():
+                item = next(loaded, pool)
+            if item is pool:
                 return
             if isinstance(item, UserError):
                 raise item
             yield item
     finally:
-        crew.close()
+        pool.close()
         # Left to the iterator's deletion, which a traceback can put off, they would block the exit.
-        getattr(loaded, "_shutdown_workers", lambda: None)()
+        if workers:
+            loaded._shutdown_workers()
 
 
-class Crew:
+class WorkerPool:
     """A loader's worker processes, as the watchdog sees them."""
 
-    awaited: ClassVar["Crew | None"] = None
+    awaited: ClassVar["WorkerPool | None"] = None
     """The one whose next batch this process is waiting for."""
 
     def __init__(self) -> None:
@@ -85,7 +86,7 @@ class Crew:
         _start_worker(number)
         faulthandler.register(signal.SIGUSR2, self._stacks, all_threads=False)
 
-    def hire(self, processes: list[Any]) -> None:
+    def watch(self, processes: list[Any]) -> None:
         self._processes = processes
         if processes and threading.current_thread() is threading.main_thread():
             _defer_deaths()
@@ -95,7 +96,7 @@ class Crew:
         return [process.pid for process in self._processes]
 
     @property
-    def whose_turn(self) -> int:
+    def next_worker(self) -> int:
         return self.delivered % len(self._processes)
 
     def frozen(self) -> list[int]:
@@ -104,7 +105,7 @@ class Crew:
     @contextlib.contextmanager
     def awaiting(self) -> Iterator[None]:
         try:
-            Crew.awaited = self if self._processes else None
+            WorkerPool.awaited = self if self._processes else None
             for process in self._processes:
                 if code := process.exitcode:
                     cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
@@ -121,7 +122,7 @@ class Crew:
                 raise Hang(self._why_ended) from None
             raise
         finally:
-            Crew.awaited = None
+            WorkerPool.awaited = None
 
     def stacks(self) -> str:
         """Of the workers that can answer."""
@@ -135,7 +136,7 @@ class Crew:
                 text += f"Worker {number}: {stack}"
         return text
 
-    def end(self, why: str) -> None:
+    def kill(self, why: str) -> None:
         """Kill the workers, so that the wait for them raises `Hang`."""
         self._why_ended = why
         for process in self._processes:
@@ -153,11 +154,11 @@ def _defer_deaths() -> None:
     torchs: Any = signal.getsignal(signal.SIGCHLD)
 
     def handle(*arguments: Any) -> None:
-        crew = Crew.awaited
+        pool = WorkerPool.awaited
         try:
             torchs(*arguments)
         except RuntimeError as death:
-            if crew and any(f"pid {pid})" in str(death) for pid in crew.pids):
+            if pool and any(f"pid {pid})" in str(death) for pid in pool.pids):
                 raise
 
     if callable(torchs):

@@ -1,21 +1,18 @@
 """Score a deepfake detector on face crops."""
 
-import sys
-from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+from dataclasses import dataclass
+from pathlib import Path
 
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
-from common.options import InferenceOptions, has_list, require_at_least, unless
-from common.outputs import Output, written_through
+from common.options import has_list, require_at_least, unless
 from common.script import run_script
+from common.scripts.options import InferenceOptions
+from common.scripts.outputs import Output, written_through
 
 from .options import Compression
 
@@ -67,14 +64,15 @@ from common.files import write_csv
 from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 from common.precision import use_channels_last
-from common.results import Metrics, format_columns, publish
-from common.roc import draw_roc
+from common.results import Metrics
+from common.scripts.outputs import format_columns, publish
+from common.scripts.plots import draw_roc
 
 from .dataset import EvaluationFrames
 from .formats.catalogue import FAKE
 from .formats.selection import Selection
 from .metrics import Scored, score
-from .model import load_trained, trained_methods
+from .weights import load_trained, trained_methods
 
 _QUANTISERS = {"raw": 0, "c23": 23, "c40": 40}
 

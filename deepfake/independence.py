@@ -28,6 +28,7 @@ class IndependenceLoss(nn.Module):
 
     centres: Tensor
     alpha: Tensor
+    track_running_stats = True  # as BN says it: freezing this layer stops its centres
 
     def __init__(
         self,

@@ -1,22 +1,20 @@
 """The picture of one face's verdict: where the network looked, and its scores over time."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from common.figures import literal, new_figure, save_figure
+from common.formats.figures import escape_math, new_figure, save_figure
 
-if TYPE_CHECKING:
-    from .predict import Face
+from .verdicts import Face
 
 
-def draw_face(face: "Face", title: str, path: Path) -> None:
+def draw_face(face: Face, title: str, path: Path) -> None:
     sighting, crop, attention = face.evidence
     maps = [] if attention is None else list(attention)
     is_video = len(face.sightings) > 1
     figure = new_figure(max(5.0, 1.7 * (1 + len(maps))), 3.7 if is_video else 2.2)
-    figure.suptitle(f"{literal(title)}: {face.score:.1%} fake")
+    figure.suptitle(f"{escape_math(title)}: {face.score:.1%} fake")
     grid = figure.add_gridspec(1 + is_video, 1 + len(maps), height_ratios=[5, 3][: 1 + is_video])
     for column, region in enumerate([None, *maps]):
         axes = figure.add_subplot(grid[0, column])

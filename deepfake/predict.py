@@ -1,24 +1,21 @@
 """Give every face in videos and images a probability of being fake."""
 
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 import functools
-import sys
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Literal
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import UnreadableSample, name_some, require
 from common.logs import log, quietly
-from common.options import InferenceOptions, require_at_least, unless
+from common.options import require_at_least, unless
 from common.script import run_script
+from common.scripts.options import InferenceOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,14 +40,13 @@ class Options(InferenceOptions):
 
     def unused(self) -> dict[str, str]:
         unused = unless(self.crop != "never", "cropping", "detector", "min_score")
-        return unused | unless(False, "loader workers, which the detector does not use", "workers")
+        return unused | {"workers": "loader workers, which the detector does not use"}
 
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,59 +58,20 @@ from common.files import UniqueNames
 from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES, read_image, to_square
 from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
-from common.outputs import publish_predictions, require_finite_results
+from common.logs import progress_bar
 from common.precision import use_channels_last
-from common.predicting import Predictor, Row, predictor_options
-from common.progress import progress_bar
+from common.scripts.outputs import publish_predictions, require_finite_results
+from common.scripts.predicting import Predictor, Row, predictor_options
 
 from . import tracking
 from .dataset import cut_centre
 from .formats.manifest import CropSettings
 from .metrics import probabilities
-from .model import MultiAttentionNetwork, Trained, build_normalize, load_trained
+from .model import MultiAttentionNetwork, build_normalize
 from .plots import draw_face
 from .tracking import FindFaces, Track, Tracker, crop_face
-
-
-class Sighting(NamedTuple):
-    frame: int
-    time: float
-    box: list[float]
-    classes: np.ndarray
-    """The probability of each class."""
-
-    @property
-    def score(self) -> float:
-        return float(1 - self.classes[0])
-
-
-class Evidence(NamedTuple):
-    sighting: Sighting
-    crop: np.ndarray
-    attention: np.ndarray | None
-    """M × H × W; None for a network that has no attention."""
-
-
-@dataclass
-class Face:
-    evidence: Evidence
-    """Of the most suspicious frame."""
-    sightings: list[Sighting] = field(default_factory=list)
-
-    @property
-    def score(self) -> float:
-        return float(np.mean([sighting.score for sighting in self.sightings]))
-
-    def record(self, class_names: list[str] | None) -> dict[str, Any]:
-        result: dict[str, Any] = {"probability": self.score}
-        if class_names and len(class_names) > 2:
-            means = np.mean([sighting.classes for sighting in self.sightings], axis=0)
-            result["classes"] = dict(zip(class_names, means.tolist(), strict=True))
-        frames = [
-            {"frame": s.frame, "time": round(s.time, 4), "box": s.box, "probability": s.score}
-            for s in self.sightings
-        ]
-        return result | {"frames": frames}
+from .verdicts import Evidence, Face, Sighting
+from .weights import Trained, load_trained
 
 
 class _Crop(NamedTuple):

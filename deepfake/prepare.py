@@ -1,22 +1,18 @@
 """Turn videos into tracked face crops."""
 
-import sys
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
 from common.options import require_at_least
-from common.outputs import FOLDER, check_outputs
 from common.script import run_script
+from common.scripts.outputs import FOLDER, check_outputs
 
 from .options import Compression
 
@@ -84,8 +80,8 @@ from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.parquet import find_tables
 from common.formats.text import read_text
 from common.formats.videos import Frame, Video
-from common.preparing import Job, Preparing, Work
-from common.preparing.tables import convert_tables
+from common.scripts.preparing import Job, Preparing, Work
+from common.scripts.preparing.tables import convert_tables
 
 from . import tracking
 from .formats import manifest

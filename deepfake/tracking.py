@@ -9,8 +9,8 @@ import cv2
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from common.detection import Detector, overlap
 from common.formats.videos import Frame
+from common.scripts.detection import Detector, overlap
 
 FindFaces = Callable[[np.ndarray], list[np.ndarray]]
 """From RGB pixels to boxes of left, top, width and height."""

@@ -1,13 +1,8 @@
 """Train a multi-attentional deepfake detector, or one of the networks that pretrain it."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, load_config
 
@@ -19,6 +14,7 @@ if __name__ == "__main__":
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -32,6 +28,7 @@ from common.optimizers import decay_groups, fused_optimizer
 from common.results import join_sets
 from common.run import Run
 from common.script import run_script
+from common.weights import freeze
 
 from . import agda
 from .augmentation import Augmentation
@@ -40,15 +37,9 @@ from .demo import demo_data
 from .formats.catalogue import Catalogue
 from .formats.manifest import CropSettings
 from .metrics import score
-from .model import (
-    MultiAttentionNetwork,
-    Network,
-    build_network,
-    build_normalize,
-    freeze,
-    init_network,
-)
+from .model import MultiAttentionNetwork, Network, build_normalize
 from .self_blend import BlendedPairs, collate_pairs
+from .weights import build_network, groups_of, init_network
 
 
 def train(cfg: Config) -> None:
@@ -61,14 +52,16 @@ def train(cfg: Config) -> None:
         if not run.resumed:
             init_network(model, cfg.backbone, cfg.pretrained, cfg.init)
         model = run.prepare(model, sync_bn=cfg.sync_bn)
-        freeze(model, cfg.freeze)
+        freeze(groups_of(model), cfg.freeze)
         average = start_average(model, cfg.ema)
         groups = decay_groups(model, cfg.decay_norm_bias, only_trained=True)
+        require(groups, "--freeze leaves nothing to train. Drop one of its groups.")
         optimizer = fused_optimizer(
             cfg.optimizer, groups, cfg.weight_decay, cfg.betas[0], cfg.betas
         )
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         run.restore(model=model, average=average, optimizer=optimizer)
+        run.fingerprint_network(torch.empty(1, 3, cfg.input_size, cfg.input_size))
         methods = [*videos.methods, *["self-blended"] * cfg.self_blend]
         run.attach(classes=classes, crops=videos.crops, methods=methods)
 

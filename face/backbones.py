@@ -1,4 +1,4 @@
-"""The networks that map a 112 × 112 face to an embedding."""
+"""The networks beside the paper's, which is in model.py, and all of them by name."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint import timm_model
 from common.errors import UserError, require, suggest
+from common.weights import timm_model
 
 from .formats.faces import SIZE
+from .model import IR_UNITS, conv_norm, flat_output, improved_resnet, named_layers
 from .prelu import PReLU
 
-IR_UNITS = {50: (3, 4, 14, 3), 101: (3, 13, 30, 3), 152: (3, 8, 36, 3)}
 ADAFACE_UNITS = {18: (2, 2, 2, 2), 50: IR_UNITS[50], 101: IR_UNITS[101]}
 RESNET_UNITS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}
 
@@ -46,76 +46,14 @@ def build_backbone(
     return network
 
 
-def improved_resnet(
-    units: Sequence[int],
-    embedding_size: int,
-    widths: Sequence[int] = (64, 128, 256, 512),
-    *,
-    excite: bool = False,
-    stem_stride: int = 1,
-    inner_norm: bool = False,
-) -> nn.Module:
-    """ArcFace's IR network, IR-SE with `excite`, or AdaFace's with `inner_norm`."""
-    body, width, side = [], widths[0], SIZE // stem_stride
-    for stage_width, count in zip(widths, units, strict=True):
-        for unit in range(count):
-            body.append(ImprovedUnit(width, stage_width, 1 if unit else 2, excite, inner_norm))
-            width = stage_width
-        side = (side + 1) // 2
-    network = _named(
-        stem=_conv_norm(3, widths[0], 3, stem_stride),
-        body=nn.Sequential(*body),
-        output=_flat_output(width, side, embedding_size, dropout=0.4, affine=False),
-    )
-    linear: Any = network.get_submodule("output.linear")
-    nn.init.kaiming_normal_(linear.weight, mode="fan_out", nonlinearity="relu")
-    nn.init.zeros_(linear.bias)
-    return network
-
-
-class ImprovedUnit(nn.Module):
-    def __init__(
-        self, inputs: int, outputs: int, stride: int, excite: bool, inner_norm: bool = False
-    ) -> None:
-        super().__init__()
-        self.stride = stride
-        self.shortcut = None
-        if inputs != outputs:
-            self.shortcut = _conv_norm(inputs, outputs, 1, stride, activate=False)
-        self.branch = _named(
-            norm1=nn.BatchNorm2d(inputs),
-            conv1=nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
-            **({"inner_norm": nn.BatchNorm2d(outputs)} if inner_norm else {}),
-            prelu=PReLU(outputs),
-            conv2=nn.Conv2d(outputs, outputs, 3, stride, padding=1, bias=False),
-            norm2=nn.BatchNorm2d(outputs),
-            excite=SqueezeExcitation(outputs) if excite else nn.Identity(),
-        )
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.shortcut is not None:
-            return self.branch(x) + self.shortcut(x)
-        return self.branch(x) + (x if self.stride == 1 else x[..., :: self.stride, :: self.stride])
-
-
-class SqueezeExcitation(nn.Module):
-    def __init__(self, width: int, reduction: int = 16) -> None:
-        super().__init__()
-        self.reduce = nn.Conv2d(width, width // reduction, 1, bias=False)
-        self.expand = nn.Conv2d(width // reduction, width, 1, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x * self.expand(self.reduce(x.mean((2, 3), keepdim=True)).relu()).sigmoid()
-
-
 def resnet(units: Sequence[int], embedding_size: int) -> nn.Module:
     from torchvision.models.resnet import Bottleneck, ResNet
 
     layers = ResNet(Bottleneck, list(units), num_classes=1, zero_init_residual=True)
     body = {name: layer for name, layer in layers.named_children() if name not in ("avgpool", "fc")}
-    return _named(
-        body=_named(**body),
-        output=_flat_output(2048, 4, embedding_size, dropout=0.5, affine=True),
+    return named_layers(
+        body=named_layers(**body),
+        output=flat_output(2048, 4, embedding_size, dropout=0.5, affine=True),
     )
 
 
@@ -137,11 +75,11 @@ def timm_backbone(
             f"--backbone timm/{name} cannot take faces of {SIZE} pixels "
             f"({' '.join(str(error).split())[:150]}). Choose another."
         ) from None
-    output = _named(
+    output = named_layers(
         linear=nn.Linear(width, embedding_size, bias=False),
         embedding_norm=nn.BatchNorm1d(embedding_size),
     )
-    return _named(timm=body.train(), output=output)
+    return named_layers(timm=body.train(), output=output)
 
 
 def mobilefacenet(embedding_size: int) -> nn.Module:
@@ -150,13 +88,13 @@ def mobilefacenet(embedding_size: int) -> nn.Module:
         body.append(MobileBottleneck(width, first_expansion, stage_width, stride=2))
         width = stage_width
         body += [MobileBottleneck(width, expansion, width, stride=1) for _ in range(count)]
-    return _named(
-        stem=_conv_norm(3, 64, 3, stride=2),
-        depthwise=_conv_norm(64, 64, 3, groups=64),
+    return named_layers(
+        stem=conv_norm(3, 64, 3, stride=2),
+        depthwise=conv_norm(64, 64, 3, groups=64),
         body=nn.Sequential(*body),
-        widen=_conv_norm(width, 512, 1),
-        output=_named(
-            pool=_named(
+        widen=conv_norm(width, 512, 1),
+        output=named_layers(
+            pool=named_layers(
                 conv=nn.Conv2d(512, 512, 7, groups=512, bias=False), norm=nn.BatchNorm2d(512)
             ),
             flatten=nn.Flatten(),
@@ -170,39 +108,13 @@ class MobileBottleneck(nn.Module):
     def __init__(self, inputs: int, expansion: int, outputs: int, stride: int) -> None:
         super().__init__()
         self.residual = stride == 1
-        self.expand = _conv_norm(inputs, expansion, 1)
-        self.depthwise = _conv_norm(expansion, expansion, 3, stride, groups=expansion)
-        self.project = _conv_norm(expansion, outputs, 1, activate=False)
+        self.expand = conv_norm(inputs, expansion, 1)
+        self.depthwise = conv_norm(expansion, expansion, 3, stride, groups=expansion)
+        self.project = conv_norm(expansion, outputs, 1, activate=False)
 
     def forward(self, x: Tensor) -> Tensor:
         branch = self.project(self.depthwise(self.expand(x)))
         return x + branch if self.residual else branch
-
-
-def _conv_norm(
-    inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1, activate: bool = True
-) -> nn.Module:
-    return _named(
-        conv=nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False),
-        norm=nn.BatchNorm2d(outputs),
-        prelu=PReLU(outputs) if activate else nn.Identity(),
-    )
-
-
-def _flat_output(
-    width: int, side: int, embedding_size: int, dropout: float, affine: bool
-) -> nn.Module:
-    return _named(
-        norm=nn.BatchNorm2d(width),
-        dropout=nn.Dropout(dropout),
-        flatten=nn.Flatten(),
-        linear=nn.Linear(width * side * side, embedding_size),
-        embedding_norm=nn.BatchNorm1d(embedding_size, affine=affine),
-    )
-
-
-def _named(**layers: nn.Module) -> nn.Sequential:
-    return nn.Sequential(OrderedDict(layers))
 
 
 IRESNET_UNITS = {

@@ -1,78 +1,23 @@
-"""Training data: people's faces from folders, a list or RecordIO."""
+"""Opening the training and validation sets, and making training samples."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection
 
 import cv2
 import numpy as np
 
 from common.data import Draw
 from common.errors import require
-from common.formats.folders import exists, find_entry, is_file, is_folder, subfolders
-from common.formats.images import IMAGE_SUFFIXES
-from common.formats.lists import fingerprint, read_labelled_list, scan_class_folders
+from common.formats.lists import fingerprint
+from common.formats.splits import warn_of_shared_files
 from common.logs import log
-from common.seeds import held_out
 
 from . import augmentation
-from .formats.faces import FaceFiles, Faces, SomeFaces
-from .formats.pair_lists import lists_pairs
-from .formats.recordio import RecordFaces
-
-
-@dataclass(frozen=True)
-class People:
-    faces: Faces
-    labels: np.ndarray
-    """Each face's position in `names`."""
-    names: list[str]
-
-    def only(self, wanted: np.ndarray) -> "People":
-        """The people for whom a mask is true, numbered anew."""
-        indices = np.flatnonzero(wanted[self.labels])
-        labels = (np.cumsum(wanted, dtype=np.int32) - 1)[self.labels[indices]]
-        names = [name for name, kept in zip(self.names, wanted, strict=True) if kept]
-        return People(SomeFaces(self.faces, indices), labels, names)
-
-    def split(self, fraction: float) -> tuple["People", "People"]:
-        """Those to train on, and that share of them (two at least) to validate on."""
-        held = held_out(len(self.names), fraction, least=2)
-        require(
-            (~held).sum() >= 2,
-            f"--val-fraction {fraction} leaves fewer than two of the {len(held)} people to train "
-            "on. Lower it, or use --val-data.",
-        )
-        return self.only(~held), self.only(held)
-
-
-def open_people(path: Path, image_root: Path | None = None) -> People:
-    """Index a folder for each person, a list of `path label` lines, or a RecordIO set."""
-    require(exists(path), f"No file or folder {path}. Check the path.")
-    if is_folder(path) and (
-        packed := find_entry(path, "train.rec") or find_entry(path, "train.idx")
-    ):
-        if folders := subfolders(path):
-            log.info(f"Reading {packed}, and not the {len(folders):,} folder(s) beside it.")
-        path = packed
-    require(
-        path.suffix.lower() not in (".bin", *IMAGE_SUFFIXES) or is_folder(path),
-        f"{path} is not a set of people. Give a folder that holds a folder for each person, "
-        "a list of `path label` lines, or train.rec.",
-    )
-    if is_file(path) and path.suffix.lower() in (".rec", ".idx"):
-        records = RecordFaces(path if path.suffix.lower() == ".rec" else path.with_suffix(".rec"))
-        stored = np.unique(records.stored_labels)
-        labels = np.searchsorted(stored, records.stored_labels).astype(np.int32)
-        return People(records, labels, [str(label) for label in stored])
-    if is_folder(path):
-        files = scan_class_folders(path, IMAGE_SUFFIXES)
-    else:
-        files = read_labelled_list(path, IMAGE_SUFFIXES, image_root)
-        require(
-            not lists_pairs(path, files),
-            f"{path} lists pairs, and not people. Give it to evaluate.py, or as --val-data.",
-        )
-    return People(FaceFiles(files.root, files.paths), files.labels, files.classes)
+from .formats.evaluation_sets import open_evaluation_sets
+from .formats.ijb import TemplateSet
+from .formats.pairs import PairSet, pairs_from_people
+from .formats.people import People, open_people
+from .metrics import EvaluationSet
+from .options import Config
 
 
 class TrainingFaces:
@@ -100,3 +45,36 @@ class TrainingFaces:
         if self.degrade:
             pixels = augmentation.degrade(pixels, self.degrade, draw.rng)
         return pixels, int(self.people.labels[draw.sample])
+
+
+def open_data(cfg: Config) -> tuple[People, dict[str, EvaluationSet]]:
+    assert cfg.data is not None
+    people = open_people(cfg.data, cfg.image_root)
+    people.faces.warn_if_unaligned()
+    require(len(people.names) >= 2, f"{cfg.data} holds one person. Training needs two or more.")
+    validation_sets = open_evaluation_sets(cfg.val_data, allow_missing=cfg.skip_unreadable)
+    for name, each in validation_sets.items():
+        if isinstance(each, PairSet):
+            warn_of_shared_files(name, list(each.faces.files()), people.faces.files())
+    if cfg.val_fraction:
+        people, unseen = people.split(cfg.val_fraction)
+        validation_sets["unseen"] = pairs_from_people(unseen, f"--val-fraction {cfg.val_fraction}")
+        log.info(f"{len(unseen.names):,} people are kept back for validation.")
+    only_ijb = {type(each) for each in validation_sets.values()} == {TemplateSet}
+    require(
+        not (only_ijb and cfg.best_metric.endswith("accuracy")),
+        "IJB has no accuracy to pick best.pt by. Pass --best-metric tar_at_far_1e-4.",
+    )
+    _require_measurable(cfg.best_metric, validation_sets.values())
+    log.info(f"Training on {len(people.labels):,} images of {len(people.names):,} people.")
+    return people, validation_sets
+
+
+def _require_measurable(metric: str, sets: Collection[EvaluationSet]) -> None:
+    if sets and "tar_at_far_" in metric:
+        needed = round(1 / float(metric.rpartition("_")[2]))
+        require(
+            any((~each.same).sum() >= needed for each in sets),
+            f"--best-metric {metric} needs {needed:,} pairs of different people, and no "
+            "validation set has as many. Choose a higher rate, or auc.",
+        )

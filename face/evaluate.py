@@ -1,19 +1,16 @@
 """Score a face model on verification or identification."""
 
-import sys
-from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+from dataclasses import dataclass
+from pathlib import Path
 
 from common.config import answer_help, parse_flags
 from common.errors import name_some, require
-from common.options import InferenceOptions, unless
+from common.options import unless
 from common.script import run_script
+from common.scripts.options import InferenceOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,15 +40,17 @@ import os
 from common.distributed import is_main, process_group
 from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
-from common.results import Metrics, name_sets, publish
+from common.results import Metrics, name_sets
 from common.roc import Roc
+from common.scripts.outputs import publish
 
-from .dataset import People, open_people
+from .embedding import Embedder
 from .formats.evaluation_sets import open_evaluation_sets
+from .formats.people import People, open_people
 from .identification import OpenSet, score_all_pairs
 from .metrics import Comparisons
-from .model import Embedder, load_trained
 from .plots import draw_evaluation
+from .weights import load_trained
 
 
 def evaluate(options: Options) -> None:

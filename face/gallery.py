@@ -12,15 +12,19 @@ import torch
 from common.errors import UnreadableSample, UserError, name_some, require
 from common.files import refuse_newer_format
 from common.formats.cached import Arrays, in_users_cache, load_arrays, save_arrays
-from common.formats.folders import expand_paths, is_folder, require_folder, walk_files
+from common.formats.folders import (
+    expand_paths,
+    is_folder,
+    require_folder,
+    stamp_of_files,
+    walk_files,
+)
 from common.formats.images import IMAGE_SUFFIXES
 from common.inference import skip_or_refuse
-from common.logs import log
-from common.preparing.jobs import Job, stamp_of
-from common.progress import progress_bar
+from common.logs import log, progress_bar
 
-from .alignment import Photos
-from .model import Embedder
+from .embedding import Embedder
+from .photos import Photos
 
 FORMAT_VERSION = 1
 _QUERIES_AT_ONCE = 128
@@ -114,9 +118,7 @@ def _update(folder: Path, embed: Embedder, photos_of: Callable[[list[str]], Phot
     names = list(walk_files(folder, IMAGE_SUFFIXES))
     require(names, f"{folder} holds no photos. Give a folder with a folder for each person.")
     files, settings = [f"{folder}/{name}" for name in names], photos_of([]).settings
-    stamps = [
-        stamp_of(Job("", (file,), settings + n)) for file, n in zip(files, names, strict=True)
-    ]
+    stamps = [stamp_of_files([file], settings + n) for file, n in zip(files, names, strict=True)]
     own = folder / ".gallery.npz" if folder.is_dir() else Path(f"{folder}.gallery.npz")
     places = [own] * folder.is_dir() + [in_users_cache(own, "galleries")]
     header: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": _identity(embed)}

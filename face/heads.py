@@ -1,23 +1,26 @@
-"""The margins of CurricularFace, ArcFace, CosFace and AdaFace, and the plain head."""
+"""The margins of CurricularFace, ArcFace, CosFace and AdaFace, and the head that applies one."""
 
+import inspect
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.distributed import all_gather
+from .partial_fc import ClassShards
 
 _ROWS_PER_SEED = 4096
 
 
 class Margin(nn.Module):
-    """Turns cosines into logits. Subclass it in ordinary autograd code; either head takes it.
+    """Turns cosines into logits. Subclass it in ordinary autograd code.
 
     `true_cosine` and `norms` (the embeddings' lengths) are columns, (B, 1). Rows may be any part
     of the batch and `cosines` (B, K) any block of the classes, so treat each entry on its own and
-    keep batch statistics in `observe`.
+    keep statistics and counts in `observe`. A method that has a further parameter `labels` gets
+    the rows' labels (B, 1), and `other_logits` may also ask for the columns' `classes` (K,).
     """
 
     def __init__(self, scale: float = 64.0, margin: float = 0.5) -> None:
@@ -32,6 +35,10 @@ class Margin(nn.Module):
 
     def other_logits(self, cosines: Tensor, true_cosine: Tensor, norms: Tensor) -> Tensor:
         return self.scale * cosines
+
+    def loss_term(self, true_cosine: Tensor, norms: Tensor) -> Tensor | None:
+        """A term for each sample, whose mean is added to the loss."""
+        return None
 
 
 class CosFace(Margin):
@@ -120,38 +127,83 @@ class HeadOutput(NamedTuple):
     top5: Tensor
 
 
-class PlainHead(nn.Module):
-    """The formula as the papers write it, with every class on every rank."""
+class Head(nn.Module):
+    """A softmax over the margin's logits. Its `shards` decide where and when each is computed."""
 
     def __init__(
-        self, classes: int, embedding_size: int, margin: Margin, focal_gamma: float = 0.0
+        self,
+        classes: int,
+        embedding_size: int,
+        margin: Margin,
+        focal_gamma: float = 0.0,
+        sharded: bool = True,
+        sample_rate: float = 1.0,
+        block_size: int | None = None,
     ) -> None:
         super().__init__()
         self.classes, self.margin, self.focal_gamma = classes, margin, focal_gamma
-        self.centres = nn.Parameter(initial_centres(range(classes), embedding_size))
+        self.shards = ClassShards(classes, sharded, sample_rate, block_size)
+        self.centres = self.shards.parameter(initial_centres(self.shards.mine, embedding_size))
+
+    def cosines(self, directions: Tensor, centres: Tensor) -> Tensor:
+        """(B, K), from unit embeddings and any K classes' centres. Treat each class on its own."""
+        return (directions @ F.normalize(centres).T).clamp(-1, 1)
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> HeadOutput:
+        margin, shards = self.margin, self.shards
         # float32 here: s times a half-precision cosine is off by a good part of a logit.
         with torch.autocast(embeddings.device.type, enabled=False):
-            logits, cosines = self.logits(embeddings.to(self.centres.dtype), labels)
-            cross_entropy = F.cross_entropy(logits, labels, reduction="none")
-        closer = (cosines > cosines.gather(1, labels[:, None])).sum(1)
-        return summarise(cross_entropy, closer, self.focal_gamma)
+            embeddings = shards.gather(embeddings.to(self.centres.dtype))
+            labels = shards.gather(labels.long())[:, None]
+            directions, norms = F.normalize(embeddings), embeddings.norm(dim=1, keepdim=True)
+            centres, classes = shards.sample(self.centres, labels, self.training)
+            true_cosine = shards.of_true_class(self.cosines, directions, labels, centres, classes)
+            rows = true_cosine, norms, labels
+            if self.training:
+                with torch.no_grad():
+                    _call(margin.observe, *map(shards.of_all_ranks, rows))
+
+            others, closer = self.compare(directions, *rows, centres, classes)
+            own = [shards.own(each) for each in rows]
+            # −log softmax of the true class
+            cross_entropy = F.softplus(others - _call(margin.true_logit, *own)[:, 0])
+            loss, top1, top5 = summarise(cross_entropy, closer, self.focal_gamma)
+            term = _call(margin.loss_term, *own)
+            return HeadOutput(loss if term is None else loss + term.mean(), top1, top5)
+
+    def compare(
+        self,
+        directions: Tensor,
+        true_cosine: Tensor,
+        norms: Tensor,
+        labels: Tensor,
+        centres: Tensor,
+        classes: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        """The log-sum-exp of each sample's other logits, and how many other classes are closer."""
+
+        def of_block(centres: Tensor, classes: Tensor) -> Tensor:
+            cosines, is_other = self.cosines(directions, centres), classes != labels
+            rows = true_cosine, norms, labels
+            logits = _call(self.margin.other_logits, cosines, *rows, classes=classes)
+            # Not -inf, whose log-sum-exp has no gradient in a block of the true class alone.
+            others = logits.where(is_other, torch.finfo(logits.dtype).min).logsumexp(1)
+            closer = ((cosines > true_cosine) & is_other).sum(1, dtype=logits.dtype)
+            return torch.stack([others, closer], dim=1)
+
+        blocks = self.shards.over_blocks(of_block, len(labels), centres, classes, self.buffers())
+        others, closer = blocks.unbind(1)
+        return others.logsumexp(1), closer.sum(1)
 
     def classes_in_step(self, samples: int) -> int:
-        return self.classes
+        """How many classes all ranks together use for a micro-batch of this many samples."""
+        return sum(self.shards.sample_size(shard, samples) for shard in self.shards.all)
 
-    def logits(self, embeddings: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and the cosines that they were made from: both (B, classes)."""
-        norms = embeddings.norm(dim=1, keepdim=True)
-        cosines = (F.normalize(embeddings) @ F.normalize(self.centres).T).clamp(-1, 1)
-        true_cosine = cosines.gather(1, labels[:, None])
-        if self.training:
-            with torch.no_grad():
-                self.margin.observe(all_gather(true_cosine.detach()), all_gather(norms.detach()))
-        others = self.margin.other_logits(cosines, true_cosine, norms)
-        true_logit = self.margin.true_logit(true_cosine, norms)
-        return others.scatter(1, labels[:, None], true_logit), cosines
+
+def _call(method: Callable[..., Any], *arguments: Tensor, **more: Tensor) -> Any:
+    """The last argument is the labels. A margin's method gets them, and `more`, if it asks."""
+    offered, wanted = {"labels": arguments[-1], **more}, inspect.signature(method).parameters
+    return method(*arguments[:-1], **{name: offered[name] for name in offered if name in wanted})
 
 
 def summarise(cross_entropy: Tensor, closer: Tensor, focal_gamma: float) -> HeadOutput:

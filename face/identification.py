@@ -9,14 +9,13 @@ from torch import Tensor
 
 from common.distributed import gather_objects, rank, sum_in_place, world_size
 from common.errors import require
-from common.logs import log
-from common.progress import progress_bar
+from common.logs import log, progress_bar
 from common.results import Metrics
 from common.roc import Roc
 
-from .dataset import People
+from .embedding import Embedder, unit_length
+from .formats.people import People
 from .metrics import Comparisons, finest_rate
-from .model import Embedder, unit_length
 
 _BLOCK = 1 << 23
 """Cosines held at once."""

@@ -9,8 +9,8 @@ import numpy as np
 from common.results import Metrics
 from common.roc import Roc
 
+from .embedding import Embedder
 from .formats.faces import Faces
-from .model import Embedder
 
 THRESHOLDS = np.arange(0, 4, 0.01)
 FOLDS = 10

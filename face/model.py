@@ -1,168 +1,100 @@
-"""Building the head, loading trained networks, and embedding faces with them."""
+"""The paper's IR network, from a 112 × 112 face to an embedding. backbones.py has the others."""
 
-import dataclasses
+from collections import OrderedDict
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from common.checkpoint import (
-    WeightsFile,
-    load_exactly,
-    load_matching,
-    open_weights,
-    require_finite_weights,
-)
-from common.distributed import world_size
-from common.errors import require, suggest
-from common.inference import Inference, Samples
-from common.logs import log
-from common.normalize import Normalize
-from common.precision import use_channels_last
-from common.results import mean_over_sets
-from common.shards import load_whole_state
+from .formats.faces import SIZE
+from .prelu import PReLU
 
-from .backbones import build_backbone
-from .formats import published
-from .heads import MARGINS, Margin, PlainHead
-from .options import Config
-from .sharded_head import ShardedHead, matches_plain_head
-
-Head = PlainHead | ShardedHead
+IR_UNITS = {50: (3, 4, 14, 3), 101: (3, 13, 30, 3), 152: (3, 8, 36, 3)}
 
 
-def build_margin(name: str, scale: float, margin: float | None, easy_margin: bool) -> Margin:
-    require(
-        name in MARGINS,
-        f"--head: there is no {name}.{suggest(name, MARGINS)} Choose from {', '.join(MARGINS)}.",
-    )
-    options: dict[str, Any] = {} if margin is None else {"margin": margin}
-    return MARGINS[name](scale, **options, **({"easy_margin": True} if easy_margin else {}))
-
-
-def build_head(
-    classes: int,
+def improved_resnet(
+    units: Sequence[int],
     embedding_size: int,
-    margin: Margin,
-    focal_gamma: float = 0.0,
-    sharded: bool = True,
-    sample_rate: float = 1.0,
-) -> Head:
-    if sharded and classes >= world_size():  # else some rank would have no class
-        if matches_plain_head(margin, focal_gamma):
-            return ShardedHead(classes, embedding_size, margin, focal_gamma, sample_rate)
-        differs = "The sharded head does not give what PlainHead in heads.py gives"
-        remedy = "make the same edit in sharded_head.py"
-        require(sample_rate == 1, f"{differs}. Drop --sample-rate, or {remedy}.")
-        log.warning(f"{differs}, so PlainHead runs. For speed and memory, {remedy}.")
-    return PlainHead(classes, embedding_size, margin, focal_gamma)
-
-
-def _backbone_state(file: WeightsFile) -> dict[str, Tensor]:
-    return file.state() if file.is_ours else published.backbone_state(file.contents, file.path)
-
-
-def describe_network(file: WeightsFile, otherwise: Config) -> Config:
-    """Our files hold their options. The keys of others tell the network, and no more."""
-    if own := file.options(Config, None):
-        return own
-    name, size = published.recognise_backbone(_backbone_state(file), file.path)
-    return dataclasses.replace(otherwise, backbone=name, embedding_size=size, drop_path=0.0)
-
-
-def init_backbone(model: nn.Module, path: Path) -> None:
-    file = open_weights(path, Config.TASK)
-    state = _backbone_state(file)
-    if hasattr(model, "timm") and not any(key.startswith("timm.") for key in state):
-        state = {f"timm.{key}": value for key, value in state.items()}  # timm's own file
-    load_matching(model, state, path)
-
-
-def init_head(head: Head, path: Path) -> None:
-    file = open_weights(path, Config.TASK)
-    state = file.get("head", {}) if file.is_ours else published.head_state(file.contents, path)
-    require("centres" in state, f"{path} holds no head. Give a file that training wrote.")
-    (people, size), own = state["centres"].shape, head.state_dict()
-    require(
-        (people, size) == (head.classes, head.centres.shape[1]),
-        f"{path} has centres of size {size} for {people:,} people, and this run needs size "
-        f"{head.centres.shape[1]} for {head.classes:,}. Use the data and --embedding-size that it "
-        "was trained with, or drop --init-head.",
+    widths: Sequence[int] = (64, 128, 256, 512),
+    *,
+    excite: bool = False,
+    stem_stride: int = 1,
+    inner_norm: bool = False,
+) -> nn.Module:
+    """ArcFace's IR network, IR-SE with `excite`, or AdaFace's with `inner_norm`."""
+    body, width, side = [], widths[0], SIZE // stem_stride
+    for stage_width, count in zip(widths, units, strict=True):
+        for unit in range(count):
+            body.append(ImprovedUnit(width, stage_width, 1 if unit else 2, excite, inner_norm))
+            width = stage_width
+        side = (side + 1) // 2
+    network = named_layers(
+        stem=conv_norm(3, widths[0], 3, stem_stride),
+        body=nn.Sequential(*body),
+        output=flat_output(width, side, embedding_size, dropout=0.4, affine=False),
     )
-    used = {name: value for name, value in state.items() if name in own}
-    require_finite_weights(used, path, ())
-    load_whole_state(head, own | used)
-    log.info(f"Loaded the head's {' and '.join(used)} from {path}.")
+    linear: Any = network.get_submodule("output.linear")
+    nn.init.kaiming_normal_(linear.weight, mode="fan_out", nonlinearity="relu")
+    nn.init.zeros_(linear.bias)
+    return network
 
 
-class Trained(NamedTuple):
-    model: nn.Module
-    cfg: Config
-    threshold: float | None
-    """The squared distance below which validation took two faces for the same person."""
+class ImprovedUnit(nn.Module):
+    def __init__(
+        self, inputs: int, outputs: int, stride: int, excite: bool, inner_norm: bool = False
+    ) -> None:
+        super().__init__()
+        self.stride = stride
+        self.shortcut = None
+        if inputs != outputs:
+            self.shortcut = conv_norm(inputs, outputs, 1, stride, activate=False)
+        self.branch = named_layers(
+            norm1=nn.BatchNorm2d(inputs),
+            conv1=nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+            **({"inner_norm": nn.BatchNorm2d(outputs)} if inner_norm else {}),
+            prelu=PReLU(outputs),
+            conv2=nn.Conv2d(outputs, outputs, 3, stride, padding=1, bias=False),
+            norm2=nn.BatchNorm2d(outputs),
+            excite=SqueezeExcitation(outputs) if excite else nn.Identity(),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.shortcut is not None:
+            return self.branch(x) + self.shortcut(x)
+        return self.branch(x) + (x if self.stride == 1 else x[..., :: self.stride, :: self.stride])
 
 
-def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Trained:
-    """A network in eval mode, with what is known about it.
+class SqueezeExcitation(nn.Module):
+    def __init__(self, width: int, reduction: int = 16) -> None:
+        super().__init__()
+        self.reduce = nn.Conv2d(width, width // reduction, 1, bias=False)
+        self.expand = nn.Conv2d(width // reduction, width, 1, bias=False)
 
-    The authors' files do not say how their input is normalised. It is taken to be [-1, 1], unless
-    `cfg` names a recipe with another `mean` and `std`.
-    """
-    file = open_weights(checkpoint, Config.TASK)
-    options = describe_network(file, file.options(Config, cfg) or Config())
-    path, state = file.path, _backbone_state(file)
-    validation = file.get("validation", {}).get("last") or {}
-    threshold = file.get("threshold", mean_over_sets(validation, "threshold"))
-    model = build_backbone(options.backbone, options.embedding_size)
-    load_exactly(model, state, path)
-    return Trained(model.eval(), options, threshold)
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.expand(self.reduce(x.mean((2, 3), keepdim=True)).relu()).sigmoid()
 
 
-def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:
-    """The backbone in eval mode: a normalised batch (B, 3, 112, 112) to embeddings (B, D)."""
-    return load_trained(checkpoint, cfg).model
+def conv_norm(
+    inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1, activate: bool = True
+) -> nn.Module:
+    return named_layers(
+        conv=nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False),
+        norm=nn.BatchNorm2d(outputs),
+        prelu=PReLU(outputs) if activate else nn.Identity(),
+    )
 
 
-class Embeddings(NamedTuple):
-    vectors: np.ndarray
-    """(N, D): for each face the sum of its embedding and its mirror's, not yet normalised."""
-    readable: np.ndarray
-    """(N,): False for a face that was skipped. Its vector is zero."""
+def flat_output(
+    width: int, side: int, embedding_size: int, dropout: float, affine: bool
+) -> nn.Module:
+    return named_layers(
+        norm=nn.BatchNorm2d(width),
+        dropout=nn.Dropout(dropout),
+        flatten=nn.Flatten(),
+        linear=nn.Linear(width * side * side, embedding_size),
+        embedding_norm=nn.BatchNorm1d(embedding_size, affine=affine),
+    )
 
 
-class Embedder:
-    """Embeds a set of faces, sharing the work among the ranks."""
-
-    def __init__(self, model: nn.Module, normalize: Normalize, inference: Inference) -> None:
-        self.model, self.normalize, self.inference = model, normalize, inference
-
-    @classmethod
-    def of(cls, trained: Trained, inference: Inference) -> "Embedder":
-        use_channels_last(trained.model.to(inference.device))
-        normalize = Normalize(trained.cfg.mean, trained.cfg.std).to(inference.device)
-        return cls(trained.model, normalize, inference)
-
-    def __call__(self, faces: Samples) -> Embeddings:
-        batches, skipped = self.inference.map(self._embed, faces)
-        readable = np.ones(len(faces), bool)
-        readable[skipped] = False
-        vectors = np.zeros((len(faces), batches[0].shape[1]), np.float32)
-        vectors[readable] = torch.cat(batches).numpy()
-        return Embeddings(vectors, readable)
-
-    @torch.no_grad()
-    def directions(self, crops: Sequence[np.ndarray]) -> np.ndarray:
-        """Unit embeddings of one batch of aligned crops, on this rank alone."""
-        pixels = torch.from_numpy(np.stack(crops)).to(self.inference.device)
-        return unit_length(self._embed(pixels).cpu().numpy())
-
-    def _embed(self, pixels: Tensor) -> Tensor:
-        images = self.normalize(pixels)
-        return self.model(images).float() + self.model(images.flip(3)).float()
-
-
-def unit_length(vectors: np.ndarray) -> np.ndarray:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1e-12)
+def named_layers(**layers: nn.Module) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(layers))

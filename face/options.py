@@ -78,7 +78,7 @@ class Config(RecipeConfig):
     focal_gamma: float = 0.0
     """Focal loss's exponent, usually 2. With 0 the loss is cross-entropy."""
     sharded: bool = True
-    """Split the classes over the ranks and walk them in blocks, instead of the plain formula."""
+    """Split the classes over the ranks. With --no-sharded, each rank holds them all."""
     sample_rate: float = 1.0
     """Partial FC: the share of the classes that a step uses."""
     init_head: Path | None = None

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from common.figures import literal, new_figure, save_figure
+from common.formats.figures import escape_math, new_figure, save_figure
 from common.logs import log
-from common.roc import Roc, draw_roc
+from common.roc import Roc
+from common.scripts.plots import draw_roc
 
 from .metrics import Comparisons
 
@@ -46,7 +47,7 @@ def draw_worst_pairs(result: Comparisons, path: Path) -> None:
             axes.imshow(np.hstack([result.faces[index] for index in both]))
             axes.set(xticks=[], yticks=[])
             axes.set_title(f"cosine {result.cosines[pair]:.2f}", fontsize="medium")
-            captions = [literal(Path(result.faces.name(index)).name[-34:]) for index in both]
+            captions = [escape_math(Path(result.faces.name(index)).name[-34:]) for index in both]
             axes.set_xlabel("\n".join(captions), fontsize="x-small")
     save_figure(figure, path)
 
@@ -65,5 +66,5 @@ def draw_faces(
     for (left, top, across, down), caption in faces:
         axes.add_patch(Rectangle((left, top), across, down, fill=False, color="yellow", lw=2))
         label = {"facecolor": "yellow", "edgecolor": "none", "pad": 2}
-        axes.text(max(0, left), max(0, top), literal(caption), va="bottom", bbox=label)
+        axes.text(max(0, left), max(0, top), escape_math(caption), va="bottom", bbox=label)
     save_figure(figure, path)

@@ -1,23 +1,20 @@
 """Embed photos, compare them, or search a gallery."""
 
-import sys
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Literal
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import UnreadableSample, UserError, name_some, require
 from common.logs import log, quietly
-from common.options import InferenceOptions, require_at_least, unless
+from common.options import require_at_least, unless
 from common.script import run_script
+from common.scripts.options import InferenceOptions
 
 UNCALIBRATED_THRESHOLD = 1.4  # a cosine of 0.3
 
@@ -53,7 +50,7 @@ class Options(InferenceOptions):
             **unless(self.gallery, "--gallery", "top"),
             **unless(self.gallery or self.compare, "--compare or --gallery", "threshold"),
             **unless(self.align != "never", "aligning", "detector", "min_score", "all_faces"),
-            **unless(False, "loader workers, which the detector does not use", "workers"),
+            "workers": "loader workers, which the detector does not use",
         }
 
 
@@ -71,14 +68,15 @@ from common.files import UniqueNames
 from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES, read_image
 from common.inference import Inference
-from common.outputs import publish_predictions
-from common.predicting import Predictor, Row, predictor_options
+from common.scripts.outputs import publish_predictions
+from common.scripts.predicting import Predictor, Row, predictor_options
 
-from .alignment import Photos
+from .embedding import Embedder
 from .formats.faces import FaceFiles
 from .gallery import Face, Gallery, crowded_photos, embed_photos
-from .model import Embedder, load_trained
+from .photos import Photos
 from .plots import draw_faces
+from .weights import load_trained
 
 Result = tuple[str, dict[str, Any]]
 """A readable line, and the same for JSON."""

@@ -1,21 +1,17 @@
 """Turn raw photos into aligned crops, and pack them."""
 
-import sys
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Literal
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
-
 from common.config import answer_help, parse_flags
 from common.options import has_list, unless
-from common.outputs import FOLDER, check_outputs
 from common.script import run_script
+from common.scripts.outputs import FOLDER, check_outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,16 +60,15 @@ from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.lists import read_labelled_list, scan_class_folders
 from common.formats.names import folder_name
 from common.formats.parquet import find_tables
-from common.formats.prepared import claim_folder
+from common.formats.prepared import record_settings
 from common.formats.sidecars import read_sidecars
-from common.logs import log
-from common.preparing import Job, Preparing, Work
-from common.preparing.tables import convert_tables
-from common.progress import progress_bar
+from common.logs import log, progress_bar
+from common.scripts.preparing import Job, Preparing, Work
+from common.scripts.preparing.tables import convert_tables
 
-from .alignment import Photos
 from .formats.faces import FaceFiles
 from .formats.recordio import write_recordio
+from .photos import Photos
 
 
 def prepare(options: Options) -> None:
@@ -84,7 +79,7 @@ def prepare(options: Options) -> None:
             data = out / ".photos"  # hidden, so that nothing takes them for crops
             convert_tables(tables, options.data, data, pack=True)
         files, crops = find_photos(data, options.image_root)
-        claim_folder(out, data, {"align": options.align}, (*IMAGE_SUFFIXES, ".rec"))
+        record_settings(out, data, {"align": options.align}, (*IMAGE_SUFFIXES, ".rec"))
         photos = Photos(files, options.align, options.detector, options.min_score)
         with Preparing(out, data) as preparing:
             update_crops(preparing, photos, crops)

@@ -1,13 +1,8 @@
 """Train a face recognition model with CurricularFace, ArcFace, CosFace or AdaFace."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, load_config
 
@@ -16,12 +11,12 @@ from .options import Config
 if __name__ == "__main__":
     answer_help(Config)  # before the slow imports
 
-from collections.abc import Collection
+
+import torch
 
 from common import schedules
 from common.averaging import start_average, update_average
 from common.errors import require
-from common.formats.splits import warn_of_shared_files
 from common.inference import Inference
 from common.logs import log
 from common.normalize import Normalize
@@ -29,18 +24,22 @@ from common.optimizers import leave_unclipped
 from common.results import join_sets
 from common.run import Run
 from common.script import run_script
+from common.weights import freeze
 
 from .backbones import build_backbone
-from .dataset import People, TrainingFaces, open_people
+from .dataset import TrainingFaces, open_data
 from .demo import demo_data
-from .finetuning import freeze, with_network_of_init
-from .formats.evaluation_sets import open_evaluation_sets
-from .formats.ijb import TemplateSet
-from .formats.pairs import PairSet, pairs_from_people
-from .heads import CurricularFace
-from .metrics import EvaluationSet
-from .model import Embedder, build_head, build_margin, init_backbone, init_head
+from .embedding import Embedder
+from .formats.faces import SIZE
+from .heads import CurricularFace, Head
 from .optimizer import build_optimizer
+from .weights import (
+    build_margin,
+    groups_of,
+    init_backbone,
+    init_head,
+    with_network_of_init,
+)
 
 
 def train(cfg: Config) -> None:
@@ -58,11 +57,11 @@ def train(cfg: Config) -> None:
         if cfg.init and not run.resumed:
             init_backbone(model, cfg.init)
         model = run.prepare(model, sync_bn=cfg.sync_bn)
-        freeze(model, cfg.freeze)
+        freeze(groups_of(model), cfg.freeze)
         average = start_average(model, cfg.ema)
         margin = build_margin(cfg.head, cfg.scale, cfg.margin, cfg.easy_margin)
         classes = len(people.names)
-        head = build_head(
+        head = Head(
             classes, cfg.embedding_size, margin, cfg.focal_gamma, cfg.sharded, cfg.sample_rate
         ).to(run.device)
         used = head.classes_in_step(cfg.batch_size // cfg.accumulate)
@@ -70,7 +69,7 @@ def train(cfg: Config) -> None:
         if cfg.init_head and not run.resumed:
             init_head(head, cfg.init_head)
 
-        leave_unclipped(head.centres)  # so that both heads take the same step
+        leave_unclipped(head.centres)  # as when it is sharded
         optimizer = build_optimizer(
             model,
             head,
@@ -81,6 +80,7 @@ def train(cfg: Config) -> None:
         )
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         run.restore(model=model, average=average, head=head, optimizer=optimizer)
+        run.fingerprint_network(torch.empty(1, 3, SIZE, SIZE))
         run.attach(people="\n".join(people.names))  # one string: millions would load slowly
 
         normalize = Normalize(cfg.mean, cfg.std).to(run.device)
@@ -105,39 +105,6 @@ def train(cfg: Config) -> None:
                 with run.evaluating(average):
                     results = {name: s.evaluate(embed)[0] for name, s in validation_sets.items()}
                 run.report(join_sets(results))
-
-
-def open_data(cfg: Config) -> tuple[People, dict[str, EvaluationSet]]:
-    assert cfg.data is not None
-    people = open_people(cfg.data, cfg.image_root)
-    people.faces.warn_if_unaligned()
-    require(len(people.names) >= 2, f"{cfg.data} holds one person. Training needs two or more.")
-    validation_sets = open_evaluation_sets(cfg.val_data, allow_missing=cfg.skip_unreadable)
-    for name, each in validation_sets.items():
-        if isinstance(each, PairSet):
-            warn_of_shared_files(name, list(each.faces.files()), people.faces.files())
-    if cfg.val_fraction:
-        people, unseen = people.split(cfg.val_fraction)
-        validation_sets["unseen"] = pairs_from_people(unseen, f"--val-fraction {cfg.val_fraction}")
-        log.info(f"{len(unseen.names):,} people are kept back for validation.")
-    only_ijb = {type(each) for each in validation_sets.values()} == {TemplateSet}
-    require(
-        not (only_ijb and cfg.best_metric.endswith("accuracy")),
-        "IJB has no accuracy to pick best.pt by. Pass --best-metric tar_at_far_1e-4.",
-    )
-    _require_measurable(cfg.best_metric, validation_sets.values())
-    log.info(f"Training on {len(people.labels):,} images of {len(people.names):,} people.")
-    return people, validation_sets
-
-
-def _require_measurable(metric: str, sets: Collection[EvaluationSet]) -> None:
-    if sets and "tar_at_far_" in metric:
-        needed = round(1 / float(metric.rpartition("_")[2]))
-        require(
-            any((~each.same).sum() >= needed for each in sets),
-            f"--best-metric {metric} needs {needed:,} pairs of different people, and no "
-            "validation set has as many. Choose a higher rate, or auc.",
-        )
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:

@@ -1,28 +1,35 @@
 """The training set, its batches of unlike widths, and whether the network has room for it."""
 
+import functools
 import math
 import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.data import Draw
+from common.data import Draw, Order
 from common.distributed import gather_objects, share_of
 from common.errors import UnreadableSample, name_some, require
 from common.formats.images import StoredImage
-from common.logs import log
-from common.progress import progress_bar
+from common.formats.splits import warn_of_shared_files
+from common.logs import log, progress_bar
+from common.results import name_sets
 
-from .alphabet import Alphabet
+from .alphabet import Alphabet, describe_characters
 from .augmentation import Augmentation
 from .canvas import Canvas
 from .ctc import positions_needed
-from .formats.samples import Sample
+from .direction import has_right_to_left, runs_right_to_left
+from .formats.samples import Sample, open_samples, split_by_page
+from .formats.transcripts import Spelling
 from .layout import Layout, Size
+from .options import Config
+from .weights import starting_characters
 
 
 class Stack(NamedTuple):
@@ -172,3 +179,79 @@ def _setting_that_fits(needs: list[tuple[int, Size]], canvas: Canvas, layout: La
         return "--unfold " + " ".join(str(number) for triple in unfolds for number in triple)
 
     return f"--width {max(canvas.width, longest * layout.stride)}"
+
+
+def warn_of_unknown_characters(name: str, samples: Sequence[Sample], alphabet: Alphabet) -> None:
+    if unknown := alphabet.unknown(sample.text for sample in samples):
+        log.warning(
+            f"{name} has characters that the alphabet lacks. They count as errors: "
+            f"{describe_characters(unknown)}."
+        )
+
+
+class TrainingData(NamedTuple):
+    images: TrainingImages
+    order: Order | None
+    validation_sets: dict[str, list[Sample]]
+
+
+def open_data(cfg: Config, resumed_alphabet: str | None = None) -> TrainingData:
+    assert cfg.data is not None
+    canvas, layout = Canvas.of(cfg), cfg.layout
+    spelling = Spelling(cfg.normalization, cfg.delete_characters)
+    reading = (cfg.image_root, cfg.keep_line_breaks, cfg.skip_unreadable, spelling)
+    samples = open_samples(cfg.data, *reading)
+    sets = {name: open_samples(path, *reading) for name, path in name_sets(cfg.val_data).items()}
+    for name, some in sets.items():
+        warn_of_shared_files(name, [one.image for one in some], (one.image for one in samples))
+    if cfg.val_fraction:
+        samples, sets["unseen"] = split_by_page(samples, cfg.val_fraction)
+        log.info(f"{len(sets['unseen']):,} images are kept back for validation.")
+
+    sizes = measure_images(samples, canvas)
+    widened = {} if cfg.skip_too_long else widen_cramped(samples, sizes, canvas, layout)
+    sizes = [widened.get(sample.image, size) for sample, size in zip(samples, sizes, strict=True)]
+    kept = keep_those_that_fit(samples, sizes, canvas, layout, cfg.skip_too_long)
+    samples = [samples[index] for index in kept]
+    widths = np.array([canvas.padded_width(sizes[index]) for index in kept])
+    alphabet = _alphabet([sample.text for sample in samples], cfg, resumed_alphabet)
+    _describe(samples, alphabet, layout, (canvas.height, int(widths.max())))
+
+    for name, some in sets.items():
+        warn_of_unknown_characters(name, some, alphabet)
+        if too_long := find_too_long(some, measure_images(some, canvas), canvas, layout):
+            log.warning(
+                f"{name} has transcripts that are too long for the network, so it cannot read "
+                f"them in full: {name_some([some[index].image for index in too_long], 20)}."
+            )
+    order = functools.partial(order_by_width, widths, cfg.batch_size) if cfg.pad_multiple else None
+    augment = Augmentation(cfg.warp, cfg.shear, cfg.blur, cfg.erase)
+    images = TrainingImages(samples, alphabet, canvas, cfg.warp, augment, widened)
+    return TrainingData(images, order, sets)
+
+
+def _alphabet(texts: list[str], cfg: Config, resumed: str | None) -> Alphabet:
+    require(any(texts), f"Every transcript in {cfg.data} is empty. Write the texts in.")
+    right_to_left = runs_right_to_left(texts) if cfg.direction == "auto" else cfg.direction == "rtl"
+    if any(map(has_right_to_left, texts)):
+        require(
+            cfg.keep_line_breaks or not cfg.layout.reads_pages,
+            f"{cfg.data} has right-to-left text, which a page model must reorder line by line. "
+            "Pass --keep-line-breaks.",
+        )
+        log.info(
+            f"Lines that mix directions run as --direction {'rtl' if right_to_left else 'ltr'}."
+        )
+    inherited = resumed or (starting_characters(cfg) if cfg.init and cfg.keep_alphabet else "")
+    return Alphabet.of(texts, right_to_left, inherited)
+
+
+def _describe(samples: Sequence[Sample], alphabet: Alphabet, layout: Layout, largest: Size) -> None:
+    lengths = [len(sample.text) for sample in samples]
+    log.info(
+        f"Training on {len(samples):,} {'pages' if layout.reads_pages else 'lines'} of "
+        f"{min(lengths):,} to {max(lengths):,} characters (median {median(lengths):,.0f})."
+    )
+    log.info(f"The alphabet has {alphabet.classes - 1} characters: {alphabet.characters!r}")
+    maps = " → ".join(f"{height} × {width}" for height, width in layout.map_sizes(largest))
+    log.info(f"The map goes {maps}, which gives {layout.positions(largest):,} positions.")

@@ -1,13 +1,9 @@
 """The demo's data: pages with three lines of digits. Run it to print where they are."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+from pathlib import Path
 
 import numpy as np
 

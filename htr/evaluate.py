@@ -1,22 +1,18 @@
 """Score a page or line reader on transcribed images."""
 
-import sys
-from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+from dataclasses import dataclass
+from pathlib import Path
 
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.options import has_list, require_at_least, unless
-from common.outputs import Output, written_through
 from common.script import run_script
+from common.scripts.outputs import Output, written_through
 
-from .options import ReadingOptions
+from .reading_options import ReadingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,14 +43,17 @@ if __name__ == "__main__":
 from common.distributed import is_main, process_group
 from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
-from common.results import name_sets, publish
+from common.results import name_sets
+from common.scripts.outputs import publish
 
+from .dataset import warn_of_unknown_characters
 from .formats.samples import find_images, open_samples
 from .formats.transcripts import Spelling
-from .model import build_reader, load_trained
 from .plots import draw_errors
-from .reader import score_readings, warn_of_unknown_characters
+from .predict import build_reader
+from .reader import score_readings
 from .report import write_report
+from .weights import load_trained
 
 
 def evaluate(options: Options) -> None:

@@ -1,18 +1,14 @@
 """Export an OrigamiNet's averaged weights as ONNX or safetensors."""
 
-import sys
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
-
 from common.config import answer_help, parse_flags
-from common.options import ExportOptions
 from common.script import run_script
+from common.scripts.options import ExportOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +26,10 @@ if __name__ == "__main__":
 
 import dataclasses
 
-from common.export import Exportable, write_export
+from common.scripts.export import Exportable, write_export
 
 from .canvas import Canvas
-from .model import choose_alphabet, load_trained
+from .weights import choose_alphabet, load_trained, small_input
 
 
 def export(options: Options) -> None:
@@ -66,6 +62,7 @@ def export(options: Options) -> None:
             "right_to_left": alphabet.right_to_left,
         },
         free_width=bool(canvas.pad_multiple),
+        example=small_input(trained.cfg),
     )
     write_export(network, options.out)
 

@@ -1,34 +1,15 @@
 """OrigamiNet: gated convolutions that stretch a page into one column, for CTC to read."""
 
 import math
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from common.checkpoint import (
-    load_exactly,
-    load_matching,
-    open_weights,
-)
-from common.config import config_from_recipe
-from common.errors import UserError, require
-from common.inference import Inference
-from common.logs import log
-from common.options import flag
-
-from .alphabet import Alphabet
-from .canvas import Canvas
-from .formats import published
-from .formats.transcripts import Spelling
 from .functional import conv2d, elu, instance_norm, layer_norm
-from .language_model import BeamSearch, read_language_model
 from .layout import Layout, Resize
-from .options import Config, ReadingOptions
-from .reader import Reader
 
 Checkpointing = Literal["none", "blocks", "segments"]
 
@@ -148,129 +129,3 @@ def _apply(parts: list[nn.Module], x: Tensor) -> Tensor:
     for part in parts:
         x = part(x)
     return x
-
-
-_OUTPUT = ("output.kernel", "output.scale", "output.shift")
-_SHAPING_OPTIONS = (
-    *("height", "colour", "stem_channels", "layers", "channels", "multiplier"),
-    *("pool", "narrow", "unfold"),
-)
-
-
-class Trained(NamedTuple):
-    model: OrigamiNet
-    cfg: Config
-    alphabet: Alphabet | None
-    """None for the authors' weights."""
-
-
-def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Trained:
-    """The averaged weights in eval mode. `cfg` names the recipe of the authors' files."""
-    path = Path(checkpoint)
-    state, options, alphabet = _read_weights(path, cfg)
-    require("output.scale" in state, f"{path} holds no OrigamiNet. Give an htr checkpoint.")
-    if options is None:
-        if cfg is None:
-            raise UserError(
-                f"{path} does not describe its network. Name the recipe, as in "
-                f"--cfg {Path(__file__).parent / 'configs/iam_pages.py'}."
-            )
-        options = config_from_recipe(Config, cfg)
-    model = OrigamiNet(options.layout, len(state["output.scale"]))
-    load_exactly(model, state, path)
-    return Trained(model.eval(), options, alphabet)
-
-
-def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> OrigamiNet:
-    """The network in eval mode: images (B, colours, H, W) in [0, 1] to logits (B, T, classes)."""
-    return load_trained(checkpoint, cfg).model
-
-
-def choose_alphabet(trained: Trained, source: Path | None, image_root: Path | None) -> Alphabet:
-    if trained.alphabet is not None:
-        require(not source, "This checkpoint holds its own alphabet. Drop --alphabet.")
-        return trained.alphabet
-    if source is None:
-        raise UserError(
-            "The authors' weights hold no alphabet. Pass --alphabet with the list that they "
-            "were trained on, or with a file of their characters."
-        )
-    return published.read_alphabet(source, trained.model.classes, image_root)
-
-
-def build_reader(
-    trained: Trained,
-    inference: Inference,
-    alphabet_source: Path | None = None,
-    image_root: Path | None = None,
-    options: ReadingOptions | None = None,
-) -> Reader:
-    """`options` may ask for a language model."""
-    alphabet, cfg, search = choose_alphabet(trained, alphabet_source, image_root), trained.cfg, None
-    if options and options.language_model:
-        spelling = Spelling(cfg.normalization, cfg.delete_characters)
-        grams = read_language_model(options.language_model, alphabet, spelling, options.lm_order)
-        search = BeamSearch(grams, options.lm_weight, options.lm_bonus, options.beam)
-    return Reader(trained.model.to(inference.device), alphabet, Canvas.of(cfg), inference, search)
-
-
-def starting_characters(cfg: Config) -> str:
-    """The alphabet of `cfg.init`, if that is known."""
-    assert cfg.init is not None
-    state, _, theirs = _read_weights(cfg.init)
-    if theirs is None and cfg.init_alphabet and "output.scale" in state:
-        classes = len(state["output.scale"])
-        theirs = published.read_alphabet(cfg.init_alphabet, classes, cfg.image_root)
-    return theirs.characters if theirs else ""
-
-
-def init_weights(model: OrigamiNet, alphabet: Alphabet, cfg: Config) -> None:
-    """Load `cfg.init`: its body, and the output rows of the blank and the shared characters."""
-    assert cfg.init is not None
-    state, options, theirs = _read_weights(cfg.init)
-    if options:
-        _warn_of_another_shape(options, cfg)
-    output = {name: state.pop(name) for name in _OUTPUT if name in state}
-    fits = len(output) == len(_OUTPUT) and output["output.kernel"].shape[1] == model.channels
-    if theirs is None and cfg.init_alphabet and fits:
-        classes = len(output["output.scale"])
-        theirs = published.read_alphabet(cfg.init_alphabet, classes, cfg.image_root)
-
-    own = model.state_dict()
-    require(
-        any(name in own and own[name].shape == value.shape for name, value in state.items()),
-        f"No weight in {cfg.init} fits this network. Use the recipe that made the file.",
-    )
-    state |= {name: own[name].cpu().clone() for name in _OUTPUT}
-    if theirs and fits:
-        shared = "".join(c for c in alphabet.characters if c in theirs.class_of)
-        for name in _OUTPUT:
-            state[name][[0, *alphabet.encode(shared)]] = output[name][[0, *theirs.encode(shared)]]
-        new = "".join(c for c in alphabet.characters if c not in theirs.class_of)
-        log.info(f"{len(shared)} characters keep their output rows; {len(new)} start anew: {new!r}")
-    else:
-        why = "has no alphabet" if fits else "has another last width"
-        log.info(f"{cfg.init} {why}, so the output layer starts anew.")
-    load_matching(model, state, cfg.init)
-
-
-def _read_weights(
-    path: Path, cfg: Path | str | None = None
-) -> tuple[dict[str, Tensor], Config | None, Alphabet | None]:
-    file = open_weights(path, Config.TASK)
-    if not file.is_ours:
-        return published.network_state(file.contents, path), None, None
-    characters = file.get("alphabet")
-    require(characters is not None, f"{path} lacks its alphabet. Use a file that training wrote.")
-    alphabet = Alphabet(characters, file.get("right_to_left", False))
-    return dict(file.state()), file.options(Config, cfg), alphabet
-
-
-def _warn_of_another_shape(before: Config, now: Config) -> None:
-    changes = [
-        f"{flag(name)} was {getattr(before, name)}"
-        for name in _SHAPING_OPTIONS
-        if getattr(before, name) != getattr(now, name)
-    ]
-    if changes:
-        log.warning(f"{now.init} was trained with another network: {'; '.join(changes)}.")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import InferenceOptions, RecipeConfig, flag, has_list, require_at_least, unless
+from common.options import RecipeConfig, flag, has_list, require_at_least, unless
 
 from .layout import Layout, Resize
 
@@ -180,32 +180,3 @@ class Config(RecipeConfig):
             f"The resizes leave nothing of an image of {smallest[0]} × {smallest[1]}. Raise "
             "--height, --width or --pad-multiple, or drop a layer from --pool or --narrow.",
         )
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadingOptions(InferenceOptions):
-    """What evaluate.py and predict.py both take."""
-
-    alphabet: Path | None = None
-    """For the authors' weights: the list they were trained on, or a file of their characters."""
-    batch_size: int = 16
-    """Images loaded at once, on each rank. Large pages pass through the network one by one."""
-    language_model: Path | None = None
-    """A plain text in the same language and spelling. Its character n-grams guide a beam search."""
-    lm_weight: float = 0.5
-    """How much the language model counts beside the network."""
-    lm_bonus: float = 1.0
-    """Added for each character, since the language model prefers short texts."""
-    lm_order: int = 6
-    """The length of the n-grams."""
-    beam: int = 24
-    """How many readings the search keeps."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(self, 0, "lm_weight")
-        require_at_least(self, 1, "lm_order", "beam")
-
-    def unused(self) -> dict[str, str]:
-        search = ("lm_weight", "lm_bonus", "lm_order", "beam")
-        return unless(self.language_model, "--language-model", *search)

@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 import torch
 
-from common.figures import literal, new_figure, save_figure
-from common.progress import progress_bar
+from common.formats.figures import escape_math, new_figure, save_figure
+from common.logs import progress_bar
 
 from .ctc import decode
 from .formats.samples import Sample
@@ -25,13 +25,13 @@ def draw_errors(results: Sequence[tuple[Sample, Reading]], title: str, path: Pat
     """Each image's error rate against its confidence, and the commonest confusions."""
     truths, texts = [sample.text for sample, _ in results], [one.text for _, one in results]
     figure = new_figure(9, 4)
-    figure.suptitle(literal(title))
+    figure.suptitle(escape_math(title))
     left, right = figure.subplots(1, 2)
     rates = list(map(error_rate, truths, texts))
     left.scatter([reading.confidence for _, reading in results], rates, s=12, alpha=0.6)
     left.set(xlabel="confidence", ylabel="edits per character")
     commonest = confusions(truths, texts).most_common(15)[::-1]
-    labels = [literal(f"{visible(true)} → {visible(read)}") for (true, read), _ in commonest]
+    labels = [escape_math(f"{visible(true)} → {visible(read)}") for (true, read), _ in commonest]
     right.barh(labels, [count for _, count in commonest])
     right.set(xlabel="times", ylabel="truth → reading")
     save_figure(figure, path)
@@ -99,5 +99,5 @@ def draw_origins(fitted: np.ndarray, origins: list[Origin], path: Path) -> None:
     size = 20 if len(origins) < 30 and not is_line else 11
     for (character, x, y), colour in zip(origins, colours, strict=True):
         style = {"ha": "center", "va": "center", "size": size, "weight": "bold"}
-        letters.text(x, y, literal(character), color=colour[:3] * 0.85, **style)
+        letters.text(x, y, escape_math(character), color=colour[:3] * 0.85, **style)
     save_figure(figure, path)

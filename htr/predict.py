@@ -1,25 +1,21 @@
 """Transcribe images, or fill in the lines of PAGE and ALTO files."""
 
-import sys
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Literal
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log, quietly
-from common.outputs import FOLDER, publish_predictions
 from common.script import run_script
+from common.scripts.outputs import FOLDER, publish_predictions
 
-from .options import ReadingOptions
+from .reading_options import ReadingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,17 +54,20 @@ from common.files import write_text
 from common.formats.folders import expand_paths, is_folder, walk_files
 from common.formats.images import StoredImage
 from common.inference import Inference, skip_or_refuse
-from common.predicting import Predictor, Row, predictor_options
+from common.scripts.predicting import Predictor, Row, predictor_options
 
+from .canvas import Canvas
 from .formats import alto, page_xml
 from .formats.documents import PlacedWord, box_around
 from .formats.filling import FilledLine, fill_in
 from .formats.scans import SCAN_SUFFIXES, Scan, find_scan, read_document
 from .formats.strips import Strip
+from .formats.transcripts import Spelling
 from .formats.xml_files import write_xml
-from .model import build_reader, load_trained
+from .language_model import BeamSearch, read_language_model
 from .plots import draw_origins, trace_characters
 from .reader import Located, Reader
+from .weights import Trained, choose_alphabet, load_trained
 
 Format = Literal["text", "page", "alto"]
 Record = dict[str, Any]
@@ -242,6 +241,22 @@ class TextPredictor(Predictor):
             return rows[0]
         lines = [{key: value for key, value in row.items() if key != "file"} for row in rows]
         return {"text": "\n".join(line["text"] for line in lines), "lines": lines}
+
+
+def build_reader(
+    trained: Trained,
+    inference: Inference,
+    alphabet_source: Path | None = None,
+    image_root: Path | None = None,
+    options: ReadingOptions | None = None,
+) -> Reader:
+    """`options` may ask for a language model."""
+    alphabet, cfg, search = choose_alphabet(trained, alphabet_source, image_root), trained.cfg, None
+    if options and options.language_model:
+        spelling = Spelling(cfg.normalization, cfg.delete_characters)
+        grams = read_language_model(options.language_model, alphabet, spelling, options.lm_order)
+        search = BeamSearch(grams, options.lm_weight, options.lm_bonus, options.beam)
+    return Reader(trained.model.to(inference.device), alphabet, Canvas.of(cfg), inference, search)
 
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> TextPredictor:

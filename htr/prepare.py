@@ -1,22 +1,18 @@
 """Turn transcribed scans, or a text and fonts, into training samples."""
 
-import sys
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Literal
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.options import require_at_least, unless
-from common.outputs import FOLDER, check_outputs
 from common.script import run_script
+from common.scripts.outputs import FOLDER, check_outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,8 +75,10 @@ class Options:
 
     def unused(self) -> dict[str, str]:
         if not self.renders:
-            return unless(False, "a .txt as --data", "count", "line_length", "page_lines", "seed")
-        unused = unless(False, "scans as --data", "image_root", "only", "colour", "skip_unreadable")
+            return dict.fromkeys(("count", "line_length", "page_lines", "seed"), "a .txt as --data")
+        unused = dict.fromkeys(
+            ("image_root", "only", "colour", "skip_unreadable"), "scans as --data"
+        )
         return unused | unless(self.unit != "lines", "--unit pages", "page_lines")
 
 
@@ -100,10 +98,10 @@ from common.files import write_text
 from common.formats.folders import exists, is_folder, read_bytes
 from common.formats.images import IMAGE_SUFFIXES, read_image, write_image
 from common.formats.parquet import find_tables
-from common.formats.prepared import claim_folder
+from common.formats.prepared import record_settings
 from common.logs import log
-from common.preparing import Job, Preparing, Work
-from common.preparing.tables import convert_tables
+from common.scripts.preparing import Job, Preparing, Work
+from common.scripts.preparing.tables import convert_tables
 
 from .canvas import resize
 from .formats.corrections import Corrections, describe
@@ -139,7 +137,7 @@ def crop(options: Options) -> None:
     sources = match_images(xml_files, options.image_root, True, unused, unreadable)
     if not sources:  # most often --image-root is missing, which must not empty the folder
         raise UserError(f"Nothing gave a sample. {(unreadable or unused)[0]}")
-    claim_folder(options.out, options.data, _settings(options, "colour", "only"))
+    record_settings(options.out, options.data, _settings(options, "colour", "only"))
     mode: Literal["RGB", "L"] = "RGB" if options.colour else "L"
     root = options.data if is_folder(options.data) else options.data.parent
     jobs = [Job(s.name, (s.xml_file, s.image), str(s.xml_file.relative_to(root))) for s in sources]
@@ -160,7 +158,7 @@ def copy_iam_lines(options: Options) -> None:
     found = [line for line in lines if exists(line.image)]
     require(found, f"There is no {lines[0].image}. Pass IAM's lines/ as --image-root.")
     lost = [f"{line.image} does not exist." for line in lines if not exists(line.image)]
-    claim_folder(options.out, options.data, _settings(options, "colour", "only"))
+    record_settings(options.out, options.data, _settings(options, "colour", "only"))
     jobs = [Job(line.name, (line.image,), line.text) for line in found]
 
     def copy(index: int, _: list[str]) -> Iterable[Piece]:
@@ -174,7 +172,7 @@ def render(options: Options) -> None:
     lines = 1 if options.unit == "lines" else options.page_lines
     renderer = Renderer(options.data, options.fonts, lines, options.line_length, options.seed)
     settings = _settings(options, "fonts", "line_length", "page_lines", "seed")
-    claim_folder(options.out, options.data, settings)
+    record_settings(options.out, options.data, settings)
     recipe = str([zlib.crc32(read_bytes(path)) for path in (options.data, *renderer.words_of)])
     names = [f"rendered{number:06d}" for number in range(options.count)]
     jobs = [Job(name, (), recipe) for name in names]

@@ -1,11 +1,11 @@
 """Reading images with a network, and scoring the readings against transcripts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,20 +13,16 @@ from torch import Tensor
 
 from common.formats.images import StoredImage
 from common.inference import Inference
-from common.logs import log
 
-from .alphabet import Alphabet, describe_characters
+from .alphabet import Alphabet
 from .canvas import Canvas
-from .ctc import certainties, ctc_losses, decode
+from .ctc import Decoded, certainties, ctc_losses, decode
 from .dataset import Stack, stack_by_width
 from .direction import to_logical
 from .formats.samples import Sample
-from .language_model import BeamSearch
 from .metrics import score_texts
+from .model import OrigamiNet
 from .words import Word, find_words
-
-if TYPE_CHECKING:
-    from .model import OrigamiNet
 
 _PIXELS_IN_A_PASS = 1 << 20  # whatever the batch size: a large page alone takes a gigabyte
 
@@ -44,11 +40,11 @@ Located = tuple[Reading, list[Word]]
 
 @dataclass(frozen=True)
 class Reader:
-    model: "OrigamiNet"
+    model: OrigamiNet
     alphabet: Alphabet
     canvas: Canvas
     inference: Inference
-    search: BeamSearch | None = None
+    search: Callable[[Tensor], Decoded] | None = None
     """Without one, decoding is greedy."""
 
     def read_samples(self, samples: Sequence[Sample]) -> list[tuple[Sample, Reading]]:
@@ -126,11 +122,3 @@ def score_readings(results: Sequence[tuple[Sample, Reading]]) -> dict[str, float
     losses = [reading.loss for _, reading in results if math.isfinite(reading.loss)]
     loss = {"loss": fmean(losses)} if losses else {}
     return {**score_texts(truths, texts), **loss, "count": len(results)}
-
-
-def warn_of_unknown_characters(name: str, samples: Sequence[Sample], alphabet: Alphabet) -> None:
-    if unknown := alphabet.unknown(sample.text for sample in samples):
-        log.warning(
-            f"{name} has characters that the alphabet lacks. They count as errors: "
-            f"{describe_characters(unknown)}."
-        )

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.checkpoint import open_weights
 from common.errors import name_some, require
 from common.formats.lists import LabelledFiles
 from common.formats.text import read_json
 from common.logs import log
+from common.weights import open_weights
 
 from .options import Config
 from .teacher import Teacher

@@ -14,6 +14,7 @@ from common.errors import name_some, require
 from common.formats.folders import is_file, is_folder, require_folder
 from common.formats.images import IMAGE_SUFFIXES, StoredImage, open_image
 from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
+from common.formats.splits import warn_of_shared_files
 from common.logs import log
 from common.results import name_sets
 from common.seeds import Stream, generator
@@ -21,8 +22,19 @@ from common.seeds import Stream, generator
 from .augmentation import Augmentation, Crop, centre_crop
 from .formats.classes import ModelClasses
 from .formats.label_files import is_flat, read_flat_folder
-from .formats.label_maps import LabelMaps
-from .model import Preprocessing
+from .formats.label_maps import LabelMaps, open_label_maps
+from .options import Config
+
+
+class Preprocessing(NamedTuple):
+    size: int
+    crop_fraction: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+def preprocessing_of(cfg: Config) -> Preprocessing:
+    return Preprocessing(cfg.image_size, cfg.crop_fraction, cfg.mean, cfg.std)
 
 
 def open_images(
@@ -129,6 +141,43 @@ def open_validation_sets(
         )
         for name, path in name_sets(paths).items()
     }
+
+
+def open_data(cfg: Config) -> tuple[TrainingCrops, dict[str, CentreCrops]]:
+    assert cfg.data is not None
+    require(
+        cfg.label_maps or cfg.targets != "relabel",
+        f"{cfg.cfg} trains with ReLabel. Pass --label-maps, or --targets single.",
+    )
+    files = open_images(cfg.data, cfg.image_root, None if cfg.val_data else cfg.label_file)
+    maps = None
+    require(len(files.classes) >= 2, f"{cfg.data} holds one class. Training needs two or more.")
+    if cfg.label_maps and cfg.targets != "single":
+        maps = open_label_maps(cfg.label_maps)
+        maps.match(files)
+
+    classes, preprocessing = ModelClasses(files.classes, len(files.classes)), preprocessing_of(cfg)
+    validation_sets = open_validation_sets(
+        cfg.val_data, classes, preprocessing, label_file=cfg.label_file
+    )
+    for name, unseen in validation_sets.items():
+        warn_of_shared_files(name, unseen.paths, files.full_paths())
+    held = hold_out(files, cfg.val_fraction) if cfg.val_fraction else np.zeros(len(files), bool)
+    if cfg.fold:
+        held = in_fold(files, cfg.fold, cfg.folds)
+    if held.any():
+        paths = [files.path(sample) for sample in np.flatnonzero(held).tolist()]
+        validation_sets["unseen"] = CentreCrops(paths, files.labels[held], preprocessing)
+
+    augment = Augmentation(
+        *(cfg.image_size, cfg.min_area, cfg.flip, cfg.color_jitter, cfg.lighting),
+        *(cfg.rand_augment, cfg.rand_augment_ops, cfg.erase),
+        keeps_geometry=maps is not None,
+    )
+    crops = TrainingCrops(files, np.flatnonzero(~held), augment, maps)
+    labels = f"the label maps in {cfg.label_maps}" if maps else "single labels"
+    log.info(f"Training on {len(crops):,} images of {classes.count:,} classes, with {labels}.")
+    return crops, validation_sets
 
 
 def _shuffled_by_class(files: LabelledFiles) -> np.ndarray:

@@ -1,22 +1,19 @@
 """Score a classifier on labelled images."""
 
-import sys
-from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+from dataclasses import dataclass
+from pathlib import Path
 
 from common.cluster import launched_rank
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
-from common.options import InferenceOptions, has_list, unless
-from common.results import publish
+from common.options import has_list, unless
 from common.script import run_script
+from common.scripts.options import InferenceOptions
+from common.scripts.outputs import publish
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,8 +49,8 @@ from common.inference import Inference
 
 from .dataset import open_validation_sets
 from .metrics import classify, read_real_labels
-from .model import load_trained
 from .plots import draw_class_accuracies
+from .weights import load_trained
 
 
 def evaluate(options: Options) -> None:

@@ -1,24 +1,19 @@
 """Export a classifier as ONNX or safetensors."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, parse_flags
-from common.options import ExportOptions
 from common.script import run_script
+from common.scripts.options import ExportOptions
 
 if __name__ == "__main__":
     answer_help(ExportOptions)  # before the slow imports
 
-from common.export import Exportable, write_export
+from common.scripts.export import Exportable, write_export
 
-from .model import load_trained
+from .weights import load_trained
 
 
 def export(options: ExportOptions) -> None:

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from common.errors import UnreadableSample
-from common.figures import literal, new_figure, save_figure
+from common.formats.figures import escape_math, new_figure, save_figure
 from common.formats.images import StoredImage
 
 from .formats.classes import readable
@@ -57,7 +57,7 @@ def draw_label_map(
         if prediction and axes is whole:
             ranked = list(prediction[:3])
             axes.set_title("prediction")
-        axes.set_xlabel("\n".join(f"{literal(readable(n)[:22])} {s:.3f}" for n, s in ranked))
+        axes.set_xlabel("\n".join(f"{escape_math(readable(n)[:22])} {s:.3f}" for n, s in ranked))
 
     strength, place = maps[0].clamp_min(0).max(0)
     winners = maps[1].gather(0, place[None])[0].long()
@@ -66,7 +66,9 @@ def draw_label_map(
     for number, index in enumerate(weights.argsort(descending=True)[:_MOST_COLOURS].tolist()):
         if weights[index] > 0.02 * weights.max():
             overlay[winners.numpy() == index] = (*to_rgb(f"C{number}"), 0.85)
-            legend.append(Patch(color=f"C{number}", label=literal(readable(classes[index])[:12])))
+            legend.append(
+                Patch(color=f"C{number}", label=escape_math(readable(classes[index])[:12]))
+            )
     overlay[..., 3] *= (strength / strength.max().clamp_min(1e-6)).sqrt().numpy()
     located.imshow(image.convert("L"), cmap="gray")
     located.imshow(overlay, extent=(-0.5, image.width - 0.5, image.height - 0.5, -0.5))
@@ -103,7 +105,7 @@ def draw_suspects(suspects: Sequence[Suspect], root: Path, path: Path) -> None:
         own, other = (readable(name)[:16] for name in (suspect.folder_class, suspect.map_class))
         text = f"label: {own} {suspect.folder_probability:.2f}\n"
         text += f"teacher: {other} {suspect.map_probability:.2f}\n{suspect.file[-26:]}"
-        axes.set_xlabel(literal(text), fontsize=8)
+        axes.set_xlabel(escape_math(text), fontsize=8)
     save_figure(figure, path)
 
 
@@ -111,7 +113,7 @@ def draw_class_accuracies(accuracies: Mapping[str, float], path: Path) -> None:
     worst = sorted(accuracies, key=accuracies.__getitem__)[:_MOST_BARS]
     figure = new_figure(6, 1.2 + 0.22 * len(worst))
     axes = figure.add_subplot()
-    labels = [literal(readable(name)[:30]) for name in worst]
+    labels = [escape_math(readable(name)[:30]) for name in worst]
     axes.barh(range(len(worst)), [accuracies[name] for name in worst], tick_label=labels)
     some = f"The worst {len(worst)} of" if len(worst) < len(accuracies) else "All"
     axes.set(xlim=(0, 1), xlabel="top-1", title=f"{some} {len(accuracies):,} classes")

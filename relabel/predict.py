@@ -1,22 +1,19 @@
 """Classify images, and draw their label maps."""
 
-import sys
-from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+from dataclasses import dataclass
+from pathlib import Path
 
 from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log, quietly
-from common.options import InferenceOptions, require_at_least, unless
+from common.options import require_at_least, unless
 from common.script import run_script
+from common.scripts.options import InferenceOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,15 +52,15 @@ from common.files import UniqueNames
 from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES, open_image
 from common.inference import Inference
-from common.outputs import publish_predictions
-from common.predicting import Predictor, Row, predictor_options
+from common.scripts.outputs import publish_predictions
+from common.scripts.predicting import Predictor, Row, predictor_options
 
 from .dataset import CentreCrops
 from .formats.classes import readable
 from .formats.label_maps import LabelMaps, open_label_maps
-from .model import Trained, load_trained
 from .plots import draw_label_map
 from .teacher import Teacher, square
+from .weights import Trained, load_trained
 
 
 class ClassPredictor(Predictor):

@@ -1,22 +1,19 @@
 """Make label maps with a teacher, or pack published ones."""
 
-import sys
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
-
+from common.cluster import DeviceName
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
-from common.options import DeviceName, has_list, require_at_least, unless
-from common.outputs import FOLDER, check_outputs
+from common.options import has_list, require_at_least, unless
 from common.script import run_script
+from common.scripts.outputs import FOLDER, check_outputs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,7 +97,7 @@ from common.formats.folders import is_folder
 from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
 from common.formats.parquet import find_tables
-from common.preparing.tables import convert_tables
+from common.scripts.preparing.tables import convert_tables
 
 from .cross_fitting import CrossFitted, assign_teachers, find_folds
 from .dataset import open_images
@@ -108,8 +105,8 @@ from .formats.classes import read_class_map
 from .formats.label_maps import MapFiles, open_label_maps
 from .formats.packing import stored_settings, write_packed_maps
 from .map_report import report_on_maps, teacher_sharpness
-from .model import Trained, load_trained
 from .teacher import Teacher, square
+from .weights import Trained, load_trained
 
 
 def _read_squares(

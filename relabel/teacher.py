@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from common.errors import UserError
 
-from .model import Trained
+from .weights import Trained
 
 
 class Teacher:

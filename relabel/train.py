@@ -1,13 +1,8 @@
 """Train an image classifier, on single labels or with ReLabel."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, load_config
 
@@ -19,12 +14,10 @@ if __name__ == "__main__":
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from common import schedules
 from common.averaging import start_average, update_average
-from common.errors import require
-from common.formats.splits import warn_of_shared_files
 from common.inference import Inference
 from common.logs import log
 from common.normalize import Normalize
@@ -32,30 +25,16 @@ from common.results import join_sets
 from common.run import Run
 from common.script import run_script
 
-from .augmentation import Augmentation
 from .cutmix import cutmix, mixup
 from .dataset import (
     Batch,
-    CentreCrops,
-    TrainingCrops,
-    hold_out,
-    in_fold,
-    open_images,
-    open_validation_sets,
+    open_data,
 )
 from .demo import demo_data
-from .formats.classes import ModelClasses
-from .formats.label_maps import open_label_maps
 from .label_pooling import pool_labels
 from .metrics import classify, top_accuracies
-from .model import (
-    build_network,
-    configure_batch_norm,
-    count_outputs,
-    init_network,
-    preprocessing_of,
-)
 from .optimizer import build_optimizer
+from .weights import new_model
 
 
 def train(cfg: Config) -> None:
@@ -74,6 +53,7 @@ def train(cfg: Config) -> None:
             log.warning("--cutmix-off-epochs covers this whole run, so CutMix is never on.")
         average = start_average(model, cfg.ema)
         run.restore(model=model, average=average, optimizer=optimizer)
+        run.fingerprint_network(torch.empty(1, 3, cfg.image_size, cfg.image_size))
         run.attach(classes=classes)
         if cfg.fold:  # prepare.py lets each teacher label the images that it has not seen
             run.attach(unseen="\n".join(crops.left_out()))
@@ -123,58 +103,6 @@ def make_targets(
         return single()
     pooled = pool_labels(batch.maps.mT if transpose_maps else batch.maps, batch.boxes, classes)
     return pooled.lerp(single(), own_label) if own_label else pooled
-
-
-def open_data(cfg: Config) -> tuple[TrainingCrops, dict[str, CentreCrops]]:
-    assert cfg.data is not None
-    require(
-        cfg.label_maps or cfg.targets != "relabel",
-        f"{cfg.cfg} trains with ReLabel. Pass --label-maps, or --targets single.",
-    )
-    files = open_images(cfg.data, cfg.image_root, None if cfg.val_data else cfg.label_file)
-    maps = None
-    require(len(files.classes) >= 2, f"{cfg.data} holds one class. Training needs two or more.")
-    if cfg.label_maps and cfg.targets != "single":
-        maps = open_label_maps(cfg.label_maps)
-        maps.match(files)
-
-    classes, preprocessing = ModelClasses(files.classes, len(files.classes)), preprocessing_of(cfg)
-    validation_sets = open_validation_sets(
-        cfg.val_data, classes, preprocessing, label_file=cfg.label_file
-    )
-    for name, unseen in validation_sets.items():
-        warn_of_shared_files(name, unseen.paths, files.full_paths())
-    held = hold_out(files, cfg.val_fraction) if cfg.val_fraction else np.zeros(len(files), bool)
-    if cfg.fold:
-        held = in_fold(files, cfg.fold, cfg.folds)
-    if held.any():
-        paths = [files.path(sample) for sample in np.flatnonzero(held).tolist()]
-        validation_sets["unseen"] = CentreCrops(paths, files.labels[held], preprocessing)
-
-    augment = Augmentation(
-        *(cfg.image_size, cfg.min_area, cfg.flip, cfg.color_jitter, cfg.lighting),
-        *(cfg.rand_augment, cfg.rand_augment_ops, cfg.erase),
-        keeps_geometry=maps is not None,
-    )
-    crops = TrainingCrops(files, np.flatnonzero(~held), augment, maps)
-    labels = f"the label maps in {cfg.label_maps}" if maps else "single labels"
-    log.info(f"Training on {len(crops):,} images of {classes.count:,} classes, with {labels}.")
-    return crops, validation_sets
-
-
-def new_model(cfg: Config, classes: int, resumed: bool) -> nn.Module:
-    pretrained = cfg.pretrained and not resumed
-    model = build_network(cfg.model, classes, cfg.image_size, pretrained, cfg.drop_path)
-    configure_batch_norm(model, cfg.bn_momentum, cfg.bn_eps)
-    count_outputs(model, cfg.image_size)
-    known = getattr(model, "pretrained_cfg", {}) if cfg.pretrained else {}
-    if not np.allclose(
-        [known.get("mean", cfg.mean), known.get("std", cfg.std)], [cfg.mean, cfg.std]
-    ):
-        log.warning(f"{cfg.model} was trained with --mean {known['mean']} --std {known['std']}.")
-    if cfg.init and not resumed:
-        init_network(model, cfg.init)
-    return model
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:

@@ -29,12 +29,16 @@ def pytest_collection_finish():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow or guard")
+    parser.addoption("--guard", action="store_true", help="run only the tests marked guard")
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.getoption("--guard"):
+        items[:] = [item for item in items if item.get_closest_marker("guard")]
     for item in items:
-        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+        is_slow = item.get_closest_marker("slow") or item.get_closest_marker("guard")
+        if is_slow and not (config.getoption("--slow") or config.getoption("--guard")):
             item.add_marker(pytest.mark.skip(reason="slow: run ./launch.sh test --slow"))
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

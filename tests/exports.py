@@ -23,7 +23,9 @@ def exported(script, checkpoint, folder, model, *flags):
     session = onnxruntime.InferenceSession(folder / "net.onnx")
     stored = session.get_modelmeta().custom_metadata_map
     with safetensors.safe_open(folder / "net.safetensors", "pt") as file:
-        assert file.metadata() == stored | {"format": "pt"}
+        described = file.metadata()
+    assert json.loads(described.pop("network_fingerprint"))["output"]
+    assert described == stored | {"format": "pt"}
     metadata = {name: text if name == "task" else json.loads(text) for name, text in stored.items()}
     assert_same_outputs(session, model, torch.rand(5, *metadata["preprocessing"]["shape"]))
     return metadata, session

@@ -15,7 +15,7 @@ from common.formats.archives import mounts
 from common.formats.folders import read_bytes, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import scan_class_folders
-from face.dataset import open_people
+from face.formats.people import open_people
 from face.formats.recordio import write_recordio
 from htr.formats.samples import open_samples
 from relabel.dataset import open_images
@@ -186,7 +186,7 @@ def test_preparing_from_an_archive_gives_the_same_files(task, prepare, data, tmp
 
 @pytest.fixture
 def small_packs(monkeypatch):
-    monkeypatch.setattr("common.preparing.packs.PACK_BYTES", 12_000)
+    monkeypatch.setattr("common.scripts.preparing.packs.PACK_BYTES", 12_000)
 
 
 @pytest.mark.parametrize("task", PACKING)

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from common.config import config_from_recipe
 from common.formats.images import write_image
 from common.formats.videos import write_video
-from common.options import CommonConfig, ExportOptions
+from common.options import CommonConfig
 from common.run import Run
+from common.scripts.options import ExportOptions
 from face import heads
 from face.options import Config
 from htr.export import Options as HtrExport

@@ -42,7 +42,7 @@ def distance(one, other):
 
 @pytest.mark.parametrize("task", TASKS)
 def test_a_stored_network_gives_the_outputs_that_it_gave(task):
-    model = importlib.import_module(f"{task}.model").load_model(STORED / task / "last.pt")
+    model = importlib.import_module(f"{task}.weights").load_model(STORED / task / "last.pt")
     shape = EXPECTED[task]["input_shape"]
     outputs = model(torch.arange(np.prod(shape)).view(shape).sin().abs()).flatten()[:16]
     assert outputs.tolist() == pytest.approx(EXPECTED[task]["outputs"], rel=1e-3, abs=1e-4)
@@ -66,7 +66,7 @@ def test_a_newer_checkpoint_asks_for_an_update(task, tmp_path):
     torch.save(stored | {"format_version": 2}, newer := tmp_path / "newer.pt")
     message = r"newer\.pt has format version 2.*Update vision-recipes"
     with pytest.raises(UserError, match=message):
-        importlib.import_module(f"{task}.model").load_model(newer)
+        importlib.import_module(f"{task}.weights").load_model(newer)
     with pytest.raises(UserError, match=message):
         resume(task, newer, tmp_path / "run")
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from benchmarks.launches import RECIPES, compare
-from common.progress import TrainingProgress
 from common.run import Run
+from common.runtime.progress import TrainingProgress
 
 from .pretend_gpu import pretend_gpu
 from .pretend_gpu.audit import audit

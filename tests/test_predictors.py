@@ -11,7 +11,7 @@ from common.config import parse_flags
 from common.errors import UserError
 from common.formats.images import write_image
 from common.formats.videos import write_video
-from common.options import ExportOptions
+from common.scripts.options import ExportOptions
 
 from .processes import ROOT, TASKS
 from .test_formats import train_as_stored

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from common.config import parse_flags
 from common.errors import Interrupted, UserError
 from common.formats.images import write_image
-from common.formats.ledger import Ledger
+from common.formats.source_records import SourceRecords
 from common.formats.videos import write_video
 
 from .deepfake.conftest import find_squares, write_squares
@@ -71,7 +71,7 @@ def move(data, name, target):
 
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory):
-    from relabel.model import build_network
+    from relabel.weights import build_network
 
     folder = tmp_path_factory.mktemp("teacher")
     torch.save(build_network("tiny", 2).state_dict(), folder / "teacher.pth")
@@ -339,7 +339,7 @@ def test_after_a_bad_source_the_rest_is_done_and_the_exit_says_so(
 def test_a_source_that_cannot_be_read_just_now_keeps_its_files(prepare, data, tmp_path):
     before = samples(out := prepare(data, tmp_path / "out"))
     os.utime(data / "real/a.bmp")
-    with mock.patch("common.preparing.engine.digest_of", return_value=None):
+    with mock.patch("common.scripts.preparing.engine.digest_of", return_value=None):
         assert samples(prepare(data, out)) == before
 
 
@@ -358,9 +358,9 @@ def test_a_corrected_label_in_a_list_moves_its_crop(prepare, data, tmp_path):
 
 @pytest.mark.parametrize("task", ["face"])
 def test_a_newer_or_damaged_record_is_named(prepare, data, tmp_path):
-    ledger = Ledger(out := prepare(data, tmp_path / "out"), "photo")
+    stored = SourceRecords(out := prepare(data, tmp_path / "out"), "photo")
     for content, message in (('{"format_version": 2}', "Update vision"), ("{", "is damaged")):
-        ledger.path.write_text(content)
+        stored.path.write_text(content)
         with pytest.raises(UserError, match=message):
             prepare(data, out)
 

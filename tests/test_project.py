@@ -69,13 +69,18 @@ def test_no_task_imports_the_insides_of_run(task):
 @pytest.mark.parametrize(
     ("old", "new"),
     [
-        ("common.weights:load_exactly", "common.checkpoint:load_exactly"),
+        ("common.checkpoint:load_exactly", "common.weights:load_exactly"),
+        ("common.weights:read_torch_file", "common.checkpoint:read_torch_file"),
+        ("common.preparing.jobs", "common.scripts.preparing.jobs"),
+        ("common.workers:Crew.hire", "common.workers:WorkerPool.watch"),
+        ("face.model:load_model", "face.weights:load_model"),
+        ("htr.transcription:predict", "htr.predict:predict"),
         ("common.images", "common.formats.images"),
         ("common.launcher:is_present", "common.cluster:has_launcher"),
-        ("common.launcher:sign_in", "common.cluster:sign_in"),
+        ("common.launcher:sign_in", "common.cluster:register_rank"),
         ("common:slurm", "common.cluster"),
         ("htr.origami:OrigamiNet", "htr.model:OrigamiNet"),
-        ("htr.layers:Pointwise", "htr._retired:Pointwise"),
+        ("htr.layers:Pointwise", "htr._compat.retired:Pointwise"),
         ("deepfake.verdicts:Examiner", "deepfake.predict:Examiner"),
     ],
 )

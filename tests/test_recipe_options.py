@@ -46,7 +46,7 @@ def test_they_take_effect_resume_exactly_and_the_average_is_what_loads(task, tmp
     )
     assert gradient.norm().item() == pytest.approx(0.01, rel=1e-3)
 
-    module = importlib.import_module(f"{task}.model")
+    module = importlib.import_module(f"{task}.weights")
     loaded = module.load_trained(tmp_path / "straight/checkpoints/last.pt").model.state_dict()
     torch.testing.assert_close(loaded, last["average"], rtol=0, atol=0)
     assert any(not loaded[name].equal(last["model"][name]) for name in loaded)

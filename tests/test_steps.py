@@ -12,8 +12,7 @@ from common.errors import UserError
 from common.run import Run
 from deepfake import agda
 from deepfake.independence import IndependenceLoss
-from face.heads import MARGINS
-from face.model import build_head
+from face.heads import MARGINS, Head
 from relabel.label_pooling import pool_labels
 from video_ssl.goca import SwappedPrediction
 from video_ssl.prototypes import prototype_spread_loss
@@ -173,7 +172,7 @@ def losses():
     labels, unit = torch.tensor([0, 1, 1, 3]), torch.nn.functional.normalize
     for margin in MARGINS.values():
         for options in ({}, {"sharded": False}, {"sample_rate": 0.5}):
-            head = build_head(20, 8, margin(), focal_gamma=2, **options)
+            head = Head(20, 8, margin(), focal_gamma=2, **options)
             yield head, torch.randn(4, 8), labels
     maps = torch.stack([torch.randn(4, 2, 3, 3), torch.ones(4, 2, 3, 3)], dim=1)
     yield pool_labels, maps, torch.tensor([[0.1, 0.2, 0.7, 0.9]] * 4), 5

@@ -1,19 +1,14 @@
 """Compare runs: the options that differ, the best metrics, and the curves."""
 
-import sys
-from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
 import json
 import os
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from tyro.conf import Positional
@@ -24,12 +19,12 @@ from common.files import refuse_newer_format
 from common.formats.text import read_text
 from common.logs import log
 from common.options import flag
-from common.outputs import Output, check_outputs, written_through
-from common.results import format_columns, format_number
+from common.results import format_number
 from common.runtime.curves import draw_curves
 from common.runtime.history import read_history
 from common.runtime.run_folder import FORMAT_VERSION, RunFolder
 from common.script import run_script
+from common.scripts.outputs import Output, check_outputs, format_columns, written_through
 
 # These say where a run lies and how it is watched, and change nothing that it learns.
 _BOOKKEEPING = {

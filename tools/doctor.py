@@ -6,20 +6,17 @@ usage: ./launch.sh doctor [--device auto|cpu|cuda]     the machines alone
 Under sbatch, ask for what the job will get. It leaves no run folder, and touches none.
 """
 
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 import sys
-from importlib.machinery import ModuleSpec
+from dataclasses import dataclass
 from pathlib import Path
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
-
-from dataclasses import dataclass
-
+from common.cluster import DeviceName
 from common.config import parse_flags
-from common.options import DeviceName
 from common.script import run_script
+from common.start import package_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,16 +37,12 @@ def examine_machines(options: Options) -> None:
 def examine_recipe(train: Path, flags: list[str]) -> None:
     """Run the task's own train.py, with a `Run` that measures instead of training."""
     import runpy
-    from unittest import mock
 
     from .trial_run import TrialRun
 
-    with (
-        mock.patch("common.run.Run", TrialRun),
-        mock.patch("sys.argv", [str(train), *flags]),
-        mock.patch("sys.path", [str(train.parents[1]), *sys.path]),
-    ):
-        runpy.run_module(f"{train.parent.name}.train", run_name="__main__")
+    sys.argv[:] = [str(train), *flags]
+    with TrialRun.standing_in():
+        runpy.run_module(f"{package_of(train)}.{train.stem}", run_name="__main__")
 
 
 if __name__ == "__main__":

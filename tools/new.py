@@ -1,17 +1,12 @@
 """Write a starting point that stands alone: one task, common/, their tests and the launcher."""
 
-import sys
-from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
 import shutil
 import tempfile
+from dataclasses import dataclass
+from pathlib import Path
 
 from tyro.conf import Positional
 
@@ -25,7 +20,13 @@ ROOT = Path(__file__).resolve().parents[1]
 _SHARED = (
     *("launch.sh", "requirements*.txt", "LICENSE", "common/**/*.py"),
     *("tools/doctor.py", "tools/machines.py", "tools/trial_run.py"),
-    *("tools/__init__.py", "tools/compare.py", "docs/*.md", "docs/pictures/compare.png"),
+    *(
+        "tools/__init__.py",
+        "tools/_start.py",
+        "tools/compare.py",
+        "docs/*.md",
+        "docs/pictures/compare.png",
+    ),
     *("tests/__init__.py", "tests/conftest.py", "tests/processes.py", "tests/saved_as.py"),
     *("tests/forked.py", "tests/mutations.py", "tests/exports.py", "tests/archives.py"),
     *("tests/common/*.py", "tests/reference/*.py"),

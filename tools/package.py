@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from common.errors import UserError, require
 
 if TYPE_CHECKING:
-    from common.predicting import Predictor
+    from common.scripts.predicting import Predictor
 
 __all__ = ["UserError", "load"]
 

@@ -21,7 +21,8 @@ from common.data import StepLoader
 from common.options import CommonConfig
 from common.precision import Precision
 from common.run import Run, Step
-from common.runtime.feeds import in_step
+from common.runtime.loaders import zip_steps
+from common.runtime.updates import replicated_parameters
 from common.seeds import Stream, seed_globals
 from common.workers import default_workers
 
@@ -36,13 +37,15 @@ _FP16_SCALE = 1024
 class TrialRun(Run):
     def __init__(self, cfg: CommonConfig) -> None:
         self._scratch, self._findings = tempfile.TemporaryDirectory(prefix="doctor"), Findings()
-        self._real_out = cfg.out
+        self._real_out, self._parts = cfg.out, list[Any]()
+        self._all_losses: list[Tensor] = []
         self._losses: list[Tensor] | None = None  # a list while the precisions are compared
         harmless: dict[str, Any] = {"resume": "never", "wandb": None}
         super().__init__(dataclasses.replace(cfg, out=Path(self._scratch.name), **harmless))
 
     def __enter__(self) -> "TrialRun":
         super().__enter__()
+        self._tried = Precision(self.cfg.precision, self.device)
         self._bytes_per_second = check_machines(self.device, self._findings)
         return self
 
@@ -62,7 +65,7 @@ class TrialRun(Run):
         loading, batches = _time_loader([loader, *more], workers)
         say("loader", f"{cfg.batch_size / loading:,.1f} samples/s, with {workers} worker(s) a rank")
         stepping = yield from self._time_steps(batches)
-        say("step", f"{cfg.batch_size / stepping:,.1f} samples/s in {self._precision.name}")
+        say("step", f"{cfg.batch_size / stepping:,.1f} samples/s in {self._tried.name}")
         self._check_memory()
 
         # Without workers, the rank itself loads between its steps.
@@ -77,14 +80,24 @@ class TrialRun(Run):
         )
         self._check_exchange(stepping)
         self._check_run_folder()
-        if self.device.type == "cuda" or self._precision.name != "fp32":
+        if self.device.type == "cuda" or self._tried.name != "fp32":
             yield from self._compare_precisions(batches[0])
+
+    def restore(self, **parts: Any) -> None:
+        super().restore(**parts)
+        self._parts += {
+            id(part): part for part in parts.values()
+        }.values()  # an average may be the model
+
+    def autocast(self) -> torch.autocast:
+        return self._tried.autocast()
 
     def backward(self, loss: Tensor) -> None:
         if self._losses is None:
+            self._all_losses.append(loss.detach().reshape(()))
             return super().backward(loss)
         self._losses.append(loss.detach())
-        (loss * (_FP16_SCALE if self._precision.name == "fp16" else 1)).backward()
+        (loss * (_FP16_SCALE if self._tried.name == "fp16" else 1)).backward()
 
     def update(self, optimizer: Optimizer, clip_norm: float | None = None) -> None:
         if self._losses is None:
@@ -96,7 +109,7 @@ class TrialRun(Run):
         def take(count: int) -> Generator[Step, None, float]:
             began = time_when_idle(self.device)
             for _ in range(count):
-                self._begin_step(self.step)
+                self.begin_step(self.step)
                 yield Step(self.step, 0, False, batches[self.step % len(batches)])
                 self.step += 1
             return distributed.object_from_main((time_when_idle(self.device) - began) / count)
@@ -105,7 +118,9 @@ class TrialRun(Run):
         roughly = yield from take(1)
         seconds = yield from take(max(2, min(_ENOUGH_STEPS, round(_SECONDS / roughly))))
         self._findings.advise(
-            not self._updater.losses_were_finite(),
+            not all(
+                distributed.gather_objects(bool(torch.stack(self._all_losses).isfinite().all()))
+            ),
             f"The loss became NaN or infinite in {self.step} steps on {len(batches)} batches. "
             "Try a lower --lr, or --precision fp32.",
         )
@@ -123,7 +138,9 @@ class TrialRun(Run):
 
     def _check_exchange(self, stepping: float) -> None:
         if self._bytes_per_second and self.cfg.exchange_precision == "fp32":
-            seconds = sum(p.nbytes for p in self._replicated()) / self._bytes_per_second
+            seconds = (
+                sum(p.nbytes for p in replicated_parameters(self._parts)) / self._bytes_per_second
+            )
             self._findings.advise(
                 seconds > stepping / 2,
                 f"Exchanging the gradients takes {1e3 * seconds:,.0f} ms of a step's "
@@ -141,26 +158,28 @@ class TrialRun(Run):
 
     def _compare_precisions(self, batches: list[Any]) -> Iterator[Step]:
         """The same step twice, from the same state, on this rank's samples."""
-        half = self._precision.name if self._precision.name != "fp32" else "auto"
-        parts = [p for p in self._checkpointer.parts.values() if not isinstance(p, Optimizer)]
+        half = self._tried.name if self._tried.name != "fp32" else "auto"
+        parts = [p for p in self._parts if not isinstance(p, Optimizer)]
         states, results = copy.deepcopy([part.state_dict() for part in parts]), []
         networks = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
         for layer in networks.modules():
             if isinstance(layer, nn.Dropout):  # its mask depends on the dtype
                 layer.eval()
         for name in ("fp32", half):
-            self._precision, self._losses = Precision(name, self.device), []
+            self._tried, self._losses = Precision(name, self.device), []
             for part, state in zip(parts, states, strict=True):
                 part.load_state_dict(state)
             seed_globals(self.cfg.seed, Stream.STEP, 0, distributed.rank())
             with torch.compiler.set_stance("force_eager"):
                 yield Step(0, 0, False, batches)
-            gradients = [p.grad.flatten() for p in self._replicated() if p.grad is not None]
-            scale = _FP16_SCALE if self._precision.name == "fp16" else 1
+            gradients = [
+                p.grad.flatten() for p in replicated_parameters(self._parts) if p.grad is not None
+            ]
+            scale = _FP16_SCALE if self._tried.name == "fp16" else 1
             results.append((float(torch.stack(self._losses).mean()), torch.cat(gradients) / scale))
             networks.zero_grad()
 
-        (exact_loss, exact), (loss, gradient), name = *results, self._precision.name
+        (exact_loss, exact), (loss, gradient), name = *results, self._tried.name
         length = float(gradient.norm() / exact.norm())
         self._findings.say(
             "precision",
@@ -181,7 +200,7 @@ def _time_loader(loaders: list[StepLoader], workers: int) -> tuple[float, list[l
     in_a_round = math.ceil(max(1, workers) / loaders[0].sampler.accumulate)
     kept, times = [], []
     distributed.barrier()
-    with contextlib.closing(in_step(loaders, 0, 10**9)) as steps:
+    with contextlib.closing(zip_steps(loaders, 0, 10**9)) as steps:
         for done, batches in enumerate(steps, 1):
             kept += [batches] * (done <= _WARM_UP_STEPS)
             if done % in_a_round == 0:

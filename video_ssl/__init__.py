@@ -1,21 +1,5 @@
 """GOCA: self-supervised video learning."""
 
-from common import OldPlaces
+from common.start import set_up_task
 
-# Where released modules and names have gone. Their old imports keep working.
-_OLD_PLACES = OldPlaces(
-    __name__,
-    {
-        "catalogue": "formats.catalogue",
-        "evaluation": "evaluate",
-        "flow": "formats.flow",
-        "networks": "model",
-        "preparation": "prepare",
-        "probe": "metrics",
-        "retrieval": "metrics",
-        "selection": "formats.selection",
-        "split_files": "formats.split_files",
-        "training_data": "dataset",
-    },
-)
-__getattr__ = _OLD_PLACES.module
+set_up_task(__name__)

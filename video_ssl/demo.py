@@ -1,14 +1,10 @@
 """The demo's data: patterns in six kinds of motion. Run it to print where they are."""
 
-import sys
-from collections.abc import Iterator
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+from collections.abc import Iterator
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -19,7 +15,7 @@ from common.files import cached_folder
 from common.script import run_script
 from common.workers import load_in_workers
 
-from .prepare import Preparation
+from .formats.prepared import PreparedFolder
 
 SIDE, FRAMES = 32, 16
 VIDEOS = {"train": 32, "val": 12, "test": 20}
@@ -40,8 +36,8 @@ def demo_folder() -> Path:
 
 def write_videos(folder: Path, counts: dict[str, int]) -> None:
     """What prepare.py makes of `PART/CLASS/*.mp4`."""
-    rng, preparation = np.random.default_rng(0), Preparation(folder, SIDE, "dis")
-    preparation.claim(folder / "none")
+    rng, prepared = np.random.default_rng(0), PreparedFolder(folder, SIDE, "dis")
+    prepared.claim(folder / "none")
     videos = (
         (f"{part}/{motion}/{motion}_{number:02d}", list(draw_video(motion, rng)))
         for part, count in counts.items()
@@ -50,7 +46,7 @@ def write_videos(folder: Path, counts: dict[str, int]) -> None:
     )
 
     def write(video: tuple[str, list[np.ndarray]]) -> None:
-        preparation.add_flow(preparation.add_video(*video, 12))
+        prepared.add_flow(prepared.add_video(*video, 12))
 
     # Encoding and flow take most of the demo's start.
     list(load_in_workers(write, videos, torch.device("cpu"), min(4, cores_per_rank())))

@@ -1,19 +1,16 @@
 """Score video features by retrieval, clustering and a linear probe."""
 
-import sys
-from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
+from dataclasses import dataclass
+from pathlib import Path
 
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.options import InferenceOptions, has_list, require_at_least, unless
+from common.options import has_list, require_at_least, unless
 from common.script import run_script
+from common.scripts.options import InferenceOptions
 
 from .options import Modality, Split, VideoConfig
 
@@ -63,7 +60,7 @@ class Options(InferenceOptions):
 
     def unused(self) -> dict[str, str]:
         return {
-            **unless(False, "weights that do not describe themselves", "cfg"),
+            "cfg": "weights that do not describe themselves",
             **unless(has_list(*self.data, self.gallery), "a list in --data", "video_root"),
             **unless(self.probe, "--probe", "probe_penalty"),
         }
@@ -82,7 +79,8 @@ from common.distributed import is_main, process_group
 from common.inference import Inference
 from common.logs import log
 from common.precision import use_channels_last
-from common.results import Metrics, name_sets, publish
+from common.results import Metrics, name_sets
+from common.scripts.outputs import publish
 
 from .features import Features, class_logits, extract, mean_of_classifiers, views_of
 from .formats.catalogue import Catalogue, refuse_shared_sources
@@ -90,16 +88,9 @@ from .formats.flow import find_flow
 from .formats.selection import TESTING, TRAINING, Selection
 from .leaks import warn_of_trained_videos
 from .metrics import classification, probe_logits, score_features
-from .model import (
-    Classifier,
-    Trained,
-    VideoNetwork,
-    choose_modality,
-    load_flow_classifier,
-    load_trained,
-    training_runs,
-)
+from .model import Classifier, VideoNetwork
 from .plots import draw_neighbours, draw_recalls
+from .weights import Trained, choose_modality, load_flow_classifier, load_trained, training_runs
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,8 @@
 """Fine-tune a video backbone as a classifier, or train one from scratch."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, load_config
 
@@ -36,7 +31,8 @@ from .dataset import TrainingClips, augmentation_of, open_data
 from .features import Features, clip_shape, extract, views_of
 from .formats.catalogue import refuse_shared_sources
 from .metrics import classification
-from .model import Classifier, Trained, VideoNetwork, build_backbone, choose_modality, load_trained
+from .model import Classifier, VideoNetwork
+from .weights import Trained, build_backbone, choose_modality, load_trained, small_clips
 
 
 def finetune(cfg: FinetuneConfig) -> None:
@@ -73,6 +69,7 @@ def finetune(cfg: FinetuneConfig) -> None:
         warmup = cfg.warmup_epochs * loader.steps_per_epoch
         schedule = schedules.build_schedule("cosine", cfg.lr, run.total_steps(loader), warmup)
         run.restore(model=model, average=average, optimizer=optimizer)
+        run.fingerprint_network(small_clips(start.cfg, modality))
         run.attach(pretraining=plain_values(start.cfg), modality=modality, classes=videos.classes)
         run.attach(flow=videos.flow and videos.flow._asdict())
 

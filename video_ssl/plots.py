@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.figures import literal, new_figure, save_figure
+from common.formats.figures import escape_math, new_figure, save_figure
 from common.formats.videos import Video
 from common.results import Metrics
 
@@ -33,7 +33,7 @@ def draw_contact_sheet(rows: Sequence[Sequence[Tile]], path: Path) -> None:
             name = tile.path.name if len(tile.path.name) <= 32 else f"…{tile.path.name[-31:]}"
             weight = "normal" if column else "bold"
             axes.set_title(
-                literal(f"{name}\n{tile.caption}"), fontsize=8, color=tile.color, weight=weight
+                escape_math(f"{name}\n{tile.caption}"), fontsize=8, color=tile.color, weight=weight
             )
             axes.set_axis_off()
     save_figure(figure, path)
@@ -76,7 +76,7 @@ def draw_recalls(results: Mapping[str, Metrics], path: Path) -> None:
         figure = new_figure(5, 3.6)
         axes = figure.add_subplot(xscale="log", xlabel="k", ylabel="recall at k", ylim=(0, 1.02))
         for label, values in lines.items():
-            axes.plot(RECALL_AT, values, marker="o", label=literal(label))
+            axes.plot(RECALL_AT, values, marker="o", label=escape_math(label))
         axes.set_xticks(RECALL_AT, map(str, RECALL_AT))
         axes.grid(alpha=0.3)
         axes.legend(loc="lower right")

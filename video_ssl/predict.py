@@ -1,15 +1,10 @@
 """Turn videos into features, and find their nearest in a gallery."""
 
-import sys
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
-
 from typing import Any
 
 from tyro.conf import Positional
@@ -17,8 +12,9 @@ from tyro.conf import Positional
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log, quietly
-from common.options import InferenceOptions, require_at_least, unless
+from common.options import require_at_least, unless
 from common.script import run_script
+from common.scripts.options import InferenceOptions
 
 from .options import Modality
 
@@ -51,7 +47,7 @@ class Options(InferenceOptions):
 
     def unused(self) -> dict[str, str]:
         return {
-            **unless(False, "weights that do not describe themselves", "cfg"),
+            "cfg": "weights that do not describe themselves",
             **unless(self.gallery, "--gallery", "top"),
         }
 
@@ -65,16 +61,16 @@ from common.distributed import pick_device
 from common.formats.folders import expand_paths, is_folder
 from common.formats.videos import VIDEO_SUFFIXES
 from common.inference import Inference
-from common.outputs import publish_predictions
 from common.precision import use_channels_last
-from common.predicting import Predictor, Row, predictor_options
+from common.scripts.outputs import publish_predictions
+from common.scripts.predicting import Predictor, Row, predictor_options
 
 from .features import Features, class_logits, extract, mean_of_classifiers, views_of
 from .formats.catalogue import Catalogue
 from .formats.selection import find_videos
 from .metrics import nearest
-from .model import Trained, choose_modality, load_flow_classifier, load_trained
 from .plots import Tile, draw_contact_sheet
+from .weights import Trained, choose_modality, load_flow_classifier, load_trained
 
 
 class VideoPredictor(Predictor):

@@ -1,21 +1,17 @@
 """Resize videos, and compute their optical flow."""
 
-import sys
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
 from dataclasses import dataclass
 from datetime import timedelta
-from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Literal
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
-
 from common.config import answer_help, parse_flags
 from common.options import require_at_least
-from common.outputs import FOLDER, check_outputs
 from common.script import run_script
+from common.scripts.outputs import FOLDER, check_outputs
 
 from .options import FlowMethod, Split
 
@@ -59,23 +55,21 @@ if __name__ == "__main__":
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Container
 from fractions import Fraction
-
-import numpy as np
 
 from common.distributed import is_main, object_from_main, process_group, world_size
 from common.errors import UnreadableSample, name_some, require
 from common.files import write_text
 from common.formats.folders import walk_files
 from common.formats.names import folder_name
-from common.formats.prepared import claim_folder
-from common.formats.videos import SEEKABLE_H264, VIDEO_SUFFIXES, Video, write_video
+from common.formats.videos import VIDEO_SUFFIXES, Video
 from common.logs import log
-from common.preparing import Job, Outcome, Preparing, Work
+from common.scripts.preparing import Job, Outcome, Preparing, Work
 
 from .formats.catalogue import segment_name
-from .formats.flow import FlowSettings, flow_estimator, flow_seconds, write_flow
+from .formats.flow import flow_seconds, write_flow
+from .formats.prepared import PreparedFolder, write_seekable
 from .formats.selection import TESTING, Selection, find_videos, sidecar_labels
 from .formats.split_files import read_split_file
 
@@ -83,11 +77,7 @@ _MANY_VIDEOS, _LONG_HOURS = 100, 12
 
 
 @dataclass(frozen=True)
-class Preparation:
-    out: Path
-    short_side: int
-    flow_method: str | None
-    segment_seconds: float | None = None
+class Preparation(PreparedFolder):
     pack: bool = False
 
     def run(
@@ -117,15 +107,6 @@ class Preparation:
             flows = self._update_flow(preparing, videos)
             self._report([*videos.problems.values()], [*flows.problems.values()], len(sources))
 
-    def claim(self, data: Path) -> None:
-        if self.flow_method:
-            flow_estimator(self.flow_method)  # it may not be installed
-        settings = {"short_side": self.short_side, "segment_seconds": self.segment_seconds}
-        claim_folder(self.out / "videos", data, settings, VIDEO_SUFFIXES)
-        if self.flow_method:
-            flow = FlowSettings(self.flow_method, self.short_side)._asdict()
-            claim_folder(self.out / "videos_flow", data, flow, VIDEO_SUFFIXES)
-
     def _warn_of_cost(self, sources: list[Path], method: str) -> None:
         if len(sources) < _MANY_VIDEOS:
             return
@@ -139,15 +120,6 @@ class Preparation:
                 "smaller --short-side, or one --split."
             )
 
-    def add_video(self, stem: str, frames: Iterable[np.ndarray], rate: Fraction | int) -> Path:
-        _write_video(path := self.out / f"videos/{stem}.mp4", frames, rate)
-        return path
-
-    def add_flow(self, video: Path) -> None:
-        path = self.out / "videos_flow" / video.relative_to(self.out / "videos")
-        if self.flow_method and not path.exists():
-            write_flow(video, path, self.flow_method)
-
     def _update_videos(
         self, preparing: Preparing, sources: list[Path], stems: list[str], existing: Container[str]
     ) -> Outcome:
@@ -160,7 +132,7 @@ class Preparation:
                 preparing.until_stopped(video.frames()),
                 lambda frame: names[min(frame.number, length - 1) * len(names) // length],
             ):
-                _write_video(draft / name, (frame.pixels for frame in frames), rate)
+                write_seekable(draft / name, (frame.pixels for frame in frames), rate)
 
         def find_older(index: int) -> list[str]:
             with contextlib.suppress(UnreadableSample):
@@ -220,11 +192,6 @@ class Preparation:
 def _stem(name: str, label: str | None) -> str:
     folder, slash, file = name.rpartition(".")[0].rpartition("/")
     return folder + slash + (f"{folder_name(label)}/" if label else "") + file
-
-
-def _write_video(path: Path, frames: Iterable[np.ndarray], rate: Fraction | int) -> None:
-    even = (frame[: len(frame) // 2 * 2, : frame.shape[1] // 2 * 2] for frame in frames)
-    write_video(path, even, rate, options=SEEKABLE_H264 | {"crf": "20"})
 
 
 def prepare(options: Options) -> None:

@@ -1,13 +1,8 @@
 """Pretrain video backbones with GOCA, without labels."""
 
-import sys
-from importlib.machinery import ModuleSpec
-from pathlib import Path
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
 
-if __spec__ is None:  # started by path
-    script = Path(__file__).resolve()
-    sys.path[0] = str(script.parents[1])
-    __spec__ = ModuleSpec(f"{script.parent.name}.{script.stem}", None)
 
 from common.config import answer_help, load_config
 
@@ -35,9 +30,9 @@ from .embedding_queue import EmbeddingQueue
 from .features import clip_shape, views_of
 from .goca import SwappedPrediction
 from .larc import LARC
-from .model import build_network, init_network
 from .prototypes import count_used, prototype_spread_loss, warn_of_collapse, warn_of_few_samples
 from .validation import Validator
+from .weights import build_network, init_network, small_clips
 
 
 def train(cfg: Config) -> None:
@@ -60,6 +55,7 @@ def train(cfg: Config) -> None:
         average, optimizer = start_average(model, cfg.ema), _build_optimizer(cfg, model)
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         run.restore(model=model, average=average, queue=queue, optimizer=optimizer)
+        run.fingerprint_network({name: [small_clips(cfg, name)] for name in cfg.modalities})
         run.attach(flow=videos.flow and videos.flow._asdict())
 
         inference = Inference(run.device, run.micro_batch_size, cfg.workers, cfg.skip_unreadable)

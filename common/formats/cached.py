@@ -1,18 +1,17 @@
 """Arrays that are slow to work out, kept in a file for as long as their key stays the same."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import uuid
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..files import cache_root
+from ..files import cache_root, file_lock
 from ..logs import warn_once
 
 Arrays = dict[str, np.ndarray]
@@ -36,8 +35,9 @@ def cached_arrays(
     if arrays := load():
         return arrays
     with contextlib.ExitStack() as stack:
-        for place in places:
-            stack.enter_context(_locked(place))
+        for place in places:  # where that cannot be done, processes only repeat the work
+            stack.enter_context(file_lock(lock := place.with_name(f"{place.name}.lock")))
+            stack.callback(_remove, lock)
         if arrays := load():
             return arrays
         save_arrays(places, (arrays := build()) | {"format_version": version, "key": key})
@@ -66,25 +66,11 @@ def save_arrays(places: Sequence[Path], arrays: Mapping[str, Any]) -> None:
                 draft.replace(path)
                 return
         finally:
-            with contextlib.suppress(OSError):
-                draft.unlink()
+            _remove(draft)
     warn_once(
         f"Cannot write {' or '.join(map(str, places))}, so each run repeats that work. "
         "Set XDG_CACHE_HOME to a writable folder."
     )
-
-
-@contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """Where that cannot be done, processes only repeat the work."""
-    lock = path.with_name(f"{path.name}.lock")
-    with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(lock.open("a"))
-            stack.callback(_remove, lock)
-            fcntl.lockf(file, fcntl.LOCK_EX)
-        yield
 
 
 def _remove(path: Path) -> None:

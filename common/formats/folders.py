@@ -4,8 +4,10 @@ To these functions a tar or a zip is a folder, so `data.zip/train/1.jpg` is a fi
 in place of `Path.exists`, `is_dir`, `is_file`, `open` and `read_bytes` for a user's data.
 """
 
+import contextlib
 import errno
 import functools
+import hashlib
 import heapq
 import os
 from collections.abc import Iterable, Iterator
@@ -26,7 +28,7 @@ from .archives.mounts import (
     unpacked_in,
 )
 from .archives.reading import Span
-from .names import COMPRESSED_SUFFIXES, archive_stem, is_archive, is_litter, split_named_in
+from .names import COMPRESSED_SUFFIXES, archive_stem, is_archive, is_hidden, split_named_in
 
 # Beside the files that we read, these would be taken by a user for part of the data.
 _UNREAD = {
@@ -245,7 +247,7 @@ def _open_folder(folder: str, data: str = "") -> tuple[list[os.DirEntry[str]], F
 @functools.lru_cache(maxsize=4)
 def _unpacked_in_data(data: str, version: int) -> set[str]:
     return unpacked_in(
-        data, [path.name for path in Path(data).iterdir() if not is_litter(path.name)]
+        data, [path.name for path in Path(data).iterdir() if not is_hidden(path.name)]
     )
 
 
@@ -274,3 +276,15 @@ def _leads_on(link: str) -> bool:
     if leads_back := any(folder.resolve().is_relative_to(target) for folder in above):
         warn_once(f"The link {link} leads back to a folder above it, and is ignored.")
     return not leads_back
+
+
+def stamp_of_files(files: Iterable[Path | str], settings: str = "") -> str:
+    """It changes with the settings, and with any file's size, times or inode. No file is read."""
+    facts: list[object] = [settings]
+    for file in files:
+        with contextlib.suppress(OSError):
+            if (member := known_member(file)) and member.span:
+                file, facts = member.span.file.path, [*facts, member.span.offset]
+            of = os.stat(file)  # noqa: PTH116
+            facts += [of.st_size, of.st_mtime_ns, of.st_ctime_ns, of.st_ino]
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]

@@ -41,7 +41,7 @@ def archive_stem(name: str) -> str:
     return name[: -next(len(suffix) for suffix in suffixes if name.lower().endswith(suffix))]
 
 
-def is_litter(path: str) -> bool:
+def is_hidden(path: str) -> bool:
     """Hidden files, and what macOS adds to an archive."""
     return "/." in f"/{path}" or "/__MACOSX/" in f"/{path}/"
 

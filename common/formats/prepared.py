@@ -15,7 +15,7 @@ from .text import read_text
 FORMAT_VERSION = 1
 
 
-def claim_folder(
+def record_settings(
     out: Path,
     data: Path,
     settings: Mapping[str, Any],

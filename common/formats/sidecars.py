@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import UserError, require
-from ..logs import warn_once
-from ..progress import progress_bar
+from ..logs import progress_bar, warn_once
 from .archives.mounts import find_member
 from .cached import Arrays
 from .folders import is_file, walk_files

@@ -1,24 +1,37 @@
 """A run's checkpoints: what they hold, and which files are kept."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
-from ..checkpoint import load_checkpoint, not_finite, require_finite_weights, save_checkpoint
-from ..config import plain_values
+from ..checkpoint import (
+    load_checkpoint,
+    not_finite,
+    require_finite_weights,
+    save_checkpoint,
+    validated_weights,
+)
+from ..config import plain_values, task_name
 from ..distributed import barrier, is_main, object_from_main
 from ..errors import Diverged, UserError, name_some, require
 from ..files import copy_file
 from ..options import CommonConfig
 from ..shards import Stateful, load_whole_state, whole_state
+from .fingerprint import KEY, fingerprint, warn_of_other_code
 from .resume import Start, digest_starting_files, find_start, refuse_change
 from .run_folder import RunFolder
-from .storable import require_storable, restored_state, storable_constant, storable_state
+from .storable import (
+    require_storable,
+    restored_state,
+    storable_constant,
+    storable_state,
+    tensors_in,
+)
 
 
 class _Capture(NamedTuple):
@@ -49,6 +62,7 @@ class Checkpointer:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._held: _Capture | None = None
+        self._example: Any = None
         self._meant_infinite: dict[str, list[str]] = {}
         self._written_step = self.saved_step
         self.facts.pop("unvalidated", None)
@@ -110,6 +124,12 @@ class Checkpointer:
             assert self.resumed_from
             weights = _weights(part.state_dict())
             require_finite_weights(weights, self.resumed_from, self._meant_infinite[name])
+
+    def fingerprint_network(self, example: Any) -> None:
+        require("model" in self.parts, "Call run.restore before run.fingerprint_network.")
+        self._example = example
+        if self.resumed_from:
+            warn_of_other_code(self.parts["model"], self._stored, self.resumed_from)
 
     def note_validated(self, network: nn.Module) -> bool:
         """Record which part holds this network's weights. False if none does."""
@@ -196,8 +216,11 @@ class Checkpointer:
         return _Capture(step, _snapshot(contents, live), copies)
 
     def _submit(self, capture: _Capture) -> None:
-        if capture.contents:
-            self._writing = self._writer.submit(self._write, capture.contents, capture.copies)
+        if contents := capture.contents:
+            if self._example is not None:
+                weights, folder = validated_weights(contents), task_name(type(self._cfg))
+                contents[KEY] = fingerprint(self.parts["model"], weights, self._example, folder)
+            self._writing = self._writer.submit(self._write, contents, capture.copies)
         self.saved_step = capture.step
 
     def diverged(self, what: str, fix: str = "Try a lower --lr, or --precision fp32") -> Diverged:
@@ -257,17 +280,9 @@ def _describe(group: Mapping[str, Any]) -> dict[str, str]:
 
 def _snapshot(contents: dict[str, Any], live: Any) -> dict[str, Any]:
     """A copy on the CPU. What is a copy already, as joined shards are, is not copied again."""
-    changing = {tensor.data_ptr() for tensor in _tensors(live)}
+    changing = {tensor.data_ptr() for tensor in tensors_in(live)}
     tensors = {
         id(tensor): tensor.detach().to("cpu", copy=tensor.data_ptr() in changing)
-        for tensor in _tensors(contents)
+        for tensor in tensors_in(contents)
     }
     return copy.deepcopy(contents, memo=tensors)
-
-
-def _tensors(nested: Any) -> Iterator[Tensor]:
-    if isinstance(nested, Tensor):
-        yield nested
-    elif isinstance(nested, Mapping | list | tuple):
-        for item in nested.values() if isinstance(nested, Mapping) else nested:
-            yield from _tensors(item)

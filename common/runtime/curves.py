@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..figures import literal, new_figure, save_figure
+from ..formats.figures import escape_math, new_figure, save_figure
 
 _NOT_CURVES = {"step", "epoch", "split", "count", "skipped"}
 _COLUMNS = 4
@@ -40,8 +40,8 @@ def draw_curves(groups: Mapping[str, Sequence[Rows]], path: Path) -> None:
             axes.fill_between(
                 steps, mean - deviation, mean + deviation, color=color, alpha=0.2, lw=0
             )
-            legend |= {literal(label): drawn} if label else {}
-        axes.set(title=f"{split} {literal(metric)}", xlabel="step")
+            legend |= {escape_math(label): drawn} if label else {}
+        axes.set(title=f"{split} {escape_math(metric)}", xlabel="step")
         axes.locator_params(axis="x", nbins=4, integer=True, min_n_ticks=1)
         axes.grid(alpha=0.3)
     if legend:

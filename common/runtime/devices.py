@@ -8,9 +8,8 @@ import warnings
 import torch
 
 from .. import cluster
-from ..cluster import local_rank, local_world_size, may_see_only_its_own_gpu
+from ..cluster import DeviceName, local_rank, local_world_size, may_see_only_its_own_gpu
 from ..errors import UserError, require
-from ..options import DeviceName
 
 _ANOTHER_BUILD = "Install a build of torch for this GPU and driver (see pytorch.org)"
 

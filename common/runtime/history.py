@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..files import cannot_write, write_text
-from .boards import Board, WandbBoard
 from .curves import draw_curves
+from .loggers import TensorBoardLogger, WandbLogger
 from .run_folder import RunFolder
 
 
@@ -25,12 +25,12 @@ def read_history(path: Path) -> list[dict[str, Any]]:
 class History:
     """Continues a folder's history from `step`. Later rows are dropped: their steps run again."""
 
-    def __init__(self, folder: RunFolder, step: int, wandb: WandbBoard | None = None) -> None:
+    def __init__(self, folder: RunFolder, step: int, wandb: WandbLogger | None = None) -> None:
         self._folder = folder
         kept = [row for row in read_history(folder.metrics) if row["step"] <= step]
         write_text(folder.metrics, "".join(json.dumps(row) + "\n" for row in kept))
-        self._boards: list[Board | WandbBoard] = [
-            Board(folder.tensorboard, step),
+        self._loggers: list[TensorBoardLogger | WandbLogger] = [
+            TensorBoardLogger(folder.tensorboard, step),
             *([wandb] if wandb else []),
         ]
 
@@ -47,12 +47,12 @@ class History:
 
     def show(self, step: int, group: str, metrics: Mapping[str, float]) -> None:
         """Add to the dashboards alone."""
-        for board in self._boards:
+        for board in self._loggers:
             board.add(step, group, metrics)
 
     def draw(self) -> None:
         draw_curves({"": [read_history(self._folder.metrics)]}, self._folder.curves)
 
     def close(self) -> None:
-        for board in self._boards:
+        for board in self._loggers:
             board.close()

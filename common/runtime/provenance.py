@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..config import plain_values, task_folder
+from ..config import COMMON, plain_values, source_folder
 from ..distributed import world_size
 from ..errors import name_some
 from ..files import atomic_write, write_json
@@ -23,7 +23,7 @@ _MANY_ENTRIES = 100
 
 
 def record_provenance(folder: RunFolder, cfg: CommonConfig, step: int) -> None:
-    task = task_folder(type(cfg))
+    task = source_folder(type(cfg))  # a notebook has none
     write_json(
         folder.config,
         {
@@ -33,10 +33,10 @@ def record_provenance(folder: RunFolder, cfg: CommonConfig, step: int) -> None:
             "command": sys.argv,
             "ranks": world_size(),
             "versions": _versions(),
-            "git_commit": _git_commit(task),
+            "git_commit": _git_commit(task or Path.cwd()),
         },
     )
-    sources = _read_sources([Path(__file__).resolve().parents[1], task], cfg.cfg)
+    sources = _read_sources([COMMON, task] if task else [COMMON], cfg.cfg)
     if step > 0 and (before := _read_archive(folder.source)):
         changed = sorted(n for n in before | sources if before.get(n) != sources.get(n))
         if not changed:

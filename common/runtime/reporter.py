@@ -16,17 +16,17 @@ from ..config import plain_values, task_folder
 from ..distributed import gather_objects, is_main, world_size
 from ..errors import UserError
 from ..files import is_cached
-from ..formats.ledger import warn_if_unfinished
+from ..formats.source_records import warn_if_unfinished
 from ..formats.splits import warn_if_named_unseen
 from ..logs import log, log_to_console, log_to_file, stop_logging_to
 from ..options import CommonConfig
 from ..precision import Precision
-from ..progress import TrainingProgress
 from ..results import format_metrics, mean_over_sets
 from ..script import describe_error, is_first_to_fail
 from ..workers import default_workers
-from .boards import WandbBoard, require_wandb
 from .history import History
+from .loggers import WandbLogger, require_wandb
+from .progress import TrainingProgress
 from .provenance import record_provenance
 from .run_folder import RunFolder, Status
 from .scores import Scores
@@ -78,8 +78,8 @@ class Reporter:
         self._append(text)
 
     def hang(self, message: str, saved_step: int | None) -> None:
-        """The last words of a run whose main thread is stuck."""
-        if not cluster.leave_last_words(f"error: {message}"):
+        """The exit message of a run whose main thread is stuck."""
+        if not cluster.send_exit_message(f"error: {message}"):
             os.write(2, f"error: {message}\n".encode(errors="backslashreplace"))
         if self._owns_summary:
             self._record_failure(message)
@@ -94,7 +94,7 @@ class Reporter:
                     f"It has hung {hangs} times with no new checkpoint, so it is not requeued."
                 )
             elif cluster.has_launcher():
-                cluster.leave_status("hung")
+                cluster.send_status("hung")
             elif cluster.requeue(warned=True):
                 self.note("The job is requeued.")
 
@@ -121,7 +121,7 @@ class Reporter:
             if self._folder.path.resolve().is_relative_to(cfg.data.resolve()):
                 log.warning("--out lies in --data, where its curves.png may be taken for a sample.")
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-        log.info(f"Run folder {self._folder.path}, recipe {cfg.cfg}.")
+        log.info(f"Run folder {self._folder.path}, recipe {cfg.cfg or 'none'}.")
         log.info(
             f"{world_size()} rank(s) on {name} in {precision.name}. A batch of {cfg.batch_size} is "
             f"{cfg.accumulate} micro-batch(es) of {cfg.batch_size // cfg.accumulate}, "
@@ -147,7 +147,7 @@ class Reporter:
         if is_main():
             record_provenance(self._folder, self._cfg, self.step)
             project, config = self._cfg.wandb, plain_values(self._cfg)
-            wandb = WandbBoard(project, self._folder, config) if project else None
+            wandb = WandbLogger(project, self._folder, config) if project else None
             self._history = History(self._folder, self.step, wandb)
             self._stack.callback(self._history.close)
             self._write_summary("running")
@@ -209,8 +209,8 @@ class Reporter:
         )
         if status == "interrupted":
             message += " The same command continues the run."
-            cluster.leave_last_words(message)
-        cluster.leave_status(status)
+            cluster.send_exit_message(message)
+        cluster.send_status(status)
         log.info(message)
         if status == "finished":
             self._scores.warn_if_worse_than_untrained()

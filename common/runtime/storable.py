@@ -2,7 +2,7 @@
 
 import copy
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -17,12 +17,12 @@ _ARRAY = "numpy.ndarray"
 
 def storable_constant(value: Any) -> Any:
     """Arrays become tensors, or lists if they hold no numbers."""
-    return _map(value, lambda leaf: _plain(leaf, _as_tensor))
+    return map_leaves(value, lambda leaf: _plain(leaf, _as_tensor))
 
 
 def storable_state(state: Any) -> Any:
     """Arrays are marked, so that `restored_state` can give them back as arrays."""
-    return _map(state, lambda leaf: _plain(leaf, lambda array: {_ARRAY: _as_tensor(array)}))
+    return map_leaves(state, lambda leaf: _plain(leaf, lambda array: {_ARRAY: _as_tensor(array)}))
 
 
 def restored_state(stored: Any) -> Any:
@@ -32,14 +32,14 @@ def restored_state(stored: Any) -> Any:
         values = leaf[_ARRAY]
         return values.numpy().copy() if isinstance(values, Tensor) else np.array(values)
 
-    return _map(stored, restore)
+    return map_leaves(stored, restore)
 
 
 def require_storable(name: str, value: Any) -> None:
     """Try it, without the tensors' data."""
     file = io.BytesIO()
     try:
-        torch.save(_map(value, lambda leaf: 0 if isinstance(leaf, Tensor) else leaf), file)
+        torch.save(map_leaves(value, lambda leaf: 0 if isinstance(leaf, Tensor) else leaf), file)
         torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     except Exception:  # pickling raises nearly anything
         raise UserError(
@@ -60,13 +60,21 @@ def _as_tensor(array: np.ndarray) -> Any:
     return torch.from_numpy(array.copy()) if array.dtype.kind in "biufc" else array.tolist()
 
 
-def _map(nested: Any, change: Callable[[Any], Any]) -> Any:
+def map_leaves(nested: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(nested, dict) and _ARRAY not in nested:
         changed = copy.copy(nested)  # a state dict has attributes
         changed.clear()
         for key, value in nested.items():
-            changed[key.item() if isinstance(key, np.generic) else key] = _map(value, change)
+            changed[key.item() if isinstance(key, np.generic) else key] = map_leaves(value, change)
         return changed
     if type(nested) in (list, tuple):
-        return type(nested)(_map(item, change) for item in nested)
+        return type(nested)(map_leaves(item, change) for item in nested)
     return change(nested)
+
+
+def tensors_in(nested: Any) -> Iterator[Tensor]:
+    if isinstance(nested, Tensor):
+        yield nested
+    elif isinstance(nested, Mapping | list | tuple):
+        for item in nested.values() if isinstance(nested, Mapping) else nested:
+            yield from tensors_in(item)

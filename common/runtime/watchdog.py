@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, NoReturn
 from ..cluster import is_frozen, launched_world_size
 from ..distributed import rank, shared_store, world_size
 from ..errors import name_some
-from ..workers import Crew
+from ..workers import WorkerPool
 
 # A thread in these is compiling, or waits for a person in the debugger.
 _UNTIMED_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "/bdb.py")
@@ -90,7 +90,7 @@ class Watchdog:
             is_timed &= not any(f.f_code.co_filename.endswith(_UNTIMED_FILES) for f in running)
         place = (socket.gethostname(), (_namespace(), os.getpid()))
         return _Status(
-            tick, self._position, self.doing, is_timed, bool(Crew.awaited), stack, *place
+            tick, self._position, self.doing, is_timed, bool(WorkerPool.awaited), stack, *place
         )
 
     def _exchange(self) -> None:
@@ -119,10 +119,10 @@ class Watchdog:
         while not self._closed.wait(self._tick_seconds):
             tick += 1
             self._mine = self._status(tick, is_idle=seconds_as_is("me", self._position) > 0)
-            crew = Crew.awaited
-            awaited = crew and (self._mine.is_timed or crew.frozen()) and (crew, crew.delivered)
-            if seconds_as_is("crew", awaited or tick) >= self._limit and crew:
-                self._end_workers(crew)
+            pool = WorkerPool.awaited
+            awaited = pool and (self._mine.is_timed or pool.frozen()) and (pool, pool.delivered)
+            if seconds_as_is("pool", awaited or tick) >= self._limit and pool:
+                self._end_workers(pool)
 
             ranks = {r: s for r, s in self._seen.items() if s.tick >= 0}
             silent = {r: seconds_as_is(r, status.tick) for r, status in ranks.items()}
@@ -143,14 +143,14 @@ class Watchdog:
     def _is_here(self, status: _Status) -> bool:
         return (status.host, status.process[0]) == (self._mine.host, self._mine.process[0])
 
-    def _end_workers(self, crew: Crew) -> None:
+    def _end_workers(self, pool: WorkerPool) -> None:
         """The loader then fails, and the run saves as after any fault of its data."""
-        frozen = crew.frozen()
-        worker = frozen[0] if frozen else crew.whose_turn
+        frozen = pool.frozen()
+        worker = frozen[0] if frozen else pool.next_worker
         state = "does not answer" if frozen else "is still loading"
-        stuck = f"Loader worker {worker} (pid {crew.pids[worker]}) of {self._name(self._mine)}"
-        self._note(f"{stuck} {state}.\n{crew.stacks()}")
-        crew.end(
+        stuck = f"Loader worker {worker} (pid {pool.pids[worker]}) of {self._name(self._mine)}"
+        self._note(f"{stuck} {state}.\n{pool.stacks()}")
+        pool.kill(
             f"{stuck} is stuck, and has given no batch {self._for}. Check the file system that "
             "holds the data; if a batch does take so long, raise --hang-minutes. The same command "
             "continues the run."

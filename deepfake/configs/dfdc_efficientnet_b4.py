@@ -5,4 +5,3 @@ base = "ffpp_efficientnet_b4.py"
 methods = ()
 augmentation = "dfdc"
 frames_per_video = 30
-_formerly = {"frames_per_video": 50}

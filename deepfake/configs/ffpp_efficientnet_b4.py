@@ -11,4 +11,3 @@ methods = ("Deepfakes", "Face2Face", "FaceSwap", "NeuralTextures")
 backbone_bn_momentum = 0.01
 epochs = 30  # the authors count to 50, and start from the first stage's 20
 batch_size = 60
-_formerly = {"epochs": 50, "backbone_bn_momentum": None}  # a run that began with these keeps them

@@ -7,4 +7,3 @@ network = "backbone"
 epochs = 20
 batch_size = 64
 dropout = 0.0
-_formerly = {"dropout": 0.5}

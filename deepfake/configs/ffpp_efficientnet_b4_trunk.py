@@ -4,4 +4,3 @@ network = "trunk"
 batch_size = 160  # 40 on each of four GPUs
 trunk_dropout = 0.25
 augmentation = "colour"
-_formerly = {"batch_size": 64, "trunk_dropout": 0.0, "augmentation": "flip"}

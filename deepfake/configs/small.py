@@ -14,6 +14,3 @@ schedule = "cosine"
 warmup_epochs = 1
 validate_every = 100
 checkpoint_every = 100
-# A run that began with these keeps them.
-_formerly = {"steps": 400, "dropout": 0.5, "map_dropout": 0.25}
-_formerly |= {"augmented_weight": 1.0, "independence_weight": 0.5}

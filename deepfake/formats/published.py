@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from common.checkpoint import bare_state, rename_keys
+from common.weights import bare_state, rename_keys
 
 from ..backbones import Backbone
 

@@ -10,11 +10,11 @@ from common.formats.text import read_lines
 from common.logs import log
 from common.results import name_sets
 
-from ..dataset import open_people
 from ..metrics import EvaluationSet
 from .ijb import TemplateSet, is_ijb
 from .pair_lists import read_image_pairs
 from .pairs import PairSet, pairs_from_bin, pairs_from_images, pairs_from_people, pairs_from_text
+from .people import open_people
 
 
 def open_evaluation_sets(

@@ -12,8 +12,8 @@ from common.formats.text import read_integer_table, read_rows
 from common.results import Metrics
 
 from ..alignment import align
+from ..embedding import Embedder, unit_length
 from ..metrics import Comparisons, pair_cosines
-from ..model import Embedder, unit_length
 from .faces import FaceFiles
 
 _MEMBERS = (

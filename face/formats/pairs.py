@@ -15,12 +15,12 @@ from common.logs import log
 from common.results import Metrics
 from common.seeds import Stream, generator
 
-from ..dataset import People
+from ..embedding import Embedder, unit_length
 from ..metrics import Comparisons, cross_validate, fold_order, pair_cosines
-from ..model import Embedder, unit_length
 from .bin_file import read_bin
 from .faces import EncodedFaces, FaceFiles, Faces, SomeFaces
 from .pair_lists import ListedPair
+from .people import People
 
 _MOST_DRAWN_OF_EACH_KIND = 3000  # as in LFW
 

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from common.checkpoint import bare_state, rename_keys
 from common.errors import require
+from common.weights import bare_state, rename_keys
 
-from ..backbones import ADAFACE_UNITS, IR_UNITS, IRESNET_UNITS, RESNET_UNITS
+from ..backbones import ADAFACE_UNITS, IRESNET_UNITS, RESNET_UNITS
+from ..model import IR_UNITS
 
 _IR = (
     (r"^input_layer\.0", "stem.conv"),

@@ -12,10 +12,9 @@ from common.errors import UnreadableSample, UserError, require
 from common.files import atomic_write, write_text
 from common.formats.archives.reading import refuse_too_large
 from common.formats.cached import Arrays, cached_arrays, in_users_cache
-from common.formats.folders import is_file, span_of
+from common.formats.folders import is_file, span_of, stamp_of_files
 from common.formats.text import read_integer_table
-from common.preparing.jobs import Job, stamp_of
-from common.progress import progress_bar
+from common.logs import progress_bar
 
 from .faces import SIZE, Faces
 
@@ -96,7 +95,7 @@ class RecordFaces(Faces):
             labels = self._labels_by_person(people)
             return {"labels": self._labels_by_image() if labels is None else labels}
 
-        stamp = stamp_of(Job("", (self.path, self.path.with_suffix(".idx"))))
+        stamp = stamp_of_files((self.path, self.path.with_suffix(".idx")))
         places = [in_users_cache(self.path.with_suffix(".labels"), "indexes")]
         self.stored_labels = cached_arrays(places, stamp, _LABELS_VERSION, find_labels)["labels"]
 

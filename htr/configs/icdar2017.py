@@ -11,4 +11,3 @@ pool = (0, 2)
 narrow = (4, 6, 8)
 unfold = ((10, 3500, 31), (11, 7200, 15))
 activation_checkpointing = "blocks"
-_formerly = {"normalization": "NFC"}  # a run that began with this keeps it

@@ -10,7 +10,7 @@ from typing import Any
 from common.errors import UserError, name_some
 from common.files import refuse_newer_format, write_json
 from common.formats.folders import exists
-from common.formats.ledger import Record
+from common.formats.source_records import Record
 from common.formats.text import read_json, read_text
 from common.logs import log
 

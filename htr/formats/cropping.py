@@ -14,7 +14,7 @@ from common.formats.folders import is_folder, walk_files
 from common.formats.images import Mode
 from common.formats.lists import PATH_COLUMN
 from common.formats.text import is_comment, read_columns
-from common.progress import progress_bar
+from common.logs import progress_bar
 
 from .documents import Document, Part
 from .scans import SCAN_SUFFIXES, Scan, find_scan, read_document

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from common.checkpoint import bare_state
 from common.errors import require
 from common.formats.text import read_text
+from common.weights import bare_state
 
 from ..alphabet import Alphabet, describe_characters
 from .samples import names_images, open_samples

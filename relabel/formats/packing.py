@@ -21,11 +21,11 @@ from common.distributed import gather_objects, is_main, object_from_main
 from common.errors import HOW_TO_SKIP, UserError, name_some, require
 from common.files import atomic_write, write_json
 from common.formats.folders import exists
-from common.formats.ledger import Ledger, Record
 from common.formats.lists import LabelledFiles
+from common.formats.source_records import Record, SourceRecords
 from common.formats.text import read_json
 from common.logs import log
-from common.preparing import Job, Preparing
+from common.scripts.preparing import Job, Preparing
 from common.workers import load_in_workers
 
 from .label_maps import FORMAT_VERSION, IMAGES, MANIFEST, MAPS, PARTS, thumbnail
@@ -64,15 +64,15 @@ def write_packed_maps(
     jobs = [Job(name, (str(source_of(name)),), recipe) for name in files.paths]
 
     with Preparing(out, files.root) as preparing:
-        ledger = Ledger(out, "image")
-        before = ledger.read() if is_main() else {}
+        stored = SourceRecords(out, "image")
+        before = stored.read() if is_main() else {}
         identities = preparing.identify(jobs, before)
         keys, todo = [], None
         if is_main():
             # `load` may know of samples that have no file.
             keys = [identities[i][1] or _key_by_name(job) for i, job in enumerate(jobs)]
             _refuse_other_data(out, preparing.origin, before, keys)
-            ledger.write(
+            stored.write(
                 {
                     job.name: Record(preparing.origin, *identities[i], {})
                     for i, job in enumerate(jobs)

@@ -42,7 +42,7 @@ def test_the_tasks_are_listed_for_an_unknown_one():
 def test_a_dry_run_prints_the_command_and_does_nothing(tmp_path):
     arguments = [ROOT / "launch.sh", "face", "--dry-run", "--data", "my faces"]
     words = shlex.split(run_command(arguments, cwd=tmp_path, env=HERE | {"NPROC": "3"}))
-    assert words[:3] == [sys.executable, "-m", "torch.distributed.run"]
+    assert words[:4] == [sys.executable, "-P", "-m", "torch.distributed.run"]
     assert words[-6:] == [
         "--nproc-per-node",
         "3",

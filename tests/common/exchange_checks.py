@@ -192,11 +192,11 @@ def no_step_waits_for_a_collective_on_the_host():
 
 
 def a_vote_counts_one_round_later_or_at_once():
-    ballot = distributed.Ballot()
-    assert ballot.cast(rank() == 1, False) == [False, False]
-    assert ballot.cast(False, rank() == 2) == [True, True]
-    assert ballot.cast(False, False) == [False, False]
-    assert ballot.cast(False, rank() == 0, wait=True) == [False, True]
+    ballot = distributed.AsyncFlags()
+    assert ballot.reduce(rank() == 1, False) == [False, False]
+    assert ballot.reduce(False, rank() == 2) == [True, True]
+    assert ballot.reduce(False, False) == [False, False]
+    assert ballot.reduce(False, rank() == 0, wait=True) == [False, True]
 
 
 def a_rank_that_suddenly_calls_backward_more_often_is_refused():

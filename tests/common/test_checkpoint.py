@@ -6,15 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from common.checkpoint import (
-    bare_state,
-    load_checkpoint,
-    load_exactly,
-    load_matching,
-    read_torch_file,
-    save_checkpoint,
-)
+from common.checkpoint import load_checkpoint, read_torch_file, save_checkpoint
 from common.errors import UserError
+from common.weights import bare_state, load_exactly, load_matching
 
 STATE = {"task": "toy", "config": {}, "step": 1, "model": {"weight": torch.ones(100_000)}}
 

@@ -4,8 +4,8 @@ from torch import nn
 
 from common.checkpoint import read_torch_file
 from common.errors import UserError
-from common.export import Exportable, write_export
-from common.options import ExportOptions
+from common.scripts.export import Exportable, write_export
+from common.scripts.options import ExportOptions
 
 from .toy import Config
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from common.files import UniqueNames
-from common.results import mean_over_sets, name_sets, publish
+from common.results import mean_over_sets, name_sets
 from common.roc import Roc
+from common.scripts.outputs import publish
 
 
 @given(st.lists(st.tuples(st.integers(0, 8), st.booleans()), min_size=2), st.floats(0, 1))

@@ -12,7 +12,7 @@ from sklearn import metrics as oracle
 from common.errors import UserError
 from common.formats.images import read_image
 from deepfake.metrics import binary_metrics, intervals
-from deepfake.model import load_model
+from deepfake.weights import load_model
 from tests.processes import run
 
 from .conftest import evaluate_here

@@ -1,7 +1,7 @@
 import pytest
 
 from deepfake import export
-from deepfake.model import load_model, load_trained
+from deepfake.weights import load_model, load_trained
 from tests.exports import exported
 
 from .conftest import train_here

@@ -8,11 +8,11 @@ from torch import nn
 from benchmarks.deepfake_plain import PlainNetwork
 from common.errors import UserError
 from common.precision import use_channels_last
-from deepfake._retired import loss_terms
+from deepfake._compat.retired import loss_terms
 from deepfake.backbones import build_backbone, timm_name
-from deepfake.model import build_network, init_network, load_model
 from deepfake.options import Config
 from deepfake.train import _TrainingLoss
+from deepfake.weights import build_network, init_network, load_model
 from tests.processes import ROOT
 from tests.reference import assert_matches, numbers, published_keys
 from tests.reference.fill import fill_input, fill_state

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from common.config import parse_flags
-from common.detection import Detector
 from common.errors import UserError
 from common.formats.images import read_image, write_image
+from common.scripts.detection import Detector
 from deepfake.predict import Options, predict
 
 from .conftest import GREEN, RED, evaluate_here, squares, train_here, write_squares

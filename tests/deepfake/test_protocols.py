@@ -15,10 +15,10 @@ from common.formats.videos import Frame, Video, write_video
 from deepfake import agda
 from deepfake.dataset import EvaluationFrames, frame_files
 from deepfake.formats.selection import Selection
-from deepfake.model import build_network
 from deepfake.options import Config
 from deepfake.predict import load_predictor
 from deepfake.tracking import Tracker, face_finder
+from deepfake.weights import build_network
 from tests.processes import checkpoint
 
 from .conftest import GREEN, RED, evaluate_here, train_here, write_squares

@@ -11,13 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.face_plain import PlainHead
 from common.config import config_from_recipe
 from common.errors import UserError
 from face import augmentation
 from face.backbones import build_backbone
-from face.heads import AdaFace, PlainHead
-from face.model import init_head, load_trained
+from face.heads import AdaFace, Head
 from face.options import Config
+from face.weights import init_head, load_trained
 
 from ..processes import ROOT, assert_same_bits, checkpoint
 from .conftest import train_here
@@ -109,7 +110,7 @@ def test_a_published_checkpoint_takes_rgb_where_it_took_bgr(published):
         ours = trained.model(rgb)
         torch.testing.assert_close(ours, network(rgb.flip(1)), rtol=1e-4, atol=1e-4)
         assert not torch.allclose(ours, network(rgb), rtol=1e-3, atol=1e-3)
-    init_head(head := PlainHead(5, 16, AdaFace()), path)
+    init_head(head := Head(5, 16, AdaFace()), path)
     assert (head.margin.mean.item(), head.margin.std.item()) == (17, 3)
 
 

@@ -11,7 +11,7 @@ from common.errors import UserError
 from common.formats.images import read_image, write_image
 from face import evaluate, predict
 from face.alignment import TEMPLATE
-from face.model import load_model
+from face.weights import load_model
 from tests.processes import run, summary
 from tests.saved_as import WAYS
 

@@ -3,7 +3,7 @@ import torch
 
 from common.errors import UserError
 from face import export
-from face.model import load_model, load_trained
+from face.weights import load_model, load_trained
 from tests.exports import exported
 
 from .conftest import train_here

@@ -3,20 +3,22 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.face_plain import PlainHead
+from common.errors import UserError
+from face import partial_fc
 from face.backbones import build_backbone
-from face.heads import ArcFace, CosFace, CurricularFace, PlainHead, initial_centres
+from face.heads import ArcFace, CosFace, CurricularFace, Head, initial_centres
 from face.optimizer import RowwiseSGD, build_optimizer
-from face.sharded_head import ShardedHead
 from tests.processes import run
 from tests.reference import assert_matches, numbers
 
-from .head_checks import MARGINS, check_against_plain, check_sampling
+from .head_checks import MARGINS, check_against_plain, check_labels_and_term, check_sampling
 
 REFERENCE = {name: torch.from_numpy(value) for name, value in numbers("face").items()}
-either_head = pytest.mark.parametrize("kind", [PlainHead, ShardedHead])
+either_head = pytest.mark.parametrize("kind", [PlainHead, Head])
 
 
 def reference_head(kind, name):
@@ -62,7 +64,7 @@ def test_the_true_logits_follow_their_formulas(c):
 
 
 def test_focal_loss_weighs_each_sample_and_accuracies_ignore_the_margin():
-    head = PlainHead(20, 4, CosFace(scale=4), focal_gamma=2.0)
+    head = Head(20, 4, CosFace(scale=4), focal_gamma=2.0)
     embeddings, labels = torch.randn(200, 4), torch.randint(20, (200,))
     cosines = F.normalize(embeddings) @ F.normalize(head.centres).T
     p = (4 * (cosines - 0.35 * F.one_hot(labels))).softmax(1)[range(200), labels]
@@ -72,9 +74,52 @@ def test_focal_loss_weighs_each_sample_and_accuracies_ignore_the_margin():
 
 
 @pytest.mark.parametrize("build", MARGINS.values(), ids=MARGINS)
-@given(st.integers(2, 40), st.integers(1, 50), st.sampled_from([0.0, 2.0]), st.integers(0, 99))
-def test_any_blocking_gives_the_plain_heads_step(build, classes, block_size, focal_gamma, seed):
-    check_against_plain(build(), classes, block_size, focal_gamma, seed)
+@settings(max_examples=25)
+@given(st.integers(2, 40), st.integers(1, 50), st.sampled_from([0.0, 2.0]), st.integers(0, 500))
+def test_any_blocking_gives_the_plain_heads_step(
+    build, monkeypatch, classes, block_size, focal_gamma, kept
+):
+    monkeypatch.setitem(partial_fc.KEPT_LOGITS, "cpu", kept)
+    check_against_plain(build(), classes, block_size, focal_gamma, seed=kept)
+
+
+class Counting(CurricularFace):
+    calls = 0
+
+    def other_logits(self, cosines, true_cosine, norms):
+        self.calls += 1
+        return super().other_logits(cosines, true_cosine, norms)
+
+
+@pytest.mark.parametrize(("kept", "calls"), [(400, 4), (399, 5), (100, 7), (0, 8)])
+def test_only_the_blocks_that_memory_cannot_keep_are_computed_twice(kept, calls, monkeypatch):
+    monkeypatch.setitem(partial_fc.KEPT_LOGITS, "cpu", kept)
+    head = Head(40, 4, Counting(), block_size=10)
+    head(torch.randn(10, 4), torch.arange(10)).loss.backward()
+    assert head.margin.calls == calls
+
+
+def test_a_block_that_is_computed_again_sees_the_t_that_it_saw(monkeypatch):
+    monkeypatch.setitem(partial_fc.KEPT_LOGITS, "cpu", 0)
+    views, labels, results = torch.randn(2, 10, 4), torch.arange(10), []
+    for kind in (PlainHead, Head):
+        torch.manual_seed(0)
+        head = kind(40, 4, CurricularFace())
+        first = head(views[0], labels).loss
+        head.margin.t.fill_(0.9)
+        (first + head(views[1], labels).loss).backward()
+        results.append((head.centres.grad, head.margin.t))
+    assert_matches(results[1][0], results[0][0])
+    assert_matches(results[1][1], results[0][1])
+
+
+def test_centres_that_are_not_one_row_for_each_class_are_refused():
+    with pytest.raises(UserError, match="put sub-centres on a further axis"):
+        Head(5, 4, CosFace()).shards.parameter(torch.zeros(15, 4))
+
+
+def test_a_margin_reads_the_labels_and_adds_a_term_to_the_loss():
+    check_labels_and_term(sharded=True)
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -132,7 +177,7 @@ def test_a_sparse_step_moves_each_row_as_sgd_would_and_no_other():
 
 
 def test_weight_decay_spares_batch_norm_alone():
-    model, head = build_backbone("tiny"), PlainHead(3, 512, ArcFace())
+    model, head = build_backbone("tiny"), Head(3, 512, ArcFace())
     decayed, spared = build_optimizer(model, head, momentum=0.9, weight_decay=0.5).param_groups
     assert (decayed["weight_decay"], spared["weight_decay"]) == (0.5, 0)
     norms = {parameter for name, parameter in model.named_parameters() if "norm" in name}

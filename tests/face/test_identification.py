@@ -19,10 +19,11 @@ from common.formats.images import read_image, write_image
 from common.formats.videos import Video
 from common.inference import Inference
 from face import evaluate, identification, predict
-from face.dataset import People, open_people
+from face.embedding import Embedder, Embeddings, unit_length
 from face.formats.evaluation_sets import open_evaluation_sets
+from face.formats.people import People, open_people
 from face.metrics import fold_order
-from face.model import Embedder, Embeddings, load_trained, unit_length
+from face.weights import load_trained
 
 from ..archives import files_in, write_archive
 from ..processes import assert_same_bits, checkpoint, history, run

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 
 from common.errors import UserError
 from face.backbones import build_backbone
-from face.heads import CurricularFace
-from face.model import build_head, init_backbone, init_head, load_model, load_trained
+from face.heads import CurricularFace, Head
 from face.prelu import PReLU
+from face.weights import init_backbone, init_head, load_model, load_trained
 from tests.reference import assert_matches, numbers, published_keys
 from tests.reference.fill import fill_input, fill_state
 
@@ -72,11 +72,11 @@ def test_the_authors_head_file_gives_centres_and_t(tmp_path):
     kernel, path = torch.randn(8, 5), tmp_path / "head.pth"
     weights = {"module.kernel": kernel, "module.t": torch.tensor([0.4])}
     torch.save({"EPOCH": 3, "HEAD": weights, "OPTIMIZER": {"state": {}}}, path)
-    init_head(head := build_head(5, 8, CurricularFace()), path)
+    init_head(head := Head(5, 8, CurricularFace()), path)
     assert torch.equal(head.centres, kernel.T)
     assert head.margin.t == 0.4
     with pytest.raises(UserError, match=r"for 5 people.* for 6"):
-        init_head(build_head(6, 8, CurricularFace()), path)
+        init_head(Head(6, 8, CurricularFace()), path)
     with pytest.raises(UserError, match="--init-head"):
         load_model(path)
 

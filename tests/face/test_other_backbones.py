@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from common.errors import UserError
 from face.backbones import build_backbone
-from face.model import load_model, load_trained
+from face.weights import load_model, load_trained
 from tests.processes import checkpoint
 
 from .conftest import train_here

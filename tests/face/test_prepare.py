@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from skimage.transform import SimilarityTransform
 
-from common.detection import Detector
 from common.errors import UserError
 from common.formats.images import read_image, write_image
+from common.scripts.detection import Detector
 from face.alignment import TEMPLATE, align, similarity_transform
-from face.dataset import open_people
+from face.formats.people import open_people
 from face.prepare import Options, prepare
 from tests.processes import run, run_fresh
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from htr import export
-from htr.model import load_model, load_trained
+from htr.weights import load_model, load_trained
 from tests.exports import assert_same_outputs, exported
 from tests.processes import checkpoint
 

@@ -12,8 +12,9 @@ from htr.ctc import ctc_losses
 from htr.formats.published import rename
 from htr.functional import instance_norm, layer_norm
 from htr.layout import Layout
-from htr.model import OrigamiNet, load_model
+from htr.model import OrigamiNet
 from htr.options import Config
+from htr.weights import load_model
 from tests.processes import ROOT
 from tests.reference import assert_matches, numbers, published_keys
 from tests.reference.fill import fill_input, fill_state

@@ -17,9 +17,10 @@ from htr import evaluate, predict
 from htr.canvas import resize
 from htr.formats.scans import read_document
 from htr.formats.xml_files import name_of
-from htr.model import build_reader, load_trained
 from htr.options import Config
 from htr.plots import draw_origins, trace_characters
+from htr.predict import build_reader
+from htr.weights import load_trained
 from tests.processes import run
 
 from .conftest import draw_line, write_lines

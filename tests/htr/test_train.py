@@ -12,9 +12,9 @@ from common.formats.images import write_image
 from htr import evaluate
 from htr.augmentation import Augmentation
 from htr.formats.published import rename
-from htr.model import load_model
 from htr.options import Config
 from htr.train import build_schedule
+from htr.weights import load_model
 from tests.processes import ROOT, assert_same_bits, checkpoint, history, our_errors, run, summary
 
 from .conftest import draw_line, train_here, write_lines

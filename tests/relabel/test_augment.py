@@ -13,8 +13,9 @@ from common.formats.images import StoredImage, write_image
 from common.seeds import Stream, seeded_globals
 from relabel.augmentation import Augmentation, centre_crop, draw_light, random_box
 from relabel.cutmix import cutmix, mixup
+from relabel.dataset import open_data
 from relabel.options import Config
-from relabel.train import make_targets, open_data
+from relabel.train import make_targets
 
 
 @pytest.mark.parametrize("size", [(500, 375), (30, 900)])

@@ -12,12 +12,12 @@ from sklearn import metrics
 from torchvision import transforms
 
 from common.errors import UserError
-from common.figures import save_figure
+from common.formats.figures import save_figure
 from common.formats.images import read_image
 from relabel import evaluate, plots, predict
 from relabel.dataset import open_images
 from relabel.metrics import read_real_labels, top_accuracies
-from relabel.model import load_model, load_trained
+from relabel.weights import load_model, load_trained
 from tests.processes import checkpoint, run, summary
 from tests.saved_as import every_way
 

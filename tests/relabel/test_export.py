@@ -1,5 +1,5 @@
 from relabel import export
-from relabel.model import load_model, load_trained
+from relabel.weights import load_model, load_trained
 from tests.exports import exported
 
 from .conftest import COLORS

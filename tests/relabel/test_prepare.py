@@ -18,9 +18,9 @@ from relabel.formats import packing
 from relabel.formats.classes import ModelClasses, read_class_map
 from relabel.formats.label_maps import open_label_maps
 from relabel.label_pooling import pool_labels
-from relabel.model import build_network, load_trained
 from relabel.prepare import Options, prepare
 from relabel.teacher import Teacher, local_logits
+from relabel.weights import build_network, load_trained
 from tests.mutations import capped
 from tests.processes import history, run
 from tests.saved_as import every_way

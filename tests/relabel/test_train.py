@@ -9,9 +9,9 @@ import relabel.train
 from common.config import config_from_recipe
 from common.errors import UserError
 from relabel.dataset import Batch, hold_out, open_images
-from relabel.model import load_model
 from relabel.options import Config
 from relabel.prepare import Options, prepare
+from relabel.weights import load_model
 from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, run_fresh, summary
 
 from .conftest import train_here

@@ -9,8 +9,8 @@ import torch
 from common.errors import UserError
 from common.formats.images import open_image, read_image, write_image
 from relabel.dataset import in_fold, open_images
-from relabel.model import load_trained
 from relabel.teacher import Teacher, square
+from relabel.weights import load_trained
 from tests.processes import run
 
 from .conftest import COLORS, train_here
@@ -87,7 +87,7 @@ def test_maps_of_the_released_default_size_are_continued(quarters, trained, tmp_
 
 @pytest.mark.slow
 def test_planted_labels_lead_the_suspects_of_fashion_mnist(tmp_path):
-    from benchmarks.fashion import DEBIAN_FOLDER
+    from experiments.fashion import DEBIAN_FOLDER
 
     if not DEBIAN_FOLDER.exists():
         pytest.skip("needs Debian's dataset-fashion-mnist")

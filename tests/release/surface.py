@@ -52,6 +52,7 @@ def _default(parameter):
 
 def broken_calls(before, now):
     """The parameters with which a call that worked before would fail, or mean something else."""
+    before, now = ([(k if "VAR" in k else n, k, d) for n, k, d in each] for each in (before, now))
     by_name = {name: (at, kind, default) for at, (name, kind, default) in enumerate(now)}
     broken = []
     for at, (name, kind, default) in enumerate(before):

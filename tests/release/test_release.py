@@ -120,7 +120,7 @@ def test_a_released_run_continues_under_its_command_and_its_export_loads(
     before, rows = checkpoint(out), history(out, "train")
     last = out / "checkpoints/last.pt"
     run(f"{task}/export.py", "--checkpoint", last, "--out", export, cwd=old)
-    load = importlib.import_module(f"{task}.model").load_model
+    load = importlib.import_module(f"{task}.weights").load_model
     torch.testing.assert_close(load(export).state_dict(), load(last).state_dict(), rtol=0, atol=0)
 
     run(*flags)

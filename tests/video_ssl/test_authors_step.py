@@ -13,8 +13,8 @@ from common.runtime.scores import Scores
 from tests.processes import assert_same_bits, checkpoint, run, summary
 from video_ssl.augmentation import Augmentation, draw_starts
 from video_ssl.clips import ClipShape
-from video_ssl.model import build_network
 from video_ssl.options import Config
+from video_ssl.weights import build_network
 
 from .conftest import train_here
 

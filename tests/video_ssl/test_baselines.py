@@ -16,8 +16,8 @@ from video_ssl.features import views_of
 from video_ssl.finetune import finetune
 from video_ssl.formats.catalogue import Catalogue
 from video_ssl.formats.selection import TESTING, TRAINING, Selection
-from video_ssl.model import load_trained
 from video_ssl.options import FinetuneConfig
+from video_ssl.weights import load_trained
 
 from .conftest import evaluate_here, predict_here, prepare_here, train_here, write_pan
 

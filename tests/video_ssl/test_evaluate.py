@@ -24,7 +24,7 @@ from video_ssl.metrics import (
     probe_logits,
     self_retrieval,
 )
-from video_ssl.model import load_model
+from video_ssl.weights import load_model
 
 from .conftest import evaluate_here, predict_here
 

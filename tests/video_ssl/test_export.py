@@ -7,8 +7,8 @@ from tests.exports import exported
 from video_ssl import export
 from video_ssl.backbones import pool
 from video_ssl.finetune import finetune
-from video_ssl.model import load_model, load_trained
 from video_ssl.options import FinetuneConfig
+from video_ssl.weights import load_model, load_trained
 
 from .conftest import train_here
 

@@ -11,7 +11,6 @@ from tests.reference import assert_matches, numbers
 from video_ssl.embedding_queue import EmbeddingQueue
 from video_ssl.goca import SwappedPrediction
 from video_ssl.larc import LARC
-from video_ssl.model import build_backbone, build_network
 from video_ssl.options import Config
 from video_ssl.prototypes import (
     count_used,
@@ -21,6 +20,7 @@ from video_ssl.prototypes import (
     warn_of_collapse,
 )
 from video_ssl.sinkhorn import assign
+from video_ssl.weights import build_backbone, build_network
 
 REFERENCE = {name: torch.tensor(value).float() for name, value in numbers("video_ssl").items()}
 PROTOTYPES, EMBEDDINGS = REFERENCE["prototypes"], REFERENCE["embeddings"]

@@ -3,4 +3,3 @@ base = "ucf101.py"
 skip_unreadable = True
 keep_every = 10
 epochs = 200
-_formerly = {"epochs": 500}  # a run that began with this keeps it

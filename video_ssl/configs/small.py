@@ -16,10 +16,3 @@ steps = 1000
 cache_megabytes = 500
 validate_every = 200
 checkpoint_every = 100
-# A run that began with these keeps them.
-_formerly = {
-    **{"shared_head": True, "short_frames": 4, "short_clips": 4, "stride": 2},
-    **{"short_side": [56, 72], "color_jitter": 0.8, "grey": 0.2, "blur": 0.5},
-    **{"temperature": 0.1, "epsilon": 0.02, "optimizer": "larc", "lr": None},
-    **{"warmup_lr": 0.3, "final_lr": 0.0006},
-}

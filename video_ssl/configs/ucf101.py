@@ -5,5 +5,3 @@ clip_gap = 16
 separate_crops = True
 keep_every = 100
 precision = "fp32"  # the authors report a loss of accuracy in half precision
-# A run that began with these keeps them.
-_formerly = {"precision": "auto", "clip_gap": 0, "separate_crops": False}

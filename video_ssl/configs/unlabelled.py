@@ -5,4 +5,3 @@ prototypes = 300
 queue_length, queue_epoch = 960, 10  # it stands in for the paper's large batch
 epochs = 200
 clip_gap = 16
-_formerly = {"clip_gap": 0}  # a run that began with this keeps it

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from common.checkpoint import bare_state, cannot_get, rename_keys
+from common.checkpoint import cannot_get
 from common.errors import require
+from common.weights import bare_state, rename_keys
 
 from ..options import Config
 

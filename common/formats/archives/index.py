@@ -15,7 +15,7 @@ import numpy as np
 
 from ...logs import log
 from ..cached import Arrays, cached_arrays, in_users_cache
-from .layout import Files, Unfolding
+from .layout import ArchiveLister, Files
 from .reading import LargeFile, Span
 
 FORMAT_VERSION = 1
@@ -42,7 +42,7 @@ class Index:
 
         def build() -> Arrays:
             log.info(f"Indexing {place}. Later runs reuse the index.")
-            unfolding, spans = Unfolding(), [Span(f, 0, f.size, f.size) for f in self.files]
+            unfolding, spans = ArchiveLister(), [Span(f, 0, f.size, f.size) for f in self.files]
             if archives:
                 files = unfolding.several(place, dict(zip(archives, spans, strict=True)))
             else:

@@ -36,7 +36,7 @@ def ignored_archives(folder: str, archives: Iterable[str], unpacked: Collection[
     ]
 
 
-class Unfolding:
+class ArchiveLister:
     """Lists archives, and the archives within them. `notes` are warnings for whoever reads them."""
 
     def __init__(self) -> None:

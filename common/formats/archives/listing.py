@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import BinaryIO
 
 from ...errors import UserError, require
-from ...progress import progress_bar
-from ..names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, is_litter
+from ...logs import progress_bar
+from ..names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, is_hidden
 from .reading import Span, refuse_too_large
 
 FIRST_PACK = "pack-00000.tar"
@@ -49,7 +49,7 @@ def list_archive(name: str, archive: Span) -> dict[str, Span]:
                 f"{name} holds {path!r}, a path that leads out of it. Pack the files again, from "
                 "the folder that holds them.",
             )
-            if (path := "/".join(parts)) and (path == PACK_RECORD or not is_litter(path)):
+            if (path := "/".join(parts)) and (path == PACK_RECORD or not is_hidden(path)):
                 if isinstance(span, str):
                     raise UserError(f"In {name}, {path} {span}")
                 if span.is_deflated and path.lower().endswith(SAMPLE_SUFFIXES):

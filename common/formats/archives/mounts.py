@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ...errors import require
 from ...logs import warn_once
-from ..names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, is_archive, is_litter
+from ..names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, is_archive, is_hidden
 from .index import Index
 from .layout import are_the_data
 from .listing import compressed_message
@@ -170,7 +170,7 @@ def _mount_folder(folder: str, stamp: tuple[int, ...], before: Mount | None) -> 
 
 def _names_in(folder: str) -> list[str]:
     try:
-        return [name for name in os.listdir(folder) if not is_litter(name)]  # noqa: PTH208
+        return [name for name in os.listdir(folder) if not is_hidden(name)]  # noqa: PTH208
     except OSError:
         return []
 

@@ -1,0 +1,1 @@
+"""What preparing, evaluating, predicting and exporting share. Training imports none of it."""

@@ -1,0 +1,112 @@
+"""Finding faces and their five landmarks, with OpenCV's YuNet."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from ..errors import UserError, require
+from ..files import utf8_path
+
+HUB_REPOSITORY = "opencv/face_detection_yunet"
+HUB_FILE = "face_detection_yunet_2023mar.onnx"
+
+# YuNet knows faces of about 10 to 300 pixels. A photo is tried at these lengths of its long side
+# until a face is found: a portrait's at the first, a close-up's or a distant one's at the others.
+_LONG_SIDES = (480, 192, 1280)
+_SAME_FACE = 0.3
+
+
+class Detection(NamedTuple):
+    box: np.ndarray
+    """Left, top, width and height."""
+    landmarks: np.ndarray
+    """(5, 2): the eyes, the nose's tip and the mouth's corners, left to right in the picture."""
+    score: float
+
+
+def overlap(first: np.ndarray, second: np.ndarray) -> float:
+    """The intersection of two boxes over their union."""
+    ends = np.minimum(first[:2] + first[2:], second[:2] + second[2:])
+    shared = (ends - np.maximum(first[:2], second[:2])).clip(0).prod()
+    return float(shared / max(first[2:].prod() + second[2:].prod() - shared, 1e-9))
+
+
+class Detector:
+    def __init__(self, weights: Path | None = None, min_score: float = 0.7) -> None:
+        require(0 <= min_score <= 1, f"--min-score lies from 0 to 1, such as 0.7, not {min_score}.")
+        weights = weights or _download()
+        require(weights.is_file(), f"--detector: no file {weights}. Give YuNet's {HUB_FILE}.")
+        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+        try:
+            with utf8_path(weights) as name:
+                self._network = cv2.FaceDetectorYN.create(str(name), "", (64, 64), min_score)
+            self._network.detect(np.zeros((64, 64, 3), np.uint8))
+        except cv2.error:
+            raise UserError(f"--detector: {weights} is damaged or not {HUB_FILE}.") from None
+
+    def __call__(self, pixels: np.ndarray, every_size: bool = False) -> list[Detection]:
+        """The faces in an RGB photo, the main one first: large, and near the middle.
+
+        `every_size` goes on after the first face, to find far smaller or larger ones beside it.
+        """
+        height, width = pixels.shape[:2]
+        faces: list[Detection] = []
+        for _, found in self.search(pixels):
+            faces += found
+            if faces and not every_size:
+                break
+
+        def prominence(face: Detection) -> float:
+            offset = face.box[:2] + face.box[2:] / 2 - (width / 2, height / 2)
+            return float(face.box[2] * face.box[3] - offset @ offset / 2)
+
+        return sorted(faces, key=prominence, reverse=True)
+
+    def search(
+        self, pixels: np.ndarray, scales: Sequence[float] = ()
+    ) -> Iterator[tuple[float, list[Detection]]]:
+        """For each scale, by default all, the faces that those before it have not found."""
+        known: list[Detection] = []
+        usual = (min(1.0, side / max(pixels.shape[:2])) for side in _LONG_SIDES)
+        for scale in dict.fromkeys(scales or usual):
+            found = [
+                face
+                for face in self._detect(pixels, scale)
+                if all(overlap(face.box, other.box) < _SAME_FACE for other in known)
+            ]
+            known += found
+            yield scale, found
+
+    def _detect(self, pixels: np.ndarray, scale: float) -> list[Detection]:
+        full = np.array(pixels.shape[1::-1])
+        size = (full * scale).round().astype(int).clip(1)
+        small = cv2.resize(pixels, size.tolist(), interpolation=cv2.INTER_AREA)
+        # A border lets it find a face that fills the picture.
+        border = max(16, int(size.max()) // 8)
+        padded = np.pad(small[..., ::-1], ((border, border), (border, border), (0, 0)))
+        self._network.setInputSize(padded.shape[1::-1])
+        _, rows = self._network.detect(padded)
+        back = full / size
+        return [
+            Detection(
+                np.concatenate([(row[:2] - border) * back, row[2:4] * back]),
+                (row[4:14].reshape(5, 2) - border) * back,
+                float(row[14]),
+            )
+            for row in ([] if rows is None else rows)
+        ]
+
+
+def _download() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(HUB_REPOSITORY, HUB_FILE))
+    except Exception as error:  # the hub's client raises many kinds
+        raise UserError(
+            f"Cannot download the face detector ({type(error).__name__}). Fetch {HUB_FILE} from "
+            f"https://huggingface.co/{HUB_REPOSITORY}, and pass it as --detector."
+        ) from None

@@ -1,0 +1,147 @@
+"""Writing a trained network as ONNX or safetensors, with what is needed to feed and read it."""
+
+import importlib.util
+import json
+import logging
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..config import plain_values, task_name
+from ..errors import require
+from ..files import atomic_write, copy_file
+from ..logs import log
+from ..options import CommonConfig
+from ..runtime.fingerprint import KEY, fingerprint
+from .outputs import written_through
+
+FORMAT_VERSION = 1
+_OPSET = 18
+_TOLERANCE = 1e-3
+"""Of the largest output."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exportable:
+    model: nn.Module
+    """As `load_model` returns it."""
+    cfg: CommonConfig
+    shape: Sequence[int]
+    """Of one input sample, channels first."""
+    mean: Sequence[float]
+    std: Sequence[float]
+    preprocessing: Mapping[str, Any]
+    """How a file becomes pixels of that shape."""
+    output: str
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """What the outputs mean, such as class names."""
+    traceable: nn.Module | None = None
+    """The same function in layers that ONNX has, if the model has others."""
+    free_width: bool = False
+    example: Tensor | None = None
+    """A batch for the fingerprint, if one sample of `shape` would take long."""
+
+    def metadata(self) -> dict[str, str]:
+        """Both formats store only strings, so each value but the task's name is JSON."""
+        scaling = {"shape": list(self.shape), "scale": 1 / 255, "mean": self.mean, "std": self.std}
+        values = {
+            "format_version": FORMAT_VERSION,
+            "config": plain_values(self.cfg),
+            "preprocessing": {**scaling, **self.preprocessing},
+            **self.facts,
+        }
+        encoded = {name: json.dumps(value) for name, value in values.items()}
+        return {"task": self.cfg.TASK, **encoded}
+
+
+def write_export(network: Exportable, out: Path) -> None:
+    """The format follows from the name. A file that fails its check is not written."""
+    with written_through(out) as target:
+        if out.suffix.lower() == ".onnx":
+            error = _write_onnx(network, target)
+            check = f" onnxruntime is off by {error:.1e} of the largest output."
+        else:
+            _write_safetensors(network, target)
+            check = ""
+    log.info(f"Wrote {out}.{check}")
+
+
+def _write_safetensors(network: Exportable, out: Path) -> None:
+    import safetensors.torch
+
+    # Copies, since the format refuses tensors that share memory or have gaps.
+    state = network.model.state_dict()
+    state = {k: v.clone(memory_format=torch.contiguous_format) for k, v in state.items()}
+    example = torch.empty(1, *network.shape) if network.example is None else network.example
+    found = fingerprint(network.model, state, example, task_name(type(network.cfg)))
+    metadata = {"format": "pt", **network.metadata(), KEY: json.dumps(found)}
+    content = safetensors.torch.save(state, metadata)
+    torch.testing.assert_close(safetensors.torch.load(content), state, rtol=0, atol=0)
+    with atomic_write(out) as file:
+        file.write(content)
+
+
+def _write_onnx(network: Exportable, out: Path) -> float:
+    missing = [n for n in ("onnx", "onnxscript", "onnxruntime") if not importlib.util.find_spec(n)]
+    require(not missing, f"ONNX export needs more packages: pip install {' '.join(missing)}")
+    for chatty in ("torch.onnx", "onnxscript", "onnx_ir"):
+        logging.getLogger(chatty).setLevel(logging.ERROR)
+
+    free = {0: "batch"} | ({len(network.shape): "width"} if network.free_width else {})
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.onnx.export(
+            (network.traceable or network.model).eval(),
+            (_random_input(network, 2),),
+            input_names=["input"],
+            output_names=[network.output],
+            dynamic_shapes=(free,),
+            opset_version=_OPSET,
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    program.model.metadata_props.update(network.metadata())
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    size = sum(tensor.nbytes for tensor in network.model.state_dict().values())
+    require(
+        size < 1.5e9, f"The network is too large for one ONNX file. Use {out.stem}.safetensors."
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        program.save(draft := Path(scratch, "model.onnx"), external_data=False)
+        error = _compare_with_onnxruntime(network, draft)
+        require(
+            error <= _TOLERANCE,
+            f"onnxruntime's result differs from torch's by {error:.1e} of the largest output, so "
+            f"{out} is not written. Update onnxscript and onnxruntime, or export as .safetensors.",
+        )
+        copy_file(draft, out)
+    return error
+
+
+@torch.no_grad()
+def _compare_with_onnxruntime(network: Exportable, path: Path) -> float:
+    """On other sizes than the one that was traced."""
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    errors = []
+    for batch in (1, 3):
+        inputs = _random_input(network, batch)
+        if network.free_width and batch == 1:
+            inputs = torch.cat([inputs, inputs[..., 5:]], dim=-1)
+        expected, (actual,) = network.model(inputs), session.run(None, {"input": inputs.numpy()})
+        errors.append((torch.from_numpy(actual) - expected).abs().max() / expected.abs().max())
+    return float(torch.stack(errors).max())
+
+
+def _random_input(network: Exportable, batch: int) -> Tensor:
+    pixels = torch.rand(batch, *network.shape, generator=torch.Generator().manual_seed(batch))
+    scaled = (pixels.movedim(1, -1) - torch.tensor(network.mean)) / torch.tensor(network.std)
+    return scaled.movedim(-1, 1).contiguous()

@@ -1,0 +1,62 @@
+"""The options that evaluate.py, predict.py and export.py start from."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from ..cluster import DeviceName
+from ..errors import require
+from ..options import require_at_least, require_finite
+from .outputs import FOLDER, JSON, Output, check_outputs
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceOptions:
+    """What every task's evaluate.py and predict.py take."""
+
+    OUTPUTS: ClassVar[dict[str, Output]] = {"json": JSON, "plots": FOLDER}
+    """The options that name where results go. They are checked before any work."""
+
+    checkpoint: Path
+    """One of our checkpoints, or the authors' weights: a file, or hf://OWNER/REPO/FILE."""
+    cfg: Path | None = None
+    """A recipe that describes the authors' weights. Our checkpoints describe themselves."""
+    json: Path | None = None
+    """Write the results to this file."""
+    skip_unreadable: bool = False
+    """Leave out the files that cannot be used, and name them, instead of stopping."""
+    batch_size: int = 64
+    """Samples in one pass, on each rank."""
+    workers: int | None = None
+    """Loader processes for each rank. By default its spare cores."""
+    device: DeviceName = "auto"
+    """Where to compute. auto takes a GPU if there is one."""
+
+    def __post_init__(self) -> None:
+        require_finite(self)
+        require_at_least(self, 1, "batch_size")
+        require_at_least(self, 0, "workers")
+        check_outputs(self, self.OUTPUTS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """Write a trained network as ONNX or safetensors, with its preprocessing in the metadata."""
+
+    checkpoint: Path
+    """One of our checkpoints, or the authors' weights: a file, or hf://OWNER/REPO/FILE."""
+    out: Path
+    """NAME.onnx, which takes batches of any size, or NAME.safetensors."""
+    cfg: Path | None = None
+    """A recipe that describes the authors' weights. Our checkpoints describe themselves."""
+
+    def __post_init__(self) -> None:
+        require(
+            self.out.suffix.lower() in (".onnx", ".safetensors"),
+            f"--out {self.out} names no format. End it with .onnx or .safetensors.",
+        )
+        require(
+            self.out.resolve() != self.checkpoint.resolve(),
+            f"--out {self.out} is the checkpoint itself. Choose another name.",
+        )
+        check_outputs(self, {"out": Output((self.out.suffix.lower(),))})

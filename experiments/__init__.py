@@ -1,0 +1,1 @@
+"""What the methods achieve on real data. Each script prints one table."""

@@ -1,0 +1,112 @@
+"""The ReLabel paper's claim, in small: do pooled labels train a better classifier than single ones?
+
+Collages hold four Fashion-MNIST items of equal size, and are labelled with one. A teacher learns
+from other items, alone. The same student then trains on the collages in four ways, through the real
+scripts, and its last checkpoint is scored on lone test items. This scene favours ReLabel.
+"""
+
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from common.cluster import cores_per_rank
+from common.config import parse_flags
+from common.errors import require
+from common.files import write_text
+from common.formats.images import write_image
+from common.logs import log
+from common.script import run_script
+
+from .fashion import DEBIAN_FOLDER, ITEMS, read_fashion
+from .scripts import compare_over_seeds, run
+
+COLLAGES, TEACHERS_ITEMS, TEST_ITEMS = 4000, 8000, 2000
+STUDENT = """model = "tiny"
+image_size = 28
+crop_fraction = 1.0
+batch_size = 48
+epochs = 8
+warmup_epochs = 1
+weight_decay = 5e-4
+log_every = 1000
+"""
+TEACHER = 'base = "student.py"\nmin_area = 0.5\n'
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Train one student with single labels, label smoothing, a teacher's maps and exact maps."""
+
+    data: Path = DEBIAN_FOLDER
+    """Fashion-MNIST's four .gz files. Debian's dataset-fashion-mnist puts them here."""
+    out: Path = Path("runs/relabel_claim")
+    """The folder for the collages, the runs and result.json. The same command continues it."""
+    seeds: int = 3
+    """Students of each kind."""
+
+
+def write_items(images: np.ndarray, labels: np.ndarray, folder: Path) -> None:
+    for number, (image, label) in enumerate(zip(images, labels, strict=True)):
+        write_image(folder / ITEMS[label] / f"{number:05d}.png", image)
+
+
+def write_collages(images: np.ndarray, labels: np.ndarray, folder: Path, maps: Path) -> None:
+    """Each takes four items, in a square. Its exact map names the item at each location."""
+    rng, class_of = np.random.default_rng(0), np.argsort(np.argsort(ITEMS))
+    for number in range(len(images) // 4):
+        items, kinds = (x[4 * number : 4 * number + 4] for x in (images, labels))
+        name = f"{ITEMS[rng.choice(kinds)]}/{number:05d}"
+        write_image(folder / f"{name}.png", np.block([[*items[:2]], [*items[2:]]]))
+        cells = torch.from_numpy(class_of[kinds].reshape(1, 2, 2).repeat(7, 1).repeat(7, 2))
+        (maps / name).parent.mkdir(parents=True, exist_ok=True)
+        torch.save(torch.stack([torch.full(cells.shape, 10.0), cells]), maps / f"{name}.pt")
+
+
+def main(options: Options) -> None:
+    require(options.seeds >= 2, "--seeds must be at least 2, to give a spread.")
+    out, cores = options.out, cores_per_rank()
+    images, labels = read_fashion(options.data, "train")
+    write_collages(images[: 4 * COLLAGES], labels[: 4 * COLLAGES], out / "train", out / "exact")
+    write_items(images[-TEACHERS_ITEMS:], labels[-TEACHERS_ITEMS:], out / "lone")
+    images, labels = read_fashion(options.data, "t10k")
+    write_items(images[:TEST_ITEMS], labels[:TEST_ITEMS], out / "test")
+    write_text(out / "student.py", STUDENT)
+    write_text(out / "teacher.py", TEACHER)
+
+    def train(name: str, recipe: str, data: str, *flags: object, threads: int = 1) -> float:
+        sets = ["--data", out / data, "--val-data", out / "test", "--validate-every", 10**9]
+        flags = ("--cfg", out / recipe, *sets, "--out", out / name, *flags)
+        run("relabel/train.py", *flags, threads=threads)
+        top1 = json.loads((out / name / "summary.json").read_text())["last"]["top1"]
+        log.info(f"{name}: top-1 {top1:.4f}")
+        return top1
+
+    train("teacher", "teacher.py", "lone", threads=cores)
+    # At this size, each item is as large as those that the teacher has learnt from.
+    teacher = ["--teacher", out / "teacher/checkpoints/last.pt", "--size", 56]
+    maps = ["--data", out / "train", *teacher, "--out", out / "maps"]
+    run("relabel/prepare.py", *maps, threads=cores)
+    exact = ["--data", out / "train", "--label-maps", out / "exact", "--out", out / "exact_maps"]
+    run("relabel/prepare.py", *exact)
+
+    kinds: dict[str, list[object]] = {
+        "single": [],
+        "smoothing": ["--label-smoothing", 0.1],
+        "relabel": ["--label-maps", out / "maps"],
+        "exact": ["--label-maps", out / "exact_maps"],
+    }
+
+    def student(kind: str, seed: int) -> float:
+        return train(f"{kind}{seed}", "student.py", "train", "--seed", seed, *kinds[kind])
+
+    compare_over_seeds("top-1", student, kinds, options.seeds, out / "result.json")
+
+
+if __name__ == "__main__":
+    run_script(lambda: main(parse_flags(Options)))

@@ -1,0 +1,115 @@
+"""Loading a trained network, and starting or freezing a new one from it."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from common.checkpoint import require_finite_weights
+from common.errors import UserError, require, suggest
+from common.logs import log
+from common.results import mean_over_sets
+from common.shards import load_whole_state
+from common.weights import WeightsFile, load_exactly, load_matching, open_weights
+
+from .backbones import build_backbone
+from .formats import published
+from .heads import MARGINS, Head, Margin
+from .options import Config
+
+
+def build_margin(name: str, scale: float, margin: float | None, easy_margin: bool) -> Margin:
+    require(
+        name in MARGINS,
+        f"--head: there is no {name}.{suggest(name, MARGINS)} Choose from {', '.join(MARGINS)}.",
+    )
+    options: dict[str, Any] = {} if margin is None else {"margin": margin}
+    return MARGINS[name](scale, **options, **({"easy_margin": True} if easy_margin else {}))
+
+
+def _backbone_state(file: WeightsFile) -> dict[str, Tensor]:
+    return file.state() if file.is_ours else published.backbone_state(file.contents, file.path)
+
+
+def describe_network(file: WeightsFile, otherwise: Config) -> Config:
+    """Our files hold their options. The keys of others tell the network, and no more."""
+    if own := file.options(Config, None):
+        return own
+    name, size = published.recognise_backbone(_backbone_state(file), file.path)
+    return dataclasses.replace(otherwise, backbone=name, embedding_size=size, drop_path=0.0)
+
+
+def init_backbone(model: nn.Module, path: Path) -> None:
+    file = open_weights(path, Config.TASK)
+    state = _backbone_state(file)
+    if hasattr(model, "timm") and not any(key.startswith("timm.") for key in state):
+        state = {f"timm.{key}": value for key, value in state.items()}  # timm's own file
+    load_matching(model, state, path)
+    file.check_code(model)
+
+
+def init_head(head: Head, path: Path) -> None:
+    file = open_weights(path, Config.TASK)
+    state = file.get("head", {}) if file.is_ours else published.head_state(file.contents, path)
+    require("centres" in state, f"{path} holds no head. Give a file that training wrote.")
+    theirs, own = state["centres"], head.state_dict()
+    require(
+        theirs.shape == (head.classes, *head.centres.shape[1:]),
+        f"{path} has centres of size {theirs[0].numel()} for {len(theirs):,} people, and this run "
+        f"needs size {head.centres[0].numel()} for {head.classes:,}. Use the data and "
+        "--embedding-size that it was trained with, or drop --init-head.",
+    )
+    used = {name: value for name, value in state.items() if name in own}
+    require_finite_weights(used, path, ())
+    load_whole_state(head, own | used)
+    log.info(f"Loaded the head's {' and '.join(used)} from {path}.")
+
+
+class Trained(NamedTuple):
+    model: nn.Module
+    cfg: Config
+    threshold: float | None
+    """The squared distance below which validation took two faces for the same person."""
+
+
+def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Trained:
+    """A network in eval mode, with what is known about it.
+
+    The authors' files do not say how their input is normalised. It is taken to be [-1, 1], unless
+    `cfg` names a recipe with another `mean` and `std`.
+    """
+    file = open_weights(checkpoint, Config.TASK)
+    options = describe_network(file, file.options(Config, cfg) or Config())
+    path, state = file.path, _backbone_state(file)
+    validation = file.get("validation", {}).get("last") or {}
+    threshold = file.get("threshold", mean_over_sets(validation, "threshold"))
+    model = build_backbone(options.backbone, options.embedding_size)
+    load_exactly(model, state, path)
+    file.check_code(model)
+    return Trained(model.eval(), options, threshold)
+
+
+def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:
+    """The backbone in eval mode: a normalised batch (B, 3, 112, 112) to embeddings (B, D)."""
+    return load_trained(checkpoint, cfg).model
+
+
+def with_network_of_init(cfg: Config) -> Config:
+    """Put the network that --init holds in place of `--backbone auto`."""
+    if cfg.backbone != "auto":
+        return cfg
+    # A run that continues needs --init no more, and may have lost it.
+    files = [cfg.init, cfg.out and cfg.out / "checkpoints/last.pt", Path(cfg.resume)]
+    if not (path := next((file for file in files if file and file.is_file()), cfg.init)):
+        raise UserError("This recipe takes its network from trained weights. Pass them as --init.")
+    found = describe_network(open_weights(path, Config.TASK), cfg)
+    names = ("backbone", "embedding_size", "mean", "std")
+    return dataclasses.replace(cfg, **{name: getattr(found, name) for name in names})
+
+
+def groups_of(model: nn.Module) -> dict[str, list[nn.Module]]:
+    """What --freeze can name."""
+    kinds = nn.modules.batchnorm._BatchNorm, nn.LayerNorm, nn.GroupNorm
+    norms: list[Any] = [layer for layer in model.modules() if isinstance(layer, kinds)]
+    return {name or "backbone": [layer] for name, layer in model.named_modules()} | {"norms": norms}

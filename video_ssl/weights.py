@@ -1,0 +1,148 @@
+"""Building a network from the options, and initialising and loading it."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from common.checkpoint import check_checkpoint, is_ours, read_torch_file, validated_weights
+from common.config import config_from_checkpoint
+from common.errors import require
+from common.weights import WeightsFile, load_exactly, load_matching, rename_keys
+
+from .backbones import Backbone
+from .formats import published
+from .formats.flow import FlowSettings
+from .model import STATISTICS, Classifier, ClusterNetwork, VideoNetwork
+from .options import Config, FinetuneConfig, VideoConfig
+from .prototypes import read_prototypes, spread
+
+_KINETICS = ((0.43216, 0.394666, 0.37645), (0.22803, 0.22145, 0.216989))
+
+
+def build_backbone(cfg: Config, modality: str) -> Backbone:
+    is_kinetics = (modality, cfg.statistics) == ("rgb", "kinetics")
+    mean, std = _KINETICS if is_kinetics else STATISTICS[modality]
+    return Backbone(cfg.backbone, len(mean), cfg.pooling, cfg.pooling_grid, (mean, std))
+
+
+def build_network(cfg: Config) -> ClusterNetwork:
+    return ClusterNetwork(
+        {modality: build_backbone(cfg, modality) for modality in cfg.modalities},
+        *(cfg.hidden_size, cfg.embedding_size, cfg.prototypes),
+        shared_head=cfg.shared_head,
+        averages=cfg.mode == "average",
+    )
+
+
+def init_network(model: ClusterNetwork, init: Path | None, prototype_file: Path | None) -> None:
+    """Spread the prototypes. Then `init` replaces what it fits, and last `prototype_file`."""
+    prototypes = model.prototypes.detach()
+    if not prototype_file:
+        prototypes.copy_(spread(prototypes))
+    if init:
+        load_matching(model, load_trained(init).model.state_dict(), init)
+    if prototype_file:
+        prototypes.copy_(read_prototypes(prototype_file, *prototypes.shape))
+
+
+class Trained(NamedTuple):
+    model: VideoNetwork
+    cfg: Config
+    """The options of pretraining, which describe the backbone and its clips."""
+    flow: FlowSettings | None
+    """How the training flow was computed, if that is known."""
+    classes: list[str]
+    """Empty unless the model is a classifier."""
+
+
+def load_trained(checkpoint: Path | str) -> Trained:
+    """A checkpoint, an export, or torchvision's r2plus1d_18 or s3d, in eval mode."""
+    path = Path(checkpoint)
+    stored = published.download(path) if published.is_name(path) else read_torch_file(path)
+    if is_ours(stored):
+        cfg, state = _runs_of(stored, path)[0], validated_weights(stored)
+        modality, classes = stored.get("modality"), stored.get("classes", [])
+        flow = stored.get("flow") or stored.get("preprocessing", {}).get("flow")
+        if "preprocessing" in stored:  # an export is the backbone, or it and the head in a row
+            parts = [(r"^0\.", ""), (r"^1\.", "head.")] if classes else []
+            state = rename_keys(state, [*parts, (r"^(?!head\.)", f"backbones.{modality}.")])
+    else:
+        (cfg, state, classes), modality, flow = published.read(stored, path), "rgb", None
+    assert isinstance(cfg, Config)
+    with torch.random.fork_rng(devices=[]):  # so that loading leaves a run's first weights alone
+        model: VideoNetwork
+        if not modality:
+            model = build_network(cfg)
+        elif classes:
+            model = Classifier(modality, build_backbone(cfg, modality), len(classes))
+        else:
+            model = VideoNetwork({modality: build_backbone(cfg, modality)})
+    load_exactly(model, state, path)
+    is_export = is_ours(stored) and "preprocessing" in stored
+    saved = exported_part(model, modality) if is_export else model
+    WeightsFile(path, stored, is_ours(stored)).check_code(saved)
+    return Trained(model.eval(), cfg, FlowSettings(**flow) if flow else None, classes)
+
+
+def exported_part(model: VideoNetwork, modality: str) -> nn.Module:
+    backbone = model.backbones[modality]
+    return nn.Sequential(backbone, model.head) if isinstance(model, Classifier) else backbone
+
+
+def small_clips(cfg: Config, modality: str) -> Tensor:
+    frames, side, channels = (
+        min(cfg.long_frames, 8),
+        min(cfg.crop_size, 64),
+        STATISTICS[modality][0],
+    )
+    return torch.empty(1, 1, frames, side, side, len(channels), dtype=torch.uint8)
+
+
+def training_runs(checkpoint: Path) -> list[VideoConfig]:
+    """The options of its pretraining, and of its fine-tuning. Other people's weights have none."""
+    stored = None if published.is_name(checkpoint) else read_torch_file(checkpoint)
+    return _runs_of(stored, checkpoint) if is_ours(stored) else []
+
+
+def _runs_of(stored: Any, path: Path) -> list[VideoConfig]:
+    is_finetuned = "pretraining" in stored
+    check_checkpoint(stored, FinetuneConfig.TASK if is_finetuned else Config.TASK, path)
+    if not is_finetuned:
+        return [config_from_checkpoint(Config, stored, path)]
+    pretraining = config_from_checkpoint(Config, {"config": stored["pretraining"]}, path)
+    return [pretraining, config_from_checkpoint(FinetuneConfig, stored, path)]
+
+
+def load_flow_classifier(checkpoint: Path, beside: Trained) -> Trained:
+    """The second of two classifiers whose probabilities are averaged."""
+    flow = load_trained(checkpoint)
+    require(
+        (beside.model.modalities, flow.model.modalities) == (("rgb",), ("flow",))
+        and flow.classes
+        and flow.classes == beside.classes,
+        "--checkpoint and --flow-checkpoint must be classifiers of the same classes, from "
+        "finetune.py with --modality rgb and --modality flow.",
+    )
+    return flow
+
+
+def choose_modality(trained: Trained, modality: str | None, path: Path | str) -> str:
+    known = trained.model.modalities
+    require(
+        modality in (None, *known),
+        f"{path} has no {modality} backbone. Use --modality {known[0]}, or another checkpoint.",
+    )
+    return modality or known[0]
+
+
+def load_model(
+    checkpoint: Path | str, cfg: Path | str | None = None, modality: str | None = None
+) -> nn.Module:
+    """A backbone in eval mode, by default RGB's: normalised (B, C, T, H, W) to features (B, F).
+
+    `cfg` is never needed: every file that this task reads describes itself.
+    """
+    trained = load_trained(checkpoint)
+    return trained.model.backbones[choose_modality(trained, modality, checkpoint)]
