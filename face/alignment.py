@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .formats.faces import SIZE
+from .model import SIZE
 
 # The eyes, the nose's tip and the mouth's corners, left to right in the picture, as (x, y).
 TEMPLATE = np.array(

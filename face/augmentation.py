@@ -7,7 +7,7 @@ import numpy as np
 
 from common import colors
 
-from .formats.faces import SIZE
+from .model import SIZE
 
 _INTERPOLATIONS = (
     *(cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_AREA, cv2.INTER_CUBIC, cv2.INTER_LANCZOS4),

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from common.errors import UserError, require, suggest
 from common.weights import timm_model
 
-from .formats.faces import SIZE
-from .model import IR_UNITS, conv_norm, flat_output, improved_resnet, named_layers
+from .model import IR_UNITS, SIZE, conv_norm, flat_output, improved_resnet, named_layers
 from .prelu import PReLU
 
 ADAFACE_UNITS = {18: (2, 2, 2, 2), 50: IR_UNITS[50], 101: IR_UNITS[101]}

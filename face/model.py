@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .formats.faces import SIZE
 from .prelu import PReLU
 
+SIZE = 112
 IR_UNITS = {50: (3, 4, 14, 3), 101: (3, 13, 30, 3), 152: (3, 8, 36, 3)}
 
 

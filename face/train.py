@@ -3,14 +3,12 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-
 from common.config import answer_help, load_config
 
 from .options import Config
 
 if __name__ == "__main__":
     answer_help(Config)  # before the slow imports
-
 
 import torch
 
@@ -30,16 +28,10 @@ from .backbones import build_backbone
 from .dataset import TrainingFaces, open_data
 from .demo import demo_data
 from .embedding import Embedder
-from .formats.faces import SIZE
 from .heads import CurricularFace, Head
+from .model import SIZE
 from .optimizer import build_optimizer
-from .weights import (
-    build_margin,
-    groups_of,
-    init_backbone,
-    init_head,
-    with_network_of_init,
-)
+from .weights import build_margin, groups_of, init_backbone, init_head, with_network_of_init
 
 
 def train(cfg: Config) -> None:

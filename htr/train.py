@@ -3,14 +3,12 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-
 from common.config import answer_help, load_config
 
 from .options import Config
 
 if __name__ == "__main__":
     answer_help(Config)  # before the slow imports
-
 
 import torch
 
@@ -23,10 +21,7 @@ from common.run import Run
 from common.script import run_script
 
 from .ctc import ctc_losses
-from .dataset import (
-    open_data,
-    stack_by_width,
-)
+from .dataset import open_data, stack_by_width
 from .demo import demo_data
 from .model import OrigamiNet
 from .reader import Reader, score_readings

@@ -3,7 +3,6 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-
 from common.config import answer_help, parse_flags
 from common.script import run_script
 from common.scripts.options import ExportOptions

@@ -3,7 +3,6 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-
 from common.config import answer_help, load_config
 
 from .options import Config
@@ -26,10 +25,7 @@ from common.run import Run
 from common.script import run_script
 
 from .cutmix import cutmix, mixup
-from .dataset import (
-    Batch,
-    open_data,
-)
+from .dataset import Batch, open_data
 from .demo import demo_data
 from .label_pooling import pool_labels
 from .metrics import classify, top_accuracies

@@ -15,10 +15,7 @@ from common.optimizers import configure_batch_norm
 from common.precision import use_channels_last
 from common.weights import load_exactly, load_matching, open_weights, timm_model
 
-from .dataset import (
-    Preprocessing,
-    preprocessing_of,
-)
+from .dataset import Preprocessing, preprocessing_of
 from .formats.classes import ModelClasses, imagenet_names
 from .model import count_outputs, library_of, tiny
 from .options import Config

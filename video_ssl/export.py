@@ -25,7 +25,6 @@ class Options(ExportOptions):
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
-
 from common.scripts.export import Exportable, write_export
 
 from .formats.flow import LIMIT, UNIT_SIDE

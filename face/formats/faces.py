@@ -13,7 +13,7 @@ from common.formats.images import open_image, read_square
 from common.formats.strings import PackedStrings
 from common.logs import log
 
-SIZE = 112
+from ..model import SIZE
 
 
 class Faces(ABC):

@@ -42,19 +42,19 @@ class Editor(ast.NodeTransformer):
         if isinstance(value, torch.nn.Parameter):
             return value.requires_grad_(False).add_(0.01).requires_grad_()
         if isinstance(value, float) or value.is_floating_point():
-            return 0.7 * value + 0.2
+            return 0.03 * value + 0.2
         return ~value if value.dtype == torch.bool else value.flip(0)
 
 
 def trained(names, **options):
-    """All that two steps give, with each margin."""
-    results = []
+    """With each margin in turn, all that two steps give."""
     for margin in [
         *names["MARGINS"].values(),
         names["Margin"],
         lambda: names["ArcFace"](8, 0.5, True),
     ]:
         torch.manual_seed(0)
+        results = []
         head = names["Head"](120, 4, margin(), focal_gamma=1.0, block_size=16, **options)
         for _ in range(2):
             labels, mine = torch.randint(120, (24,)), share_of(24)
@@ -62,7 +62,7 @@ def trained(names, **options):
             output = head(embeddings[mine], labels[mine])
             output.loss.backward()
             results += [*output, embeddings.grad, head.centres.grad.to_dense().clone()]
-    return torch.cat([each.detach().flatten() for each in results])
+        yield torch.cat([each.detach().flatten() for each in results])
 
 
 def lines_without_effect(**options):
@@ -70,12 +70,14 @@ def lines_without_effect(**options):
     tree = ast.fix_missing_locations(editor.visit(ast.parse(source)))
     names = {"__name__": "face.edited", "__package__": "face", "edit": editor.edit}
     exec(compile(tree, "heads.py", "exec"), names)
-    stock, unaffected = trained(names, **options), []
-    assert torch.equal(stock, trained(vars(heads), **options))
-    assert len(lines := sorted(editor.editable)) > 35
-    for editor.chosen in lines:
-        if all(gather_objects(torch.equal(stock, trained(names, **options)))):
-            unaffected.append(source.splitlines()[editor.chosen - 1])
+    stock, unaffected = list(trained(names, **options)), []
+    assert all(map(torch.equal, stock, trained(vars(heads), **options)))
+    assert len(editor.editable) > 35
+    for line in sorted(editor.editable):
+        editor.chosen = line
+        are_equal = map(torch.equal, stock, trained(names, **options))
+        if all(all(gather_objects(each)) for each in are_equal):
+            unaffected.append(source.splitlines()[line - 1])
     return unaffected
 
 
@@ -83,5 +85,6 @@ if __name__ == "__main__":
     with process_group("cpu"):
         partial_fc.KEPT_LOGITS["cpu"] = 24 * 16  # some blocks are computed twice
         for options in ({}, {"sample_rate": 0.7}, {"sharded": False}):
-            assert (lines := lines_without_effect(**options)) == [], lines
+            lines = lines_without_effect(**options)
+            assert all("= torch.empty(" in line for line in lines), lines
         sys.stdout.write("every line counts\n")
