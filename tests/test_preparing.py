@@ -295,7 +295,7 @@ def test_a_folder_without_records_continues_and_loses_nothing(
     assert_an_older_folder_continues(task, prepare, data, out, caplog)
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 @pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 @every_task
 def test_a_folder_that_a_release_prepared_does_too(

@@ -19,17 +19,11 @@ ROOT = Path(__file__).resolve().parents[1]
 
 _SHARED = (
     *("launch.sh", "requirements*.txt", "LICENSE", "common/**/*.py"),
-    *("tools/doctor.py", "tools/machines.py", "tools/trial_run.py"),
-    *(
-        "tools/__init__.py",
-        "tools/_start.py",
-        "tools/compare.py",
-        "docs/*.md",
-        "docs/pictures/compare.png",
-    ),
+    *("tools/__init__.py", "tools/_start.py", "tools/compare.py", "tools/doctor.py"),
+    *("tools/machines.py", "tools/trial_run.py", "docs/*.md", "docs/pictures/compare.png"),
     *("tests/__init__.py", "tests/conftest.py", "tests/processes.py", "tests/saved_as.py"),
     *("tests/forked.py", "tests/mutations.py", "tests/exports.py", "tests/archives.py"),
-    *("tests/common/*.py", "tests/reference/*.py"),
+    *("tests/copies.py", "tests/common/*.py", "tests/reference/*.py"),
     *("benchmarks/__init__.py", "benchmarks/measure.py"),
 )
 _OF_A_TASK = (

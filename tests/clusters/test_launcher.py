@@ -54,7 +54,7 @@ def test_a_dry_run_prints_the_command_and_does_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 @pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM"])
 def test_a_signal_to_the_launcher_saves_the_run(name, tmp_path):
     (tmp_path / "train.py").write_text(

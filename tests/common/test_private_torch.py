@@ -37,7 +37,9 @@ def test_this_file_knows_every_private_name_that_is_not_ours():
             elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                 ours.add(node.attr)
     private = {name for name in used - ours if name[0] == "_" and name[1] != "_"}
-    assert private - OF_PYTHON == {*" ".join(OF_TORCH.values()).split(), *OF_A_LOADER}
+    assert (
+        {"_workers"} < private - OF_PYTHON <= {*" ".join(OF_TORCH.values()).split(), *OF_A_LOADER}
+    )
 
 
 @pytest.mark.parametrize("owner", OF_TORCH, ids=lambda owner: owner.__name__)

@@ -287,7 +287,13 @@ def test_one_ranks_nan_stops_all_ranks(tmp_path):
     assert checkpoint(tmp_path)["step"] == 4
 
 
-@pytest.mark.slow
+def test_each_rank_has_its_own_seed_in_each_step(tmp_path):
+    assert "distinct draws: [6, 6, 6]" in run(
+        "-m", "tests.common.seeds_on_ranks", tmp_path, ranks=3
+    )
+
+
+@pytest.mark.guard
 def test_three_ranks_train_as_one_does(tmp_path):
     run(*TOY, "--out", tmp_path / "three", "--plain", "--accumulate", 2, ranks=3)
     alone = checkpoint(train(tmp_path / "one", plain=True))

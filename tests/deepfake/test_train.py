@@ -15,7 +15,13 @@ from .conftest import train_here
 STATE = ("model", "optimizer")
 
 
-@pytest.mark.slow
+def test_the_centres_are_the_ranks_mean(crops, tmp_path):
+    flags = ["--data", crops, "--batch-size", 12, "--steps", 1, "--workers", 0, "--out", tmp_path]
+    run("-m", "tests.deepfake.on_ranks", *flags, ranks=2)
+    assert checkpoint(tmp_path)["model"]["independence.centres"].all()
+
+
+@pytest.mark.guard
 def test_three_ranks_share_their_centres_and_resume_exactly(crops, tmp_path):
     def flags(out, *more):  # three steps an epoch
         options = ["--batch-size", 6, "--frames-per-video", 1, "--steps", 7, "--log-every", 1]

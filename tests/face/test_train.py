@@ -29,7 +29,7 @@ from .conftest import train_here
 STATE = ("model", "head", "optimizer")
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 def test_three_ranks_resume_exactly_and_on_other_numbers(people, tmp_path):
     # 45 images make three steps an epoch. The ranks hold 3 classes each.
     def flags(out, *more):
@@ -140,7 +140,7 @@ def test_a_batch_that_the_ranks_cannot_share_gets_one_message(tmp_path):
     assert message.endswith("such as 48 or 51.")
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 def test_sampling_resumes_exactly_on_three_ranks(tmp_path):
     flags = ["face/train.py", "--steps", 8, "--sample-rate", 0.3, "--batch-size", 24, "--out"]
     run(*flags, tmp_path / "straight", ranks=3)

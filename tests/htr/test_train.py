@@ -22,7 +22,7 @@ from .conftest import draw_line, train_here, write_lines
 STATE = ("model", "average", "optimizer")
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 def test_three_ranks_resume_exactly_and_agree_with_accumulation(lines, line_recipe, tmp_path):
     # 27 lines make four steps an epoch, and some batches mix widths.
     def flags(out, *more):
@@ -46,7 +46,7 @@ def test_three_ranks_resume_exactly_and_agree_with_accumulation(lines, line_reci
     assert alone == pytest.approx([row["loss"] for row in shared], rel=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 def test_a_stopped_page_run_resumes_exactly_on_three_ranks(pages, tmp_path):
     flags = ["htr/train.py", "--data", pages, "--steps", 5, "--batch-size", 3, "--warp", 4, "--out"]
     run(*flags, tmp_path / "straight", ranks=3)
@@ -55,7 +55,7 @@ def test_a_stopped_page_run_resumes_exactly_on_three_ranks(pages, tmp_path):
     assert_same_bits(checkpoint(tmp_path / "resumed"), checkpoint(tmp_path / "straight"), *STATE)
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 def test_two_ranks_give_the_losses_of_one_with_accumulation(pages, tmp_path):
     flags = ["--data", pages, "--steps", 6, "--log-every", 1, "--batch-size", 8, "--warp", 3]
     run("htr/train.py", *flags, "--out", tmp_path / "two", ranks=2)

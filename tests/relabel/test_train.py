@@ -22,7 +22,7 @@ TODAYS_RECIPE = [
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 @pytest.mark.parametrize("more", [[], TODAYS_RECIPE], ids=["paper", "today"])
 def test_three_ranks_resume_exactly_with_cutmix(quarters, tmp_path, more):
     flags = ["relabel/train.py", "--data", quarters / "train", "--label-maps", quarters / "maps"]

@@ -16,6 +16,7 @@ from tests.processes import ROOT, TASKS, assert_same_bits, checkpoint, history, 
 from .surface import broken_calls, flags_of, parameters_of, resolve
 
 RELEASES = sorted(Path(__file__).parent.glob("*.txt"))
+LAST_RELEASE = Path(__file__).with_name("8bd8770.txt")
 # Defaults that gave wrong results. A call that states the value means what it did.
 CORRECTED = {"4a3c4e6": {"video_ssl.evaluate:Options": ["fold"]}}
 every_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
@@ -76,7 +77,7 @@ def unpack(release, folder, *paths):
         files.extractall(folder, filter="data")
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 @every_release
 @pytest.mark.parametrize("task", TASKS)
 def test_a_copy_of_a_released_task_trains_and_resumes_on_todays_common(release, task, tmp_path):
@@ -95,7 +96,7 @@ def test_a_copy_of_a_released_task_trains_and_resumes_on_todays_common(release, 
     run("mine/export.py", "--checkpoint", last, "--out", "net.safetensors", cwd=tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 @every_release
 @pytest.mark.parametrize("recipe", ["demo", "small"])
 @pytest.mark.parametrize("task", TASKS)
@@ -130,3 +131,24 @@ def test_a_released_run_continues_under_its_command_and_its_export_loads(
     changed = {name for name, value in before["config"].items() if after[name] != value}
     assert changed <= CommonConfig.FREE_ON_RESUME  # paths, and how often it logs and saves
     assert "loss" in run("tools/compare.py", out, "--plot", tmp_path / "compare.png")
+
+
+OTHER_PATHS = {
+    "face": "--sample-rate 0.5 --focal-gamma 2 --shift 0.1 --ema 0.5 --lr 0.0001",
+    "relabel": "--cutmix 1 --cutmix-off-epochs 0 --mixup 0.5 --own-label 0.2 --clip-norm 1",
+    "htr": "--warp 2",
+    "deepfake": "--agda mix --augmentation dfdc",
+    "video_ssl": "--queue-length 12 --queue-epoch 0 --learn-prototypes --spread-weight 1",
+}
+
+
+@pytest.mark.guard
+@pytest.mark.parametrize("task", TASKS)
+def test_a_command_trains_as_it_did_in_the_last_release(task, tmp_path):
+    unpack(LAST_RELEASE, old := tmp_path / "release", task, "common")
+    flags = [f"{task}/train.py", *OTHER_PATHS[task].split(), "--max-steps", 3, "--batch-size", 12]
+    flags += ["--log-every", 1, "--workers", 0, "--val-data", "--out"]
+    run(*flags, tmp_path / "then", ranks=3, cwd=old)
+    run(*flags, tmp_path / "now", ranks=3)
+    then, now = ([row | {"split": 0} for row in history(tmp_path / n)] for n in ("then", "now"))
+    assert len(now) == 3 and now == [pytest.approx(row, rel=1e-4) for row in then]

@@ -17,7 +17,7 @@ from .conftest import SMALL, evaluate_here, predict_here, train_here
 STATE = ("model", "queue", "optimizer")
 
 
-@pytest.mark.slow
+@pytest.mark.guard
 def test_three_ranks_resume_exactly_with_the_queue_and_on_another_number(videos, tmp_path):
     def flags(out, *more):
         options = ["--steps", 7, "--log-every", 1, "--queue-length", 20, "--learn-prototypes"]
