@@ -2,15 +2,14 @@
 
 from collections.abc import Iterable
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common import weights
 from common.errors import require
 
-from .. import agda
-from ..model import MultiAttentionNetwork, Network
-from ..options import AgdaMode
+from ..model import Network
+from ..options import AgdaMode, Config
+from ..train import _TrainingLoss
 from ..weights import groups_of
 
 
@@ -18,22 +17,8 @@ def loss_terms(
     model: Network, images: Tensor, labels: Tensor, mode: AgdaMode | None
 ) -> tuple[dict[str, Tensor], Tensor]:
     """The unweighted terms, and the logits. Without a mode for AGDA there is no second pass."""
-    if not isinstance(model, MultiAttentionNetwork):
-        logits = model(images)
-        return {"class_loss": F.cross_entropy(logits, labels)}, logits
-
-    first = model(images, details=True)
-    terms = {
-        "class_loss": F.cross_entropy(first.logits, labels),
-        "independence_loss": model.independence(first.regional, labels),
-    }
-    if mode:
-        degraded, drawn = agda.augment(images, first.attention, mode)
-        second = model(degraded, details=True)
-        model.independence.move_centres(second.regional.detach(), labels)
-        terms["augmented_loss"] = F.cross_entropy(second.logits, labels)
-        terms["match_loss"] = agda.match_loss(first.regional, second.regional, drawn)
-    return terms, first.logits
+    cfg = Config(agda=mode) if mode else Config(augmented_weight=0.0)
+    return _TrainingLoss(model, cfg, lambda function: function)(images, labels)[1:]
 
 
 class GroupedConv(nn.Conv2d):
