@@ -39,21 +39,17 @@ def jitter_colours(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 def _damage(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     if rng.random() < 0.3:
-        pixels = as_bytes(
-            pixels + rng.uniform(3, 7) * rng.standard_normal(pixels.shape, np.float32)
-        )
+        noise = rng.uniform(3, 7) * rng.standard_normal(pixels.shape, np.float32)
+        pixels = as_bytes(pixels + noise)
     if rng.random() < 0.3:
-        pixels = _blur_or_compress(pixels, rng)
+        if rng.random() < 0.5:
+            taps = int(rng.choice([3, 5, 7]))
+            pixels = cv2.GaussianBlur(pixels, (taps, taps), 0)
+        else:
+            pixels = compress(pixels, int(rng.integers(65, 81)))
     if rng.random() < 0.1:
         pixels = cv2.cvtColor(cv2.cvtColor(pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
     return pixels
-
-
-def _blur_or_compress(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    if rng.random() < 0.5:
-        taps = int(rng.choice([3, 5, 7]))
-        return cv2.GaussianBlur(pixels, (taps, taps), 0)
-    return compress(pixels, int(rng.integers(65, 81)))
 
 
 def compress(pixels: np.ndarray, quality: int) -> np.ndarray:

@@ -153,9 +153,8 @@ def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
     assert cfg.data is not None
     selection = Selection.of(cfg, usual_split="train")
     uses_fakes = cfg.val_fraction > 0 or not cfg.real_only
-    videos = dataclasses.replace(selection, real_only=not uses_fakes).open_crops(
-        cfg.data, needs_fakes=not cfg.self_blend
-    )
+    training = dataclasses.replace(selection, real_only=not uses_fakes)
+    videos = training.open_crops(cfg.data, needs_fakes=not cfg.self_blend)
     selection = dataclasses.replace(
         selection, split=cfg.val_split, usual_split="val", split_option="--val-split"
     )

@@ -64,11 +64,11 @@ def draw_frame(
 
 def _draw_face(traits: np.ndarray, rng: np.random.Generator) -> Image.Image:
     wall, (tone, hair, width, eyes, eye_size, brow, nose, mouth, lips) = traits[:3], traits[3:]
-    image = Image.new("RGB", (2 * SIZE, 2 * SIZE), _colour(60 + 160 * wall))
+    image = Image.new("RGB", (2 * SIZE, 2 * SIZE), tuple(map(int, 60 + 160 * wall)))
     pen = ImageDraw.Draw(image)
 
     def oval(x: float, y: float, across: float, down: float, colour: np.ndarray) -> None:
-        pen.ellipse([x - across, y - down, x + across, y + down], _colour(colour))
+        pen.ellipse([x - across, y - down, x + across, y + down], tuple(map(int, colour)))
 
     skin = np.array([110, 70, 50]) + 140 * tone
     hair_colour = np.array([30, 20, 15]) * (1 + 5 * hair)
@@ -86,10 +86,6 @@ def _draw_face(traits: np.ndarray, rng: np.random.Generator) -> Image.Image:
 def _with_grain(image: Image.Image, grain: float, rng: np.random.Generator) -> Image.Image:
     noisy = np.asarray(image) + rng.normal(0, grain, (SIZE, SIZE, 1))
     return Image.fromarray(noisy.clip(0, 255).astype(np.uint8))
-
-
-def _colour(values: np.ndarray) -> tuple[int, ...]:
-    return tuple(int(value) for value in values)
 
 
 if __name__ == "__main__":

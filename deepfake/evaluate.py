@@ -104,19 +104,16 @@ def evaluate(options: Options) -> None:
         if is_main():
             metrics = {n: protocol(sets[n]) | results[n].report(class_names) for n in sets}
             seen = trained_methods(options.checkpoint)
+            known = {method.lower() for method in seen or ()}
             for name, scored in results.items() if seen else ():
                 named = (method for method in scored.videos.methods if method != FAKE)
-                metrics[name] |= {f"{method}_seen": _is_among(method, seen) for method in named}
+                metrics[name] |= {f"{one}_seen": int(one.lower() in known) for one in named}
             publish(metrics, options.json, table=_short_table(results, metrics, seen))
             if options.csv:
                 with written_through(options.csv) as target:
                     write_scores(results, target)
             if options.plots:
                 draw_curves(results, options.plots)
-
-
-def _is_among(method: str, seen: list[str] | None) -> int:
-    return int(method.lower() in map(str.lower, seen or ()))
 
 
 def _short_table(
@@ -128,13 +125,12 @@ def _short_table(
         figures, methods = metrics[name], scored.videos.methods
         for method in ["", *(methods if len(methods) > 1 else ())]:
             prefix = f"{method}_" if method else ""
-            label = f"  {method}{' (unseen)' * (figures.get(f'{prefix}seen') == 0)}"
+            unseen = " (unseen)" * (figures.get(f"{prefix}seen") == 0)
+            label = f"  {method}{unseen}" if method else name
             count = len(scored.against_real("video", method)[0])
             values = (f"{figures[prefix + key]:.4f}" for key in shown)
             low, high = (figures[f"{prefix}video_auc_{end}"] for end in ("low", "high"))
-            rows.append(
-                [label if method else name, f"{count:,}", *values, f"{low:.3f} to {high:.3f}"]
-            )
+            rows.append([label, f"{count:,}", *values, f"{low:.3f} to {high:.3f}"])
     origin = (
         f"Trained on: {', '.join(seen)}." if seen else "The file does not name its training fakes."
     )
@@ -190,12 +186,8 @@ def draw_curves(results: Mapping[str, Scored], folder: Path) -> None:
     """Write `roc.png` for videos, `frame_roc.png`, and each set's methods in `SET_methods.png`."""
     labels = ("real called fake", "fakes found")
     for level, file in (("video", "roc.png"), ("frame", "frame_roc.png")):
-        draw_roc(
-            {name: one.roc(level) for name, one in results.items()},
-            folder / file,
-            labels,
-            linear=True,
-        )
+        curves = {name: one.roc(level) for name, one in results.items()}
+        draw_roc(curves, folder / file, labels, linear=True)
     for name, scored in results.items():
         if len(scored.videos.methods) > 1:
             curves = {method: scored.roc("video", method) for method in scored.videos.methods}

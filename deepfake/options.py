@@ -28,14 +28,9 @@ class Config(RecipeConfig):
     TASK = "deepfake"
     METRICS: ClassVar = {
         "loss": "min",
-        **{
-            f"{level}_{name}": "max"
-            for level in ("frame", "video")
-            for name in ("auc", "ap", "accuracy")
-        },
-        **{
-            f"{level}_{name}": "min" for level in ("frame", "video") for name in ("eer", "log_loss")
-        },
+        **dict.fromkeys(("frame_auc", "frame_ap", "frame_accuracy"), "max"),
+        **dict.fromkeys(("video_auc", "video_ap", "video_accuracy"), "max"),
+        **dict.fromkeys(("frame_eer", "frame_log_loss", "video_eer", "video_log_loss"), "min"),
     }
     FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {"image_root", "split_files", "skip_unreadable"}
 

@@ -4,6 +4,7 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 import functools
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -100,7 +101,8 @@ class Examiner:
     def __call__(self, path: Path) -> list[Face]:
         """The faces, in the order of their first appearance."""
         faces: dict[Track, Face] = {}
-        for batch in _batches(self._crops(path), self.batch_size):
+        crops = self._crops(path)
+        while batch := list(itertools.islice(crops, self.batch_size)):
             for crop, classes, attention in zip(batch, *self._judge(batch), strict=True):
                 box = crop.track.boxes[crop.frame].astype(float).round(1).tolist()
                 sighting = Sighting(crop.frame, crop.time, box, classes)
@@ -199,9 +201,8 @@ def predict(options: Options) -> None:
                 draw_face(face, f"{file.name}, face {number}", picture)
                 records[-1]["faces"][number - 1]["picture"] = str(picture)
 
-    if records:
-        publish_predictions(records, (), options.json)
     require(records, f"No verdict for {name_some(failures)}. The lines above say why.")
+    publish_predictions(records, (), options.json)
     require(
         options.skip_unreadable or not failures,
         f"No verdict for {name_some(failures)}. To accept that, pass --skip-unreadable.",
@@ -220,11 +221,6 @@ def describe(face: Face) -> str:
 
 def _whole_picture(pixels: np.ndarray) -> list[np.ndarray]:
     return [np.array([0, 0, *pixels.shape[1::-1]], float)]
-
-
-def _batches(crops: Iterator[_Crop], size: int) -> Iterator[list[_Crop]]:
-    while batch := [crop for _, crop in zip(range(size), crops, strict=False)]:
-        yield batch
 
 
 if __name__ == "__main__":

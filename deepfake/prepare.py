@@ -3,7 +3,7 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 from datetime import timedelta
 from pathlib import Path
 
@@ -66,7 +66,6 @@ class Options:
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import inf
 
@@ -98,21 +97,8 @@ _FLEETING = 0.1
 
 
 def prepare(options: Options) -> None:
-    selection = Selection(
-        split=options.split,
-        split_files=options.split_files,
-        compression=options.compression,
-        methods=options.methods,
-        real_only=options.real_only,
-    )
-    settings = CropSettings(
-        options.scale,
-        options.size,
-        options.every,
-        options.min_score,
-        options.frames,
-        options.all_faces,
-    )
+    selection = replace(Selection.of(options, usual_split="all"), real_only=options.real_only)
+    settings = CropSettings(**{f.name: getattr(options, f.name) for f in fields(CropSettings)})
     # The ranks wait for each other only at the end, perhaps for hours.
     with process_group("cpu", timeout=timedelta(days=2)):
         if tables := find_tables(options.data):
@@ -139,7 +125,7 @@ def prepare_videos(
 
     `existing` names all videos of the data set, chosen or not. The crops of any other are removed.
     """
-    videos = dataclasses.replace(videos, crops=settings.stored())
+    videos = replace(videos, crops=settings.stored())
     _check_folder(videos, out)
     entries, order = videos.entries, {name: place for place, name in enumerate(existing or ())}
 

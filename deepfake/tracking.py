@@ -40,9 +40,8 @@ class _Search:
         return [face.box for faces in found.values() for face in faces]
 
     def again(self, pixels: np.ndarray) -> list[np.ndarray]:
-        return [
-            face.box for _, faces in self.detector.search(pixels, self.scales) for face in faces
-        ]
+        found = self.detector.search(pixels, self.scales)
+        return [face.box for _, faces in found for face in faces]
 
 
 @dataclass(eq=False)

@@ -125,10 +125,7 @@ def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Modu
 def groups_of(model: Network) -> dict[str, list[nn.Module]]:
     """What --freeze can name."""
     parts = {name.replace("independence", "centres"): part for name, part in model.named_children()}
-    groups: dict[str, list[nn.Module]] = {
-        name: [parts[name]]
-        for name in ("backbone", "attention", "texture", "centres")
-        if name in parts
-    }
+    named = ("backbone", "attention", "texture", "centres")
+    groups = {name: [parts[name]] for name in named if name in parts}
     groups["linear"] = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
     return groups | {name: [stage] for name, stage in model.backbone.items()}

@@ -35,13 +35,9 @@ def scan(root: Path, kind: Kind, compression: str | None = None) -> Catalogue:
     """All of a folder's videos. FaceForensics++'s ids are not yet put into splits."""
     require_folder(root)
     found = _scan(root, kind, compression)
-    if found.entries:
-        _warn_of_ignored(found, kind)
-    return found
-
-
-def _warn_of_ignored(found: Catalogue, kind: Kind) -> None:
-    """Name the folders and files at the top that hold such files, and gave no video."""
+    if not found.entries:
+        return found
+    # Name the folders and files at the top that hold such files, and gave no video.
     paths = (path for entry in found.entries for path in (entry.path, entry.mask) if path)
     used = {path.relative_to(found.root).parts[0] for path in paths} | {"masks"}
     suffixes = VIDEO_SUFFIXES if kind == "videos" else IMAGE_SUFFIXES
@@ -49,6 +45,7 @@ def _warn_of_ignored(found: Catalogue, kind: Kind) -> None:
     ignored = [f"{name}/" for name in others if any(walk_files(found.root / name, suffixes))]
     if ignored := [*ignored, *(n for n in top_files(found.root, suffixes) if n not in used)]:
         warn_once(f"{found.root} is read as {found.layout}, which ignores {name_some(ignored)}.")
+    return found
 
 
 def _scan(root: Path, kind: Kind, compression: str | None) -> Catalogue:
@@ -68,9 +65,11 @@ def _scan(root: Path, kind: Kind, compression: str | None) -> Catalogue:
     if any(find_entry(root, name) for name in _CELEB_FOLDERS):
         return Catalogue(root, list(_celeb_df(root, kind)), CELEB_DF)
     training = [part for part in _folders(root / "train") if part.name.startswith("dfdc")]
-    parts = [part for part in (root, *_folders(root), *training) if _dfdc_label_file(part)]
-    if parts and not any(find_entry(part, REAL) for part in (root, *parts)):
-        return Catalogue(root, [entry for part in parts for entry in _dfdc(part, kind)], DFDC)
+    parts = (root, *_folders(root), *training)
+    found = (find_entry(part, "labels.csv") or find_entry(part, "metadata.json") for part in parts)
+    files = list(filter(None, found))
+    if files and not any(find_entry(part, REAL) for part in (root, *(f.parent for f in files))):
+        return Catalogue(root, [entry for file in files for entry in _dfdc(file, kind)], DFDC)
     return Catalogue(root, scan_folders(root, kind))
 
 
@@ -150,18 +149,13 @@ def _celeb_df(root: Path, kind: Kind) -> Iterator[Entry]:
     _warn_of_missing(list(listed), path_of_list)
 
 
-def _dfdc_label_file(part: Path) -> Path | None:
-    return find_entry(part, "labels.csv") or find_entry(part, "metadata.json")
-
-
-def _dfdc(part: Path, kind: Kind) -> Iterator[Entry]:
-    file, videos = _dfdc_label_file(part), _videos_in(part, kind)
-    assert file is not None
+def _dfdc(file: Path, kind: Kind) -> Iterator[Entry]:
+    videos = _videos_in(file.parent, kind)
     if file.suffix.lower() == ".json":
         listed, split = labels.read_dfdc_metadata(file), "train"
     else:
         listed = labels.read_dfdc_labels(file)
-        split = "val" if part.name.lower().startswith("val") else "test"
+        split = "val" if file.parent.name.lower().startswith("val") else "test"
     if unlabelled := [name for name in videos if name not in listed]:
         log.warning(f"{file} has no label for {name_some(unlabelled)}, so they are left out.")
     _warn_of_missing([name for name in listed if name not in videos], file)
@@ -193,14 +187,12 @@ def scan_folders(root: Path, kind: Kind) -> list[Entry]:
 
 
 def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
+    prefix = f"{split}/" if split else ""
     if beside := read_sidecars(root, IMAGE_SUFFIXES if kind == "crops" else VIDEO_SUFFIXES):
         paths, numbers, classes = beside
         methods = list(map(labels.class_folder, classes))
         stems = (path if kind == "crops" else path.rpartition(".")[0] for path in paths)
-        names = [
-            f"{split}/" * bool(split) + f"{methods[n]}/{stem}"
-            for n, stem in zip(numbers, stems, strict=True)
-        ]
+        names = [f"{prefix}{methods[n]}/{stem}" for n, stem in zip(numbers, stems, strict=True)]
         rows = zip(names, paths, numbers, strict=True)
         return [Entry(name, root / path, methods[n], name, split) for name, path, n in rows]
     found, folders = {}, _folders(root)
@@ -225,9 +217,7 @@ def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
         starts = ("_".join(words[:count]) for count in range(len(words), 0, -1))
         source = next((start for start in starts if start in real), name)
         mask = masks.get(name.partition("/")[2]) if method != REAL else None
-        entries.append(
-            Entry(f"{split}/{name}" if split else name, path, method, source, split, mask)
-        )
+        entries.append(Entry(prefix + name, path, method, source, split, mask))
     return entries
 
 

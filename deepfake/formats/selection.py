@@ -32,9 +32,10 @@ class Selection:
 
     @classmethod
     def of(cls, options: Any, usual_split: str) -> Self:
-        """From the options of training or evaluation, which have the same names."""
+        """From a script's options of the same names. prepare.py has no --image-root."""
         names = ("split", "split_files", "compression", "methods", "image_root")
-        return cls(usual_split=usual_split, **{name: getattr(options, name) for name in names})
+        given = {name: getattr(options, name) for name in names if hasattr(options, name)}
+        return cls(usual_split=usual_split, **given)
 
     def open_videos(self, path: Path) -> Catalogue:
         return self.choose(self.scan_videos(path))
@@ -73,9 +74,8 @@ class Selection:
                 f"{name_some([entry.name for entry in absent])}.{hint if chosen.crops else ''}"
             )
         left_out = set(absent)
-        chosen = chosen.with_entries(
-            [e for e in chosen.entries if e not in left_out], absent=absent
-        )
+        present = [entry for entry in chosen.entries if entry not in left_out]
+        chosen = chosen.with_entries(present, absent=absent)
         chosen.require_both_classes(needs_fakes)
         return chosen
 
@@ -147,14 +147,11 @@ class Selection:
                 f"Pass their folder as --split-files, or use {self.split_option} all.",
             )
             return found
-
-        def split_of(entry: Entry) -> str | None:
-            is_ffpp = found.layout == layouts.FFPP
-            return splits.get(entry.name.rpartition("/")[2] if is_ffpp else entry.source)
-
-        return found.with_entries(
-            [dataclasses.replace(e, split=split_of(e)) for e in found.entries]
-        )
+        entries = []
+        for entry in found.entries:
+            key = entry.name.rpartition("/")[2] if found.layout == layouts.FFPP else entry.source
+            entries.append(dataclasses.replace(entry, split=splits.get(key)))
+        return found.with_entries(entries)
 
 
 def _with_settings_of(record: Path | None, part: Catalogue) -> Catalogue:
