@@ -74,6 +74,13 @@ def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     return pixels
 
 
+def no_taller(pixels: np.ndarray, most: int | None) -> np.ndarray:
+    height, width = pixels.shape[:2]
+    if not most or height <= most:
+        return pixels
+    return resize(pixels, most, max(1, round(width * most / height)))
+
+
 def stretch_contrast(pixels: np.ndarray) -> np.ndarray:
     """Make the median shade white and the darkest black, unless the writing is light on dark."""
     ink, paper, lightest = np.percentile(pixels, [0.2, 50, 99.8])

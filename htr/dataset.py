@@ -145,11 +145,11 @@ def keep_those_that_fit(
     """The indices of the samples that fit. Any other is an error, or with `skip` a warning."""
     too_long = find_too_long(samples, sizes, canvas, layout)
     if too_long:
-        needs = [(positions_needed(samples[index].text), sizes[index]) for index in too_long]
+        needs = {index: positions_needed(samples[index].text) for index in too_long}
         names = [
             f"{samples[index].image} (needs {need:,} positions, has "
-            f"{_positions(size, canvas, layout):,})"
-            for index, (need, size) in zip(too_long, needs, strict=True)
+            f"{_positions(sizes[index], canvas, layout):,})"
+            for index, need in needs.items()
         ]
         problem = f"{len(names):,} transcript(s) are too long for the network"
         require(
@@ -159,7 +159,7 @@ def keep_those_that_fit(
         require(
             skip,
             f"{problem}: {name_some(names)}. If they are right, use "
-            f"{_setting_that_fits(needs, canvas, layout)}; or pass --skip-too-long.",
+            f"{_setting_that_fits(max(needs.values()), canvas, layout)}; or pass --skip-too-long.",
         )
         log.warning(f"{problem}, and are left out: {', '.join(names)}.")
     return sorted(set(range(len(samples))) - set(too_long))
@@ -169,15 +169,13 @@ def _positions(image: Size, canvas: Canvas, layout: Layout) -> int:
     return layout.positions((canvas.height, canvas.padded_width(image)))
 
 
-def _setting_that_fits(needs: list[tuple[int, Size]], canvas: Canvas, layout: Layout) -> str:
-    longest = max(need for need, _ in needs)
+def _setting_that_fits(longest: int, canvas: Canvas, layout: Layout) -> str:
     resizes = sorted(layout.resizes.items())
     if layout.reads_pages:
         unfolds = [[layer, *resize] for layer, resize in resizes if isinstance(resize, tuple)]
         pools = sum(layer > unfolds[-1][0] and resize == "pool" for layer, resize in resizes)
         unfolds[-1][1] = longest * 2**pools
         return "--unfold " + " ".join(str(number) for triple in unfolds for number in triple)
-
     return f"--width {max(canvas.width, longest * layout.stride)}"
 
 
@@ -239,9 +237,8 @@ def _alphabet(texts: list[str], cfg: Config, resumed: str | None) -> Alphabet:
             f"{cfg.data} has right-to-left text, which a page model must reorder line by line. "
             "Pass --keep-line-breaks.",
         )
-        log.info(
-            f"Lines that mix directions run as --direction {'rtl' if right_to_left else 'ltr'}."
-        )
+        direction = "rtl" if right_to_left else "ltr"
+        log.info(f"Lines that mix directions run as --direction {direction}.")
     inherited = resumed or (starting_characters(cfg) if cfg.init and cfg.keep_alphabet else "")
     return Alphabet.of(texts, right_to_left, inherited)
 

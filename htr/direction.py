@@ -6,6 +6,7 @@ A line without right-to-left letters is the same in both.
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
+from itertools import accumulate
 
 _RIGHT_TO_LEFT = ("R", "AL")
 _UNSEEN = ("BN", "LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI")
@@ -15,16 +16,12 @@ def clusters(text: str) -> list[str]:
     """Each character, with the combining marks and joiners that follow it."""
     found: list[str] = []
     for character in text:
-        if found and _is_attached(character):
+        is_mark = unicodedata.category(character).startswith("M")
+        if found and (is_mark or unicodedata.bidirectional(character) in _UNSEEN):
             found[-1] += character
         else:
             found.append(character)
     return found
-
-
-def _is_attached(character: str) -> bool:
-    is_mark = unicodedata.category(character).startswith("M")
-    return is_mark or unicodedata.bidirectional(character) in _UNSEEN
 
 
 def has_right_to_left(text: str) -> bool:
@@ -33,12 +30,10 @@ def has_right_to_left(text: str) -> bool:
 
 def runs_right_to_left(texts: Iterable[str]) -> bool:
     """Whether most of the letters do. That decides how a mixed line is laid out."""
-    counts = Counter[str]()
-    for text in texts:
-        counts.update(text)
-    kinds = [(unicodedata.bidirectional(character), n) for character, n in counts.items()]
-    leftwards = sum(n for kind, n in kinds if kind in _RIGHT_TO_LEFT)
-    return leftwards > sum(n for kind, n in kinds if kind == "L")
+    kinds = Counter[str]()
+    for character, count in Counter("".join(texts)).items():
+        kinds[unicodedata.bidirectional(character)] += count
+    return sum(kinds[kind] for kind in _RIGHT_TO_LEFT) > kinds["L"]
 
 
 def to_display(text: str, right_to_left: bool) -> str:
@@ -71,11 +66,8 @@ def to_logical(shown: str, right_to_left: bool) -> tuple[str, list[int]]:
 
 
 def _numbered(line: str, start: int) -> Placed:
-    placed = []
-    for cluster in clusters(line):
-        placed.append((cluster, start))
-        start += len(cluster)
-    return placed
+    found = clusters(line)
+    return list(zip(found, accumulate(map(len, found), initial=start), strict=False))
 
 
 def _joined(placed: Placed) -> str:

@@ -101,8 +101,7 @@ class Transcriber:
 
     def __call__(self, jobs: Sequence[Job]) -> list[Record]:
         self._check(jobs)
-        images = [job for job in jobs if not job.is_xml]
-        records = self._read_images(images) if images else []
+        records = self._read_images([job for job in jobs if not job.is_xml])
         for job in jobs:
             try:
                 records += self._fill_xml(job) if job.is_xml else []

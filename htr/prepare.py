@@ -89,8 +89,6 @@ import zlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
 from common.config import plain_values
 from common.distributed import is_main, object_from_main, process_group
 from common.errors import HOW_TO_SKIP, UserError, name_some
@@ -103,7 +101,7 @@ from common.logs import log
 from common.scripts.preparing import Job, Preparing, Work
 from common.scripts.preparing.tables import convert_tables
 
-from .canvas import resize
+from .canvas import no_taller
 from .formats.corrections import Corrections, describe
 from .formats.cropping import Piece, cut_pieces, find_xml_files, match_images, read_split
 from .formats.iam import read_line_table
@@ -137,13 +135,12 @@ def crop(options: Options) -> None:
     sources = match_images(xml_files, options.image_root, True, unused, unreadable)
     if not sources:  # most often --image-root is missing, which must not empty the folder
         raise UserError(f"Nothing gave a sample. {(unreadable or unused)[0]}")
-    record_settings(options.out, options.data, _settings(options, "colour", "only"))
-    mode: Literal["RGB", "L"] = "RGB" if options.colour else "L"
+    _record_settings(options, "colour", "only")
     root = options.data if is_folder(options.data) else options.data.parent
     jobs = [Job(s.name, (s.xml_file, s.image), str(s.xml_file.relative_to(root))) for s in sources]
 
     def cut(index: int, notes: list[str]) -> Iterable[Piece]:
-        return cut_pieces(sources[index], options.unit, mode, notes)
+        return cut_pieces(sources[index], options.unit, "RGB" if options.colour else "L", notes)
 
     _update(options, "page", jobs, [job.recipe for job in jobs], cut, unused, unreadable)
 
@@ -158,7 +155,7 @@ def copy_iam_lines(options: Options) -> None:
     found = [line for line in lines if exists(line.image)]
     require(found, f"There is no {lines[0].image}. Pass IAM's lines/ as --image-root.")
     lost = [f"{line.image} does not exist." for line in lines if not exists(line.image)]
-    record_settings(options.out, options.data, _settings(options, "colour", "only"))
+    _record_settings(options, "colour", "only")
     jobs = [Job(line.name, (line.image,), line.text) for line in found]
 
     def copy(index: int, _: list[str]) -> Iterable[Piece]:
@@ -171,8 +168,7 @@ def copy_iam_lines(options: Options) -> None:
 def render(options: Options) -> None:
     lines = 1 if options.unit == "lines" else options.page_lines
     renderer = Renderer(options.data, options.fonts, lines, options.line_length, options.seed)
-    settings = _settings(options, "fonts", "line_length", "page_lines", "seed")
-    record_settings(options.out, options.data, settings)
+    _record_settings(options, "fonts", "line_length", "page_lines", "seed")
     recipe = str([zlib.crc32(read_bytes(path)) for path in (options.data, *renderer.words_of)])
     names = [f"rendered{number:06d}" for number in range(options.count)]
     jobs = [Job(name, (), recipe) for name in names]
@@ -197,7 +193,7 @@ def _update(
         pieces = list(pieces_of(index, notes))
         taken = corrections.take(pages[index], samples := list(map(describe, pieces)))
         for name, pixels, text in pieces:
-            write_image(draft / f"{name}.png", _no_taller(pixels, options.max_height))
+            write_image(draft / f"{name}.png", no_taller(pixels, options.max_height))
             write_text(draft / f"{name}.txt", f"{taken.get(name, (0, text))[1]}\n", sync=False)
         identities = [identity for identity, _ in taken.values()]
         return {"page": pages[index], "samples": samples, "notes": notes, "taken": identities}
@@ -234,18 +230,11 @@ def _update(
         log.warning(f"Skipped {len(skipped):,}, as {listing} lists: {shown}.")
 
 
-def _no_taller(pixels: np.ndarray, most: int | None) -> np.ndarray:
-    height, width = pixels.shape[:2]
-    if not most or height <= most:
-        return pixels
-    return resize(pixels, most, max(1, round(width * most / height)))
-
-
-def _settings(options: Options, *names: str) -> dict[str, object]:
+def _record_settings(options: Options, *names: str) -> None:
     """What must not change within one folder. Another source's pages could have the same names."""
-
     values = plain_values(options) | {"data": str(options.data.resolve())}
-    return {name: values[name] for name in ("data", "unit", "max_height", *names)}
+    settings = {name: values[name] for name in ("data", "unit", "max_height", *names)}
+    record_settings(options.out, options.data, settings)
 
 
 if __name__ == "__main__":

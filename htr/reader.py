@@ -87,9 +87,8 @@ class Reader:
         words, layout = [], self.model.layout
         if classes and not layout.reads_pages:
             centres = [(position + 0.5) * layout.stride / width for position in positions]
-            words = find_words(
-                text, places, centres, certainties(logits)[positions, classes].tolist()
-            )
+            confidences = certainties(logits)[positions, classes].tolist()
+            words = find_words(text, places, centres, confidences)
         return Reading(text, confidence, loss), words
 
 

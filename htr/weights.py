@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from common.config import config_from_recipe
 from common.errors import UserError, require
 from common.logs import log
 from common.options import flag
@@ -18,8 +17,6 @@ from .model import OrigamiNet
 from .options import Config
 
 _OUTPUT = ("output.kernel", "output.scale", "output.shift")
-
-
 _SHAPING_OPTIONS = (
     *("height", "colour", "stem_channels", "layers", "channels", "multiplier"),
     *("pool", "narrow", "unfold"),
@@ -36,15 +33,13 @@ class Trained(NamedTuple):
 def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Trained:
     """The averaged weights in eval mode. `cfg` names the recipe of the authors' files."""
     file = open_weights(path := Path(checkpoint), Config.TASK)
-    state, options, alphabet = _read_weights(file, cfg)
+    state, alphabet = _read_weights(file)
     require("output.scale" in state, f"{path} holds no OrigamiNet. Give an htr checkpoint.")
-    if options is None:
-        if cfg is None:
-            raise UserError(
-                f"{path} does not describe its network. Name the recipe, as in "
-                f"--cfg {Path(__file__).parent / 'configs/iam_pages.py'}."
-            )
-        options = config_from_recipe(Config, cfg)
+    if (options := file.options(Config, cfg)) is None:
+        raise UserError(
+            f"{path} does not describe its network. Name the recipe, as in "
+            f"--cfg {Path(__file__).parent / 'configs/iam_pages.py'}."
+        )
     model = OrigamiNet(options.layout, len(state["output.scale"]))
     load_exactly(model, state, path)
     file.check_code(model)
@@ -71,7 +66,7 @@ def choose_alphabet(trained: Trained, source: Path | None, image_root: Path | No
 def starting_characters(cfg: Config) -> str:
     """The alphabet of `cfg.init`, if that is known."""
     assert cfg.init is not None
-    state, _, theirs = _read_weights(open_weights(cfg.init, Config.TASK))
+    state, theirs = _read_weights(open_weights(cfg.init, Config.TASK))
     if theirs is None and cfg.init_alphabet and "output.scale" in state:
         classes = len(state["output.scale"])
         theirs = published.read_alphabet(cfg.init_alphabet, classes, cfg.image_root)
@@ -81,8 +76,8 @@ def starting_characters(cfg: Config) -> str:
 def init_weights(model: OrigamiNet, alphabet: Alphabet, cfg: Config) -> None:
     """Load `cfg.init`: its body, and the output rows of the blank and the shared characters."""
     assert cfg.init is not None
-    state, options, theirs = _read_weights(file := open_weights(cfg.init, Config.TASK))
-    if options and (changes := _other_shape(options, cfg)):
+    state, theirs = _read_weights(file := open_weights(cfg.init, Config.TASK))
+    if (options := file.options(Config, None)) and (changes := _other_shape(options, cfg)):
         log.warning(f"{cfg.init} was trained with another network: {'; '.join(changes)}.")
     else:
         file.check_code(model)
@@ -110,17 +105,12 @@ def init_weights(model: OrigamiNet, alphabet: Alphabet, cfg: Config) -> None:
     load_matching(model, state, cfg.init)
 
 
-def _read_weights(
-    file: WeightsFile, cfg: Path | str | None = None
-) -> tuple[dict[str, Tensor], Config | None, Alphabet | None]:
+def _read_weights(file: WeightsFile) -> tuple[dict[str, Tensor], Alphabet | None]:
     if not file.is_ours:
-        return published.network_state(file.contents, file.path), None, None
-    characters = file.get("alphabet")
-    require(
-        characters is not None, f"{file.path} lacks its alphabet. Use a file that training wrote."
-    )
-    alphabet = Alphabet(characters, file.get("right_to_left", False))
-    return dict(file.state()), file.options(Config, cfg), alphabet
+        return published.network_state(file.contents, file.path), None
+    if (characters := file.get("alphabet")) is None:
+        raise UserError(f"{file.path} lacks its alphabet. Use a file that training wrote.")
+    return dict(file.state()), Alphabet(characters, file.get("right_to_left", False))
 
 
 def _other_shape(before: Config, now: Config) -> list[str]:

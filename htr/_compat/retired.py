@@ -15,17 +15,16 @@ from common.averaging import averaged_copy as averaged_copy
 from common.averaging import update_average as update_average
 from common.distributed import gather_objects, is_main
 from common.errors import UserError, name_some, require
-from common.files import atomic_write, write_text
+from common.files import write_text
 from common.formats.images import write_image
 from common.logs import log
 
 from .. import functional, model, predict
-from ..canvas import resize
+from ..canvas import no_taller
 from ..formats import cropping
 from ..formats.cropping import Piece
+from ..functional import EPSILON as EPSILON
 from ..functional import layer_norm
-
-EPSILON = functional.EPSILON
 
 # The layers once took a batch (B, C, H, W) that was folded into the channels, as (1, B·C, H, W).
 
@@ -131,9 +130,8 @@ class Source(NamedTuple):
 def match_images(
     layouts: list[Path], image_root: Path | None, skip_unreadable: bool, skipped: list[str]
 ) -> list[Source]:
-    return [
-        Source(*s) for s in cropping.match_images(layouts, image_root, skip_unreadable, skipped)
-    ]
+    sources = cropping.match_images(layouts, image_root, skip_unreadable, skipped)
+    return [Source(*source) for source in sources]
 
 
 class Job(predict.Job):
@@ -160,14 +158,9 @@ class SampleWriter:
 
     def write(self, piece: Piece) -> None:
         name, pixels, text = piece
-        height, width = pixels.shape[:2]
-        if self.max_height and height > self.max_height:
-            width = max(1, round(width * self.max_height / height))
-            pixels = resize(pixels, self.max_height, width)
         if not (transcript := self.out / f"{name}.txt").exists():
-            with atomic_write(transcript, sync=False) as file:
-                file.write(f"{text}\n".encode())
-        write_image(self.out / f"{name}.png", pixels)
+            write_text(transcript, f"{text}\n", sync=False)
+        write_image(self.out / f"{name}.png", no_taller(pixels, self.max_height))
         self.written += 1
 
     def finish(self, skipped_by_all: Sequence[str] = ()) -> None:

@@ -38,9 +38,8 @@ def read_alto(root: Element, path: Path) -> Document:
     order = [ref for each in descendants(root, "ElementRef") for ref in each.get("REF", "").split()]
     blocks = descendants(pages[0], "ComposedBlock", "TextBlock")
     # The order may name lines or words. A block or line then takes its first member's place.
-    holders = (*descendants(pages[0], "TextBlock"), *descendants(pages[0], "TextLine"))
     above = defaultdict(list)
-    for holder in holders:
+    for holder in descendants(pages[0], "TextBlock", "TextLine"):
         for member in descendants(holder, "TextLine", "String"):
             above[member.get("ID")].append(holder.get("ID", ""))
     order = list(dict.fromkeys(name for ref in order for name in (*above[ref], ref) if name))

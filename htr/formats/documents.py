@@ -1,6 +1,5 @@
 """A page as its XML file describes it: regions and lines, with their outlines and texts."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,7 +54,7 @@ def number(text: str | None) -> float | None:
         value = float(text or "")
     except ValueError:
         return None
-    return value if math.isfinite(value) and abs(value) < _FARTHEST else None
+    return value if abs(value) < _FARTHEST else None  # None for NaN too
 
 
 def polygon(coordinates: Iterable[str | None]) -> np.ndarray:
@@ -67,8 +66,6 @@ def polygon(coordinates: Iterable[str | None]) -> np.ndarray:
 def box(element: Element, *names: str) -> np.ndarray:
     """The rectangle whose left, top, width and height are the attributes `names`."""
     corner_and_size = polygon(map(element.get, names))
-    if not len(corner_and_size):
-        return corner_and_size
     return box_around(corner_and_size.cumsum(0))
 
 
