@@ -1,6 +1,5 @@
 """The networks beside the paper's, which is in model.py, and all of them by name."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -127,23 +126,21 @@ IRESNET_UNITS = {
 
 def iresnet(depth: int, embedding_size: int) -> nn.Module:
     """It differs from the IR network by a BN before each PReLU, and by having no dropout."""
-    layers: OrderedDict[str, nn.Module] = OrderedDict(
-        conv1=nn.Conv2d(3, 64, 3, padding=1, bias=False), bn1=nn.BatchNorm2d(64), prelu=PReLU(64)
-    )
-    width = 64
+    stem = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+    layers, width = {"conv1": stem, "bn1": nn.BatchNorm2d(64), "prelu": PReLU(64)}, 64
     for stage, count in enumerate(IRESNET_UNITS[depth]):
         inputs, width = width, 64 << stage
         rest = (_Unit(width, width, stride=1) for _ in range(count - 1))
         layers[f"layer{stage + 1}"] = nn.Sequential(_Unit(inputs, width, stride=2), *rest)
     features = nn.BatchNorm1d(embedding_size)
     features.weight.requires_grad_(False)  # their files hold it, but it stays 1
-    layers.update(
+    return named_layers(
+        **layers,
         bn2=nn.BatchNorm2d(width),
         flatten=nn.Flatten(),
         fc=nn.Linear(width * 7 * 7, embedding_size),
         features=features,
     )
-    return nn.Sequential(layers)
 
 
 class _Unit(nn.Module):

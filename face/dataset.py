@@ -1,7 +1,5 @@
 """Opening the training and validation sets, and making training samples."""
 
-from collections.abc import Collection
-
 import cv2
 import numpy as np
 
@@ -65,16 +63,12 @@ def open_data(cfg: Config) -> tuple[People, dict[str, EvaluationSet]]:
         not (only_ijb and cfg.best_metric.endswith("accuracy")),
         "IJB has no accuracy to pick best.pt by. Pass --best-metric tar_at_far_1e-4.",
     )
-    _require_measurable(cfg.best_metric, validation_sets.values())
-    log.info(f"Training on {len(people.labels):,} images of {len(people.names):,} people.")
-    return people, validation_sets
-
-
-def _require_measurable(metric: str, sets: Collection[EvaluationSet]) -> None:
-    if sets and "tar_at_far_" in metric:
-        needed = round(1 / float(metric.rpartition("_")[2]))
+    if validation_sets and "tar_at_far_" in cfg.best_metric:
+        needed = round(1 / float(cfg.best_metric.rpartition("_")[2]))
         require(
-            any((~each.same).sum() >= needed for each in sets),
-            f"--best-metric {metric} needs {needed:,} pairs of different people, and no "
+            any((~each.same).sum() >= needed for each in validation_sets.values()),
+            f"--best-metric {cfg.best_metric} needs {needed:,} pairs of different people, and no "
             "validation set has as many. Choose a higher rate, or auc.",
         )
+    log.info(f"Training on {len(people.labels):,} images of {len(people.names):,} people.")
+    return people, validation_sets

@@ -41,14 +41,12 @@ from common.distributed import is_main, process_group
 from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 from common.results import Metrics, name_sets
-from common.roc import Roc
 from common.scripts.outputs import publish
 
 from .embedding import Embedder
 from .formats.evaluation_sets import open_evaluation_sets
 from .formats.people import People, open_people
 from .identification import OpenSet, score_all_pairs
-from .metrics import Comparisons
 from .plots import draw_evaluation
 from .weights import load_trained
 
@@ -60,34 +58,24 @@ def evaluate(options: Options) -> None:
         trained = load_trained(options.checkpoint, options.cfg)
         for path in options.data:
             warn_if_trained_on(path, trained.cfg.data)
-        inference = Inference.of(options, device)
-        score = _identify if options.gallery else _all_pairs if options.all_pairs else _verify
-        metrics, pairs, curves = score(options, Embedder.of(trained, inference))
+        embed = Embedder.of(trained, Inference.of(options, device))
+        metrics, pairs, curves = {}, {}, {}
+        if options.gallery:
+            metrics = _identify(options, embed)
+        elif options.all_pairs:
+            for name, people in _open_people(options).items():
+                metrics[name], pairs[name], curves[name] = score_all_pairs(people, embed, name)
+        else:
+            sets = open_evaluation_sets(options.data, options.image_root, options.skip_unreadable)
+            for name, one in sets.items():
+                metrics[name], pairs[name] = one.evaluate(embed)
         if is_main():
             publish(metrics, options.json)
             if options.plots and pairs:
                 draw_evaluation(pairs, options.plots, curves)
 
 
-_Scored = tuple[dict[str, Metrics], dict[str, Comparisons], dict[str, Roc]]
-
-
-def _verify(options: Options, embed: Embedder) -> _Scored:
-    sets = open_evaluation_sets(options.data, options.image_root, options.skip_unreadable)
-    metrics, pairs = {}, {}
-    for name, one in sets.items():
-        metrics[name], pairs[name] = one.evaluate(embed)
-    return metrics, pairs, {}
-
-
-def _all_pairs(options: Options, embed: Embedder) -> _Scored:
-    metrics, pairs, curves = {}, {}, {}
-    for name, people in _open_people(options).items():
-        metrics[name], pairs[name], curves[name] = score_all_pairs(people, embed, name)
-    return metrics, pairs, curves
-
-
-def _identify(options: Options, embed: Embedder) -> _Scored:
+def _identify(options: Options, embed: Embedder) -> dict[str, Metrics]:
     assert options.gallery
     gallery, sets = open_people(options.gallery, options.image_root), _open_people(options)
     enrolled = set(map(os.path.abspath, gallery.faces.files()))
@@ -99,7 +87,7 @@ def _identify(options: Options, embed: Embedder) -> _Scored:
             "itself. Give them separate photos, or use --all-pairs.",
         )
     known = OpenSet(gallery, embed)
-    return {name: known.score(probes, name) for name, probes in sets.items()}, {}, {}
+    return {name: known.score(probes, name) for name, probes in sets.items()}
 
 
 def _open_people(options: Options) -> dict[str, People]:

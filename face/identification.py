@@ -1,7 +1,6 @@
 """Scoring every pair of a set of people, and probes against a gallery. Both go block by block."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,19 +22,13 @@ _LEVELS = 1 << 23
 """Cosines are counted in steps of 1 / _LEVELS, which is about float32's own precision."""
 
 
-class _Embedded(NamedTuple):
-    directions: Tensor
-    labels: Tensor
-    positions: np.ndarray
-    """Among the set's faces, some of which may have been skipped."""
-
-
-def _embed(people: People, embed: Embedder) -> _Embedded:
+def _embed(people: People, embed: Embedder) -> tuple[Tensor, Tensor, np.ndarray]:
+    """The readable faces' directions, their labels, and their positions among the set's faces."""
     vectors, readable = embed(people.faces)
     require(np.isfinite(vectors).all(), "The network gives NaN. Use an earlier checkpoint.")
     arrays = unit_length(vectors[readable]), people.labels[readable].astype(np.int64)
     directions, labels = (torch.from_numpy(each).to(embed.inference.device) for each in arrays)
-    return _Embedded(directions, labels, np.flatnonzero(readable))
+    return directions, labels, np.flatnonzero(readable)
 
 
 def _blocks(queries: Tensor, others: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -106,9 +99,9 @@ class OpenSet:
     """Identification among a gallery's people, of probes who may be none of them."""
 
     def __init__(self, gallery: People, embed: Embedder) -> None:
-        self._embed, self._gallery = embed, _embed(gallery, embed)
-        self._people, enrolled = len(gallery.names), self._gallery.labels.unique().tolist()
-        self._label_of = {gallery.names[label]: label for label in enrolled}
+        self._embed, self._people = embed, len(gallery.names)
+        self._directions, self._labels, _ = _embed(gallery, embed)
+        self._label_of = {gallery.names[label]: label for label in self._labels.unique().tolist()}
 
     def score(self, probes: People, name: str) -> Metrics:
         """A person scores their nearest photo. Probes are matched to them by name."""
@@ -116,9 +109,9 @@ class OpenSet:
         mates = own.new_tensor([self._label_of.get(person, -1) for person in probes.names])[own]
         is_known, parts = (mates >= 0).cpu().numpy(), []
         require(is_known.any(), f"Nobody in {name} is in --gallery. Give people the same names.")
-        for rows, cosines in _blocks(directions, self._gallery.directions):
+        for rows, cosines in _blocks(directions, self._directions):
             scores = cosines.new_full((len(cosines), self._people), -2)
-            scores.scatter_reduce_(1, self._gallery.labels.expand_as(cosines), cosines, "amax")
+            scores.scatter_reduce_(1, self._labels.expand_as(cosines), cosines, "amax")
             ahead = (scores >= scores.gather(1, mates[rows, None].clamp_min(0))).sum(1) - 1
             parts.append((rows.start, torch.stack([ahead.double(), scores.amax(1).double()], 1)))
         ahead, best = _joined(parts).T

@@ -1,6 +1,6 @@
 """SGD and AdamW that also take Partial FC's sparse gradients."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,14 +11,23 @@ from common.optimizers import FusedSGD, norms_and_biases
 from common.shards import is_sharded
 
 
-class RowwiseSGD(FusedSGD):
-    """Where a gradient is sparse, only its rows decay, gain momentum and move."""
+class _Rowwise(torch.optim.Optimizer):
+    """Gives each sparse gradient to `_step_rows`, and leaves the others to the stock step."""
+
+    _step_rows: Callable[..., None]
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for sparse in _take_sparse_gradients(self):
-            self._step_rows(*sparse)
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    gradient, parameter.grad = parameter.grad, None
+                    self._step_rows(parameter, gradient._indices()[0], gradient._values(), group)
         return super().step(closure)
+
+
+class RowwiseSGD(_Rowwise, FusedSGD):
+    """Where a gradient is sparse, only its rows decay, gain momentum and move."""
 
     def _step_rows(
         self, parameter: Tensor, rows: Tensor, gradient: Tensor, group: dict[str, Any]
@@ -37,14 +46,8 @@ class RowwiseSGD(FusedSGD):
         parameter.index_copy_(0, rows, weights.sub_(velocity.mul_(rate)))
 
 
-class RowwiseAdamW(torch.optim.AdamW):
+class RowwiseAdamW(_Rowwise, torch.optim.AdamW):
     """The same for AdamW. All rows share one count of steps, as in torch's SparseAdam."""
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        for sparse in _take_sparse_gradients(self):
-            self._step_rows(*sparse)
-        return super().step(closure)
 
     def _step_rows(
         self, parameter: Tensor, rows: Tensor, gradient: Tensor, group: dict[str, Any]
@@ -67,17 +70,6 @@ class RowwiseAdamW(torch.optim.AdamW):
         )
         for whole, part in zip(wholes, parts, strict=True):
             whole.index_copy_(0, rows, part)
-
-
-def _take_sparse_gradients(
-    optimizer: torch.optim.Optimizer,
-) -> Iterator[tuple[Tensor, Tensor, Tensor, dict[str, Any]]]:
-    """Each parameter with its rows, their gradients, and its group."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                gradient, parameter.grad = parameter.grad, None
-                yield parameter, gradient._indices()[0], gradient._values(), group
 
 
 def build_optimizer(

@@ -15,7 +15,6 @@ from .formats.faces import SIZE, FaceFiles, Faces
 
 Align = Literal["auto", "always", "never"]
 
-
 _REFINEMENTS, _BORDER = 2, 40
 
 
@@ -62,14 +61,14 @@ class Photos(Faces):
         pixels = np.array(self.open(index))
         if self.when == "auto" and pixels.shape[:2] == (SIZE, SIZE):
             return [pixels]
-        found = self.detections[index] = self._detector(pixels, every_size=every_face)
+        detect = self._make_detector()
+        found = self.detections[index] = detect(pixels, every_size=every_face)
         if not found:
             raise UnreadableSample(
                 f"{self.name(index)} shows no face. If it is already a crop, use --align never."
             )
-        points = (
-            self._refine(pixels, face.landmarks) for face in found[: None if every_face else 1]
-        )
+        wanted = found if every_face else found[:1]
+        points = (_refine(detect, pixels, face.landmarks) for face in wanted)
         return [align(pixels, landmarks, antialias=True) for landmarks in points]
 
     def facts(self, index: int) -> list[dict[str, Any]]:
@@ -80,15 +79,12 @@ class Photos(Faces):
         ]
         return [{"file": self.name(index), **box} for box in boxes or [{}]]
 
-    def _refine(self, pixels: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
-        """YuNet underrates a face's tilt, so it looks again at the face turned upright."""
-        for _ in range(_REFINEMENTS):
-            for face in self._detector(align(pixels, landmarks, antialias=True, border=_BORDER)):
-                if np.abs(face.landmarks - _BORDER - TEMPLATE).mean() < SIZE / 6:  # no neighbour
-                    landmarks = back_to_photo(face.landmarks, landmarks, _BORDER)
-                    break
-        return landmarks
 
-    @property
-    def _detector(self) -> Detector:
-        return self._make_detector()
+def _refine(detect: Detector, pixels: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
+    """YuNet underrates a face's tilt, so it looks again at the face turned upright."""
+    for _ in range(_REFINEMENTS):
+        for face in detect(align(pixels, landmarks, antialias=True, border=_BORDER)):
+            if np.abs(face.landmarks - _BORDER - TEMPLATE).mean() < SIZE / 6:  # no neighbour
+                landmarks = back_to_photo(face.landmarks, landmarks, _BORDER)
+                break
+    return landmarks

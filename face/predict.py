@@ -160,14 +160,13 @@ def _reference(photo: Photos, embed: Embedder) -> Face:
 
 
 def choose_threshold(given: float | None, validated: float | None) -> float:
-    if given is not None:
-        return given
-    if validated is None:
-        log.warning(
-            f"This model has no validated threshold, so {UNCALIBRATED_THRESHOLD} is a guess. "
-            "evaluate.py measures one, to pass as --threshold."
-        )
-    return UNCALIBRATED_THRESHOLD if validated is None else validated
+    if (known := validated if given is None else given) is not None:
+        return known
+    log.warning(
+        f"This model has no validated threshold, so {UNCALIBRATED_THRESHOLD} is a guess. "
+        "evaluate.py measures one, to pass as --threshold."
+    )
+    return UNCALIBRATED_THRESHOLD
 
 
 def describe(faces: list[Face]) -> Iterator[Result]:
@@ -204,10 +203,8 @@ def search(
         person = matches[0]["person"] if matches[0]["same"] else None
         lines = [f"{_place(facts)}: {person or 'nobody in the gallery'}"]
         lines += [f"  {match['file']}: {_words(match)}" for match in matches]
-        yield (
-            "\n".join(lines),
-            facts | {"person": person, "matches": matches, "threshold": threshold},
-        )
+        record = facts | {"person": person, "matches": matches, "threshold": threshold}
+        yield "\n".join(lines), record
 
 
 def _draw(faces: list[Face], records: Sequence[dict[str, Any]], folder: Path) -> None:

@@ -78,15 +78,13 @@ def pairs_from_text(path: Path, root: Path, allow_missing: bool = False) -> Pair
         return {Path(file).stem.lower(): f"{(folder or root).name}/{file}" for file in files}
 
     files: dict[str, int] = {}
-    pairs: list[list[int]] = []
-    same, announced = [], None
+    positions, same, announced = [], list[bool](), None
     for line, fields in _pair_rows(path):
         numbers = [whole_number(field) for field in fields]
-        if not pairs and announced is None and len(fields) <= 2 and None not in numbers:
+        if not same and announced is None and len(fields) <= 2 and None not in numbers:
             announced = 2 * int(np.prod(np.array(numbers, float)))
             continue
         both = _parse_pair(fields, f"{path}, line {line}")
-        positions = []
         for person, number in both:
             stem = f"{person}_{number:04d}"
             file = photos(person).get(stem.lower())
@@ -96,13 +94,12 @@ def pairs_from_text(path: Path, root: Path, allow_missing: bool = False) -> Pair
                 "that holds the people's folders as --image-root, or add --skip-unreadable.",
             )
             positions.append(files.setdefault(file or f"{person}/{stem}.jpg", len(files)))
-        pairs.append(positions)
         same.append(both[0][0].lower() == both[1][0].lower())
 
-    require(pairs, f"{path} lists no pairs. Write rows of `name 1 2` or `name 1 other 2`.")
-    if announced not in (None, len(pairs), 2 * len(pairs)):
-        log.warning(f"{path} announces {announced:,} pairs but lists {len(pairs):,}. Is it whole?")
-    return PairSet(FaceFiles(root, list(files)), np.array(pairs), np.array(same))
+    require(same, f"{path} lists no pairs. Write rows of `name 1 2` or `name 1 other 2`.")
+    if announced not in (None, len(same), 2 * len(same)):
+        log.warning(f"{path} announces {announced:,} pairs but lists {len(same):,}. Is it whole?")
+    return PairSet(FaceFiles(root, list(files)), np.reshape(positions, (-1, 2)), np.array(same))
 
 
 def _pair_rows(path: Path) -> list[tuple[int, list[str]]]:

@@ -111,14 +111,14 @@ class RecordFaces(Faces):
         # float32 rounds large keys, so the labels on both sides tell where a person really ends.
         bounds = np.unique([0, *bounds.clip(0, len(self)), len(self)]).astype(np.int64)
         near = np.unique((bounds[:, None] + np.arange(-2, 2)).clip(0, len(self) - 1))
-        labels = self._labels_at(progress_bar(self._offsets[near], desc="Reading labels"))
+        labels = self._labels_at(self._offsets[near])
         gaps, steps = np.diff(near), np.diff(labels)
         if (labels < 0).any() or steps[gaps > 1].any():
             return None
         return np.repeat(labels, np.append(gaps, 1))
 
     def _labels_by_image(self) -> np.ndarray:
-        labels = self._labels_at(progress_bar(self._offsets, desc="Reading labels"))
+        labels = self._labels_at(self._offsets)
         require(
             labels.max() >= 0 and (labels < 0).mean() <= 0.01 + 1 / len(labels),
             f"{self.name(int(labels.argmin()))} and {(labels < 0).sum() - 1:,} more have no "
@@ -135,7 +135,7 @@ class RecordFaces(Faces):
                 return -1
             return int(value) if 0 <= value < 2**31 and value.is_integer() else -1
 
-        return np.fromiter(map(label, offsets), np.int32)
+        return np.fromiter(map(label, progress_bar(offsets, desc="Reading labels")), np.int32)
 
     def _read(self, offset: int, most: int = 1 << 29) -> Record:
         damaged = f"{self.path} is truncated or damaged in the record at byte {offset}."
@@ -144,12 +144,12 @@ class RecordFaces(Faces):
         while flag not in (_WHOLE, _LAST):
             magic, word = _FRAME.unpack(self._bytes(position, _FRAME.size, damaged))
             flag, length = divmod(word, 1 << 29)
-            if magic != MAGIC or flag not in ((_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)):
+            start = position + _FRAME.size
+            expected = (_MIDDLE, _LAST) if parts else (_WHOLE, _FIRST)
+            if magic != MAGIC or flag not in expected or start + length > self._file.size:
                 raise UnreadableSample(damaged)
-            parts.append(self._bytes(position + _FRAME.size, min(length, most), damaged))
-            if position + _FRAME.size + length > self._file.size:
-                raise UnreadableSample(damaged)
-            position += _FRAME.size + length + -length % 4
+            parts.append(self._bytes(start, min(length, most), damaged))
+            position = start + length + -length % 4
         payload = MAGIC.join(parts)
         try:
             count, label, _, _ = _HEADER.unpack_from(payload)
@@ -189,16 +189,11 @@ def write_recordio(folder: Path, people: Iterable[Iterable[bytes]]) -> int:
 
 
 def _write(file: BinaryIO, payload: bytes) -> int:
-    offset, parts = file.tell(), list(_split_at_magic(payload))
+    """A payload is split wherever one of its words is the magic."""
+    offset, words = file.tell(), np.frombuffer(payload, "S4", count=len(payload) // 4)
+    cuts = (4 * np.flatnonzero(words == MAGIC)).tolist()
+    parts = [payload[cut + 4 : end] for cut, end in itertools.pairwise([-4, *cuts, len(payload)])]
     flags = [_WHOLE] if len(parts) == 1 else [_FIRST, *[_MIDDLE] * (len(parts) - 2), _LAST]
     for flag, part in zip(flags, parts, strict=True):
         file.write(_FRAME.pack(MAGIC, flag << 29 | len(part)) + part + bytes(-len(part) % 4))
     return offset
-
-
-def _split_at_magic(payload: bytes) -> Iterator[bytes]:
-    words, start = np.frombuffer(payload, "S4", count=len(payload) // 4), 0
-    for word in np.flatnonzero(words == MAGIC).tolist():
-        yield payload[start : 4 * word]
-        start = 4 * word + 4
-    yield payload[start:]
