@@ -65,14 +65,10 @@ def report_on_maps(
     report = {"count": len(files), "agreement": agreement, "sharpness": sharpness}
     report["sharpness_all_classes"] = of_all
     write_json(out / "report.json", {"format_version": FORMAT_VERSION, **report})
+    also = "" if over_all_classes is None else f", or {of_all:.3f} among all the teacher's classes"
     log.info(
         f"{len(files):,} maps are in {out}. Their whole-image label is the folder's for "
-        f"{agreement:.1%} of the images, and its probability averages {sharpness:.3f}"
-        + (
-            "."
-            if over_all_classes is None
-            else f", or {of_all:.3f} among all the teacher's classes."
-        )
+        f"{agreement:.1%} of the images, and its probability averages {sharpness:.3f}{also}."
     )
     if suspects:
         log.info(

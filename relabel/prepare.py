@@ -59,8 +59,6 @@ class Options:
     """Where to compute. auto takes a GPU if there is one."""
 
     def __post_init__(self) -> None:
-        from common.formats.parquet import find_tables
-
         require(
             bool(self.teacher) != bool(self.label_maps)
             or (not self.teacher and find_tables(self.data)),
@@ -157,11 +155,8 @@ def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
         [Teacher(one, device, _outputs(one, options, files), *shaping) for one in classifiers]
     )
     log.info(f"Labelling {len(files):,} images at {size} pixels with {options.teacher}.")
-    if (
-        not source.is_dir()
-        and first.cfg.data
-        and first.cfg.data.resolve() == options.data.resolve()
-    ):
+    trained_on = None if source.is_dir() else first.cfg.data
+    if trained_on and trained_on.resolve() == options.data.resolve():
         log.warning(
             "The teacher was trained on these images, so it has learnt their wrong labels. To "
             "find those, train one for each --fold, and give the runs' folder as --teacher."

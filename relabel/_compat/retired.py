@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from common.errors import UnreadableSample, UserError
+from common.errors import HOW_TO_SKIP, UnreadableSample, require
 from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
 
@@ -35,10 +35,7 @@ class SquareReader:
             try:
                 image = open_image(self.files.path(sample))
             except UnreadableSample as error:
-                if not self.skip_unreadable:
-                    raise UserError(
-                        f"{error} To go on without it, pass --skip-unreadable."
-                    ) from None
+                require(self.skip_unreadable, f"{error} {HOW_TO_SKIP}")
                 image = Image.new("RGB", (1, 1))
                 unreadable.append((row, int(self.files.labels[sample]), str(error)))
             pixels.append(square(image, self.size))

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.lib import format as npy
 from PIL import Image
 from torch import Tensor
 
@@ -97,12 +98,8 @@ class PackedMaps(LabelMaps):
             self.classes, self._probes = list(self.manifest["classes"]), self.manifest["probes"]
             self._file = span_of(folder / MAPS)
             with open_file(folder / MAPS) as file:
-                is_short = np.lib.format.read_magic(file) == (1, 0)
-                header = (
-                    np.lib.format.read_array_header_1_0
-                    if is_short
-                    else np.lib.format.read_array_header_2_0
-                )
+                is_short = npy.read_magic(file) == (1, 0)
+                header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
                 shape, _, self._layout = header(file)
                 self._offset = file.tell()
             with io.TextIOWrapper(
@@ -110,12 +107,8 @@ class PackedMaps(LabelMaps):
             ) as lines:
                 keys = _keys(filter(None, (line.rstrip("\n") for line in lines)))
             is_whole = self._file.size >= self._offset + len(keys) * self._layout.itemsize
-            if not (
-                len(keys)
-                and shape == (len(keys),)
-                and is_whole
-                and self._layout["logits"].ndim == 3
-            ):
+            has_a_row_each = len(keys) and shape == (len(keys),)
+            if not (has_a_row_each and is_whole and self._layout["logits"].ndim == 3):
                 raise ValueError(f"{IMAGES} and {MAPS} do not agree")
         except (ValueError, KeyError, TypeError, IndexError, EOFError, OSError) as error:
             raise UserError(

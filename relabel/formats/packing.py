@@ -19,7 +19,7 @@ from torch import Tensor
 
 from common.distributed import gather_objects, is_main, object_from_main
 from common.errors import HOW_TO_SKIP, UserError, name_some, require
-from common.files import atomic_write, write_json
+from common.files import atomic_write, write_json, write_text
 from common.formats.folders import exists
 from common.formats.lists import LabelledFiles
 from common.formats.source_records import Record, SourceRecords
@@ -54,7 +54,12 @@ def write_packed_maps(
     `settings` say how the maps are made: a folder that was begun with others is refused.
     `source_of` gives the file that an image's map is made from, if that is not the image.
     """
-    wanted = _describe(files, settings)
+    wanted = {
+        "format_version": FORMAT_VERSION,
+        "settings": settings,
+        "image_names": hashlib.sha256(_image_lines(files)).hexdigest(),
+        "classes": files.classes,
+    }
     if object_from_main(is_main() and _is_complete_without_keys(out, files, wanted)):
         return
     # Published maps are copied one by one, so a checksum of several decides nothing.
@@ -64,26 +69,22 @@ def write_packed_maps(
     jobs = [Job(name, (str(source_of(name)),), recipe) for name in files.paths]
 
     with Preparing(out, files.root) as preparing:
-        stored = SourceRecords(out, "image")
+        stored, origin = SourceRecords(out, "image"), preparing.origin
         before = stored.read() if is_main() else {}
         identities = preparing.identify(jobs, before)
         keys, todo = [], None
         if is_main():
             # `load` may know of samples that have no file.
             keys = [identities[i][1] or _key_by_name(job) for i, job in enumerate(jobs)]
-            _refuse_other_data(out, preparing.origin, before, keys)
-            stored.write(
-                {
-                    job.name: Record(preparing.origin, *identities[i], {})
-                    for i, job in enumerate(jobs)
-                }
-            )
+            _refuse_other_data(out, origin, before, keys)
+            records = {job.name: Record(origin, *identities[i], {}) for i, job in enumerate(jobs)}
+            stored.write(records)
             todo = _begin(out, wanted, keys)
         if (todo := object_from_main(todo)) is None:
             log.info(f"{out} is already complete.")
             return
         problems = _write_parts(
-            preparing, todo, _Loader(load), make, len(files.classes), device, batch_size, workers
+            preparing, todo, load, make, len(files.classes), device, batch_size, workers
         )
         if problems and not skip_unreadable:
             hint = f" {HOW_TO_SKIP}" * ("published" not in settings)
@@ -148,7 +149,7 @@ def _refuse_other_data(out: Path, origin: str, before: dict[str, Record], keys: 
     )
 
 
-def _begin(out: Path, wanted: dict[str, Any], keys: list[str]) -> list[tuple[int, str]] | None:
+def _begin(out: Path, wanted: dict[str, Any], keys: list[str]) -> dict[int, str] | None:
     """The images that have no map yet, with their keys. None if the folder is complete."""
     earlier = out / PARTS / "earlier.npy"
     if (out / MANIFEST).exists():
@@ -169,7 +170,7 @@ def _begin(out: Path, wanted: dict[str, Any], keys: list[str]) -> list[tuple[int
     (out / MANIFEST).unlink(missing_ok=True)
 
     known = _find_maps(out)
-    todo = [(index, key) for index, key in enumerate(keys) if key not in known]
+    todo = {index: key for index, key in enumerate(keys) if key not in known}
     gone = len(known.keys() - set(keys))
     log.info(
         f"Images: {len(todo):,} new or changed, {len(keys) - len(todo):,} unchanged"
@@ -178,36 +179,31 @@ def _begin(out: Path, wanted: dict[str, Any], keys: list[str]) -> list[tuple[int
     return todo
 
 
-class _Loader:
-    """Loads a batch without its bad samples."""
+def _load_readable(load: Callable[[Any], Any], batch: tuple[list[int], bool]) -> tuple[Any, ...]:
+    """Load a batch without its bad samples."""
 
-    def __init__(self, load: Callable[[Any], Any]) -> None:
-        self._load = load
+    def some(samples: list[int]) -> Any:
+        span = range(samples[0], samples[-1] + 1)
+        return load(span if len(span) == len(samples) else samples)
 
-    def __call__(self, batch: tuple[list[tuple[int, str]], bool]) -> tuple[Any, ...]:
-        samples, ends_part = batch
-        problems: dict[int, str] = {}
-        try:
-            return self._some(samples), samples, problems, ends_part
-        except UserError:
-            for sample in samples:
-                try:
-                    self._some([sample])
-                except UserError as error:
-                    problems[sample[0]] = str(error)
-        good = [sample for sample in samples if sample[0] not in problems]
-        return self._some(good) if good else None, good, problems, ends_part
-
-    def _some(self, samples: Sequence[tuple[int, str]]) -> Any:
-        indices = [index for index, _ in samples]
-        span = range(indices[0], indices[-1] + 1)
-        return self._load(span if len(span) == len(indices) else indices)
+    samples, ends_part = batch
+    problems: dict[int, str] = {}
+    try:
+        return some(samples), samples, problems, ends_part
+    except UserError:
+        for sample in samples:
+            try:
+                some([sample])
+            except UserError as error:
+                problems[sample] = str(error)
+    good = [sample for sample in samples if sample not in problems]
+    return some(good) if good else None, good, problems, ends_part
 
 
 def _write_parts(
     preparing: Preparing,
-    todo: list[tuple[int, str]],
-    load: _Loader,
+    todo: dict[int, str],
+    load: Callable[[Any], Any],
     make: Callable[[Any], Tensor],
     classes: int,
     device: torch.device,
@@ -215,22 +211,22 @@ def _write_parts(
     workers: int | None,
 ) -> list[str]:
     """Returns why some images gave no map."""
-    size = _BATCHES_IN_A_PART * batch_size
+    size, order = _BATCHES_IN_A_PART * batch_size, list(todo)
 
-    def batches() -> Iterator[tuple[list[tuple[int, str]], bool]]:
+    def batches() -> Iterator[tuple[list[int], bool]]:
         for number in preparing.share(-(-len(todo) // size), "part"):
-            part = todo[number * size : (number + 1) * size]
+            part = order[number * size : (number + 1) * size]
             for start in range(0, len(part), batch_size):
                 yield part[start : start + batch_size], start + batch_size >= len(part)
 
     problems, maps, keys = dict[int, str](), [], list[str]()
-    loader = load_in_workers(load, batches(), device, workers)
+    loader = load_in_workers(functools.partial(_load_readable, load), batches(), device, workers)
     with preparing.until_all_are_done(), closing(loader):
         for loaded, samples, failures, ends_part in loader:
             problems |= failures
             if samples:
                 maps.append(make(loaded).cpu())
-                keys += [key for _, key in samples]
+                keys += [todo[sample] for sample in samples]
             if ends_part and maps:
                 name = hashlib.sha256("".join(keys).encode()).hexdigest()[:16]
                 path = preparing.out / PARTS / f"part-{name}.npy"
@@ -251,8 +247,7 @@ def _read_keys(path: Path) -> list[str]:
 
 
 def _write_keys(path: Path, keys: Sequence[str]) -> None:
-    with atomic_write(path) as file:
-        file.write("".join(f"{key}\n" for key in keys).encode())
+    write_text(path, "".join(f"{key}\n" for key in keys))
 
 
 def _find_maps(out: Path) -> dict[str, tuple[Path, int]]:
@@ -260,15 +255,6 @@ def _find_maps(out: Path) -> dict[str, tuple[Path, int]]:
     parts = sorted((out / PARTS).glob("*.npy"))
     keyed = ((part, _read_keys(part.with_suffix(".keys"))) for part in parts)
     return {key: (part, row) for part, keys in keyed for row, key in enumerate(keys) if key}
-
-
-def _describe(files: LabelledFiles, settings: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "format_version": FORMAT_VERSION,
-        "settings": settings,
-        "image_names": hashlib.sha256(_image_lines(files)).hexdigest(),
-        "classes": files.classes,
-    }
 
 
 def _image_lines(files: LabelledFiles) -> bytes:
