@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -18,17 +17,6 @@ from .formats.catalogue import Catalogue
 from .formats.flow import FlowSettings
 from .formats.selection import TRAINING, VALIDATION, Selection
 from .options import Config, VideoConfig
-
-
-def _recording(
-    videos: Catalogue,
-    index: int,
-    shape: ClipShape,
-    flow: FlowSettings | None = None,
-    open_video: OpenVideo = Video,
-) -> Recording:
-    stored = Path(videos.flow_files[index]) if videos.flow_files else None
-    return Recording(videos.path(index), shape, stored or flow, open_video)
 
 
 @dataclass(frozen=True)
@@ -50,7 +38,8 @@ class TrainingClips:
 
     def load(self, draw: Draw) -> tuple[dict[str, list[np.ndarray]], int]:
         """For each modality and group, uint8 (clip, T, S, S, C); and the video's label."""
-        recording = _recording(self.videos, draw.sample, self.shape, None, self.open_video)
+        path, flow = self.videos.path(draw.sample), self.videos.flow_path(draw.sample)
+        recording = Recording(path, self.shape, flow, self.open_video)
         lengths = [frames for count, frames in self.groups for _ in range(count)]
         clips = self.augmentation.draw_clips(self.shape, lengths, len(recording), draw.rng)
         sample = {}
@@ -89,8 +78,8 @@ class EvaluationClips:
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
         """For each modality, uint8 (view, T, S, S, C), in order of time."""
-        views = self.views
-        recording = _recording(self.videos, index, views.shape, views.flow)
+        views, stored_flow = self.views, self.videos.flow_path(index)
+        recording = Recording(self.videos.path(index), views.shape, stored_flow or views.flow)
         clips = views.shape.evenly_spaced(views.clips, views.frames, len(recording), views.crops)
         return {name: np.stack(recording.cut(name, clips)) for name in views.modalities}
 

@@ -110,16 +110,15 @@ class Evaluator:
     ) -> tuple[Catalogue, Catalogue | None]:
         """The videos to score and those to search, checked before any is read."""
         videos, gallery = selection.open(path, split, TESTING), None
-        wants_gallery = videos.classes and (
-            self.probe_penalty is not None or not self.trained.classes
-        )
+        probes = self.probe_penalty is not None
+        wants_gallery = videos.classes and (probes or not self.trained.classes)
         if gallery_path or (wants_gallery and selection.has_training_part(path)):
             gallery = selection.open(gallery_path or path, None, TRAINING)
             gallery.labels_among(gallery.classes, "itself")
             videos.labels_among(gallery.classes, "the gallery")
         if self.trained.classes:
             videos.labels_among(self.trained.classes, "the model")
-        if self.probe_penalty is not None:
+        if probes:
             require(gallery, f"--probe needs labelled videos apart from {path}. Pass --gallery.")
             refuse_shared_sources(gallery or videos, videos)
         warn_of_trained_videos(self.runs or [self.trained.cfg], path, videos, selection)
@@ -140,10 +139,8 @@ class Evaluator:
     ) -> tuple[Metrics, Features, Features]:
         """The metrics, and the features of the videos and of what was searched."""
         model, cfg, flow, classes = self.trained
-        modalities, device = (
-            self._modalities()[: 2 if videos.flow_files else 1],
-            self.inference.device,
-        )
+        device = self.inference.device
+        modalities = self._modalities()[: 2 if videos.flow_files else 1]
         views = views_of(cfg, modalities, self.clips, self.crops, flow)
         queries = extract(model, videos, views, self.inference)
         searched = extract(model, gallery, views, self.inference, ends=False) if gallery else None
@@ -161,10 +158,8 @@ class Evaluator:
                 queries.means[0].to(device),
                 self.probe_penalty,
             )
-            probed = classification(
-                logits, queries.videos.labels_among(known.classes, "the gallery")
-            )
-            metrics |= {f"probe_{name}": value for name, value in probed.items()}
+            labels = queries.videos.labels_among(known.classes, "the gallery")
+            metrics |= {f"probe_{k}": v for k, v in classification(logits, labels).items()}
         metrics |= score_features(model, queries, searched, device)
         if skipped := len(videos) - len(queries.videos):
             metrics["skipped"] = skipped

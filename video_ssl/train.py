@@ -10,8 +10,6 @@ from .options import Config
 if __name__ == "__main__":
     answer_help(Config)  # before the slow imports
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
@@ -119,17 +117,16 @@ def _training_loss(
 
 
 def build_criterion(cfg: Config, epoch: int) -> SwappedPrediction:
-    criterion = SwappedPrediction(
+    return SwappedPrediction(
         mode=cfg.mode,
         long_clips=cfg.long_clips,
         temperature=cfg.temperature,
         epsilon=cfg.epsilon,
         prior_epsilon=cfg.prior_epsilon,
-        cycles=cfg.cycles,
+        cycles=cfg.cycles if epoch >= cfg.guidance_epoch else 0,
         iterations=cfg.sinkhorn_iterations,
         released_sign=cfg.released_sign,
     )
-    return criterion if epoch >= cfg.guidance_epoch else dataclasses.replace(criterion, cycles=0)
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:

@@ -92,12 +92,9 @@ def exported_part(model: VideoNetwork, modality: str) -> nn.Module:
 
 
 def small_clips(cfg: Config, modality: str) -> Tensor:
-    frames, side, channels = (
-        min(cfg.long_frames, 8),
-        min(cfg.crop_size, 64),
-        STATISTICS[modality][0],
-    )
-    return torch.empty(1, 1, frames, side, side, len(channels), dtype=torch.uint8)
+    frames, side = min(cfg.long_frames, 8), min(cfg.crop_size, 64)
+    channels = len(STATISTICS[modality][0])
+    return torch.empty(1, 1, frames, side, side, channels, dtype=torch.uint8)
 
 
 def training_runs(checkpoint: Path) -> list[VideoConfig]:

@@ -57,6 +57,9 @@ class Catalogue:
     def path(self, index: int) -> Path:
         return self.root / self.names[index]
 
+    def flow_path(self, index: int) -> Path | None:
+        return Path(self.flow_files[index]) if self.flow_files else None
+
     def class_of(self, index: int) -> str:
         return self.classes[self.labels[index]] if self.classes else ""
 

@@ -36,14 +36,13 @@ def flow_estimator(method: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray
     """A function from two RGB frames to the motion from one to the next: uint8 (H, W, 2)."""
     if method == "dis":
         algorithm = cv2.DISOpticalFlow.create(cv2.DISOPTICAL_FLOW_PRESET_MEDIUM)
-    else:
-        optflow = getattr(cv2, "optflow", None)
-        if optflow is None:
-            raise UserError(
-                "TV-L1 flow needs OpenCV's contrib build. Replace opencv-python-headless with "
-                "opencv-contrib-python-headless, or prepare with --flow dis."
-            )
+    elif optflow := getattr(cv2, "optflow", None):
         algorithm = optflow.DualTVL1OpticalFlow_create()
+    else:
+        raise UserError(
+            "TV-L1 flow needs OpenCV's contrib build. Replace opencv-python-headless with "
+            "opencv-contrib-python-headless, or prepare with --flow dis."
+        )
 
     def estimate(frame: np.ndarray, following: np.ndarray) -> np.ndarray:
         first, second = (cv2.cvtColor(each, cv2.COLOR_RGB2GRAY) for each in (frame, following))

@@ -86,11 +86,7 @@ class Selection:
                     )
                 if self.fold != 1:
                     warn_once(f"--fold is ignored for {data}, which has no split files.")
-                labels = sidecar_labels(root)
-                rows = [
-                    r._replace(label=labels.get(r.name, r.label)) for r in _rows_of_folders(names)
-                ]
-                chosen = _part(rows, split, usual, data)
+                chosen = _part(_rows_of_folders(names, sidecar_labels(root)), split, usual, data)
                 _warn_of_loose_videos(chosen, root)
                 if usual == TRAINING and not split:
                     warn_if_named_unseen(root / os.path.commonpath([row.name for row in chosen]))
@@ -103,7 +99,7 @@ class Selection:
         if is_file(data):
             return False
         names = self._find_videos(data)[1]
-        rows = self._official_rows(data, names) or _rows_of_folders(names)
+        rows = self._official_rows(data, names) or _rows_of_folders(names, {})
         return any(row.split == "train" for row in rows)
 
     def has_split_files(self, data: Path) -> bool:
@@ -213,8 +209,8 @@ def _videos_near(listing: Path) -> Path:
     return listing.parent if any(walk_files(folder, VIDEO_SUFFIXES)) else folder.parent
 
 
-def _rows_of_folders(names: list[str]) -> list[Listed]:
-    """Read `[PART/][CLASS/]name`, below the folders that all videos share."""
+def _rows_of_folders(names: list[str], labels: dict[str, str]) -> list[Listed]:
+    """Read `[PART/][CLASS/]name`, below the folders that all videos share. `labels` come first."""
     shared = len(Path(os.path.commonpath(list({name.rpartition("/")[0] for name in names}))).parts)
     folders = [name.split("/")[shared:-1] for name in names]
     has_parts = all(path and path[0].lower() in SPLIT_NAMES for path in folders)
@@ -225,12 +221,11 @@ def _rows_of_folders(names: list[str]) -> list[Listed]:
             f"{name_some(sorted(others - {*splits}))}. Move those into a split, or give one "
             "split's folder."
         )
-    return [
-        Listed(name, "".join(path[1:2]), SPLIT_NAMES[path[0].lower()])
-        if has_parts
-        else Listed(name, "".join(path[:1]), "")
-        for name, path in zip(names, folders, strict=True)
-    ]
+    rows = []
+    for name, path in zip(names, folders, strict=True):
+        split = SPLIT_NAMES[path.pop(0).lower()] if has_parts else ""
+        rows.append(Listed(name, labels.get(name, "".join(path[:1])), split))
+    return rows
 
 
 def _part(

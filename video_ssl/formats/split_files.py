@@ -23,6 +23,7 @@ from common.formats.videos import VIDEO_SUFFIXES
 
 _UCF = re.compile(r"(train|test)list(\d{1,3})\.txt", re.IGNORECASE)
 _HMDB = re.compile(r"(.+)_test_split(\d{1,3})\.txt", re.IGNORECASE)
+_HMDB_CODES: dict[int | None, str] = {0: "", 1: "train", 2: "test"}
 _MMACTION = re.compile(r"kinetics\d+_(train|val|test)_list_videos\.txt", re.IGNORECASE)
 _UCF_VIDEO = re.compile(r"v_\w+_g\d\d_c\d\d")
 _KINETICS_COLUMNS = ["label", "youtubeid", "timestart", "timeend", "split"]
@@ -117,16 +118,14 @@ def _class_index(folder: Path) -> dict[int, str]:
 
 def _hmdb_rows(path: Path, label: str) -> Iterator[Listed]:
     for number, file, code in labelled_rows(path, VIDEO_SUFFIXES):
-        use = whole_number(code)
+        split = _HMDB_CODES.get(whole_number(code))
         require(
-            use in (0, 1, 2),
+            split is not None,
             f"{path}, line {number}: cannot read `{code[:40]}`. Write 1 for train, 2 for test, "
             "or 0 for neither.",
         )
-        if use:
-            yield Listed(
-                f"{label}/{file.rpartition('.')[0]}", label, "train" if use == 1 else "test"
-            )
+        if split:
+            yield Listed(f"{label}/{file.rpartition('.')[0]}", label, split)
 
 
 def _column_names(line: str) -> list[str]:
