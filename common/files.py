@@ -59,6 +59,15 @@ def atomic_write(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Inside, a failed write becomes a message that names `path`."""
+    try:
+        yield
+    except OSError as error:
+        raise cannot_write(path, error) from error
+
+
 def cannot_write(path: Path, error: OSError) -> UserError:
     return UserError(
         f"Cannot write {path}: {error.strerror or error}. "

@@ -25,6 +25,15 @@ def require_at_least(options: object, least: float, *names: str) -> None:
         )
 
 
+def require_share(options: object, *names: str, zero: bool = True, one: bool = True) -> None:
+    """From 0 to 1. `zero` and `one` say whether the ends are allowed."""
+    limits = f"{'at least' if zero else 'above'} 0 and {'at most' if one else 'below'} 1"
+    for name in names:
+        value = getattr(options, name)
+        fits = value is None or 0 < value < 1 or (zero and value == 0) or (one and value == 1)
+        require(fits, f"{flag(name)} must be {limits}, not {value}.")
+
+
 def require_finite(options: Any) -> None:
     for field in fields(options):
         value = getattr(options, field.name)
@@ -144,10 +153,7 @@ class CommonConfig:
         require_at_least(self, 0, "hang_minutes")
         require_at_least(self, 1, "epochs", "steps", "batch_size", "accumulate", "keep_every")
         require_at_least(self, 1, "log_every", "validate_every", "checkpoint_every")
-        require(
-            0 <= self.val_fraction < 1,
-            f"--val-fraction is a share from 0 to below 1, such as 0.1, not {self.val_fraction}.",
-        )
+        require_share(self, "val_fraction", one=False)
         require(
             not (self.uses_cuda_graphs and self.accumulate > 1),
             f"--compile-mode {self.compile_mode} replays CUDA graphs, which overwrite the "
@@ -205,7 +211,4 @@ class RecipeConfig(CommonConfig):
             self.clip_norm is None or self.clip_norm > 0,
             f"--clip-norm must be positive, such as 5, not {self.clip_norm}. None turns it off.",
         )
-        require(
-            0 <= (self.ema or 0) < 1,
-            f"--ema lies from 0 to below 1, such as 0.999, not {self.ema}.",
-        )
+        require_share(self, "ema", one=False)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .distributed import is_main, rank, share_of, world_size
-from .files import cannot_write
+from .files import writing
 from .optimizers import match_layouts
 
 _ROWS_PER_MESSAGE = 16_384
@@ -100,7 +100,7 @@ def _join(rows: Tensor, total: int, scratch: Path) -> Tensor:
         return rows
 
     shape = (total, *rows.shape[1:])
-    try:
+    with writing(scratch):
         scratch.mkdir(parents=True, exist_ok=True)
         # Written, and only then mapped: a full disk is an error here, but a crash in a mapping.
         with tempfile.TemporaryFile(dir=scratch) as file:
@@ -117,6 +117,4 @@ def _join(rows: Tensor, total: int, scratch: Path) -> Tensor:
             file.flush()
             size = math.prod(shape) * rows.element_size()
             mapped = np.memmap(file, np.uint8, "r+", shape=(size,))
-    except OSError as error:
-        raise cannot_write(scratch, error) from error
     return torch.from_numpy(mapped).view(rows.dtype).view(shape)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import RecipeConfig, flag, has_list, require_at_least, unless
+from common.options import RecipeConfig, flag, has_list, require_at_least, require_share, unless
 
 BackboneName = Literal[
     "efficientnet_b0", "efficientnet_b1", "efficientnet_b2", "efficientnet_b3", "efficientnet_b4",
@@ -35,13 +35,9 @@ class Config(RecipeConfig):
     FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {"image_root", "split_files", "skip_unreadable"}
 
     lr: float = 1e-4
-    """The peak learning rate."""
     epochs: int = 50
-    """The run's length in epochs."""
     batch_size: int = 60
-    """The global batch: samples in one step, over all ranks and micro-batches."""
     best_metric: str = "frame_auc"
-    """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
 
     split: str | None = None
     """The split of --data to use: train (the default, if it has splits), val, test or all."""
@@ -157,10 +153,6 @@ class Config(RecipeConfig):
         require_at_least(self, 0, "match_weight", "centre_margin", "weight_decay", "warmup_epochs")
         require_at_least(self, 1, "frames_per_video", "frame_stride", "val_frames_per_video")
         require_at_least(self, 1, "maps", "halve_every", "hidden_size", "val_frame_stride")
-        require(
-            self.backbone_bn_momentum is None or 0 < self.backbone_bn_momentum <= 1,
-            f"--backbone-bn-momentum is a share such as 0.01, not {self.backbone_bn_momentum}.",
-        )
         require(self.self_blend or not self.real_only, "--real-only needs --self-blend.")
         require(
             self.classes == 2 or not self.self_blend,
@@ -169,15 +161,9 @@ class Config(RecipeConfig):
         self._check_agda()
         require_at_least(self, 2, "classes")
         require_at_least(self, 64, "image_size")  # or the border mask would cover a whole map
-        for name in ("shift", "dropout", "map_dropout", "trunk_dropout"):
-            value = getattr(self, name)
-            require(0 <= value < 1, f"{flag(name)} must be from 0 to below 1, not {value}.")
-        for name in ("alpha", "alpha_decay"):
-            require(
-                0 < getattr(self, name) <= 1,
-                f"{flag(name)} must be above 0 and at most 1, not {getattr(self, name)}. "
-                "To keep the centres still, use --freeze centres.",
-            )
+        require_share(self, "shift", "dropout", "map_dropout", "trunk_dropout", one=False)
+        require(self.alpha, "--alpha cannot be 0. To keep the centres still, use --freeze centres.")
+        require_share(self, "alpha", "alpha_decay", "backbone_bn_momentum", zero=False)
         require(
             all(0 <= beta < 1 for beta in self.betas),
             f"--betas must be from 0 to below 1, not {self.betas}.",

@@ -4,7 +4,6 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 from dataclasses import dataclass, fields, replace
-from datetime import timedelta
 from pathlib import Path
 
 from common.config import answer_help, parse_flags
@@ -79,7 +78,7 @@ from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.parquet import find_tables
 from common.formats.text import read_text
 from common.formats.videos import Frame, Video
-from common.scripts.preparing import Job, Preparing, Work
+from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
 from common.scripts.preparing.tables import convert_tables
 
 from . import tracking
@@ -99,8 +98,7 @@ _FLEETING = 0.1
 def prepare(options: Options) -> None:
     selection = replace(Selection.of(options, usual_split="all"), real_only=options.real_only)
     settings = CropSettings(**{f.name: getattr(options, f.name) for f in fields(CropSettings)})
-    # The ranks wait for each other only at the end, perhaps for hours.
-    with process_group("cpu", timeout=timedelta(days=2)):
+    with process_group("cpu", timeout=LONG_WAIT):
         if tables := find_tables(options.data):
             log.info("The tables' images are taken as face crops, as they are.")
             convert_tables(tables, options.data, options.out, class_folder, options.pack)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require, suggest
-from common.options import RecipeConfig, has_list, require_at_least, unless
+from common.options import RecipeConfig, has_list, require_at_least, require_share, unless
 
 BACKBONES = (
     *(f"{family}_{depth}" for family in ("ir", "ir_se", "resnet") for depth in (50, 101, 152)),
@@ -30,13 +30,9 @@ class Config(RecipeConfig):
     STARTING_FILES = ("init", "init_head")
 
     lr: float = 0.1
-    """The peak learning rate."""
     epochs: int = 24
-    """The run's length in epochs."""
     batch_size: int = 512
-    """The global batch: samples in one step, over all ranks and micro-batches."""
     best_metric: str = "accuracy"
-    """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
 
     image_root: Path | None = None
     """The folder that the paths in a --data list start from. By default the list's own."""
@@ -102,6 +98,9 @@ class Config(RecipeConfig):
         require_at_least(self, 0, "shift", "lighting", "margin", "focal_gamma")
         require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs")
         require_at_least(self, 1, "embedding_size", "scale")
+        require_share(self, "degrade")
+        require_share(self, "drop_path", one=False)
+        require_share(self, "sample_rate", zero=False)
         require(
             self.backbone in (*BACKBONES, "auto") or self.backbone.startswith("timm/"),
             f"--backbone: there is no {self.backbone}.{suggest(self.backbone, BACKBONES)} "
@@ -112,20 +111,12 @@ class Config(RecipeConfig):
             f"--pretrained is for timm backbones. Give weights for {self.backbone} as --init.",
         )
         require(
-            0 <= self.drop_path < 1, f"--drop-path lies from 0 to below 1, not {self.drop_path}."
-        )
-        require(
             not self.drop_path or self.backbone.startswith(("timm/", "auto")),
             f"--drop-path is for timm backbones. Drop it for {self.backbone}.",
         )
-        require(0 <= self.degrade_chance <= 1, f"--degrade is a chance, not {self.degrade}.")
         require(self.optimizer == "sgd" or self.momentum < 1, "AdamW needs a --momentum below 1.")
         require(min(self.milestones, default=0) >= 0, "--milestones are epochs, from 0 upwards.")
         require(min(self.std) > 0, f"--std must be positive, not {self.std}.")
-        require(
-            0 < self.sample_rate <= 1,
-            f"--sample-rate is a share above 0 and up to 1, such as 0.1, not {self.sample_rate}.",
-        )
         require(
             self.sharded or self.sample_rate == 1,
             "--sample-rate needs the sharded head. Drop --no-sharded, or the sampling.",

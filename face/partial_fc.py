@@ -5,7 +5,7 @@ Nothing here knows the formula. heads.py passes it in, as functions of any block
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -142,22 +142,13 @@ def _repeatable(function: Callable[..., Tensor], buffers: list[Tensor]) -> Calla
         if block not in first_seen:
             first_seen[block] = [buffer.clone() for buffer in buffers]
             return function(centres, classes)
-        with _holding(buffers, first_seen[block]):
+        with contextlib.ExitStack() as stack:
+            for buffer, then in zip(buffers, first_seen[block], strict=True):
+                stack.callback(setattr, buffer, "data", buffer.data)
+                buffer.data = then
             return function(centres, classes)
 
     return call
-
-
-@contextlib.contextmanager
-def _holding(buffers: list[Tensor], values: list[Tensor]) -> Iterator[None]:
-    now = [buffer.data for buffer in buffers]
-    try:
-        for buffer, value in zip(buffers, values, strict=True):
-            buffer.data = value
-        yield
-    finally:
-        for buffer, value in zip(buffers, now, strict=True):
-            buffer.data = value
 
 
 class _SparseRows(torch.autograd.Function):

@@ -4,7 +4,6 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -63,7 +62,7 @@ from common.formats.parquet import find_tables
 from common.formats.prepared import record_settings
 from common.formats.sidecars import read_sidecars
 from common.logs import log, progress_bar
-from common.scripts.preparing import Job, Preparing, Work
+from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
 from common.scripts.preparing.tables import convert_tables
 
 from .formats.faces import FaceFiles
@@ -73,8 +72,7 @@ from .photos import Photos
 
 def prepare(options: Options) -> None:
     data, out = options.data, options.out
-    # The ranks wait for each other only at the end, perhaps for hours.
-    with process_group("cpu", timeout=timedelta(days=2)):
+    with process_group("cpu", timeout=LONG_WAIT):
         if tables := find_tables(data):
             data = out / ".photos"  # hidden, so that nothing takes them for crops
             convert_tables(tables, options.data, data, pack=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import RecipeConfig, flag, has_list, require_at_least, unless
+from common.options import RecipeConfig, flag, has_list, require_at_least, require_share, unless
 
 from .layout import Layout, Resize
 
@@ -24,17 +24,13 @@ class Config(RecipeConfig):
     }
 
     lr: float = 0.01
-    """The peak learning rate."""
     steps: int | None = 300_000
-    """The run's length in steps, instead of --epochs."""
     batch_size: int = 8
-    """The global batch: samples in one step, over all ranks and micro-batches."""
     validate_every: int | None = 500
     """Steps between validations. With None, one epoch."""
     checkpoint_every: int | None = 500
     """Steps between checkpoints. With None, one epoch."""
     best_metric: str = "ned"
-    """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
 
     image_root: Path | None = None
     """The folder that the paths in a list start from. By default the list's own."""
@@ -110,13 +106,9 @@ class Config(RecipeConfig):
         super().__post_init__()
         require_at_least(self, 0, "warp", "warmup_steps", "momentum", "weight_decay")
         require_at_least(self, 0, "shear", "blur")
-        require(0 <= self.erase < 1, f"--erase is a share, such as 0.05, not {self.erase}.")
         require_at_least(self, 1, "height", "width", "pad_multiple", "layers", "decay_steps")
         require_at_least(self, 2, "stem_channels")
-        require(
-            0 <= self.average_decay < 1,
-            f"--average-decay lies from 0 to below 1, such as 0.999, not {self.average_decay}.",
-        )
+        require_share(self, "erase", "average_decay", one=False)
         require(
             not (self.unfold and self.pad_multiple),
             "--pad-multiple is for lines, and --unfold for pages. Keep one.",

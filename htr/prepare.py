@@ -4,7 +4,6 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -98,7 +97,7 @@ from common.formats.images import IMAGE_SUFFIXES, read_image, write_image
 from common.formats.parquet import find_tables
 from common.formats.prepared import record_settings
 from common.logs import log
-from common.scripts.preparing import Job, Preparing, Work
+from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
 from common.scripts.preparing.tables import convert_tables
 
 from .canvas import no_taller
@@ -112,8 +111,7 @@ def prepare(options: Options) -> None:
     require(exists(options.data), f"No file or folder {options.data}. Check the path.")
     require_at_least(options, 1, "max_height", "count", "line_length", "page_lines")
     require_at_least(options, 0, "seed")
-    # The ranks wait for each other only at the end, perhaps for hours.
-    with process_group("cpu", timeout=timedelta(days=2)):
+    with process_group("cpu", timeout=LONG_WAIT):
         if options.renders:
             render(options)
         elif options.is_iam_table:

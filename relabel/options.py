@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import RecipeConfig, flag, has_list, require_at_least, unless
+from common.options import RecipeConfig, has_list, require_at_least, require_share, unless
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,13 +19,9 @@ class Config(RecipeConfig):
     }
 
     lr: float = 0.1
-    """The peak learning rate."""
     epochs: int = 300
-    """The run's length in epochs."""
     batch_size: int = 1024
-    """The global batch: samples in one step, over all ranks and micro-batches."""
     best_metric: str = "top1"
-    """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
 
     label_maps: Path | None = None
     """The training images' label maps: packed by prepare.py, or a folder of published .pt files."""
@@ -124,16 +120,10 @@ class Config(RecipeConfig):
             0 <= self.rand_augment <= 10,
             f"--rand-augment must be from 0 to 10, such as 9, not {self.rand_augment}.",
         )
-        require(0 <= self.drop_path < 1, f"--drop-path must be below 1, not {self.drop_path}.")
-        for name in (
-            *("cutmix", "label_smoothing", "color_jitter", "bn_momentum", "erase", "own_label"),
-        ):
-            value = getattr(self, name) or 0
-            require(0 <= value <= 1, f"{flag(name)} must be from 0 to 1, not {value}.")
-        for name in ("min_area", "crop_fraction"):
-            value = getattr(self, name)
-            require(0 < value <= 1, f"{flag(name)} must be above 0 and at most 1, not {value}.")
-        require(0 <= self.momentum < 1, f"--momentum must be below 1, not {self.momentum}.")
+        require_share(self, "cutmix", "label_smoothing", "color_jitter", "bn_momentum")
+        require_share(self, "erase", "own_label")
+        require_share(self, "drop_path", "momentum", one=False)
+        require_share(self, "min_area", "crop_fraction", zero=False)
         require(self.cutmix_beta > 0, f"--cutmix-beta must be positive, not {self.cutmix_beta}.")
         require(min(self.std) > 0, f"--std must be positive, not {self.std}.")
 

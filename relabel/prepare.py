@@ -4,7 +4,6 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 
 from common.cluster import DeviceName
@@ -95,6 +94,7 @@ from common.formats.folders import is_folder
 from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
 from common.formats.parquet import find_tables
+from common.scripts.preparing import LONG_WAIT
 from common.scripts.preparing.tables import convert_tables
 
 from .cross_fitting import CrossFitted, assign_teachers, find_folds
@@ -124,8 +124,7 @@ class PublishedReader:
 
 
 def prepare(options: Options) -> None:
-    # The ranks wait for each other only at the end, perhaps for hours.
-    with process_group(options.device, timeout=timedelta(days=2)) as device:
+    with process_group(options.device, timeout=LONG_WAIT) as device:
         if tables := find_tables(options.data):
             require(
                 not (options.teacher or options.label_maps),

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import RecipeConfig, flag, has_list, require_at_least, unless
+from common.options import RecipeConfig, has_list, require_at_least, require_share, unless
 
 Mode = Literal["rgb", "flow", "average", "mixed", "independent", "guided"]
 Modality = Literal["rgb", "flow"]
@@ -69,9 +69,7 @@ class VideoConfig(RecipeConfig):
         require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs", "cache_megabytes")
         require_at_least(self, 1, "fold")
         require_at_least(self, 2, "val_clips")
-        for name in ("flip", "reverse", "color_jitter", "grey", "blur"):
-            chance = getattr(self, name)
-            require(0 <= chance <= 1, f"{flag(name)} is a chance from 0 to 1, not {chance}.")
+        require_share(self, "flip", "reverse", "color_jitter", "grey", "blur")
 
     def unused(self) -> dict[str, str]:
         return {
@@ -98,7 +96,6 @@ class Config(VideoConfig):
     lr: float | None = None  # type: ignore[assignment]
     """The peak learning rate. By default 0.15 times the root of the batch size."""
     epochs: int = 500
-    """The run's length in epochs."""
     batch_size: int = 640
     """The global batch: videos in one step, over all ranks and micro-batches."""
     best_metric: str = "retrieval"
@@ -253,19 +250,13 @@ class FinetuneConfig(VideoConfig):
     dropout: float = 0.5
     """Dropout before the classifier."""
     best_metric: str = "top1"
-    """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 0, "backbone_lr_scale")
         require(not (self.init and self.scratch), "Use either --init or --scratch.")
-        require(
-            0 < self.label_fraction <= 1,
-            f"--label-fraction is a share up to 1, such as 0.1, not {self.label_fraction}.",
-        )
-        require(
-            0 <= self.dropout < 1, f"--dropout is a share from 0 to below 1, not {self.dropout}."
-        )
+        require_share(self, "label_fraction", zero=False)
+        require_share(self, "dropout", one=False)
 
     def unused(self) -> dict[str, str]:
         return super().unused() | unless(not self.scratch, "--init", "backbone_lr_scale")

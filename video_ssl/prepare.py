@@ -4,7 +4,6 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import Literal
 
@@ -65,7 +64,7 @@ from common.formats.folders import walk_files
 from common.formats.names import folder_name
 from common.formats.videos import VIDEO_SUFFIXES, Video
 from common.logs import log
-from common.scripts.preparing import Job, Outcome, Preparing, Work
+from common.scripts.preparing import LONG_WAIT, Job, Outcome, Preparing, Work
 
 from .formats.catalogue import segment_name
 from .formats.flow import flow_seconds, write_flow
@@ -199,8 +198,7 @@ def prepare(options: Options) -> None:
     preparation = Preparation(
         options.out, options.short_side, method, options.segment_seconds, options.pack
     )
-    # The ranks wait for each other only at the end, perhaps for hours.
-    with process_group("cpu", timeout=timedelta(days=2)):
+    with process_group("cpu", timeout=LONG_WAIT):
         preparation.run(options.data, options.split_files, options.split, options.fold)
 
 

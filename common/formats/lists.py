@@ -32,14 +32,7 @@ PATH_COLUMN = (
     *("imagename", "videoname", "img", "imageid", "folder", "directory"),
 )
 LABEL_COLUMN = (
-    "label",
-    "class",
-    "identity",
-    "person",
-    "target",
-    "classname",
-    "classid",
-    "category",
+    *("label", "class", "identity", "person", "target", "classname", "classid", "category"),
 )
 """What a header may call them, the likeliest first."""
 

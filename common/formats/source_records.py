@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from ..files import atomic_write, cannot_write, refuse_newer_format
+from ..files import atomic_write, refuse_newer_format, writing
 from ..logs import warn_once
 
 FORMAT_VERSION = 1
@@ -53,11 +53,8 @@ class SourceRecords:
         return records
 
     def append(self, rank: int, name: str, record: Record) -> None:
-        try:
-            with (self._work / f"{self._name}.{rank}.jsonl").open("ab") as journal:
-                journal.write(_line([name, *record]))
-        except OSError as error:
-            raise cannot_write(self._work, error) from error
+        with writing(self._work), (self._work / f"{self._name}.{rank}.jsonl").open("ab") as journal:
+            journal.write(_line([name, *record]))
 
     def write(self, records: Mapping[str, Record]) -> None:
         if records:

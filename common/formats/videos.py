@@ -29,11 +29,7 @@ _USUAL_RATE = 25
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG
 
 SEEKABLE_H264 = {
-    **{
-        "g": "16",
-        "preset": "veryfast",
-        "tune": "fastdecode",
-    },  # frequent keyframes, for seeking
+    **{"g": "16", "preset": "veryfast", "tune": "fastdecode"},  # frequent keyframes, for seeking
     **{"threads": "1", "x264-params": "cpu-independent=1"},  # or the bytes vary from run to run
 }
 """Encoder options for videos that training will read."""

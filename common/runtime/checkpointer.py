@@ -135,10 +135,7 @@ class Checkpointer:
         """Record which part holds this network's weights. False if none does."""
         wanted = set(network.parameters())
         for name, part in self.parts.items():
-            held = [
-                part,
-                *getattr(part, "__dict__", {}).values(),
-            ]  # an average may be a plain class
+            held = [part, *getattr(part, "__dict__", {}).values()]  # an average may be any class
             if any(wanted.intersection(m.parameters()) for m in held if isinstance(m, nn.Module)):
                 self.facts["validated"] = name
                 return True

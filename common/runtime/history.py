@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import cannot_write, write_text
+from ..files import write_text, writing
 from .curves import draw_curves
 from .loggers import TensorBoardLogger, WandbLogger
 from .run_folder import RunFolder
@@ -38,11 +38,8 @@ class History:
         # JSON has no NaN.
         values = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         row = {"step": step, "epoch": epoch, "split": split, **values}
-        try:
-            with self._folder.metrics.open("a", encoding="utf-8") as file:
-                file.write(json.dumps(row) + "\n")
-        except OSError as error:
-            raise cannot_write(self._folder.metrics, error) from error
+        with writing(path := self._folder.metrics), path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(row) + "\n")
         self.show(step, split, metrics)
 
     def show(self, step: int, group: str, metrics: Mapping[str, float]) -> None:

@@ -4,12 +4,12 @@ import contextlib
 import importlib.util
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..errors import UserError, require
-from ..files import cannot_write, write_text
+from ..files import write_text, writing
 from ..logs import log
 from .run_folder import RunFolder
 
@@ -26,7 +26,7 @@ class TensorBoardLogger:
         from tensorboardX.proto.event_pb2 import SessionLog
 
         self._folder = folder
-        with self._writing():
+        with writing(self._folder):
             folder.mkdir(exist_ok=True)
             self._file = EventsWriter(str(folder.absolute() / "events"), f".{time.time_ns()}")
         self._write(step + 1, session_log=SessionLog(status=SessionLog.START))
@@ -47,16 +47,9 @@ class TensorBoardLogger:
     def _write(self, step: int, **content: object) -> None:
         from tensorboardX.proto.event_pb2 import Event
 
-        with self._writing():
+        with writing(self._folder):
             self._file.write_event(Event(wall_time=time.time(), step=step, **content))
             self._file.flush()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise cannot_write(self._folder, error) from error
 
 
 def require_wandb() -> None:

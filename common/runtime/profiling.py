@@ -7,7 +7,7 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from ..distributed import is_main
-from ..files import cannot_write
+from ..files import writing
 from ..logs import log
 
 _WARM_UP_STEPS, _TRACED_STEPS, _ROWS = 3, 3, 15
@@ -31,10 +31,8 @@ class StepProfiler:
             self._began = time.perf_counter()
         elif step == self._stop and self._began is not None:
             seconds = self.close()
-            try:
+            with writing(self._trace):
                 self._profiler.export_chrome_trace(str(self._trace))
-            except OSError as error:
-                raise cannot_write(self._trace, error) from error
             log.info(self._table(seconds))
 
     def close(self) -> float:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ..cluster import launched_rank, local_rank
 from ..errors import UserError, require
-from ..files import cannot_write, copy_file, kind_of, write_json
+from ..files import cannot_write, copy_file, kind_of, write_json, writing
 from ..logs import log
 from ..results import Metrics, format_number, join_sets
 
@@ -83,13 +83,11 @@ def _check_replacing(path: Path, kind: Output, option: str, inputs: Iterable[Pat
 
 def _check_writable(path: Path) -> None:
     """By trying, since permissions do not tell of quotas, or of what a server allows."""
-    try:
+    with writing(path):
         if path.is_file():
             path.open("ab").close()
         folder = next(p for p in (path, *path.parents) if p.is_dir() or (p != path and p.exists()))
         tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise cannot_write(path, error) from None
 
 
 def _descriptor(path: Path) -> int | None:

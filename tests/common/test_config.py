@@ -65,6 +65,8 @@ def test_the_default_folder_names_task_recipe_and_job(load, monkeypatch, variabl
         ("", "--batchsize 3", "Unknown option --batchsize. Did you mean --batch-size?"),
         ("", "--batch-size many", "--batch-size"),
         ("", "--batch-size 0", "--batch-size must be at least 1"),
+        ("", "--val-fraction 1", "--val-fraction must be at least 0 and below 1, not 1.0"),
+        ("", "--val-fraction -0.1", "--val-fraction must be at least 0"),
         ("", "--lr nan", "--lr must be a finite number"),
         ("", "--device gpu", "'auto', 'cpu', 'cuda'"),
         ("", "--epochs 1 --steps 2", "Both --epochs and --steps"),

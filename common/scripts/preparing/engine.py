@@ -9,6 +9,7 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -26,7 +27,7 @@ from ...distributed import (
     world_size,
 )
 from ...errors import Interrupted, UnreadableSample, require
-from ...files import cannot_write, locked_folder
+from ...files import locked_folder, writing
 from ...formats.folders import read_bytes, walk_files
 from ...formats.source_records import WORK, Record, SourceRecords
 from ...logs import log, progress_bar
@@ -36,6 +37,7 @@ from .plan import Plan
 
 Item = TypeVar("Item")
 
+LONG_WAIT = timedelta(days=2)  # the ranks meet only at the end, perhaps after hours
 _READING_THREADS, _READ_AT_ONCE = 8, 256
 _queue_numbers = itertools.count()
 
@@ -237,15 +239,10 @@ class Preparing:
         """`own` are the files of its earlier record, if that is current and some have gone."""
         assert work.make
         job, draft = work.jobs[index], self.out / WORK / f"draft{rank()}"
-        stamp, digest = (
-            stamp_of(job),
-            digest_of(job) or "",
-        )  # first, so that a later change is noticed
-        try:
+        stamp, digest = stamp_of(job), digest_of(job) or ""  # first, so a later change is noticed
+        with writing(draft):
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
-        except OSError as error:
-            raise cannot_write(draft, error) from error
         facts, files = work.make(index, draft), dict[str, int | None]()
         origin = "" if work.is_derived else self.origin
         if packs:
@@ -267,10 +264,8 @@ class Preparing:
             path.unlink()
         # The record comes first: after a kill it has files missing, and no file lacks a record.
         on_disk.append(rank(), job.name, Record(origin, stamp, digest, files, facts))
-        try:
+        with writing(self.out):
             _move_into(draft, self.out)
-        except OSError as error:
-            raise cannot_write(self.out, error) from error
 
 
 class _Estimate:

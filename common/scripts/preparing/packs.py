@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ...errors import UserError, require
-from ...files import atomic_write, cannot_write, refuse_newer_format, write_json
+from ...files import atomic_write, refuse_newer_format, write_json, writing
 from ...formats.archives.listing import PACK_RECORD, list_archive
 from ...formats.archives.mounts import mount_at
 from ...formats.archives.reading import LargeFile, Span
@@ -47,7 +47,7 @@ class Packs:
     def add(self, draft: Path) -> tuple[dict[str, int | None], int]:
         """Store a job's files. Returns their checksums, and their size."""
         rows = []
-        try:
+        with writing(self._work):
             if not self._heap or self._heap.stat().st_size >= PACK_BYTES:
                 self._work.mkdir(exist_ok=True)
                 self._heap = self._work / f"{uuid.uuid4().hex}.heap"
@@ -58,8 +58,6 @@ class Packs:
                     heap.write(content)
             with self._heap.with_suffix(".rows").open("a") as file:
                 file.write(json.dumps(rows) + "\n")
-        except OSError as error:
-            raise cannot_write(self._work, error) from error
         return {name: checksum for name, checksum, *_ in rows}, sum(row[-1] for row in rows)
 
     def write(self, wanted: Iterable[File], watch: Callable[[Iterable], Iterable]) -> None:

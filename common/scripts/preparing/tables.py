@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...distributed import is_main, object_from_main
 from ...errors import UserError
-from ...files import UniqueNames, cannot_write, write_text
+from ...files import UniqueNames, write_text, writing
 from ...formats.lists import LABEL_COLUMN
 from ...formats.names import IMAGE_SUFFIXES, folder_name, split_named_in
 from ...formats.parquet import TEXT_COLUMN, Row, check_table, read_table
@@ -48,11 +48,9 @@ def convert_tables(
                 f"{folder_name(class_folder(row.value))}/" if class_folder else ""
             )
             path = draft / f"{folder}{stems[index]}-r{row.number:07d}{_suffix(row.image)}"
-            try:
+            with writing(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(row.image)
-            except OSError as error:
-                raise cannot_write(path, error) from error
             if not class_folder:
                 write_text(path.with_suffix(".txt"), f"{row.value}\n", sync=False)
             counts[""] += 1
