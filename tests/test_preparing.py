@@ -308,7 +308,14 @@ def test_a_folder_that_a_release_prepared_does_too(
             file.write(f"import cv2\n{inspect.getsource(find_squares)}")
             file.write("face_finder = lambda *_: find_squares\n")
     run(f"{task}/prepare.py", *arguments, cwd=tmp_path)
-    assert_an_older_folder_continues(task, prepare, data, tmp_path / "out", caplog)
+    if release.stem == "4a3c4e6":  # it kept no records
+        assert_an_older_folder_continues(task, prepare, data, tmp_path / "out", caplog)
+        return
+    before = contents(out := tmp_path / "out"), samples(out)
+    assert (contents(prepare(data, out)), samples(out)) == before
+    put(task, data, "real/a", 9)
+    move(data, "real/b", "fake/e")
+    assert contents(prepare(data, out)) == contents(prepare(data, tmp_path / "fresh"))
 
 
 @every_task
