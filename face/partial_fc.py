@@ -50,7 +50,7 @@ class ClassShards:
 
     def own(self, rows: Tensor) -> Tensor:
         """And back."""
-        return rows.chunk(self.ranks)[rank() % self.ranks]
+        return rows.unflatten(0, (self.ranks, -1))[rank() % self.ranks]
 
     def of_all_ranks(self, rows: Tensor) -> Tensor:
         return rows.detach() if self.is_sharded else all_gather(rows.detach())
