@@ -137,7 +137,7 @@ supervise() {
     fi
     export VISION_RECIPES_LAUNCHER=$notes
     trap 'rm -rf "$notes"' EXIT
-    trap ': >"$notes/stop"' USR1 TERM INT HUP
+    trap ': >"$notes/stop"' USR1 USR2 TERM INT HUP
     [[ -z $warned ]] || : >"$notes/stop"
 
     "${command[@]}" &
@@ -149,7 +149,7 @@ supervise() {
     # Bash runs a trap only between commands, or in `wait`.
     while kill -0 "$child" 2>/dev/null; do wait "$child" || true; done
     wait "$child" || code=$?
-    trap '' USR1 TERM # SLURM repeats its signals, and they would end the commands below
+    trap '' USR1 USR2 TERM # SLURM repeats its signals, and they would end the commands below
 
     status=$(cat "$notes/status" 2>/dev/null || true)
     ((code != 0)) || status=${status:-finished}
@@ -283,7 +283,7 @@ run_doctor() {
 [[ ${1:-} != --on-node ]] || run_on_node "${@:2}"
 
 in_job='' dry_run='' warned='' arguments=()
-trap 'warned=yes' USR1 # it may come while the requirements are installed
+trap 'warned=yes' USR1 USR2 # it may come while the requirements are installed
 for argument in "$@"; do
     if [[ $argument == --dry-run ]]; then dry_run=yes; else arguments+=("$argument"); fi
 done

@@ -1,6 +1,5 @@
 """Saving and reading checkpoints. They open with `weights_only=True`, and so run no code."""
 
-import contextlib
 import io
 import json
 import pickle
@@ -14,8 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import UserError, name_some, require
-from .files import atomic_write, copy_file, kind_of, refuse_newer_format, utf8_path
+from .errors import OutOfReach, UserError, name_some, require
+from .files import (
+    atomic_write,
+    cannot_read,
+    copy_file,
+    is_there,
+    kind_of,
+    reading,
+    refuse_newer_format,
+    utf8_path,
+)
 
 FORMAT_VERSION = 1
 
@@ -42,7 +50,7 @@ def save_checkpoint(path: Path, state: Mapping[str, Any], previous: Path | None 
         except RuntimeError as error:
             # torch hides a failed write behind its own failure to close the archive.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
-        if previous and path.exists():
+        if previous and is_there(path):
             _keep_as(path, previous)
 
 
@@ -61,14 +69,14 @@ def read_torch_file(path: Path) -> Any:
         path = _download_from_hub(path)
     hint = "A run's checkpoints are in its checkpoints/ folder, as last.pt and best.pt."
     require(not path.is_dir(), f"{path} is a folder, not a checkpoint. {hint}")
-    if not path.exists():  # unless it lies in an archive
+    if not is_there(path):  # unless it lies in an archive
         from .formats.folders import exists, read_bytes
 
         require(exists(path), f"No file {path}. {hint}")
         return _load_torch(io.BytesIO(read_bytes(path)), path)
     if path.suffix.lower() == ".safetensors":
         return _read_safetensors(path)
-    with path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         is_archive = file.read(2) == b"PK"  # torch before 1.6 wrote bare pickles
     with utf8_path(path) as name:
         return _load_torch(name, path, mmap=is_archive)
@@ -90,14 +98,23 @@ def _download_from_hub(address: Path) -> Path:
 
 def _load_torch(source: Path | io.BytesIO, path: Path, mmap: bool = False) -> Any:
     try:
-        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals(_IGNORED):
+        with (
+            warnings.catch_warnings(action="ignore"),
+            torch.serialization.safe_globals(_IGNORED),
+            reading(path),
+        ):
             return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
+    except OutOfReach:
+        raise
     except Exception as error:  # a damaged pickle raises nearly anything
         if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
             raise UserError(
                 f"{path} holds Python objects, and opening it could run code. "
                 "Save only tensors and plain values, such as model.state_dict()."
             ) from None
+        if mmap and kind_of(path) == "a PyTorch file":  # torch does not tell why a read failed
+            verify_archive(path)
+            raise cannot_read(path, str(error).partition(". ")[0][:200]) from None
         raise _damaged(path) from None
 
 
@@ -106,7 +123,7 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
     import safetensors
 
     try:
-        with utf8_path(path) as name, safetensors.safe_open(name, "pt") as file:
+        with reading(path), utf8_path(path) as name, safetensors.safe_open(name, "pt") as file:
             state = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
             metadata = file.metadata() or {}
         if not {"task", "config", "format_version"} <= set(metadata):
@@ -119,9 +136,14 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
 
 def verify_archive(path: Path) -> None:
     """Check every byte against the archive's checksums, which loading does not."""
-    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
-        if archive.testzip() is None:
-            return
+    try:
+        with reading(path), zipfile.ZipFile(path) as archive:
+            if archive.testzip() is None:
+                return
+    except OutOfReach:
+        raise
+    except Exception:  # damage raises nearly anything
+        pass
     raise _damaged(path)
 
 

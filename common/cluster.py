@@ -159,7 +159,7 @@ def _scontrol(*arguments: str) -> str:
 
 STOP_SIGNALS = tuple(
     getattr(signal, name)
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1")
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
     if hasattr(signal, name)
 )
 
@@ -168,7 +168,7 @@ STOP_SIGNALS = tuple(
 class StopRequest:
     received: bool = False
     is_warning: bool = False
-    """The signal was SIGUSR1, which a scheduler sends some time before a job's limit."""
+    """The signal was SIGUSR1 or SIGUSR2, which a scheduler sends some time before a job's limit."""
 
 
 @contextlib.contextmanager
@@ -178,7 +178,7 @@ def catch_stop_signals() -> Iterator[StopRequest]:
 
     def note(number: int, _: object) -> None:
         request.received = True
-        request.is_warning |= number == signal.SIGUSR1
+        request.is_warning |= number in (signal.SIGUSR1, signal.SIGUSR2)
         if number == signal.SIGINT:
             signal.signal(number, signal.default_int_handler)
 
@@ -213,6 +213,11 @@ def stop_file_exists() -> bool:
 def send_exit_message(message: str) -> bool:
     """Hand over the message to print last. False if there is no launcher to print it."""
     return _write("last_words", message)  # a requeued job runs its release's launch.sh
+
+
+def exit_message_file() -> str:
+    """For another process to hand that message over. Empty if there is no launcher."""
+    return str(_file("last_words")) if has_launcher() else ""
 
 
 def send_status(status: str) -> None:

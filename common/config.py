@@ -20,6 +20,7 @@ import tyro
 
 from . import cluster
 from .errors import UserError, require, suggest
+from .files import is_there, reading
 from .logs import log, log_later
 from .options import CommonConfig, flag, require_finite
 from .runtime.run_folder import RunFolder
@@ -70,14 +71,15 @@ def _as_it_started(cfg: AnyConfig, former: dict[str, Any]) -> AnyConfig:
     """A run that began before its recipe was corrected continues with the former values."""
     assert cfg.out
     folder, started_with = RunFolder(cfg.out), {}
-    with contextlib.suppress(OSError, ValueError, KeyError, UserError):  # resuming names the fault
-        if folder.holds_run() and folder.config.exists():
+    with contextlib.suppress(ValueError, KeyError), reading(folder.config):  # resuming names it
+        if folder.holds_run() and is_there(folder.config):
             started_with = json.loads(folder.config.read_bytes())["config"]
         elif folder.holds_run() or cfg.resume not in ("auto", "never"):
-            from .checkpoint import load_checkpoint
+            from .checkpoint import DamagedFile, load_checkpoint
 
             path = folder.last if folder.holds_run() else Path(cfg.resume)
-            started_with = load_checkpoint(path, cfg.TASK)["config"]
+            with contextlib.suppress(DamagedFile):
+                started_with = load_checkpoint(path, cfg.TASK)["config"] if is_there(path) else {}
     # An option that did not exist then had its former value too.
     kept = {k: v for k, v in former.items() if started_with and started_with.get(k, v) == v}
     for name, value in kept.items():

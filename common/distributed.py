@@ -162,6 +162,13 @@ def all_arrive(name: str, seconds: float) -> bool:
     return store.compare_set(name, "", "some") == b"all"
 
 
+def is_first_to(event: str) -> bool:
+    """True on one of the ranks that ask. It waits for none of them."""
+    with contextlib.suppress(RuntimeError):
+        return shared_store().add(event, 1) == 1
+    return is_main()
+
+
 def sum_in_place(tensor: Tensor) -> Tensor:
     """Sum a tensor over the ranks, without gradients."""
     if world_size() > 1:

@@ -14,6 +14,10 @@ class UnreadableSample(UserError):
     """One sample cannot be read. Training replaces it; evaluation may be told to skip it."""
 
 
+class OutOfReach(UserError):
+    """A file cannot be read just now. It is neither damaged nor gone."""
+
+
 class Diverged(UserError):
     """Training has left the finite numbers, so its state is not worth saving."""
 

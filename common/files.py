@@ -5,6 +5,7 @@ import csv
 import errno
 import fcntl
 import io
+import itertools
 import json
 import os
 import re
@@ -15,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from .errors import UserError, require
+from .errors import OutOfReach, UserError, require
 from .logs import log
 
 _KINDS = {
@@ -35,6 +36,11 @@ _KINDS = {
     rb"(?i)\s*<(!doctype )?html": "a web page",
     rb"version https://git-lfs": "a Git LFS pointer",
 }
+
+_FAULTS_OF_THE_SYSTEM = (
+    *(errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EACCES, errno.EPERM),
+    *(errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN, errno.EHOSTDOWN),
+)
 
 
 @contextlib.contextmanager
@@ -75,6 +81,46 @@ def cannot_write(path: Path, error: OSError) -> UserError:
     )
 
 
+def cannot_read(path: object, cause: object) -> OutOfReach:
+    return OutOfReach(
+        f"{path} cannot be read just now: {cause}. That is no sign of damage. Check the memory, "
+        "the disk and the permissions, and run the same command again."
+    )
+
+
+@contextlib.contextmanager
+def reading(path: object) -> Iterator[None]:
+    """Inside, a fault of the system becomes `OutOfReach`, however a library has wrapped it."""
+    try:
+        yield
+    except OutOfReach:
+        raise
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause:
+            if isinstance(cause, MemoryError):
+                raise cannot_read(path, "there is too little memory") from None
+            for code in _FAULTS_OF_THE_SYSTEM:
+                if getattr(cause, "errno", None) == code or os.strerror(code) in str(cause):
+                    raise cannot_read(path, os.strerror(code)) from None
+            cause = cause.__context__
+        raise
+
+
+def is_there(path: Path) -> bool:
+    """`Path.exists`, which since Python 3.14 takes any error for a no."""
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), reading(path):
+        return bool(path.stat())
+    return False
+
+
+def set_aside(damaged: Path) -> None:
+    """Before its name is used again. Somebody may yet rescue a part of it."""
+    names = (damaged.with_name(f"{damaged.name}.damaged{n or ''}") for n in itertools.count())
+    damaged.rename(kept := next(name for name in names if not is_there(name)))
+    log.warning(f"{damaged} is damaged, and is kept as {kept.name}.")
+
+
 def write_text(path: Path, text: str, *, sync: bool = True) -> None:
     with atomic_write(path, sync=sync) as file:
         file.write(text.encode("utf-8", errors="backslashreplace"))
@@ -91,7 +137,7 @@ def copy_file(source: Path, target: Path) -> None:
 
 def kind_of(path: Path) -> str | None:
     """What a file's first bytes say it is, such as "a tar archive", for an error's message."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
+    with contextlib.suppress(OSError), reading(path), path.open("rb") as file:
         start = file.read(2000)
         return next((kind for pattern, kind in _KINDS.items() if re.match(pattern, start)), None)
     return None

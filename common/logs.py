@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ log = logging.getLogger("vision_recipes")
 log.setLevel(logging.INFO)
 log.addFilter(lambda record: launched_rank() == 0)
 _for_later: list[str] = []
+_QUIET = threading.RLock()
 tqdm.monitor_interval = 0  # no background thread in a process that forks its workers
 
 
@@ -71,12 +73,13 @@ def log_later(message: str) -> None:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Inside, nothing is printed: no message, and no progress bar."""
-    before, log.disabled = log.disabled, True
-    try:
-        yield
-    finally:
-        log.disabled = before
+    """Inside, nothing is printed: no message, and no progress bar. Threads take turns."""
+    with _QUIET:  # or threads that overlap would leave the log off
+        before, log.disabled = log.disabled, True
+        try:
+            yield
+        finally:
+            log.disabled = before
 
 
 def stop_logging_to(handler: logging.Handler) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -26,6 +26,7 @@ from .precision import Precision, choose_algorithms, synchronise_batch_norm, use
 from .runtime.allocator import freezing_live_objects, keeping_freed_memory
 from .runtime.checkpointer import Checkpointer
 from .runtime.exchange import Exchange
+from .runtime.last_resort import LastResort
 from .runtime.loaders import Loaders, zip_steps
 from .runtime.order import CallOrder
 from .runtime.profiling import StepProfiler
@@ -35,7 +36,7 @@ from .runtime.run_folder import RunFolder, Status
 from .runtime.scores import Scores
 from .runtime.updates import Updater, parameters_of, replicated_parameters
 from .runtime.watchdog import Watchdog
-from .script import share_error
+from .script import has_timed_out, share_error
 from .seeds import Stream, seed_globals
 from .shards import Stateful, is_sharded
 
@@ -107,7 +108,8 @@ class Run:
         cfg = self.cfg
         with contextlib.ExitStack() as stack:
             self._stop_request = stack.enter_context(catch_stop_signals())
-            timeout = timedelta(minutes=max(30, 3 * cfg.hang_minutes))  # the watchdog comes first
+            minutes = max(30, 4 * cfg.hang_minutes)  # the watchdog comes first
+            timeout = timedelta(minutes=minutes) if cfg.hang_minutes else timedelta(days=20)
             self.device = stack.enter_context(distributed.process_group(cfg.device, timeout))
             check_batch_size(cfg.batch_size, distributed.world_size(), cfg.accumulate)
             self.micro_batch_size = cfg.batch_size // cfg.accumulate // distributed.world_size()
@@ -141,6 +143,18 @@ class Run:
                 lambda message: self._reporter.hang(message, self._checkpointer.saved_step),
             )
             stack.callback(self._watchdog.close)
+            last_resort = LastResort(
+                cfg.hang_minutes,
+                self.folder.log,
+                lambda: f"{self._watchdog.doing}, after {self.step:,} step(s)",
+                lambda: (
+                    self._watchdog.is_first_step
+                    and not self._is_validating
+                    and self._is_asked_to_stop()
+                ),
+                lambda: self._reporter.abandon_first_step(self._stop_request.is_warning),
+            )
+            stack.callback(last_resort.close)
             seed_globals(cfg.seed, Stream.WEIGHTS)
             self._stack = stack.pop_all()
         return self
@@ -150,6 +164,8 @@ class Run:
         if any(error):
             if self._is_validating and self._order.step_is_done:
                 self._save_after_failed_validation(error[1])
+            if has_timed_out(error[1]) and distributed.is_first_to("time out"):
+                self._reporter.requeue_after_hang(self._checkpointer.saved_step)
             self._stack.__exit__(*error)
             return
         with self._stack:
@@ -223,6 +239,10 @@ class Run:
     def attach(self, **constants: Any) -> None:
         """Put plain values that predicting needs, such as class names, into every checkpoint."""
         self._checkpointer.attach(constants)
+
+    def check_classes(self, key: str, names: Sequence[str]) -> None:
+        """Refuse to resume if the classes that were attached as `key` had other names."""
+        self._checkpointer.check_classes(key, names)
 
     def fingerprint_network(self, example: Any) -> None:
         """Let checkpoints notice if other code loads them. `example` is shaped as a small input."""
@@ -410,9 +430,11 @@ class Run:
         self._reporter.reach(step, self._loaders.unreadable)
 
     def _advance(self, doing: str, is_timed: bool = True) -> None:
-        """The first step starts the workers, compiles and searches for kernels."""
-        is_later = self._is_stepping and self.step > self._first_step
-        self._watchdog.advance(self.step, doing, is_timed and is_later)
+        self._watchdog.is_first_step = self._is_stepping and self.step == self._first_step
+        self._watchdog.advance(self.step, doing, is_timed and self._is_stepping)
+
+    def _is_asked_to_stop(self) -> bool:
+        return self._stop_request.received or cluster.stop_file_exists()
 
     def _optimizers(self) -> list[Optimizer]:
         return [part for part in self._checkpointer.parts.values() if isinstance(part, Optimizer)]

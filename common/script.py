@@ -18,6 +18,7 @@ from .errors import Hang, Interrupted, UserError
 from .logs import log_to_console
 
 _LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited", re.I)
+_TIMED_OUT = re.compile(r"Timed out waiting \d+ms|wait timeout after|Socket Timeout", re.I)
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid")
 
 
@@ -81,8 +82,16 @@ def _explain(error: BaseException) -> str | None:
     """The message for a fault of the input or the machine; None for a bug."""
     if isinstance(error, UserError):
         return str(error)
+    if isinstance(error, MemoryError):
+        return "There is too little memory. Ask for more. The same command continues the work."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    if has_timed_out(error):
+        return (
+            "The ranks have waited too long for each other: the job was suspended, or one rank "
+            "was slow to save or validate. The same command continues the work. For more "
+            "patience, raise --hang-minutes."
+        )
     if _lost_a_rank(error):
         return "The connection to another rank was lost. The same command continues the work."
     if isinstance(error, RuntimeError) and _DEAD_WORKER.search(str(error)):
@@ -91,6 +100,11 @@ def _explain(error: BaseException) -> str | None:
             "--workers or ask for more. The same command continues the work."
         )
     return None
+
+
+def has_timed_out(error: BaseException) -> bool:
+    is_collective = isinstance(error, RuntimeError) and launched_world_size() > 1
+    return is_collective and bool(_TIMED_OUT.search(str(error)))
 
 
 def _lost_a_rank(error: BaseException) -> bool:

@@ -22,6 +22,8 @@ from torch.utils.data import DataLoader, Dataset
 from .cluster import STOP_SIGNALS, cores_per_rank, is_frozen
 from .errors import Hang, UserError
 
+_LONGEST_TMPDIR = 60
+
 
 def default_workers(device: torch.device) -> int:
     """On a CPU the network needs the cores; beside a GPU all but one are spare."""
@@ -84,7 +86,7 @@ class WorkerPool:
 
     def start_worker(self, number: int) -> None:
         _start_worker(number)
-        faulthandler.register(signal.SIGUSR2, self._stacks, all_threads=False)
+        faulthandler.register(signal.SIGURG, self._stacks, all_threads=False)
 
     def watch(self, processes: list[Any]) -> None:
         self._processes = processes
@@ -130,7 +132,7 @@ class WorkerPool:
         for number, pid in enumerate(self.pids):
             start = os.fstat(file).st_size
             with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGUSR2)
+                os.kill(pid, signal.SIGURG)
             time.sleep(0.2)
             if stack := os.pread(file, 100_000, start).decode(errors="replace"):
                 text += f"Worker {number}: {stack}"
@@ -212,6 +214,9 @@ def _start_worker(_: int) -> None:
     # A scheduler signals workers too. They must outlive it, or their rank dies before it saves.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    # Batches arrive through a socket in this folder, and a socket's path has at most 107 bytes.
+    if len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TMPDIR:
+        tempfile.tempdir = "/dev/shm" if os.access("/dev/shm", os.W_OK) else "/tmp"
     gc.freeze()  # or a full collection would copy every page that it shares with its rank
     # The workers are the threads. By default, each decoder starts one for each core of the node.
     cv2.setNumThreads(0)

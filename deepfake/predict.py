@@ -13,7 +13,7 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import UnreadableSample, name_some, require
-from common.logs import log, quietly
+from common.logs import log
 from common.options import require_at_least, unless
 from common.script import run_script
 from common.scripts.options import InferenceOptions
@@ -62,7 +62,7 @@ from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
 from common.logs import progress_bar
 from common.precision import use_channels_last
 from common.scripts.outputs import publish_predictions, require_finite_results
-from common.scripts.predicting import Predictor, Row, predictor_options
+from common.scripts.predicting import Predictor, Row
 
 from . import tracking
 from .dataset import cut_centre
@@ -175,8 +175,7 @@ class FakePredictor(Predictor):
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> FakePredictor:
     """A function from videos and images to verdicts. `options` are this script's, as `every`."""
-    with quietly():
-        return FakePredictor(predictor_options(Options, checkpoint, device, options))
+    return FakePredictor.load(Options, checkpoint, device, options)
 
 
 def predict(options: Options) -> None:

@@ -11,13 +11,13 @@ from common.errors import require
 from common.logs import log
 from common.options import require_at_least
 from common.script import run_script
-from common.scripts.outputs import FOLDER, check_outputs
+from common.scripts.options import PreparingOptions
 
 from .options import Compression
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(PreparingOptions):
     """Follow the main face through each video, and write its crops into a folder.
 
     The same command continues the job, or follows changes in --data.
@@ -59,7 +59,7 @@ class Options:
         require_at_least(self, 1, "size", "every", "frames")
         require(self.every == 1 or not self.frames, "Use either --every or --frames.")
         require(0 < self.scale <= 10, f"--scale is a factor such as 1.3, not {self.scale}.")
-        check_outputs(self, {"out": FOLDER})
+        super().__post_init__()
 
 
 if __name__ == "__main__":
@@ -98,17 +98,18 @@ _FLEETING = 0.1
 def prepare(options: Options) -> None:
     selection = replace(Selection.of(options, usual_split="all"), real_only=options.real_only)
     settings = CropSettings(**{f.name: getattr(options, f.name) for f in fields(CropSettings)})
+    storing = options.pack, options.remove_missing
     with process_group("cpu", timeout=LONG_WAIT):
         if tables := find_tables(options.data):
             log.info("The tables' images are taken as face crops, as they are.")
-            convert_tables(tables, options.data, options.out, class_folder, options.pack)
+            convert_tables(tables, options.data, options.out, class_folder, *storing)
             return
         found = selection.scan_videos(options.data)
         videos = selection.choose(found)
         log.info(f"Preparing {videos.describe()}.")
         find_faces = tracking.face_finder(options.detector, options.min_score)
         existing = [entry.name for entry in found.entries]
-        prepare_videos(videos, options.out, settings, find_faces, existing, options.pack)
+        prepare_videos(videos, options.out, settings, find_faces, existing, *storing)
 
 
 def prepare_videos(
@@ -118,6 +119,7 @@ def prepare_videos(
     find_faces: FindFaces,
     existing: Sequence[str] | None = None,
     pack: bool = False,
+    remove_missing: bool = True,
 ) -> None:
     """Bring these videos' crops up to date, and list the videos with no face or several.
 
@@ -149,8 +151,8 @@ def prepare_videos(
         return whole
 
     jobs = [Job(e.name, (e.path, e.mask) if e.mask else (e.path,)) for e in entries]
-    with Preparing(out, videos.root) as preparing:
-        if is_main():
+    with Preparing(out, videos.root, remove_missing) as preparing:
+        if is_main() and not (out / manifest.FILE).exists():
             write_manifest()
         work = Work(
             "video", jobs, make, IMAGE_SUFFIXES, find_older=find_older, spares=spares, pack=pack

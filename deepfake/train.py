@@ -46,6 +46,7 @@ def train(cfg: Config) -> None:
         videos, validation_sets = open_data(cfg)
         classes = class_names(videos, cfg.classes)
         loader = _build_loader(run, cfg, videos, classes)
+        run.check_classes("classes", classes)
 
         model = build_network(cfg)
         if not run.resumed:

@@ -6,6 +6,7 @@ import numpy as np
 from common.data import Draw
 from common.errors import require
 from common.formats.lists import fingerprint
+from common.formats.names import are_composed
 from common.formats.splits import warn_of_shared_files
 from common.logs import log
 
@@ -45,9 +46,10 @@ class TrainingFaces:
         return pixels, int(self.people.labels[draw.sample])
 
 
-def open_data(cfg: Config) -> tuple[People, dict[str, EvaluationSet]]:
+def open_data(cfg: Config, resumed: str | None = None) -> tuple[People, dict[str, EvaluationSet]]:
+    """`resumed` are the people of the checkpoint that the run continues from."""
     assert cfg.data is not None
-    people = open_people(cfg.data, cfg.image_root)
+    people = open_people(cfg.data, cfg.image_root, are_composed([resumed or ""]))
     people.faces.warn_if_unaligned()
     require(len(people.names) >= 2, f"{cfg.data} holds one person. Training needs two or more.")
     validation_sets = open_evaluation_sets(cfg.val_data, allow_missing=cfg.skip_unreadable)

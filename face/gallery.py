@@ -11,7 +11,7 @@ import torch
 
 from common.errors import UnreadableSample, UserError, name_some, require
 from common.files import refuse_newer_format
-from common.formats.cached import Arrays, in_users_cache, load_arrays, save_arrays
+from common.formats.cached import Arrays, first_saved, in_users_cache, load_arrays, save_arrays
 from common.formats.folders import (
     expand_paths,
     is_folder,
@@ -107,6 +107,11 @@ def _read_saved(path: Path, embed: Embedder) -> Arrays:
     if not {"model", "names", "directions"} <= saved.keys():
         raise UserError(f"{path} is damaged, or no saved gallery. Give the folder of photos.")
     require(
+        "unfinished" not in saved,
+        f"{path} lacks people, since its build failed midway. Give the folder of photos, which "
+        "finishes its .gallery.npz, and copy that again.",
+    )
+    require(
         saved["model"] == _identity(embed),
         f"{path} was embedded by another model. Give that one, or the folder of photos.",
     )
@@ -122,26 +127,32 @@ def _update(folder: Path, embed: Embedder, photos_of: Callable[[list[str]], Phot
     own = folder / ".gallery.npz" if folder.is_dir() else Path(f"{folder}.gallery.npz")
     places = [own] * folder.is_dir() + [in_users_cache(own, "galleries")]
     header: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": _identity(embed)}
-    saved = next(filter(None, (load_arrays(place, **header) for place in places)), None)
-    if saved and _split(saved["stamps"]) == stamps:
+    saved = first_saved(places, **header)
+    if saved and _split(saved["stamps"]) == stamps and "unfinished" not in saved:
         return saved
 
     known = dict(zip(_split(saved["stamps"]), saved["directions"], strict=True)) if saved else {}
     todo = {file: stamp for file, stamp in zip(files, stamps, strict=True) if stamp not in known}
     log.info(f"Embedding {len(todo):,} of the gallery's {len(files):,} photos.")
     faces = []
+    state: dict[str, Any] = {"unfinished": True}
     try:
         for face in _faces_in(photos_of(list(todo)), embed):
             faces.append(face)
+        state = {}
     finally:  # an error keeps what is done
         known.update((todo[facts["file"]], direction) for facts, direction in faces)
         if done := [index for index, stamp in enumerate(stamps) if stamp in known]:
-            arrays = header | {
-                "names": _join([names[index] for index in done]),
-                "stamps": _join([stamps[index] for index in done]),
-                "directions": np.stack([known[stamps[index]] for index in done]),
-            }
-            if faces or len(done) < len(known):
+            arrays = (
+                header
+                | state
+                | {
+                    "names": _join([names[index] for index in done]),
+                    "stamps": _join([stamps[index] for index in done]),
+                    "directions": np.stack([known[stamps[index]] for index in done]),
+                }
+            )
+            if faces or len(done) < len(known) or ("unfinished" in (saved or ())) != bool(state):
                 save_arrays(places, arrays)
     require(done, f"No photo in {folder} could be used. Check the files that the log names.")
     if crowded := crowded_photos(faces):

@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import UnreadableSample, UserError, name_some, require
-from common.logs import log, quietly
+from common.logs import log
 from common.options import require_at_least, unless
 from common.script import run_script
 from common.scripts.options import InferenceOptions
@@ -69,7 +69,7 @@ from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES, read_image
 from common.inference import Inference
 from common.scripts.outputs import publish_predictions
-from common.scripts.predicting import Predictor, Row, predictor_options
+from common.scripts.predicting import Predictor, Row
 
 from .embedding import Embedder
 from .formats.faces import FaceFiles
@@ -131,8 +131,7 @@ class FacePredictor(Predictor):
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> FacePredictor:
     """A function from photos to their `embedding`. `options` are this script's, as `gallery`."""
-    with quietly():
-        return FacePredictor(predictor_options(Options, checkpoint, device, options))
+    return FacePredictor.load(Options, checkpoint, device, options)
 
 
 def predict(options: Options) -> None:

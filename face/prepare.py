@@ -10,11 +10,11 @@ from typing import Literal
 from common.config import answer_help, parse_flags
 from common.options import has_list, unless
 from common.script import run_script
-from common.scripts.outputs import FOLDER, check_outputs
+from common.scripts.options import PreparingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(PreparingOptions):
     """Find, align and crop the main face of each photo.
 
     The same command continues the job, or follows changes in --data.
@@ -36,9 +36,6 @@ class Options:
     image_root: Path | None = None
     """The folder that the paths in a list start from. By default the list's own."""
 
-    def __post_init__(self) -> None:
-        check_outputs(self, {"out": FOLDER})
-
     def unused(self) -> dict[str, str]:
         unused = unless(has_list(self.data), "a list as --data", "image_root")
         return unused | unless(self.align != "never", "aligning", "detector", "min_score")
@@ -57,7 +54,7 @@ from common.files import UniqueNames, write_text
 from common.formats.folders import is_file, is_folder, require_folder, top_files, walk_files
 from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.lists import read_labelled_list, scan_class_folders
-from common.formats.names import folder_name
+from common.formats.names import are_composed, folder_name
 from common.formats.parquet import find_tables
 from common.formats.prepared import record_settings
 from common.formats.sidecars import read_sidecars
@@ -75,11 +72,13 @@ def prepare(options: Options) -> None:
     with process_group("cpu", timeout=LONG_WAIT):
         if tables := find_tables(data):
             data = out / ".photos"  # hidden, so that nothing takes them for crops
-            convert_tables(tables, options.data, data, pack=True)
+            convert_tables(
+                tables, options.data, data, pack=True, remove_missing=options.remove_missing
+            )
         files, crops = find_photos(data, options.image_root)
         record_settings(out, data, {"align": options.align}, (*IMAGE_SUFFIXES, ".rec"))
         photos = Photos(files, options.align, options.detector, options.min_score)
-        with Preparing(out, data) as preparing:
+        with Preparing(out, data, options.remove_missing) as preparing:
             update_crops(preparing, photos, crops)
             # With its pairs.txt, the aligned folder can be evaluated as it is.
             texts = top_files(data, (".txt",)) if is_folder(data) else []
@@ -156,7 +155,9 @@ def update_crops(
 
 def pack(out: Path, watch: Callable[[Iterable], Iterable] = iter) -> None:
     """Pack the people's folders in `out` into `train.rec`, with their names in `people.txt`."""
-    files = scan_class_folders(out, IMAGE_SUFFIXES)
+    before = out / "people.txt"  # a pack that a release made keeps its order
+    compose = are_composed([before.read_text("utf-8")] if before.exists() else [])
+    files = scan_class_folders(out, IMAGE_SUFFIXES, compose)
     names = "".join(f"{name}\n" for name in files.classes)
     if _is_packed(out, names, [*files.paths, *{path.rpartition("/")[0] for path in files.paths}]):
         log.info(f"{out / 'train.rec'} is up to date.")

@@ -41,8 +41,9 @@ def train(cfg: Config) -> None:
             f"--batch-size {cfg.batch_size} leaves one face in each rank's micro-batch, and BN "
             f"needs two. Use {2 * cfg.batch_size} or more.",
         )
-        people, validation_sets = open_data(cfg)
+        people, validation_sets = open_data(cfg, run.attached("people"))
         loader = run.loader(TrainingFaces(people, cfg.shift, cfg.lighting, cfg.degrade_chance))
+        run.check_classes("people", people.names)
 
         pretrained = cfg.pretrained and not run.resumed
         model = build_backbone(cfg.backbone, cfg.embedding_size, pretrained, cfg.drop_path)

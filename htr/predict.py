@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.logs import log, quietly
+from common.logs import log
 from common.script import run_script
 from common.scripts.outputs import FOLDER, publish_predictions
 
@@ -54,7 +54,7 @@ from common.files import write_text
 from common.formats.folders import expand_paths, is_folder, walk_files
 from common.formats.images import StoredImage
 from common.inference import Inference, skip_or_refuse
-from common.scripts.predicting import Predictor, Row, predictor_options
+from common.scripts.predicting import Predictor, Row
 
 from .canvas import Canvas
 from .formats import alto, page_xml
@@ -260,8 +260,7 @@ def build_reader(
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> TextPredictor:
     """A function from images to their `text`. `options` are this script's, as `language_model`."""
-    with quietly():
-        return TextPredictor(predictor_options(Options, checkpoint, device, options))
+    return TextPredictor.load(Options, checkpoint, device, options)
 
 
 def predict(options: Options) -> None:

@@ -11,11 +11,11 @@ from common.config import answer_help, parse_flags
 from common.errors import require
 from common.options import require_at_least, unless
 from common.script import run_script
-from common.scripts.outputs import FOLDER, check_outputs
+from common.scripts.options import PreparingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(PreparingOptions):
     """Cut pages, regions or lines from transcribed scans, or render them from a text.
 
     The same command continues the job, or follows changes in --data.
@@ -52,9 +52,6 @@ class Options:
     """The lines on a rendered page."""
     seed: int = 0
     """Decides the rendered passages and their looks."""
-
-    def __post_init__(self) -> None:
-        check_outputs(self, {"out": FOLDER})
 
     @property
     def renders(self) -> bool:
@@ -96,12 +93,13 @@ from common.formats.folders import exists, is_folder, read_bytes
 from common.formats.images import IMAGE_SUFFIXES, read_image, write_image
 from common.formats.parquet import find_tables
 from common.formats.prepared import record_settings
+from common.formats.splits import warn_of_unread_splits
 from common.logs import log
 from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
 from common.scripts.preparing.tables import convert_tables
 
 from .canvas import no_taller
-from .formats.corrections import Corrections, describe
+from .formats.corrections import Corrections, TableCorrections, describe
 from .formats.cropping import Piece, cut_pieces, find_xml_files, match_images, read_split
 from .formats.iam import read_line_table
 from .rendering import Renderer
@@ -121,7 +119,8 @@ def prepare(options: Options) -> None:
                 not options.max_height,
                 "A table's images are copied as they are. Drop --max-height.",
             )
-            convert_tables(tables, options.data, options.out, None, options.pack)
+            more = (options.pack, options.remove_missing, TableCorrections(options.out))
+            convert_tables(tables, options.data, options.out, None, *more)
         else:
             require(not options.fonts, "--fonts is for rendering. Give a .txt file as --data.")
             crop(options)
@@ -130,6 +129,9 @@ def prepare(options: Options) -> None:
 def crop(options: Options) -> None:
     unused, unreadable = list[str](), list[str]()
     xml_files = find_xml_files(options.data, options.only)
+    if is_folder(options.data) and not options.only:
+        folders = (file.parent.relative_to(options.data).as_posix() for file in xml_files)
+        warn_of_unread_splits(options.data, folders, "Pass a list of one split's pages as --only.")
     sources = match_images(xml_files, options.image_root, True, unused, unreadable)
     if not sources:  # most often --image-root is missing, which must not empty the folder
         raise UserError(f"Nothing gave a sample. {(unreadable or unused)[0]}")
@@ -196,7 +198,7 @@ def _update(
         identities = [identity for identity, _ in taken.values()]
         return {"page": pages[index], "samples": samples, "notes": notes, "taken": identities}
 
-    with Preparing(out, options.data) as preparing:
+    with Preparing(out, options.data, options.remove_missing) as preparing:
         records, problems, blocked = preparing.update(
             Work(
                 unit,
@@ -206,6 +208,7 @@ def _update(
                 editable=(".txt",),
                 before_removal=corrections.collect,
                 pack=options.pack,
+                source_of=lambda record: record.facts["page"],
             )
         )
         facts = [records[job.name].facts for job in jobs if job.name in records]

@@ -14,6 +14,7 @@ from common.errors import name_some, require
 from common.formats.folders import is_file, is_folder, require_folder
 from common.formats.images import IMAGE_SUFFIXES, StoredImage, open_image
 from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
+from common.formats.names import are_composed
 from common.formats.splits import warn_of_shared_files
 from common.logs import log
 from common.results import name_sets
@@ -38,7 +39,7 @@ def preprocessing_of(cfg: Config) -> Preprocessing:
 
 
 def open_images(
-    path: Path, image_root: Path | None = None, label_file: Path | None = None
+    path: Path, image_root: Path | None = None, label_file: Path | None = None, compose: bool = True
 ) -> LabelledFiles:
     """A folder for each class, a list of `path label` lines, or any folder with a label file."""
     if is_file(path):
@@ -47,7 +48,7 @@ def open_images(
     require_folder(path)
     if label_file or is_flat(path):
         return read_flat_folder(path, label_file)
-    return scan_class_folders(path, IMAGE_SUFFIXES)
+    return scan_class_folders(path, IMAGE_SUFFIXES, compose)
 
 
 class Batch(NamedTuple):
@@ -143,17 +144,20 @@ def open_validation_sets(
     }
 
 
-def open_data(cfg: Config) -> tuple[TrainingCrops, dict[str, CentreCrops]]:
+def open_data(
+    cfg: Config, resumed: list[str] | None = None
+) -> tuple[TrainingCrops, dict[str, CentreCrops]]:
+    """`resumed` are the classes of the checkpoint that the run continues from."""
     assert cfg.data is not None
     require(
         cfg.label_maps or cfg.targets != "relabel",
         f"{cfg.cfg} trains with ReLabel. Pass --label-maps, or --targets single.",
     )
-    files = open_images(cfg.data, cfg.image_root, None if cfg.val_data else cfg.label_file)
-    maps = None
+    maps = open_label_maps(cfg.label_maps) if cfg.label_maps and cfg.targets != "single" else None
+    compose = are_composed(maps.classes if maps else resumed)
+    files = open_images(cfg.data, cfg.image_root, None if cfg.val_data else cfg.label_file, compose)
     require(len(files.classes) >= 2, f"{cfg.data} holds one class. Training needs two or more.")
-    if cfg.label_maps and cfg.targets != "single":
-        maps = open_label_maps(cfg.label_maps)
+    if maps:
         maps.match(files)
 
     classes, preprocessing = ModelClasses(files.classes, len(files.classes)), preprocessing_of(cfg)

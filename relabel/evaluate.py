@@ -48,7 +48,7 @@ from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 
 from .dataset import open_validation_sets
-from .metrics import classify, read_real_labels
+from .metrics import classify, read_real_labels, require_own_labels
 from .plots import draw_class_accuracies
 from .weights import load_trained
 
@@ -65,6 +65,8 @@ def evaluate(options: Options) -> None:
             warn_if_trained_on(path, classifier.cfg.data)
         first = next(iter(sets))
         acceptable = read_real_labels(options.real, sets[first].paths) if options.real else None
+        if options.real and acceptable:
+            require_own_labels(options.real, acceptable, sets[first].labels)
         inference = Inference.of(options, device)
         network = classifier.on(device)
         predictions = {

@@ -99,3 +99,15 @@ def read_real_labels(path: Path, images: Sequence[Path]) -> list[list[int]]:
         f"{path} has {len(lists):,} lists for {len(images):,} images. Give the set it belongs to.",
     )
     return [lists[place] for place in places]
+
+
+def require_own_labels(path: Path, acceptable: Sequence[Sequence[int]], labels: np.ndarray) -> None:
+    """The lists are tied to images by position, and to classes by number. Either may be wrong."""
+    rows = zip(labels.tolist(), acceptable, strict=True)
+    agree = [label in listed for label, listed in rows if listed]
+    require(
+        2 * sum(agree) >= len(agree),  # in ReaL, nine in ten do
+        f"Only {sum(agree):,} of {len(agree):,} lists in {path} hold their image's own label, so "
+        "it follows other images, or numbers the classes otherwise than the model does. Drop "
+        "--real, or use a model that was trained on folders such as n01440764.",
+    )

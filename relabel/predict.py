@@ -10,7 +10,7 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.logs import log, quietly
+from common.logs import log
 from common.options import require_at_least, unless
 from common.script import run_script
 from common.scripts.options import InferenceOptions
@@ -53,7 +53,7 @@ from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES, open_image
 from common.inference import Inference
 from common.scripts.outputs import publish_predictions
-from common.scripts.predicting import Predictor, Row, predictor_options
+from common.scripts.predicting import Predictor, Row
 
 from .dataset import CentreCrops
 from .formats.classes import readable
@@ -75,8 +75,7 @@ class ClassPredictor(Predictor):
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> ClassPredictor:
     """A function from images to their `classes`. `options` are this script's, such as `top`."""
-    with quietly():
-        return ClassPredictor(predictor_options(Options, checkpoint, device, options))
+    return ClassPredictor.load(Options, checkpoint, device, options)
 
 
 def predict(options: Options) -> None:

@@ -12,11 +12,11 @@ from common.errors import require
 from common.logs import log
 from common.options import has_list, require_at_least, unless
 from common.script import run_script
-from common.scripts.outputs import FOLDER, check_outputs
+from common.scripts.options import PreparingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(PreparingOptions):
     """Write packed label maps for a training set, from --teacher or from --label-maps.
 
     With neither, convert the Parquet tables in --data into a folder for each class.
@@ -72,7 +72,7 @@ class Options:
         )
         require_at_least(self, 1, "size", "top_k", "batch_size")
         require_at_least(self, 0, "workers")
-        check_outputs(self, {"out": FOLDER})
+        super().__post_init__()
 
     def unused(self) -> dict[str, str]:
         unused = unless(has_list(self.data), "a list as --data", "image_root")
@@ -90,9 +90,10 @@ import torch
 from torch import Tensor
 
 from common.distributed import is_main, process_group
-from common.formats.folders import is_folder
+from common.formats.folders import is_folder, subfolders
 from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
+from common.formats.names import are_composed
 from common.formats.parquet import find_tables
 from common.scripts.preparing import LONG_WAIT
 from common.scripts.preparing.tables import convert_tables
@@ -101,7 +102,7 @@ from .cross_fitting import CrossFitted, assign_teachers, find_folds
 from .dataset import open_images
 from .formats.classes import read_class_map
 from .formats.label_maps import MapFiles, open_label_maps
-from .formats.packing import stored_settings, write_packed_maps
+from .formats.packing import stored_classes, stored_settings, write_packed_maps
 from .map_report import report_on_maps, teacher_sharpness
 from .teacher import Teacher, square
 from .weights import Trained, load_trained
@@ -131,9 +132,21 @@ def prepare(options: Options) -> None:
                 f"{options.data} is Parquet. Convert it first, with only --data and --out. "
                 "Then give that folder as --data.",
             )
-            convert_tables(tables, options.data, options.out, pack=options.pack)
+            convert_tables(
+                tables, options.data, options.out, str, options.pack, options.remove_missing
+            )
             return
-        files = open_images(options.data, options.image_root, options.label_file)
+        data, published = options.data.resolve(), options.label_maps
+        require(
+            not (data.is_dir() and options.out.resolve().is_relative_to(data)),
+            f"--out {options.out} lies in --data, where it would be a class. Put it beside.",
+        )
+        made = stored_classes(options.out)  # the maps' order of classes counts
+        if published and is_folder(published):
+            made = subfolders(published)
+        files = open_images(
+            options.data, options.image_root, options.label_file, are_composed(made)
+        )
         sharpness = (make_maps if options.teacher else pack_maps)(options, files, device)
         if is_main():
             maps = open_label_maps(options.out)
@@ -171,6 +184,7 @@ def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
         options.batch_size,
         options.workers,
         skip_unreadable=options.skip_unreadable,
+        remove_missing=options.remove_missing,
     )
     if is_main() and first.classes.count > len(files.classes):
         return teacher_sharpness(Teacher(first, device, None, *shaping), first.classes.count, files)
@@ -212,6 +226,7 @@ def pack_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
         options.batch_size,
         options.workers,
         source_of=published.file_of,
+        remove_missing=options.remove_missing,
     )
 
 

@@ -35,9 +35,10 @@ from .weights import new_model
 
 def train(cfg: Config) -> None:
     with Run(cfg) as run:
-        crops, validation_sets = open_data(cfg)
+        crops, validation_sets = open_data(cfg, run.attached("classes"))
         loader = run.loader(crops, crops.collate)
         classes = crops.files.classes
+        run.check_classes("classes", classes)
 
         model = run.prepare(new_model(cfg, len(classes), run.resumed), sync_bn=cfg.sync_bn)
         optimizer = build_optimizer(

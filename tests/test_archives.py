@@ -27,6 +27,7 @@ from .test_formats import STORED
 from .test_preparing import (  # noqa: F401
     CHANGES,
     apply_change,
+    confirming,
     contents,
     data,
     disturbed,
@@ -213,6 +214,8 @@ def test_packs_hold_the_single_files_and_are_left_alone(task, prepare, data, tmp
 def test_after_any_changes_and_interruptions_the_packs_equal_fresh_ones(
     task, examples, prepare, small_packs, tmp_path_factory
 ):
+    prepare = confirming(prepare)
+
     @settings(max_examples=examples)
     @given(st.lists(st.lists(CHANGES, min_size=2, max_size=5), min_size=2, max_size=3))
     def check(rounds):

@@ -2,6 +2,9 @@
 
 import importlib
 import json
+import logging
+import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +17,7 @@ from common.formats.videos import write_video
 from common.scripts.options import ExportOptions
 
 from .processes import ROOT, TASKS
-from .test_formats import train_as_stored
+from .test_formats import STORED, train_as_stored
 
 OPTIONS = {"deepfake": {"crop": "never"}, "face": {"align": "never"}}
 PIXELS = np.random.default_rng(0).integers(256, size=(8, 40, 56, 3), dtype=np.uint8)
@@ -114,3 +117,69 @@ def test_an_export_on_the_hub_predicts_as_its_checkpoint_and_starts_a_run(
         predictor(task, "hf://lab/model")
     train_as_stored(task, tmp_path / "run", "--init", address, "--max-steps", 1)
     assert "tensors from hf:" in (tmp_path / "run/log.txt").read_text()
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_bad_item_is_named_by_its_place_or_gets_a_row_of_its_own(task, tmp_path):
+    file, pixels = write_sample(task, tmp_path)
+    (broken := file.with_stem("broken")).write_text("broken")
+    for items, message in [([file, broken], r"inputs\[1\]: .*broken"), ([7], r"inputs\[0\]: Give")]:
+        with pytest.raises(UserError, match=message):
+            predictor(task)(items)
+    good, bad, empty, last = predictor(task, skip_unreadable=True)(
+        [file, broken, Image.new("RGB", (0, 0)), pixels]
+    )
+    assert good == predictor(task)(file) and last == good | {"file": None}
+    assert bad["file"] == str(broken) and "inputs[1]" in bad["error"]
+    assert empty == {"file": None, "error": "inputs[2]: The image is empty."}
+
+
+@pytest.mark.parametrize("mode", Image.MODES)
+def test_every_mode_is_read_or_refused(mode):
+    grey = Image.fromarray(PIXELS[0, ..., 0] // 51 * 51)
+    if mode.startswith("I;16"):
+        order = ">" if mode.endswith("B") else "<"
+        image = Image.frombytes(
+            mode, grey.size, (np.asarray(grey, "u2") * 257).astype(f"{order}u2").tobytes()
+        )
+    else:
+        image = grey.convert(
+            {"La": "LA", "RGBa": "RGBA", "PA": "P", "LAB": "RGB"}.get(mode, mode)
+        ).convert(mode)
+    if mode in ("I", "F"):
+        with pytest.raises(UserError, match="convert it to 8 bits"):
+            predictor("relabel")(image)
+        return
+    expected = predictor("relabel")(image.convert("L") if mode == "1" else grey)
+    assert predictor("relabel")(image)["probabilities"] == pytest.approx(
+        expected["probabilities"], abs=0.01
+    )
+
+
+def test_threads_get_the_serial_results(real_data):
+    detector = real_data / "face/face_detection_yunet_2023mar.onnx"
+    load = importlib.import_module("face.predict").load_predictor
+    predict = load(stored("face"), device="cpu", detector=detector)
+    files = sorted((real_data / "face/orl/test").glob("*/*_0001.jpg"))[:4]
+    photos = [
+        Image.open(file).resize((200 + 40 * n, 240 + 40 * n)) for n, file in enumerate(files)
+    ] * 4
+    with ThreadPoolExecutor(4) as threads:
+        assert len(files) == 4 and list(threads.map(predict, photos)) == list(map(predict, photos))
+    with pytest.raises(UserError, match=r"^inputs\[1\] shows no face"):
+        predict([photos[0], np.zeros((200, 200), np.uint8)])
+    assert not logging.getLogger("vision_recipes").disabled
+
+
+def test_a_copy_of_an_unfinished_gallery_is_refused(tmp_path):
+    known = shutil.copytree(STORED / "face/data", tmp_path / "known")
+    photo = min(known.glob("*/*.jpg"))
+    (known / "z.jpg").write_text("broken")
+    with pytest.raises(UserError, match=r"z\.jpg"):
+        predictor("face", gallery=known, batch_size=1)(photo)
+    with pytest.raises(UserError, match="lacks people"):
+        predictor("face", gallery=shutil.copy(known / ".gallery.npz", tmp_path / "a.npz"))(photo)
+    (known / "z.jpg").unlink()
+    person = predictor("face", gallery=known)(photo)["person"]
+    again = shutil.copy(known / ".gallery.npz", tmp_path / "b.npz")
+    assert predictor("face", gallery=again)(photo)["person"] == person == photo.parent.name

@@ -166,6 +166,19 @@ CHANGES = st.one_of(
 )
 
 
+def confirming(prepare):
+    """As a user who has removed those sources on purpose."""
+
+    def call(*arguments):
+        try:
+            return prepare(*arguments)
+        except UserError as error:
+            assert "Nothing was removed" in str(error)
+            return prepare(*arguments, "--remove-missing")
+
+    return call
+
+
 def apply_change(task, data, change, name, value, prepare):
     if change == "write":
         put(task, data, name, value)
@@ -184,6 +197,8 @@ def apply_change(task, data, change, name, value, prepare):
 def test_after_any_changes_and_interruptions_the_folder_equals_a_fresh_one(
     task, examples, prepare, tmp_path_factory
 ):
+    prepare = confirming(prepare)
+
     @settings(max_examples=examples)
     @given(st.lists(st.lists(CHANGES, min_size=2, max_size=5), min_size=2, max_size=3))
     def check(rounds):

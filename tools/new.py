@@ -23,7 +23,7 @@ _SHARED = (
     *("tools/machines.py", "tools/trial_run.py", "docs/*.md", "docs/pictures/compare.png"),
     *("tests/__init__.py", "tests/conftest.py", "tests/processes.py", "tests/saved_as.py"),
     *("tests/forked.py", "tests/mutations.py", "tests/exports.py", "tests/archives.py"),
-    *("tests/copies.py", "tests/common/*.py", "tests/reference/*.py"),
+    *("tests/copies.py", "tests/faults.py", "tests/common/*.py", "tests/reference/*.py"),
     *("benchmarks/__init__.py", "benchmarks/measure.py"),
 )
 _OF_A_TASK = (

@@ -25,7 +25,7 @@ class Options(InferenceOptions):
     data: tuple[Path, ...]
     """One or more sets of videos: folders or lists."""
     split: Split | None = None
-    """The split of each set to score. By default test, or else val, if it has splits."""
+    """The split of each set to score. By default test, or val if only that has labels."""
     gallery: Path | None = None
     """The videos to search, and to fit the probe on. By default each set's train split."""
     flow_checkpoint: Path | None = None

@@ -18,6 +18,7 @@ from common import schedules
 from common.averaging import start_average, update_average
 from common.config import config_from_recipe, plain_values
 from common.errors import require
+from common.formats.names import are_composed
 from common.inference import Inference
 from common.logs import log
 from common.optimizers import decay_groups, fused_optimizer
@@ -44,6 +45,9 @@ def finetune(cfg: FinetuneConfig) -> None:
         start = load_trained(cfg.init) if cfg.init else _untrained(cfg)
         modality = choose_modality(start, cfg.modality, cfg.init or "--scratch")
         videos, validation_sets = open_data(cfg, [modality], "--modality", start.flow)
+        if are_composed(run.attached("classes")):
+            videos = videos.with_composed_classes()
+        run.check_classes("classes", videos.classes)
         if cfg.label_fraction < 1:
             videos = videos.share_of_each_class(cfg.label_fraction, cfg.seed)
             log.info(f"--label-fraction keeps {len(videos):,} of them.")

@@ -11,7 +11,7 @@ from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
 from common.errors import require
-from common.logs import log, quietly
+from common.logs import log
 from common.options import require_at_least, unless
 from common.script import run_script
 from common.scripts.options import InferenceOptions
@@ -63,7 +63,7 @@ from common.formats.videos import VIDEO_SUFFIXES
 from common.inference import Inference
 from common.precision import use_channels_last
 from common.scripts.outputs import publish_predictions
-from common.scripts.predicting import Predictor, Row, predictor_options
+from common.scripts.predicting import Predictor, Row
 
 from .features import Features, class_logits, extract, mean_of_classifiers, views_of
 from .formats.catalogue import Catalogue
@@ -119,8 +119,7 @@ class VideoPredictor(Predictor):
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> VideoPredictor:
     """A function from videos to their `features`. `options` are this script's, as `gallery`."""
-    with quietly():
-        return VideoPredictor(predictor_options(Options, checkpoint, device, options))
+    return VideoPredictor.load(Options, checkpoint, device, options)
 
 
 def _videos_in(paths: Sequence[Path]) -> list[Path]:

@@ -10,13 +10,13 @@ from typing import Literal
 from common.config import answer_help, parse_flags
 from common.options import require_at_least
 from common.script import run_script
-from common.scripts.outputs import FOLDER, check_outputs
+from common.scripts.options import PreparingOptions
 
 from .options import FlowMethod, Split
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class Options(PreparingOptions):
     """Write small videos that are quick to seek in, their flow, and the data set's split files.
 
     The same command continues the job, or follows changes in --data.
@@ -45,7 +45,7 @@ class Options:
     def __post_init__(self) -> None:
         require_at_least(self, 32, "short_side")
         require_at_least(self, 0.1, "segment_seconds")
-        check_outputs(self, {"out": FOLDER})
+        super().__post_init__()
 
 
 if __name__ == "__main__":
@@ -60,8 +60,9 @@ from fractions import Fraction
 from common.distributed import is_main, object_from_main, process_group, world_size
 from common.errors import UnreadableSample, name_some, require
 from common.files import write_text
-from common.formats.folders import walk_files
+from common.formats.folders import subfolders, walk_files
 from common.formats.names import folder_name
+from common.formats.splits import split_folders
 from common.formats.videos import VIDEO_SUFFIXES, Video
 from common.logs import log
 from common.scripts.preparing import LONG_WAIT, Job, Outcome, Preparing, Work
@@ -69,7 +70,13 @@ from common.scripts.preparing import LONG_WAIT, Job, Outcome, Preparing, Work
 from .formats.catalogue import segment_name
 from .formats.flow import flow_seconds, write_flow
 from .formats.prepared import PreparedFolder, write_seekable
-from .formats.selection import TESTING, Selection, find_videos, sidecar_labels
+from .formats.selection import (
+    TESTING,
+    Selection,
+    find_videos,
+    sidecar_labels,
+    warn_if_splits_are_merged,
+)
 from .formats.split_files import read_split_file
 
 _MANY_VIDEOS, _LONG_HOURS = 100, 12
@@ -78,6 +85,7 @@ _MANY_VIDEOS, _LONG_HOURS = 100, 12
 @dataclass(frozen=True)
 class Preparation(PreparedFolder):
     pack: bool = False
+    remove_missing: bool = True
 
     def run(
         self, data: Path, split_files: Path | None = None, split: str = "all", fold: int = 1
@@ -95,12 +103,14 @@ class Preparation(PreparedFolder):
         lists = selection.official_files(data, names, fold=None)
         for path in lists:
             read_split_file(path)  # a fault shows now, and not after days of work
+        if not (lists or split_folders(subfolders(root))):  # or the prepared folder keeps them
+            warn_if_splits_are_merged(data, names)
         wanted = set(names if split == "all" else selection.open(data, split, TESTING).names)
         sources = {stem: root / n for stem, n in zip(stems, names, strict=True) if n in wanted}
         self.claim(data)
         if self.flow_method and is_main():
             self._warn_of_cost(list(sources.values()), self.flow_method)
-        with Preparing(self.out, data) as preparing:
+        with Preparing(self.out, data, self.remove_missing) as preparing:
             preparing.copy("split file", {f"splits/{path.name}": path for path in lists})
             videos = self._update_videos(preparing, [*sources.values()], [*sources], stems)
             flows = self._update_flow(preparing, videos)
@@ -195,9 +205,8 @@ def _stem(name: str, label: str | None) -> str:
 
 def prepare(options: Options) -> None:
     method = None if options.flow == "none" else options.flow
-    preparation = Preparation(
-        options.out, options.short_side, method, options.segment_seconds, options.pack
-    )
+    settings = (options.short_side, method, options.segment_seconds)
+    preparation = Preparation(options.out, *settings, options.pack, options.remove_missing)
     with process_group("cpu", timeout=LONG_WAIT):
         preparation.run(options.data, options.split_files, options.split, options.fold)
 

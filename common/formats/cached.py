@@ -5,13 +5,13 @@ import hashlib
 import os
 import uuid
 import zipfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..files import cache_root, file_lock
+from ..files import cache_root, file_lock, reading, set_aside
 from ..logs import warn_once
 
 Arrays = dict[str, np.ndarray]
@@ -29,8 +29,7 @@ def cached_arrays(
     """From the first place that has them. Else one process builds them, while the others wait."""
 
     def load() -> Arrays | None:
-        found = (load_arrays(place, key=key, format_version=version) for place in places)
-        return next(filter(None, found), None)
+        return first_saved(places, key=key, format_version=version)
 
     if arrays := load():
         return arrays
@@ -44,10 +43,24 @@ def cached_arrays(
         return arrays
 
 
+def first_saved(places: Sequence[Path], **expected: object) -> Arrays | None:
+    return next(filter(None, (load_arrays(p, **expected) for p in _permitted(places))), None)
+
+
+def _permitted(places: Sequence[Path]) -> Iterator[Path]:
+    """Beside shared data, the file may be another user's."""
+    for place in places:
+        nearest = next(each for each in (place, *place.absolute().parents) if os.path.lexists(each))
+        if os.access(nearest, os.R_OK if nearest == place else os.X_OK):
+            yield place
+        else:
+            warn_once(f"There is no permission to read {place}, so it is not used.")
+
+
 def load_arrays(path: Path, **expected: object) -> Arrays | None:
     """None if the file is missing or damaged, or has other values than those expected."""
     faults = (OSError, ValueError, KeyError, EOFError, TypeError, IndexError, zipfile.BadZipFile)
-    with contextlib.suppress(*faults), path.open("rb") as file:
+    with contextlib.suppress(*faults), reading(path), path.open("rb") as file:
         stored: Mapping[str, Any] = np.load(file)
         if all(stored[name] == value for name, value in expected.items()):
             return dict(stored)
@@ -56,13 +69,15 @@ def load_arrays(path: Path, **expected: object) -> Arrays | None:
 
 def save_arrays(places: Sequence[Path], arrays: Mapping[str, Any]) -> None:
     """Into the first place that can be written."""
-    for path in places:
+    for path in _permitted(places):
         draft = path.with_name(f".{uuid.uuid4().hex}.partial")  # a file system may lack locks
         try:
             with contextlib.suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with draft.open("wb") as file:
                     np.savez(file, **arrays)
+                if path.exists() and load_arrays(path) is None:
+                    set_aside(path)
                 draft.replace(path)
                 return
         finally:

@@ -18,7 +18,7 @@ from ..errors import name_some, require
 from ..logs import warn_once
 from .archives.index import walking_order
 from .archives.layout import ignored_archives
-from .archives.listing import FIRST_PACK, compressed_message
+from .archives.listing import FIRST_PACK, compressed_message, last_member
 from .archives.mounts import (
     Found,
     find_member,
@@ -28,7 +28,15 @@ from .archives.mounts import (
     unpacked_in,
 )
 from .archives.reading import Span
-from .names import COMPRESSED_SUFFIXES, archive_stem, is_archive, is_hidden, split_named_in
+from .names import (
+    COMPRESSED_SUFFIXES,
+    SAMPLE_SUFFIXES,
+    UNFINISHED_SUFFIXES,
+    archive_stem,
+    is_archive,
+    is_hidden,
+    split_named_in,
+)
 
 # Beside the files that we read, these would be taken by a user for part of the data.
 _UNREAD = {
@@ -219,6 +227,9 @@ def _open_folder(folder: str, data: str = "") -> tuple[list[os.DirEntry[str]], F
     entries = [entry for entry in entries if not entry.is_symlink() or _leads_on(entry.path)]
     entries.sort(key=lambda entry: entry.name)
     endings = (".tar", ".zip", *COMPRESSED_SUFFIXES)
+    for entry in entries:
+        if entry.name.endswith(UNFINISHED_SUFFIXES):
+            warn_once(f"{entry.path} is an unfinished download, and is ignored. Finish it.")
     if not (
         packed := [e.name for e in entries if e.name.lower().endswith(endings) and e.is_file()]
     ):
@@ -226,6 +237,9 @@ def _open_folder(folder: str, data: str = "") -> tuple[list[os.DirEntry[str]], F
 
     archives, names = list(filter(is_archive, packed)), [entry.name for entry in entries]
     present = {*names, *map(archive_stem, archives)}
+    for name in archives:
+        if archive_stem(name) in names:
+            _warn_if_half_unpacked(Path(folder, name))
     for name in packed:
         if name.lower().endswith(COMPRESSED_SUFFIXES) and archive_stem(name) not in present:
             warn_once(f"This is ignored: {compressed_message(f'{folder}/{name}')}")
@@ -242,6 +256,19 @@ def _open_folder(folder: str, data: str = "") -> tuple[list[os.DirEntry[str]], F
         for warning in ignored_archives(folder, archives, unpacked):
             warn_once(warning)
     return entries, None
+
+
+@functools.lru_cache(maxsize=4096)
+def _warn_if_half_unpacked(archive: Path) -> None:
+    last, unpacked = last_member(archive) or "", archive.with_name(archive_stem(archive.name))
+    parts = [part for part in last.split("/") if part != "."]
+    if last.isascii() and last.lower().endswith(SAMPLE_SUFFIXES) and not is_hidden("/".join(parts)):
+        tails = (unpacked.joinpath(*parts[start:]) for start in range(len(parts)))
+        if unpacked.is_dir() and not any(map(Path.exists, tails)):
+            warn_once(
+                f"{unpacked} lacks {parts[-1]} of {archive.name}, so it may be half unpacked. "
+                "Unpack it again, or remove the folder."
+            )
 
 
 @functools.lru_cache(maxsize=4)

@@ -7,7 +7,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
@@ -169,13 +169,27 @@ def write_image(path: Path, pixels: np.ndarray) -> None:
 
 def to_8_bits(image: Image.Image, mode: Mode) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
+        _refuse_other_range(image)
         # Pillow's own conversion clips 16-bit values at 255, which whitens nearly everything.
         scale, grey = 255 if image.mode == "F" else 1 / 257, Image.new("L", image.size)
         for top in range(0, image.height, _ROWS_AT_ONCE):  # whole, a scan's floats take a gigabyte
             rows = np.asarray(image.crop((0, top, image.width, top + _ROWS_AT_ONCE))) * scale
             grey.paste(Image.fromarray(rows.round().clip(0, 255).astype(np.uint8)), (0, top))
         image = grey
+    elif image.mode == "La":
+        return to_8_bits(image.convert("LA"), mode)
     elif image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image if image.mode == mode else image.convert(mode)
+
+
+def _refuse_other_range(image: Image.Image) -> None:
+    """32 bits do not say where white is. Read otherwise, these would be all black or all white."""
+    if image.mode in ("I", "F"):
+        most: Any = image.getextrema()[1]
+        if most > 2 if image.mode == "F" else not (most == 0 or 255 < most < 2**16):
+            raise ValueError(
+                f"its mode is {image.mode} with values up to {most:g}, where white is taken to be "
+                f"{1 if image.mode == 'F' else '65,535'}; convert it to 8 bits"
+            )

@@ -4,6 +4,7 @@ import os
 import re
 import zlib
 from array import array
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +14,9 @@ import numpy as np
 from ..errors import UserError, name_some, require
 from ..logs import warn_once
 from .folders import exists, require_folder, subfolders, top_files, walk_files
+from .names import composed
 from .sidecars import read_sidecars
-from .splits import split_folders
+from .splits import split_folders, warn_of_unread_splits
 from .strings import PackedStrings
 from .text import (
     is_comment,
@@ -27,6 +29,7 @@ from .text import (
 )
 
 _LONGEST_ROW = 10_000
+_LABEL_TABLE = re.compile(r"labels?\.(txt|[ct]sv|jsonl?)|metadata\.([ct]sv|jsonl)", re.IGNORECASE)
 PATH_COLUMN = (
     *("path", "filepath", "imagepath", "videopath", "file", "filename", "image", "video"),
     *("imagename", "videoname", "img", "imageid", "folder", "directory"),
@@ -63,21 +66,27 @@ def fingerprint(labels: np.ndarray) -> str:
     return f"{len(labels):,} samples with label checksum {checksum:08x}"
 
 
-def scan_class_folders(root: Path, suffixes: tuple[str, ...]) -> LabelledFiles:
+def scan_class_folders(
+    root: Path, suffixes: tuple[str, ...], compose: bool = False
+) -> LabelledFiles:
     """A class for each subfolder of `root` that holds such files, at any depth.
 
     Samples that have their labels in files beside them, as in WebDataset, need no such folders.
+    With `compose`, the classes' names and order do not depend on how accents are stored.
     """
     require_folder(root)
     if beside := read_sidecars(root, suffixes):
         return LabelledFiles(root, *beside)
     paths, counts, classes = PackedStrings(), [], []
     links: list[Path] = []
-    for name in subfolders(root):
+    inner: set[str] = set()
+    for name in sorted(subfolders(root), key=composed if compose else None):
         links += [root / name] * (root / name).is_symlink()
         before = len(paths)
         for file in walk_files(root / name, suffixes, links, root):
             paths.append(f"{name}/{file}")
+            if "/" in file:
+                inner.add(file.rpartition("/")[0])
         if len(paths) > before:
             classes.append(name)
             counts.append(len(paths) - before)
@@ -88,8 +97,15 @@ def scan_class_folders(root: Path, suffixes: tuple[str, ...]) -> LabelledFiles:
     )
     _refuse_links_between_classes(root, classes, links)
     _check_class_folders(root, classes, suffixes)
+    warn_of_unread_splits(root, inner, "Give a list of `path label` lines for each split.")
     labels = np.repeat(np.arange(len(classes), dtype=np.int32), counts)
-    return LabelledFiles(root, paths, labels, classes)
+    names = list(map(composed, classes)) if compose else classes
+    twins = [name for name, count in Counter(names).items() if count > 1]
+    require(
+        not twins,
+        f"{root} has {name_some(twins)} twice, with accents stored in two ways. Merge them.",
+    )
+    return LabelledFiles(root, paths, labels, names)
 
 
 def _refuse_links_between_classes(root: Path, classes: list[str], links: list[Path]) -> None:
@@ -111,6 +127,13 @@ def _check_class_folders(root: Path, classes: list[str], suffixes: tuple[str, ..
         raise UserError(
             f"{root} holds the splits {name_some(splits)}, which would be taken for classes. "
             f"Give one of them, such as {root / splits[-1]}."
+        )
+    if not (root / classes[0]).is_dir():  # it may be an archive's name
+        tables = list(filter(_LABEL_TABLE.fullmatch, top_files(root / classes[0], ("",))))
+        require(
+            not tables,
+            f"{root / classes[0]} holds {name_some(tables)}, so its name may be no class. Unpack "
+            "it, and give a list of `path label` lines; or remove that file.",
         )
     if loose := top_files(root, suffixes):
         warn_once(
@@ -159,12 +182,23 @@ def read_labelled_list(
     labels = np.array([position[key] for key in keys], np.int32)[np.frombuffer(seen_order, np.intc)]
     files = LabelledFiles(root or path.parent, paths, labels, [str(key) for key in position])
     # Checking millions of files would take minutes; a few tell whether the root is right.
-    require(
-        any(exists(files.path(i)) for i in range(0, len(files), max(1, len(files) // 20))),
-        f"{path} lists files that do not exist, such as {files.path(0)}. "
-        "Pass the folder that its paths start from as --image-root.",
-    )
+    if not any(exists(files.path(i)) for i in range(0, len(files), max(1, len(files) // 20))):
+        raise missing_files(path, files.root, paths[0])
     return files
+
+
+def missing_files(path: Path, root: Path, first: str) -> UserError:
+    """For a list whose files do not exist. `first` was taken for its first path."""
+    for gap in re.finditer(r'[\s,;|"]+', first[:1000]):
+        if exists(root / first[gap.end() :]):
+            return UserError(
+                f"{path} has one more column before its paths, with `{first[: gap.start()]}` in "
+                "its first row. Remove that column."
+            )
+    return UserError(
+        f"{path} lists files that do not exist, such as {root / first}. "
+        "Pass the folder that its paths start from as --image-root."
+    )
 
 
 def labelled_rows(
@@ -188,6 +222,11 @@ def labelled_rows(
                 continue
             if in_header and not names_file.search(line) and is_header(split_fields(line), count):
                 continue
+            require(
+                len(line) <= _LONGEST_ROW,
+                f"{path}, line {number} has {len(line):,} characters, and the limit is "
+                f"{_LONGEST_ROW:,}. Write one path and its label on each line.",
+            )
             entry = _by_ending(line, row)
             if label_optional and not entry:
                 entry = line.rstrip(' \t,;|"').lstrip('"'), ""
@@ -205,7 +244,7 @@ def labelled_rows(
 
 
 def _by_ending(line: str, row: re.Pattern[str]) -> tuple[str, str] | None:
-    match = row.fullmatch(line) if len(line) <= _LONGEST_ROW else None
+    match = row.fullmatch(line)
     # The separator after the path parts the rest too: with commas, a label may hold spaces.
     fields = split_fields(match[3].lstrip(" \t,;|") + match[2]) if match else []
     return (match[1].strip(), fields[0]) if match and len(fields) == 1 else None

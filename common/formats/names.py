@@ -1,6 +1,8 @@
 """What a name says about a file or a folder."""
 
 import re
+import unicodedata
+from collections.abc import Iterable
 
 from ..errors import require
 
@@ -17,6 +19,7 @@ SAMPLE_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".xml", ".pt")
 SIDECAR_SUFFIXES = (".cls", ".json", ".txt")
 """Of the file that gives a sample of the same name its label, as in WebDataset."""
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".rar", ".7z")
+UNFINISHED_SUFFIXES = (".part", ".partial", ".crdownload", ".download", ".filepart", ".aria2")
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
@@ -29,6 +32,16 @@ def split_named_in(name: str) -> str | None:
     """The split that a file such as `imagenet-train-0007.tar` belongs to."""
     words = [word.removesuffix("set") for word in re.findall("[a-z]+", name.lower())]
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), None)
+
+
+def composed(name: str) -> str:
+    """macOS writes an accent apart from its letter. It is the same name."""
+    return unicodedata.normalize("NFC", name)
+
+
+def are_composed(names: Iterable[str] | None) -> bool:
+    """False for the classes of a release's run or maps that kept such names, and their order."""
+    return all(unicodedata.is_normalized("NFC", name) for name in names or ())
 
 
 def is_archive(name: str) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError, name_some, require
+from ..files import reading
 from ..logs import warn_once
 from .folders import is_file, is_folder, open_file, walk_files
 from .names import SAMPLE_SUFFIXES, split_named_in
@@ -82,7 +83,8 @@ def _opened(path: Path) -> Iterator[Any]:
         raise UserError(f"Reading {path} needs pyarrow. Run: pip install pyarrow") from None
     with open_file(path) as file:
         try:
-            yield pyarrow.parquet.ParquetFile(file)
+            with reading(path):
+                yield pyarrow.parquet.ParquetFile(file)
         except (pyarrow.ArrowException, OSError):
             raise UserError(f"{path} is truncated or not Parquet. Download it again.") from None
 

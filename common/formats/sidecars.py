@@ -11,7 +11,7 @@ from ..errors import UserError, require
 from ..logs import progress_bar, warn_once
 from .archives.mounts import find_member
 from .cached import Arrays
-from .folders import is_file, walk_files
+from .folders import is_file, top_files, walk_files
 from .names import SIDECAR_SUFFIXES
 from .strings import PackedStrings
 from .text import number_labels, read_json, read_text, require_label, warn_of_alike_labels
@@ -42,11 +42,11 @@ def _read(root: Path, suffixes: tuple[str, ...], endings: tuple[str, ...]) -> _L
     # In class folders, a .txt or .json is more often a caption or a box.
     endings = tuple(ending for ending in endings if ending == ".cls" or "/" not in first)
     ending = next((e for e in endings if first and _gives_label(root / _beside(first, e))), None)
-    if not ending:
+    if not (ending := ending or (_dotted_ending(root, first) if ".cls" in endings else None)):
         return None
     read = functools.partial(_read_all, root, suffixes, ending)
     # Reading a million small members at each start would take minutes on a cluster.
-    if (found := find_member(root)) and not any(root.glob(f"*{ending}")):
+    if (found := find_member(root)) and not any(root.glob(f"*{ending.lstrip('*')}")):
         topic = zlib.crc32(ascii((found.name, suffixes, ending, first)).encode())
         arrays = found.contents.cached(f"labels-{topic:08x}", read)
     else:
@@ -64,15 +64,20 @@ def _read(root: Path, suffixes: tuple[str, ...], endings: tuple[str, ...]) -> _L
 def _read_all(root: Path, suffixes: tuple[str, ...], ending: str) -> Arrays:
     paths = list(walk_files(root, suffixes))
     folders = [path[: path.find("/") + 1] for path in paths]
-    if ending != ".cls" and any(folders):
+    if not ending.endswith(".cls") and any(folders):
         return {}
+    require(
+        not ending.startswith("*") or len({_beside(path, ending) for path in paths}) == len(paths),
+        f"In {root}, several files share one {ending} file, and a mask or a depth map is no "
+        "sample. Unpack it, and keep one picture for each key.",
+    )
     stated = [_label(root, path, ending) for path in progress_bar(paths, desc="Labels", delay=2)]
     labels, classes = number_labels(stated)
     pairs = set(zip(folders, labels.tolist(), strict=True))
     if all(folders) and len(pairs) == len(classes) == len(set(folders)):
         return {}  # the folders say the same, and have names
     require(
-        len(classes) < len(paths) or len(paths) <= 2 or ending == ".cls",
+        len(classes) < len(paths) or len(paths) <= 2 or ending.endswith(".cls"),
         f"No two {ending} files in {root} hold the same label, so they look like captions. "
         "Write each sample's class into KEY.cls.",
     )
@@ -90,7 +95,20 @@ def _read_all(root: Path, suffixes: tuple[str, ...], ending: str) -> Arrays:
 
 
 def _beside(path: str, ending: str) -> str:
-    return path.rpartition(".")[0] + ending
+    if not ending.startswith("*"):
+        return path.rpartition(".")[0] + ending
+    folder, slash, name = path.rpartition("/")
+    return folder + slash + name.partition(".")[0] + ending[1:]
+
+
+def _dotted_ending(root: Path, sample: str) -> str | None:
+    """`*.output.cls` beside 07.input.jpg: in WebDataset, a key ends at the first dot."""
+    folder, _, name = sample.rpartition("/")
+    key = name.partition(".")[0]
+    beside = top_files(root / folder, (".cls",)) if sample else []
+    found = [f"*{each[len(key) :]}" for each in beside if each.startswith(f"{key}.")]
+    require(len(found) < 2, f"{root / sample} has several .cls files. Keep one for each sample.")
+    return next(iter(found), None)
 
 
 def json_field(path: Path, keys: tuple[str, ...]) -> str | None:

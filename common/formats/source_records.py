@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import UserError
-from ..files import atomic_write, refuse_newer_format, writing
+from ..files import atomic_write, is_there, refuse_newer_format, writing
 from ..logs import warn_once
 
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ class SourceRecords:
     def read(self) -> dict[str, Record]:
         records = {}
         try:
-            if self.path.exists():
+            if is_there(self.path):
                 with self.path.open("rb") as lines:
                     version = json.loads(next(lines))["format_version"]
                     refuse_newer_format(self.path, version, FORMAT_VERSION)
@@ -67,7 +67,8 @@ class SourceRecords:
             journal.unlink()
 
     def _journals(self) -> Iterator[Path]:
-        return iter(sorted(self._work.glob(f"{self._name}.*.jsonl")))
+        files = self._work.iterdir() if is_there(self._work) else ()  # glob would hide an error
+        return iter(sorted(file for file in files if file.match(f"{self._name}.*.jsonl")))
 
 
 def _parse(line: bytes) -> tuple[str, Record]:

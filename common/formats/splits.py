@@ -7,10 +7,15 @@ from pathlib import Path
 
 from ..errors import name_some
 from ..logs import log, warn_once
-from .folders import exists, is_folder, subfolders
-from .names import SPLIT_NAMES
+from .folders import exists, is_folder, subfolders, top_files
+from .names import SAMPLE_SUFFIXES, SPLIT_NAMES
 
 _UNSEEN = re.compile(r"(.*[_.-])?(test|testing|val|valid|validation)([_-]?(set|list)\d*)?", re.I)
+_TABLES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".lst", ".list", ".mat", ".ln")
+_NAMES_A_SPLIT = re.compile(
+    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|splits?|partition)(set|list)?(?![a-z])", re.I
+)
+_HOLDS_LISTS = re.compile("label|annot|meta|split|list|sets|protocol|eval|partition", re.I)
 
 
 def split_folders(names: Iterable[str]) -> list[str]:
@@ -18,6 +23,44 @@ def split_folders(names: Iterable[str]) -> list[str]:
     splits = {name: SPLIT_NAMES[name.lower()] for name in names if name.lower() in SPLIT_NAMES}
     kinds = set(splits.values())
     return list(splits) if "train" in kinds and len(kinds) > 1 else []
+
+
+def warn_of_unread_splits(data: Path, folders: Iterable[str], fix: str) -> None:
+    """Where all samples of `data` are used as one set. `folders` are those that hold them.
+
+    `fix` says what to pass if the splits stand in files.
+    """
+    places: dict[str, str] = {}
+    for parts in sorted(folder.split("/") for folder in set(folders)):
+        for depth, part in enumerate(parts, 1):
+            if split := SPLIT_NAMES.get(part.lower()):
+                places.setdefault(split, "/".join(parts[:depth]))
+    if len(places) > 1:
+        names = sorted(places.values())
+        at_top = all("/" not in name for name in names)
+        warn_once(
+            f"{data} holds the splits {name_some(names)}, and all of them are used together. "
+            + (f"For one alone, give its folder, such as {data / names[-1]}." if at_top else fix)
+        )
+    elif tables := _split_tables(data):
+        warn_once(
+            f"{name_some(tables, 3)} in {data} look like split files, and are not read: all "
+            f"samples are used together. {fix}"
+        )
+
+
+def _split_tables(data: Path) -> list[str]:
+    """At the top, or in a folder such as labels/. Not the texts that lie beside samples."""
+    found = []
+    for folder in ["", *(f"{name}/" for name in subfolders(data) if _HOLDS_LISTS.search(name))]:
+        names = top_files(data / folder, (*_TABLES, *SAMPLE_SUFFIXES))
+        samples = {name.partition(".")[0] for name in names if not name.lower().endswith(_TABLES)}
+        found += [
+            folder + name
+            for name in names
+            if _NAMES_A_SPLIT.search(name) and name.partition(".")[0] not in samples
+        ]
+    return found
 
 
 def warn_if_named_unseen(data: Path) -> None:

@@ -20,6 +20,7 @@ from .folders import is_file, is_folder, open_file, span_of
 
 _DELIMITERS = "\t;,|"
 _MOST_TITLE_LINES = 5
+_LONGEST_LINE = 100_000
 MAX_JSON_BYTES = 100_000_000
 
 # What spreadsheets, pandas, R and SQL write into an empty cell. "none" and "Nan" can be names.
@@ -38,6 +39,17 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                     yield number, line
     except UnicodeDecodeError:
         raise _not_text(path) from None
+
+
+def read_table_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """`read_lines`, with a limit: splitting a row of megabytes takes long, and gives nothing."""
+    for number, line in read_lines(path):
+        if len(line) > _LONGEST_LINE:
+            raise UserError(
+                f"{path}, line {number} has {len(line):,} characters, and the limit is "
+                f"{_LONGEST_LINE:,}. Check that it is the right file, with one row on each line."
+            )
+        yield number, line
 
 
 def read_text(path: Path) -> str:
@@ -89,7 +101,7 @@ def read_columns(
     header that names them all, the rows come as if the file had just these, in this order.
     It need not name the last `optional` ones.
     """
-    lines = read_lines(path)
+    lines = read_table_lines(path)
     top = list(itertools.islice(lines, _MOST_TITLE_LINES + 1))
     for above, (_, line) in enumerate(top[:_MOST_TITLE_LINES]):
         below = next((row for _, row in top[above + 1 :] if not is_comment(row)), "")
@@ -200,7 +212,7 @@ def whole_number(field: str) -> int | None:
 
 def read_rows(path: Path, *columns: tuple[str, ...]) -> Iterator[tuple[int, list[str]]]:
     """The number and fields of each row of a table with numbers in it, below any header."""
-    in_header, lines = True, read_columns(path, *columns) if columns else read_lines(path)
+    in_header, lines = True, read_columns(path, *columns) if columns else read_table_lines(path)
     for count, (number, line) in enumerate(lines):
         if is_comment(line):
             continue

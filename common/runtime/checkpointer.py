@@ -19,11 +19,12 @@ from ..checkpoint import (
 from ..config import plain_values, task_name
 from ..distributed import barrier, is_main, object_from_main
 from ..errors import Diverged, UserError, name_some, require
-from ..files import copy_file
+from ..files import copy_file, is_there
+from ..formats.names import composed
 from ..options import CommonConfig
 from ..shards import Stateful, load_whole_state, whole_state
 from .fingerprint import KEY, fingerprint, warn_of_other_code
-from .resume import Start, digest_starting_files, find_start, refuse_change
+from .resume import Start, digest_starting_files, find_start, refuse_change, set_aside_damaged
 from .run_folder import RunFolder
 from .storable import (
     require_storable,
@@ -80,6 +81,22 @@ class Checkpointer:
             facts["unreadable"] = []
         facts["data"] = fingerprint
         return facts["unreadable"]
+
+    def check_classes(self, key: str, names: Sequence[str]) -> None:
+        """Refuse other names than the checkpoint has under `key`: a list, or one to a line."""
+        stored = self._stored.get(key) or names
+        before = stored.split("\n") if isinstance(stored, str) else stored
+        # A packed set has only numbers, and a line break in a name has split it.
+        if len(before) != len(names) or _are_numbers(before) != _are_numbers(names):
+            return
+        for number, (old, new) in enumerate(zip(before, names, strict=True)):
+            if composed(old) != composed(new):
+                refuse_change(
+                    f"The classes of {self._cfg.data} were renamed or reordered: in "
+                    f"{self.resumed_from}, number {number} is {old}, and not {new}.",
+                    self._cfg.force,
+                )
+                return
 
     def note_unreadable(self, of_loaders: Sequence[set[int]]) -> None:
         for loader, samples in enumerate(of_loaders):
@@ -165,7 +182,8 @@ class Checkpointer:
         self._stored = {}
         if self.resumed_from and is_main():
             last = self._folder.last
-            if not (last.exists() and last.samefile(self.resumed_from)):
+            if not (is_there(last) and last.samefile(self.resumed_from)):
+                set_aside_damaged(self._folder)
                 copy_file(self.resumed_from, last)
             for other in copies:
                 copy_file(last, other)
@@ -256,6 +274,10 @@ class Checkpointer:
         self._written_step = contents["step"]
         for other in copies:
             copy_file(self._folder.last, other)
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    return all(name.isdecimal() for name in names)
 
 
 def _weights(state: Any) -> Mapping[str, Any]:

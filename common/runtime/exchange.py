@@ -45,7 +45,7 @@ class Exchange:
         # In a group of their own, the buckets cannot interleave with the network's collectives.
         backend = "nccl" if device.type == "cuda" else "gloo"
         self._group: Any = dist.new_group(backend=backend, timeout=timeout)
-        self._meeting: Any = dist.new_group(backend="gloo")
+        self._meeting: Any = dist.new_group(backend="gloo", timeout=timeout)
         self._ddp: DistributedDataParallel | None = None
         self.parameters: list[Tensor] = []
         self._passes, self._is_new_step, self._is_fresh = 0, False, True

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..files import write_text, writing
+from ..files import is_there, write_text, writing
 from .curves import draw_curves
 from .loggers import TensorBoardLogger, WandbLogger
 from .run_folder import RunFolder
@@ -16,7 +16,7 @@ from .run_folder import RunFolder
 def read_history(path: Path) -> list[dict[str, Any]]:
     """The rows of a `metrics.jsonl`, without a line that a killed job left unfinished."""
     rows = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
+    for line in path.read_bytes().splitlines() if is_there(path) else []:
         with contextlib.suppress(ValueError):
             rows.append(json.loads(line))
     return rows

@@ -13,7 +13,7 @@ from pathlib import Path
 from ..config import COMMON, plain_values, source_folder
 from ..distributed import world_size
 from ..errors import name_some
-from ..files import atomic_write, write_json
+from ..files import atomic_write, reading, write_json
 from ..logs import log
 from ..options import CommonConfig
 from .run_folder import FORMAT_VERSION, RunFolder
@@ -74,7 +74,11 @@ def _python_files(root: Path) -> Iterator[Path]:
 
 
 def _read_archive(path: Path) -> dict[str, bytes]:
-    with contextlib.suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+    with (
+        contextlib.suppress(OSError, zipfile.BadZipFile),
+        reading(path),
+        zipfile.ZipFile(path) as archive,
+    ):
         return {name: archive.read(name) for name in archive.namelist()}
     return {}
 

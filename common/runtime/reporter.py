@@ -98,6 +98,17 @@ class Reporter:
             elif cluster.requeue(warned=True):
                 self.note("The job is requeued.")
 
+    def abandon_first_step(self, was_warned: bool) -> None:
+        """In another thread, when a signal has come and the first step does not end."""
+        if not is_main():
+            return
+        message = "Interrupted within its first step. The same command continues the run."
+        self.note(message)
+        self._write_summary("interrupted")
+        cluster.send_status("interrupted")
+        if not cluster.has_launcher() and cluster.requeue(was_warned):
+            self.note("The job is requeued.")
+
     def reach(self, step: int, unreadable: Sequence[set[int]] = ()) -> None:
         """What follows is reported for this step. `unreadable` has a set for each loader."""
         self.step, self._unreadable = step, unreadable

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..checkpoint import DamagedFile, load_checkpoint, verify_archive
 from ..config import config_from_checkpoint, plain_values
 from ..errors import UserError, require
+from ..files import is_there, reading, set_aside
 from ..logs import log
 from ..options import CommonConfig, flag
 from .run_folder import RunFolder
@@ -39,11 +40,12 @@ def find_start(cfg: CommonConfig, folder: RunFolder) -> Start:
 
 def _start_from_file(path: Path, cfg: CommonConfig, folder: RunFolder) -> Start:
     require(
-        path.is_file(), f"--resume {path}: no such file. Give auto, never or a checkpoint file."
+        is_there(path) and path.is_file(),
+        f"--resume {path}: no such file. Give auto, never or a checkpoint file.",
     )
     checkpoint = _load_intact(path, cfg.TASK)
     origin = _digest(path)
-    if folder.last.exists() and not path.samefile(folder.last):
+    if is_there(folder.last) and not path.samefile(folder.last):
         try:
             newest_path, newest = _newest_intact(folder, cfg.TASK)
         except DamagedFile:
@@ -63,22 +65,22 @@ def _start_from_file(path: Path, cfg: CommonConfig, folder: RunFolder) -> Start:
 
 def _newest_intact(folder: RunFolder, task: str) -> tuple[Path, dict[str, Any]]:
     require(
-        folder.last.exists() or folder.previous.exists(),
+        is_there(folder.last) or is_there(folder.previous),
         f"{folder.checkpoints} holds checkpoints but no last.pt. "
         "Name one with --resume FILE, or choose another --out.",
     )
     try:
-        if not folder.last.exists():
+        if not is_there(folder.last):
             raise DamagedFile(f"{folder.last} is missing.")
         checkpoint = _load_intact(folder.last, task)
     except DamagedFile as damage:
-        if not folder.previous.exists():
+        if not is_there(folder.previous):
             raise
         checkpoint = _load_intact(folder.previous, task)
         log.warning(f"{str(damage).split('. ')[0].rstrip('.')}. Using {folder.previous} instead.")
         return folder.previous, checkpoint
-    if checkpoint["run"].get("unvalidated"):
-        with contextlib.suppress(UserError):
+    if checkpoint["run"].get("unvalidated") and is_there(folder.previous):
+        with contextlib.suppress(DamagedFile):
             if (before := _load_intact(folder.previous, task))["step"] == checkpoint["step"] - 1:
                 log.info(f"Step {checkpoint['step']} was not validated, so it is taken again.")
                 return folder.previous, before
@@ -110,6 +112,15 @@ def _check_options(cfg: CommonConfig, checkpoint: Mapping[str, Any], path: Path)
         refuse_change(f"{path} was trained with other options: {'; '.join(changes)}.", cfg.force)
 
 
+def set_aside_damaged(folder: RunFolder) -> None:
+    """Before a run that could not continue from last.pt replaces it."""
+    for path in filter(is_there, (folder.last, folder.previous)):
+        try:
+            verify_archive(path)
+        except DamagedFile:
+            set_aside(path)
+
+
 def refuse_change(what: str, force: bool) -> None:
     if not force:
         raise UserError(f"{what} For a new run choose another --out; to continue, pass --force.")
@@ -121,7 +132,7 @@ def digest_starting_files(cfg: CommonConfig) -> dict[str, str | None]:
 
 
 def _digest(path: Path) -> str | None:
-    if not path.is_file():
+    if not (is_there(path) and path.is_file()):
         return None
-    with path.open("rb") as file:
+    with reading(path), path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

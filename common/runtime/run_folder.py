@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, Literal
 
-from ..files import locked_folder, write_json
+from ..files import locked_folder, reading, write_json
 
 FORMAT_VERSION = 1
 
@@ -34,7 +34,9 @@ class RunFolder:
         return self.checkpoints / f"epoch_{epoch:04d}.pt"
 
     def holds_run(self) -> bool:
-        return any(self.checkpoints.glob("*.pt"))
+        with suppress(FileNotFoundError, NotADirectoryError), reading(self.checkpoints):
+            return any(path.suffix == ".pt" for path in self.checkpoints.iterdir())
+        return False
 
     def write_summary(self, status: Status, **facts: Any) -> None:
         write_json(self.summary, {"format_version": FORMAT_VERSION, "status": status, **facts})

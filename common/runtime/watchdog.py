@@ -26,6 +26,7 @@ from ..workers import WorkerPool
 # A thread in these is compiling, or waits for a person in the debugger.
 _UNTIMED_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "/bdb.py")
 _SECONDS_TO_SAVE = 300
+_LEAST_FOR_FIRST_STEP = 45
 _LONGEST_C_CALL = 60
 """Seconds for which untimed work may hold Python's lock, and so silence a rank."""
 
@@ -40,6 +41,7 @@ class _Status(NamedTuple):
     host: str
     process: tuple[str, int]
     """Its id, and the namespace in which that counts."""
+    is_first_step: bool = False
 
 
 class Watchdog:
@@ -51,10 +53,11 @@ class Watchdog:
         report: Callable[[str], None],
     ) -> None:
         """At a hang, one rank calls `note` with the stacks, `rescue`, and then `report`."""
-        self._limit, self._tick_seconds = 60 * minutes, min(5.0, 6 * minutes)
+        self._usual_limit, self._tick_seconds = 60 * minutes, min(5.0, 6 * minutes)
         self._note, self._rescue, self._report = note, rescue, report
         self._rank, self._ranks, self._main = rank(), world_size(), threading.get_ident()
-        self._for = f"for {minutes:g} minute(s)"
+        self.is_first_step = False
+        """It starts the workers and searches for kernels, so it gets longer."""
         self._position, self.doing, self._is_timed = [0, 0], "starting", False
         self._closed, self._is_ending = threading.Event(), False
         self._mine = self._status(0, is_idle=False)
@@ -89,9 +92,17 @@ class Watchdog:
             running = [f for frame in frames.values() for f, _ in traceback.walk_stack(frame)]
             is_timed &= not any(f.f_code.co_filename.endswith(_UNTIMED_FILES) for f in running)
         place = (socket.gethostname(), (_namespace(), os.getpid()))
-        return _Status(
-            tick, self._position, self.doing, is_timed, bool(WorkerPool.awaited), stack, *place
-        )
+        state = (self._position, self.doing, is_timed, bool(WorkerPool.awaited), stack)
+        return _Status(tick, *state, *place, self.is_first_step)
+
+    @property
+    def _limit(self) -> float:
+        is_first = self.is_first_step or any(each.is_first_step for each in self._seen.values())
+        return max(3 * self._usual_limit, _LEAST_FOR_FIRST_STEP) if is_first else self._usual_limit
+
+    @property
+    def _for(self) -> str:
+        return f"for {self._limit / 60:g} minute(s)"
 
     def _exchange(self) -> None:
         """In a thread of its own, since the store's host may be what is frozen."""

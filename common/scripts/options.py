@@ -40,6 +40,17 @@ class InferenceOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class PreparingOptions:
+    """What every task's prepare.py takes. Each adds `data` and `out`."""
+
+    remove_missing: bool = False
+    """Confirm that many sources, or a whole folder, are gone for good, and remove their files."""
+
+    def __post_init__(self) -> None:
+        check_outputs(self, {"out": FOLDER})
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportOptions:
     """Write a trained network as ONNX or safetensors, with its preprocessing in the metadata."""
 

@@ -6,13 +6,13 @@ import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, overload
+from typing import Any, ClassVar, Self, TypeVar, overload
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from ..config import typed_values
-from ..errors import HOW_TO_SKIP, UserError, require
+from ..errors import HOW_TO_SKIP, UnreadableSample, UserError, require
 from ..formats.folders import is_folder
 from ..formats.images import to_8_bits, write_image
 from ..formats.videos import write_video
@@ -26,11 +26,32 @@ Row = dict[str, Any]
 Options = TypeVar("Options", bound=InferenceOptions)
 
 
+class _BadItem(UnreadableSample):
+    """One input is at fault, and the others may be fine."""
+
+
 class Predictor(ABC):
     """Call it with an input to get its row of `predict.py --json`, or with a list to get a list."""
 
     TAKES_IMAGES: ClassVar[bool] = True
     TAKES_VIDEOS: ClassVar[bool] = False
+    skips_unreadable = False
+    """Whether a bad input gets a row with its `error`, in place of raising it."""
+
+    @classmethod
+    def load(
+        cls,
+        options: type[InferenceOptions],
+        checkpoint: Path | str,
+        device: str,
+        given: dict[str, Any],
+    ) -> Self:
+        """For a `load_predictor`. The subclass is made from its script's options."""
+        skips = bool(given.pop("skip_unreadable", False))
+        with quietly():
+            predictor = cls(predictor_options(options, checkpoint, device, given))  # type: ignore[call-arg]
+        predictor.skips_unreadable = skips
+        return predictor
 
     @abstractmethod
     def rows(self, files: Sequence[Path]) -> list[Row]:
@@ -47,18 +68,49 @@ class Predictor(ABC):
     def __call__(self, inputs: Sequence[Input]) -> list[Row]: ...
     def __call__(self, inputs: Input | Sequence[Input]) -> Row | list[Row]:
         many = list(inputs) if isinstance(inputs, list | tuple) else None
+        items = [inputs] if many is None else many
+        names = ["The input"] if many is None else [f"inputs[{n}]" for n in range(len(items))]
+        # Threads take turns in `quietly`, which a detector's state needs too.
         with quietly(), tempfile.TemporaryDirectory() as scratch:
-            # Pixels pass through a lossless file, so that they take the very path that files do.
-            given = enumerate([inputs] if many is None else many)
-            files = [self._as_file(each, Path(scratch, f"input {n}")) for n, each in given]
             try:
-                results = self._results(files) if files else []
-            except UserError as error:
-                message = str(error).replace(f"{scratch}/", "").removesuffix(f" {HOW_TO_SKIP}")
-                raise type(error)(message) from None
-        for result, file in zip(results, files, strict=True):
-            result["file"] = None if file.is_relative_to(scratch) else str(file)
+                results = self._of_items(dict(zip(names, items, strict=True)), Path(scratch))
+            except _BadItem:
+                if not self.skips_unreadable:
+                    raise
+                pairs = zip(names, items, strict=True)
+                results = [self._or_error(name, item, Path(scratch)) for name, item in pairs]
         return results[0] if many is None else results
+
+    def _or_error(self, name: str, item: object, scratch: Path) -> Row:
+        try:
+            return self._of_items({name: item}, scratch)[0]
+        except _BadItem as error:
+            return {
+                "file": str(item) if isinstance(item, str | os.PathLike) else None,
+                "error": str(error),
+            }
+
+    def _of_items(self, items: dict[str, Any], scratch: Path) -> list[Row]:
+        files = {}
+        for name, item in items.items():
+            try:  # pixels pass through a lossless file, and so take the very path that files do
+                files[name] = self._as_file(item, scratch / name)
+            except (UserError, ValueError, OSError) as error:
+                raise _BadItem(f"{name}: {error}") from None
+        try:
+            results = self._results(list(files.values())) if files else []
+        except UserError as error:
+            message = str(error).removesuffix(f" {HOW_TO_SKIP}")
+            named = [name for name, file in files.items() if str(file) in message]
+            if not named:
+                raise type(error)(message) from None
+            name = max(named, key=lambda each: len(str(files[each])))
+            if files[name].is_relative_to(scratch):
+                raise _BadItem(message.replace(str(files[name]), name)) from None
+            raise _BadItem(f"{name}: " * (name != "The input") + message) from None
+        for result, file in zip(results, files.values(), strict=True):
+            result["file"] = None if file.is_relative_to(scratch) else str(file)
+        return results
 
     def _results(self, files: list[Path]) -> list[Row]:
         rows_of: dict[Path, list[Row]] = {file: [] for file in files}
@@ -84,6 +136,7 @@ class Predictor(ABC):
 
 def _pixels(given: object) -> np.ndarray:
     if isinstance(given, Image.Image):
+        require(all(given.size), "The image is empty.")
         return np.asarray(to_8_bits(ImageOps.exif_transpose(given), "RGB"))
     if not isinstance(given, np.ndarray):
         raise UserError(

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from common.errors import UserError, require
 from common.formats.folders import exists, find_entry
-from common.formats.lists import LABEL_COLUMN, PATH_COLUMN, labelled_rows
+from common.formats.lists import LABEL_COLUMN, PATH_COLUMN, labelled_rows, missing_files
 from common.formats.text import (
     is_comment,
     read_columns,
@@ -134,6 +134,8 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
         if label:
             require_label(label, path, number)
         require(method, f"{where}: write a folder and then 0 for real, 1 for fake, or a method.")
+        if not (is_there or seen) and re.search(r"[,;|\t]", folder):
+            raise missing_files(path, root, folder)
         require(
             is_there,
             f"{where}: no folder {root / folder}. Pass the folder that the paths start from as "

@@ -1,5 +1,6 @@
 """Where each data set keeps its videos, or DeepfakeBench its crops, and what their labels are."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -46,6 +47,26 @@ def scan(root: Path, kind: Kind, compression: str | None = None) -> Catalogue:
     if ignored := [*ignored, *(n for n in top_files(found.root, suffixes) if n not in used)]:
         warn_once(f"{found.root} is read as {found.layout}, which ignores {name_some(ignored)}.")
     return found
+
+
+def refuse_what_was_not_understood(found: Catalogue, kind: Kind, wants_fakes: bool) -> None:
+    """A class is lacking, although there are samples that may belong to it."""
+    if not any(entry.method == REAL for entry in found.entries):
+        tops = sorted({entry.name.partition("/")[0] for entry in found.entries if not entry.split})
+        require(
+            found.layout != Catalogue.layout or {top.lower() for top in tops} <= {FAKE},
+            f"There is no real video in {found.root}: {name_some(tops)} would all be methods of "
+            f"faking. Call the folder of the real ones {REAL}. Fakes alone go into {FAKE}/METHOD/.",
+        )
+    elif wants_fakes and not any(entry.is_fake for entry in found.entries):
+        used = {entry.path for entry in found.entries}
+        for name in walk_files(found.root, VIDEO_SUFFIXES if kind == "videos" else IMAGE_SUFFIXES):
+            is_known = used & {path := found.root / name, path.parent}
+            require(
+                is_known or re.search("original|real|masks", name, re.IGNORECASE),
+                f"{found.root} is read as {found.layout}, which has no place for {name}, so no "
+                f"video counts as fake. Move the videos into {REAL}/ and {FAKE}/METHOD/.",
+            )
 
 
 def _scan(root: Path, kind: Kind, compression: str | None) -> Catalogue:
@@ -135,18 +156,31 @@ def _celeb_df(root: Path, kind: Kind) -> Iterator[Entry]:
     path_of_list = find_entry(root, name_of_list) or root / name_of_list
     listed = labels.read_celeb_test_list(path_of_list)
     for folder, method in _CELEB_FOLDERS.items():
-        for name, path in _videos_in(find_entry(root, folder) or root / folder, kind).items():
-            is_fake = listed.pop(f"{folder}/{name}".lower(), None)
+        for inner, path in _celeb_videos(find_entry(root, folder) or root / folder, kind).items():
+            *above, name = inner.split("/")
+            is_fake = listed.pop("/".join([folder, *above, name][-2:]).lower(), None)
             require(
                 is_fake in (None, method == FAKE),
-                f"{path_of_list} gives {folder}/{name} the other class's label. "
+                f"{path_of_list} gives {folder}/{inner} the other class's label. "
                 "In this file 1 means real, and 0 fake.",
             )
             words = name.split("_")  # id0_id16_0003 is id0_0003 with the face of id16
             source = f"{words[0]}_{words[-1]}" if method == FAKE else name
             split = "train" if is_fake is None else "test"
-            yield Entry(f"{method}/{name}", path, method, source, split)
+            its_method = above[-1] if above and method == FAKE else method
+            yield Entry(f"{its_method}/{name}", path, its_method, source, split)
     _warn_of_missing(list(listed), path_of_list)
+
+
+def _celeb_videos(folder: Path, kind: Kind) -> dict[str, Path]:
+    """Celeb-DF++ keeps its fakes in SCENARIO/METHOD/."""
+    if folder.name.lower() != "celeb-synthesis":
+        return _videos_in(folder, kind)
+    methods = [method for scenario in _folders(folder) for method in _folders(scenario)]
+    methods = [each for each in methods if each.parent.name not in ("frames", "landmarks", "masks")]
+    deep = {f"{m.name}/{name}": path for m in methods for name, path in _videos_in(m, kind).items()}
+    top = top_files(folder, VIDEO_SUFFIXES) or find_entry(folder, "frames") or not deep
+    return (_videos_in(folder, kind) if top else {}) | deep
 
 
 def _dfdc(file: Path, kind: Kind) -> Iterator[Entry]:

@@ -11,6 +11,7 @@ from typing import Any, Self
 from common.errors import name_some, require
 from common.formats.folders import exists, find_beside, is_file, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
+from common.formats.splits import warn_of_unread_splits
 from common.logs import log
 from common.results import name_sets
 
@@ -47,7 +48,15 @@ class Selection:
             f"{path} holds no videos in a known layout. Put them into real/ and fake/, or give "
             "the top folder of FaceForensics++, Celeb-DF, DFDC or DeeperForensics.",
         )
+        self._check_scanned(found, "videos")
         return found
+
+    def _check_scanned(self, found: Catalogue, kind: layouts.Kind) -> None:
+        layouts.refuse_what_was_not_understood(found, kind, wants_fakes=not self.real_only)
+        if found.layout == Catalogue.layout and not any(entry.split for entry in found.entries):
+            folders = (entry.name.rpartition("/")[0] for entry in found.entries)
+            fix = "Move the videos into train/real/, train/fake/, test/real/ and test/fake/."
+            warn_of_unread_splits(found.root, folders, fix)
 
     def open_sets(self, paths: Sequence[Path]) -> dict[str, Catalogue]:
         """Here `split` may name a part for each set, as in `val,test`."""
@@ -100,6 +109,7 @@ class Selection:
             f"{path} holds no face crops. Give a folder with real/VIDEO/*.jpg and "
             "fake/VIDEO/*.jpg, which prepare.py makes from videos.",
         )
+        self._check_scanned(found, "crops")
         return _with_settings_of(find_beside(path, manifest.FILE), found)
 
     def choose(self, found: Catalogue) -> Catalogue:

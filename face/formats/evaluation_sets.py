@@ -6,7 +6,7 @@ from pathlib import Path
 from common.errors import require
 from common.formats.folders import exists, find_entry, is_folder
 from common.formats.images import IMAGE_SUFFIXES
-from common.formats.text import read_lines
+from common.formats.text import read_table_lines
 from common.logs import log
 from common.results import name_sets
 
@@ -24,6 +24,14 @@ def open_evaluation_sets(
     sets: dict[str, EvaluationSet] = {}
     for name, path in name_sets(paths).items():
         require(exists(path), f"No file or folder {path}. Check the path.")
+        protocol = next(
+            (up for up in (path, *path.parents) if up.name == "Protocol"), path / "Protocol"
+        )
+        require(
+            not exists(protocol / "Pair_list_F.txt"),
+            f"{path} is CFP as it is downloaded, whose protocol is not read. Use InsightFace's "
+            "cfp_fp.bin or cfp_ff.bin.",
+        )
         if is_folder(path) and is_ijb(path):
             sets[name] = TemplateSet(path)
         else:
@@ -58,5 +66,7 @@ def _open_pairs(path: Path, image_root: Path | None, allow_missing: bool) -> Pai
 
 def _names_images(path: Path) -> bool:
     """A list of `path label` lines does; LFW's list of pairs names people."""
-    head = " ".join(line.lower() for (_, line), _ in zip(read_lines(path), range(10), strict=False))
+    head = " ".join(
+        line.lower() for (_, line), _ in zip(read_table_lines(path), range(10), strict=False)
+    )
     return any(suffix in head for suffix in IMAGE_SUFFIXES)

@@ -8,7 +8,7 @@ import numpy as np
 from common.errors import UserError, require
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import LabelledFiles, labelled_rows
-from common.formats.text import is_comment, is_header, read_lines, split_fields, whole_number
+from common.formats.text import is_comment, is_header, read_table_lines, split_fields, whole_number
 
 ListedPair = tuple[str, str, bool]
 """Two paths, and whether they show the same person."""
@@ -22,7 +22,7 @@ _WORDS = {"true": True, "same": True, "false": False, "different": False}
 
 def read_image_pairs(path: Path) -> list[ListedPair] | None:
     """None if it is a list of people, or in LFW's form."""
-    lines = [(number, line) for number, line in read_lines(path) if not is_comment(line)]
+    lines = [(number, line) for number, line in read_table_lines(path) if not is_comment(line)]
     named = [line for _, line in lines[:10] if re.search(_ENDING, line, re.IGNORECASE)]
     if not named:
         return None
@@ -85,6 +85,11 @@ def _one_to_a_line(path: Path, lines: list[tuple[int, str]]) -> list[ListedPair]
             whole_number(flag)
         )
         is_same = folders[0] == folders[1] if not flag and all(folders) else is_same
+        if is_same is None and match and len(cells := split_fields(flag)) > 1:
+            raise UserError(
+                f"{path}, line {number}: there is one more column after the images, in "
+                f"`{' '.join(cells)[:120]}`. Keep only the one that says if they show one person."
+            )
         if is_same is None:
             raise UserError(
                 f"{path}, line {number}: cannot read `{line[:120]}`. Write two images and then 1 "

@@ -10,6 +10,7 @@ import numpy as np
 from common.errors import UserError, require
 from common.formats.folders import exists, find_entry, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
+from common.formats.lists import missing_files
 from common.formats.text import read_rows, whole_number
 from common.logs import log
 from common.results import Metrics
@@ -59,11 +60,8 @@ def pairs_from_bin(path: Path) -> PairSet:
 def pairs_from_images(path: Path, root: Path, listed: list[ListedPair]) -> PairSet:
     """From a list that names the images themselves, by their paths from `root`."""
     names, pairs = np.unique([(first, second) for first, second, _ in listed], return_inverse=True)
-    require(
-        any(exists(root / name) for name in names[:: max(1, len(names) // 20)]),
-        f"{path} lists files that do not exist, such as {root / names[0]}. "
-        "Pass the folder that its paths start from as --image-root.",
-    )
+    if not any(exists(root / first) for first, _, _ in listed[:: max(1, len(listed) // 20)]):
+        raise missing_files(path, root, listed[0][0])
     same = np.array([is_same for _, _, is_same in listed])
     return PairSet(FaceFiles(root, names.tolist()), pairs.reshape(-1, 2), same)
 

@@ -42,7 +42,7 @@ class People:
         return self.only(~held), self.only(held)
 
 
-def open_people(path: Path, image_root: Path | None = None) -> People:
+def open_people(path: Path, image_root: Path | None = None, compose: bool = True) -> People:
     """Index a folder for each person, a list of `path label` lines, or a RecordIO set."""
     require(exists(path), f"No file or folder {path}. Check the path.")
     if is_folder(path) and (
@@ -62,7 +62,7 @@ def open_people(path: Path, image_root: Path | None = None) -> People:
         labels = np.searchsorted(stored, records.stored_labels).astype(np.int32)
         return People(records, labels, [str(label) for label in stored])
     if is_folder(path):
-        files = scan_class_folders(path, IMAGE_SUFFIXES)
+        files = scan_class_folders(path, IMAGE_SUFFIXES, compose)
     else:
         files = read_labelled_list(path, IMAGE_SUFFIXES, image_root)
         require(

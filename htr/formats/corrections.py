@@ -9,10 +9,11 @@ from typing import Any
 
 from common.errors import UserError, name_some
 from common.files import refuse_newer_format, write_json
-from common.formats.folders import exists
+from common.formats.folders import exists, read_bytes
 from common.formats.source_records import Record
 from common.formats.text import read_json, read_text
 from common.logs import log
+from common.scripts.preparing.jobs import checksum_of
 
 from .cropping import Piece
 
@@ -49,7 +50,11 @@ class Corrections:
                 if corrected != text:
                     facts = {"was": name, "page": page, "source_text": text, "keys": keys}
                     waiting[identity] = {"corrected": corrected, **facts}
+        self._save(waiting, beside)
+
+    def _save(self, waiting: dict[str, Any], beside: list[Path]) -> None:
         self._write(waiting)
+        vars(self).pop("_by_key", None)
         for file in beside:  # or it would stand for whichever line gets that name
             file.rename(file.with_name(f"{file.name}.old"))
             log.info(f"{file} is now {file.name}.old. Its text goes into its line's new .txt.")
@@ -103,6 +108,35 @@ class Corrections:
             write_json(self._path, {"format_version": FORMAT_VERSION, "corrections": waiting})
         else:
             self._path.unlink(missing_ok=True)
+
+
+class TableCorrections(Corrections):
+    """Of a Parquet table's rows. They follow their images, and stay in the file for good."""
+
+    def __init__(self, out: Path) -> None:
+        super().__init__(out, ())
+
+    def collect(self, records: list[Record]) -> None:
+        waiting, beside = self._read(), []
+        for files in (record.files for record in records):
+            for image in (name for name in files if not name.endswith(".txt")):
+                stem = image.rpartition(".")[0]
+                own, other = self._out / f"{stem}.txt", self._out / f"{stem}.gt.txt"
+                beside += [other] * other.exists()
+                is_edited = own.is_file() and checksum_of(own) != files.get(f"{stem}.txt")
+                if (is_edited or other.exists()) and exists(self._out / image):
+                    key = _key_of(read_bytes(self._out / image))
+                    text = read_text(other if other.exists() else own).removesuffix("\n")
+                    waiting[key] = {"corrected": text, "was": stem, "keys": [key]}
+        self._save(waiting, beside)
+
+    def text_of(self, image: bytes, stated: str) -> str:
+        found = self._by_key and self._by_key.get(_key_of(image))
+        return found[0][1]["corrected"] if found else stated
+
+
+def _key_of(image: bytes) -> str:
+    return f"file {hashlib.sha256(image).hexdigest()[:16]}"
 
 
 def _own_keys(samples: Sequence[Sample]) -> list[list[str]]:

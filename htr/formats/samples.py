@@ -1,18 +1,19 @@
 """Finding images and the transcripts beside them, in a folder or a list."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import UserError, name_some, require
-from common.formats.folders import exists, find_entry, is_file, is_folder, subfolders, walk_files
+from common.errors import UserError, require
+from common.formats.folders import exists, find_entry, is_file, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
-from common.formats.lists import PATH_COLUMN
-from common.formats.splits import split_folders
+from common.formats.lists import PATH_COLUMN, missing_files
+from common.formats.splits import warn_of_unread_splits
 from common.formats.text import is_comment, read_columns, read_lines
 from common.inference import skip_or_refuse
-from common.logs import log, warn_once
+from common.logs import log
 from common.seeds import held_out
 
 from .transcripts import Spelling, read_transcript
@@ -48,24 +49,19 @@ def open_samples(
 def find_images(path: Path, image_root: Path | None = None) -> list[Path]:
     require(exists(path), f"No file or folder {path}. Check the path.")
     if is_folder(path):
-        images = [path / name for name in walk_files(path, IMAGE_SUFFIXES)]
-        require(images, f"{path} holds no images. Give a folder of images and their .txt files.")
-        if splits := split_folders(subfolders(path)):
-            warn_once(
-                f"{path} holds the splits {name_some(splits)}, and all of them are used together. "
-                f"For one alone, give its folder, such as {path / splits[-1]}."
-            )
-        return images
+        names = list(walk_files(path, IMAGE_SUFFIXES))
+        require(names, f"{path} holds no images. Give a folder of images and their .txt files.")
+        warn_of_unread_splits(
+            path, map(os.path.dirname, names), "Give a list of each split's images."
+        )
+        return [path / name for name in names]
     require(path.suffix.lower() != ".xml", f"{path} is XML. Run prepare.py on it first.")
     if path.suffix.lower() in IMAGE_SUFFIXES:
         return [path]
     images = [(image_root or path.parent) / name for name in _listed_names(path)]
     require(images, f"{path} lists no images. Write a path such as lines/0001.png on each line.")
-    require(
-        any(exists(image) for image in images),
-        f"{path} lists files that do not exist, such as {images[0]}. "
-        "Pass the folder that its paths start from as --image-root.",
-    )
+    if not any(exists(image) for image in images):
+        raise missing_files(path, image_root or path.parent, next(_listed_names(path)))
     return images
 
 

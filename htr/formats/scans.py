@@ -37,6 +37,8 @@ def find_scan(document: Document, image_root: Path | None = None) -> Path:
     """The image that the file names, or one of the file's own name, beside it or just above."""
     here = document.path.absolute().parent
     folders = [here, here.parent, here.parent / "forms", here.parent / "images"]
+    if here.parent.name.lower() == "page":  # READ 2016 has page/page/ beside Images/
+        folders += filter(None, [find_entry(here.parents[1], "images")])
     folders = [image_root] if image_root else folders
     parts = [part for part in re.split(r"[/\\]", document.image_name) if part.strip(".")]
     names = parts[-1:] * document.image_name.lower().endswith(SCAN_SUFFIXES)

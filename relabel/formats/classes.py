@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common.errors import UserError, name_some, require
+from common.formats.names import composed
 from common.formats.text import is_comment, read_columns, split_fields, whole_number
 from common.logs import log
 
@@ -30,13 +31,14 @@ class ModelClasses:
     def __init__(self, names: Sequence[str] | None, count: int) -> None:
         self.count, self.named = count, names is not None
         self.names = list(names) if names is not None else [str(n) for n in range(count)]
-        self._by_name = {name: index for index, name in enumerate(self.names)}
-        folded = {name.casefold(): index for index, name in enumerate(self.names)}
+        self._by_name = {composed(name): index for index, name in enumerate(self.names)}
+        folded = {name.casefold(): index for name, index in self._by_name.items()}
         self._by_folded_name = folded if len(folded) == count else {}
         # Where classes are called "1", "2", "10", a number is a name and never a position.
         self._takes_numbers = not any(name.isdecimal() for name in names or ())
 
     def find(self, name: str) -> int | None:
+        name = composed(name)
         index = self._by_name.get(name, self._by_folded_name.get(name.casefold()))
         if index is None and self._takes_numbers and (number := whole_number(name)) is not None:
             return number if 0 <= number < self.count else None
@@ -64,11 +66,11 @@ def read_class_map(path: Path, teacher: ModelClasses, folders: Sequence[str]) ->
     """
     lines = read_columns(path, ("folder",), ("teacherclass", "teacher", "class"))
     rows = [(n, split_fields(line)) for n, line in lines if not is_comment(line)]
-    position_of = {folder.casefold(): n for n, folder in enumerate(folders)}
+    position_of = {composed(folder).casefold(): n for n, folder in enumerate(folders)}
     position_of |= {folder: n for n, folder in enumerate(folders)}
 
     def folder_of(fields: list[str]) -> int | None:
-        name = " ".join(fields)
+        name = composed(" ".join(fields))
         return position_of.get(name, position_of.get(name.casefold()))
 
     listed = [folder_of(fields) for _, fields in rows]

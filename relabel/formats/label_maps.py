@@ -15,7 +15,7 @@ from torch import Tensor
 
 from common.checkpoint import read_torch_file
 from common.errors import UnreadableSample, UserError, name_some, require
-from common.files import refuse_newer_format
+from common.files import reading, refuse_newer_format
 from common.formats.folders import (
     exists,
     is_file,
@@ -93,18 +93,22 @@ class PackedMaps(LabelMaps):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.manifest = json.loads(read_text(folder / MANIFEST))
+            with reading(folder):
+                self.manifest = json.loads(read_text(folder / MANIFEST))
             refuse_newer_format(folder, self.manifest["format_version"], FORMAT_VERSION)
             self.classes, self._probes = list(self.manifest["classes"]), self.manifest["probes"]
             self._file = span_of(folder / MAPS)
-            with open_file(folder / MAPS) as file:
+            with reading(folder), open_file(folder / MAPS) as file:
                 is_short = npy.read_magic(file) == (1, 0)
                 header = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
                 shape, _, self._layout = header(file)
                 self._offset = file.tell()
-            with io.TextIOWrapper(
-                open_file(folder / IMAGES), "utf-8-sig", "surrogateescape"
-            ) as lines:
+            with (
+                reading(folder),
+                io.TextIOWrapper(
+                    open_file(folder / IMAGES), "utf-8-sig", "surrogateescape"
+                ) as lines,
+            ):
                 keys = _keys(filter(None, (line.rstrip("\n") for line in lines)))
             is_whole = self._file.size >= self._offset + len(keys) * self._layout.itemsize
             has_a_row_each = len(keys) and shape == (len(keys),)

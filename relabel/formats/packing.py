@@ -26,6 +26,7 @@ from common.formats.source_records import Record, SourceRecords
 from common.formats.text import read_json
 from common.logs import log
 from common.scripts.preparing import Job, Preparing
+from common.scripts.preparing.plan import advice_if_gone, require_few_lost
 from common.workers import load_in_workers
 
 from .label_maps import FORMAT_VERSION, IMAGES, MANIFEST, MAPS, PARTS, thumbnail
@@ -48,6 +49,7 @@ def write_packed_maps(
     workers: int | None = None,
     source_of: Callable[[str], Path] | None = None,
     skip_unreadable: bool = False,
+    remove_missing: bool = True,
 ) -> None:
     """Pack `make(load(samples))` for all samples. `load` runs in loader workers.
 
@@ -76,7 +78,13 @@ def write_packed_maps(
         if is_main():
             # `load` may know of samples that have no file.
             keys = [identities[i][1] or _key_by_name(job) for i, job in enumerate(jobs)]
-            _refuse_other_data(out, origin, before, keys)
+            _refuse_other_data(out, origin, before, keys, remove_missing)
+            if not remove_missing:
+                present = {job.name for i, job in enumerate(jobs) if identities[i][1]}
+                had = {name: record.digest for name, record in before.items() if record.digest}
+                moved = set(keys).intersection(had.values())
+                lost = [name for name in had.keys() - present if had[name] not in moved]
+                require_few_lost(out, "image", lost, had)
             records = {job.name: Record(origin, *identities[i], {}) for i, job in enumerate(jobs)}
             stored.write(records)
             todo = _begin(out, wanted, keys)
@@ -100,6 +108,10 @@ def stored_settings(out: Path) -> dict[str, Any]:
     """What a folder was begun with, if it was."""
     stored = _read_description(out)[1]
     return stored["settings"] if isinstance(stored.get("settings"), dict) else {}
+
+
+def stored_classes(out: Path) -> list[str]:
+    return _read_description(out)[1].get("classes", [])
 
 
 def _read_description(out: Path) -> tuple[Path | None, dict[str, Any]]:
@@ -140,12 +152,16 @@ def _is_complete_without_keys(out: Path, files: LabelledFiles, wanted: dict[str,
     return True
 
 
-def _refuse_other_data(out: Path, origin: str, before: dict[str, Record], keys: list[str]) -> None:
+def _refuse_other_data(
+    out: Path, origin: str, before: dict[str, Record], keys: list[str], replaces: bool
+) -> None:
     theirs = next((record.origin for record in before.values()), origin)
-    is_copy = not {record.digest for record in before.values()}.isdisjoint(keys)
+    shared = {record.digest for record in before.values()}.intersection(keys)
+    is_copy = 2 * len(shared) > len({record.digest for record in before.values()})
     require(
-        theirs == origin or is_copy or not exists(Path(theirs)),
-        f"{out} holds the maps of {theirs}, which has other images. Choose another --out.",
+        theirs == origin or is_copy or (replaces and (shared or not exists(Path(theirs)))),
+        f"{out} holds the maps of {theirs}, which has other images. Choose another --out."
+        + advice_if_gone(theirs),
     )
 
 

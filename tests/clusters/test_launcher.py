@@ -55,7 +55,7 @@ def test_a_dry_run_prints_the_command_and_does_nothing(tmp_path):
 
 
 @pytest.mark.guard
-@pytest.mark.parametrize("name", ["SIGUSR1", "SIGTERM"])
+@pytest.mark.parametrize("name", ["SIGUSR1", "SIGUSR2", "SIGTERM"])
 def test_a_signal_to_the_launcher_saves_the_run(name, tmp_path):
     (tmp_path / "train.py").write_text(
         "import runpy\nrunpy.run_module('tests.common.toy', run_name='__main__', alter_sys=True)"

@@ -12,6 +12,7 @@ import numpy as np
 
 from common.errors import name_some, require
 from common.formats.folders import is_folder, walk_files
+from common.formats.names import are_composed, composed
 from common.formats.strings import PackedStrings
 from common.formats.videos import VIDEO_SUFFIXES
 from common.logs import log
@@ -107,12 +108,20 @@ class Catalogue:
         kept = [members[: max(1, round(fraction * len(members)))] for members in classes]
         return self.subset(np.sort(np.concatenate(kept)))
 
+    def with_composed_classes(self) -> Self:
+        """Their names and order then do not depend on how accents are stored."""
+        if are_composed(self.classes):
+            return self
+        classes = sorted(set(map(composed, self.classes)))
+        return dataclasses.replace(self, labels=self.labels_among(classes, ""), classes=classes)
+
     def labels_among(self, classes: list[str], owner: str) -> np.ndarray:
         """The labels as positions in another list of classes, matched by name."""
         require(self.classes, f"{self.root} has no labels. Give each class a folder of its own.")
-        position = {name.lower(): index for index, name in enumerate(classes)}
-        position |= {name: index for index, name in enumerate(classes)}
-        found = [position.get(name, position.get(name.lower(), -1)) for name in self.classes]
+        position = {composed(name).lower(): index for index, name in enumerate(classes)}
+        position |= {composed(name): index for index, name in enumerate(classes)}
+        names = map(composed, self.classes)
+        found = [position.get(name, position.get(name.lower(), -1)) for name in names]
         unknown = [self.classes[label] for label in np.unique(self.labels) if found[label] < 0]
         require(
             not unknown,

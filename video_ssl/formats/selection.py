@@ -18,7 +18,12 @@ from common.formats.folders import (
     walk_files,
 )
 from common.formats.sidecars import read_sidecars
-from common.formats.splits import SPLIT_NAMES, split_folders, warn_if_named_unseen
+from common.formats.splits import (
+    SPLIT_NAMES,
+    split_folders,
+    warn_if_named_unseen,
+    warn_of_unread_splits,
+)
 from common.formats.videos import VIDEO_SUFFIXES
 from common.logs import log, warn_once
 
@@ -37,6 +42,11 @@ def find_videos(data: Path) -> tuple[Path, list[str]]:
     names = list(walk_files(root, VIDEO_SUFFIXES))
     require(names, f"{root} holds no {', '.join(VIDEO_SUFFIXES[:4])} or similar. Check the path.")
     return root, names
+
+
+def warn_if_splits_are_merged(data: Path, names: list[str]) -> None:
+    fix = "Give a list of `video label` lines for each split."
+    warn_of_unread_splits(data, map(os.path.dirname, names), fix)
 
 
 def sidecar_labels(root: Path) -> dict[str, str]:
@@ -88,6 +98,8 @@ class Selection:
                     warn_once(f"--fold is ignored for {data}, which has no split files.")
                 chosen = _part(_rows_of_folders(names, sidecar_labels(root)), split, usual, data)
                 _warn_of_loose_videos(chosen, root)
+                if not (split or any(row.split for row in chosen)):
+                    warn_if_splits_are_merged(data, names)
                 if usual == TRAINING and not split:
                     warn_if_named_unseen(root / os.path.commonpath([row.name for row in chosen]))
                 return Catalogue.of(root, {row.name: row.label for row in chosen})
@@ -234,7 +246,9 @@ def _part(
     parts = {row.split for row in rows} - {""}
     if split == "all" or not (parts or split):
         return rows
-    wanted = split or next((part for part in usual if part in parts), usual[0])
+    labelled = {row.split for row in rows if row.label}  # a test split's labels are often secret
+    present = sorted((part for part in usual if part in parts), key=lambda p: p not in labelled)
+    wanted = split or next(iter(present), usual[0])
     require(
         wanted in parts,
         f"{data} has no {wanted} part. Choose {' or '.join([*sorted(parts), 'all'])} as its split.",

@@ -21,6 +21,8 @@ from .reading import LargeFile, Span
 FORMAT_VERSION = 1
 _ROW = struct.Struct("<Iqqqq?")  # a Span, with its file's number
 _NAMES_AT_ONCE = 4096
+_RULES = 2
+"""Raised when the same archives would be listed otherwise, so that indexes are built again."""
 
 
 def walking_order(path: str) -> str:
@@ -36,7 +38,7 @@ class Index:
         self.files = [LargeFile.at(path) for path in paths]
         # The time of the last change of status cannot be set back, as the other can.
         stamps = [(*file[1:], Path(file.path).stat().st_ctime_ns) for file in self.files]
-        self.key = hashlib.sha256(ascii((list(archives), stamps)).encode()).hexdigest()
+        self.key = hashlib.sha256(ascii((list(archives), stamps, _RULES)).encode()).hexdigest()
         real = Path(place).resolve()
         self._beside = real / ".archives" if archives else real.with_name(f".{real.name}")
 

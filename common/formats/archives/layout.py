@@ -18,6 +18,7 @@ from .reading import Span
 
 Files = dict[str, Span]
 _MOST_NESTING = 3
+_LABEL = re.compile(r"\.(cls|class|label|target|index)s?\d*(\.txt|\.json)?$", re.IGNORECASE)
 _COPY = re.compile(r"(.+?)(?: ?\(\d+\)| (?:- )?copy(?: \d+)?)", re.IGNORECASE)
 
 
@@ -58,7 +59,7 @@ class ArchiveLister:
 
     def _contents(self, name: str, archive: Span, depth: int) -> Files:
         require(depth <= _MOST_NESTING, f"{name} lies too deep in archives. Unpack the outer one.")
-        files, inner = list_archive(name, archive), dict[str, Files]()
+        files, inner = list_archive(name, archive, self.notes), dict[str, Files]()
         for path in sorted(filter(is_archive, files)):
             folder = path[: path.rfind("/") + 1]
             inner.setdefault(folder, {})[path[len(folder) :]] = files.pop(path)
@@ -143,7 +144,7 @@ class ArchiveLister:
                     f"In {folder}, {path} is in {name} and in another archive. Remove the copy, "
                     "or give one archive.",
                 )
-            if twice and not self.notes:
+            if twice and not any(note.startswith("Several") for note in self.notes):
                 self.notes += [f"Several archives hold {twice[0]}. Only the last one's is read."]
             merged.update(files)
         return merged
@@ -158,8 +159,13 @@ def _bare_sample(files: Files) -> str | None:
 
 
 def _has_sidecars(files: Files) -> bool:
-    key = (_bare_sample(files) or "").rpartition(".")[0]
-    return bool(key) and any(key + suffix in files for suffix in SIDECAR_SUFFIXES)
+    """Whether a file that shares a sample's key looks like its label. A key ends at a dot."""
+    if not (sample := _bare_sample(files)):
+        return False
+    stem, key = sample.rpartition(".")[0], sample.partition(".")[0] + "."
+    return any(stem + suffix in files for suffix in SIDECAR_SUFFIXES) or any(
+        path.startswith(key) and _LABEL.search(path, len(key) - 1) for path in files
+    )
 
 
 def _is_class(files: Files) -> bool:

@@ -1,18 +1,20 @@
 """What one archive holds, and where. One that cannot be read as its folder would be is refused."""
 
 import contextlib
+import os
 import re
 import shlex
 import struct
 import tarfile
-import unicodedata
 import zipfile
+import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 from ...errors import UserError, require
 from ...logs import progress_bar
-from ..names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, is_hidden
+from ..names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, composed, is_hidden
 from .reading import Span, refuse_too_large
 
 FIRST_PACK = "pack-00000.tar"
@@ -26,8 +28,12 @@ _ZIP_HEADER = struct.Struct("<4s22xHH")  # the magic; the lengths of the name an
 _ENCRYPTED, _UTF8_NAME = 1, 1 << 11
 
 
-def list_archive(name: str, archive: Span) -> dict[str, Span]:
-    """Its files by their paths. Of two with one path, the later counts, as when unpacking."""
+def list_archive(name: str, archive: Span, notes: list[str] | None = None) -> dict[str, Span]:
+    """Its files by their paths. Of two with one path, the later counts, as when unpacking.
+
+    Doubts are added to `notes`.
+    """
+    notes = [] if notes is None else notes
     require(
         not archive.is_deflated,
         f"{name} is compressed inside a zip, so it cannot be read at random. Unzip the outer "
@@ -41,7 +47,7 @@ def list_archive(name: str, archive: Span) -> dict[str, Span]:
             require(not start.startswith(magic), compressed_message(name, program))
         file.seek(0)
         is_zip = not is_tar and (start.startswith(b"PK") or name.lower().endswith(".zip"))
-        members = (_zip_members if is_zip else _tar_members)(name, archive, file)
+        members = (_zip_members if is_zip else _tar_members)(name, archive, file, notes)
         for path, span in progress_bar(members, desc="Indexing", unit=" files", delay=2):
             parts = [part for part in path.split("/") if part not in ("", ".")]
             require(
@@ -71,7 +77,9 @@ def _damaged(name: str) -> UserError:
     return UserError(f"{name} is truncated, damaged or not an archive. Copy or download it again.")
 
 
-def _tar_members(name: str, archive: Span, file: BinaryIO) -> Iterator[tuple[str, Span | str]]:
+def _tar_members(
+    name: str, archive: Span, file: BinaryIO, notes: list[str]
+) -> Iterator[tuple[str, Span | str]]:
     """Each file with its place, or with what is wrong with it."""
     try:
         tar = tarfile.TarFile(fileobj=file, encoding="utf-8")
@@ -99,9 +107,18 @@ def _tar_members(name: str, archive: Span, file: BinaryIO) -> Iterator[tuple[str
         f"{name} goes on after its end mark, so files would be missed. If it is damaged, copy it "
         "again. If tars were joined with cat, give a folder that holds them instead.",
     )
+    # tar pads to 20 blocks, or to as many as it was told: in practice, a power of two.
+    record = 1 << (len(rest) - 2 * tarfile.BLOCKSIZE - 1).bit_length()
+    if len(rest) > tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE and archive.size % record:
+        notes += [
+            f"{name} ends in {len(rest):,} zeros, as an unfinished download does, so samples may "
+            "be missing. Download it again."
+        ]
 
 
-def _zip_members(name: str, archive: Span, file: BinaryIO) -> Iterator[tuple[str, Span | str]]:
+def _zip_members(
+    name: str, archive: Span, file: BinaryIO, notes: list[str]
+) -> Iterator[tuple[str, Span | str]]:
     try:
         members = zipfile.ZipFile(file).infolist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
@@ -112,7 +129,8 @@ def _zip_members(name: str, archive: Span, file: BinaryIO) -> Iterator[tuple[str
     ]
     if int.from_bytes(end[6:8], "little") not in (0xFFFF, len(members) & 0xFFFF):
         raise _damaged(name)
-    for member in members:
+    paths = _zip_paths(name, members, notes)
+    for member, path in zip(members, paths, strict=True):
         raw_name = member.orig_filename.encode(
             "utf-8" if member.flag_bits & _UTF8_NAME else "cp437"
         )
@@ -125,7 +143,7 @@ def _zip_members(name: str, archive: Span, file: BinaryIO) -> Iterator[tuple[str
         names = {each.replace(b"\\", b"/") for each in (raw_name, header[_ZIP_HEADER.size :])}
         if magic != b"PK\3\4" or len(names) > 1 or not is_inside:
             raise _damaged(name)
-        if (path := _zip_name(member)).endswith("/"):
+        if path.endswith("/"):
             continue
         is_deflated = member.compress_type == zipfile.ZIP_DEFLATED
         if member.flag_bits & _ENCRYPTED:
@@ -139,10 +157,53 @@ def _zip_members(name: str, archive: Span, file: BinaryIO) -> Iterator[tuple[str
             yield path, Span(archive.file, archive.offset + start, *sizes, member.CRC, is_deflated)
 
 
-def _zip_name(member: zipfile.ZipInfo) -> str:
-    """macOS writes UTF-8 without saying so, and accents apart. Windows may write backslashes."""
-    name = member.filename
-    if not member.flag_bits & _UTF8_NAME:
-        with contextlib.suppress(UnicodeError):
-            name = name.encode("cp437").decode()
-    return unicodedata.normalize("NFC", name).replace("\\", "/")
+def _zip_paths(name: str, members: list[zipfile.ZipInfo], notes: list[str]) -> list[str]:
+    """Windows may write backslashes for slashes. In Big5 and GBK, one may be half of a letter."""
+    paths, is_known = zip(*map(_zip_name, members), strict=True) if members else ((), ())
+    unknown = [path for path, known in zip(paths, is_known, strict=True) if not known]
+    if unknown:
+        notes += [
+            f"{name} has names in a code page that it does not state, such as {unknown[0]}, so its "
+            "classes may have other names and another order than its folder's. Pack it with tar."
+        ]
+    if not any(re.search(r"[^\0-\x7f]\\", path) for path in unknown):
+        return [path.replace("\\", "/") for path in paths]
+    if any("/" in path for path in paths):
+        return list(paths)
+    require(  # if all samples lie equally deep, none has a backslash too many
+        len({path.count("\\") for path in paths if path.lower().endswith(SAMPLE_SUFFIXES)}) < 2,
+        f"In {name}, a backslash may part folders or be half of a letter, as in {unknown[0]}. "
+        "Unzip it with its code page, as `unzip -O big5` does, and give the folder.",
+    )
+    return [path.replace("\\", "/") for path in paths]
+
+
+def _zip_name(member: zipfile.ZipInfo) -> tuple[str, bool]:
+    """And whether its encoding is known. macOS writes UTF-8 without saying so."""
+    name = member.orig_filename.partition("\0")[0]
+    if member.flag_bits & _UTF8_NAME:
+        return composed(name), True
+    raw = name.encode("cp437")
+    # Info-ZIP's field repeats a code page's name in UTF-8.
+    checksum = re.escape(zlib.crc32(raw).to_bytes(4, "little"))
+    if not name.isascii() and (field := re.search(rb"(?s)up(..)\x01" + checksum, member.extra)):
+        raw = member.extra[field.end() :][: int.from_bytes(field[1], "little") - 5]
+    with contextlib.suppress(UnicodeError):
+        return composed(raw.decode()), True
+    return name, False
+
+
+def last_member(archive: Path) -> str | None:
+    """The path that is unpacked last, if that can be told without reading all of the archive."""
+    with contextlib.suppress(OSError, ValueError, IndexError, zipfile.BadZipFile):
+        if archive.suffix.lower() == ".zip":
+            with zipfile.ZipFile(archive) as members:
+                return [name for name in members.namelist() if not name.endswith("/")][-1]
+        with archive.open("rb") as file:
+            end = file.seek(0, os.SEEK_END) // tarfile.BLOCKSIZE * tarfile.BLOCKSIZE
+            for start in range(end, max(0, end - _MOST_PADDING), -tarfile.BLOCKSIZE):
+                file.seek(start - tarfile.BLOCKSIZE)
+                if (header := file.read(tarfile.BLOCKSIZE))[257:262] == b"ustar":
+                    name = header[:100].rstrip(b"\0")
+                    return name.decode() if len(name) < 99 and not header[345] else None
+    return None

@@ -171,7 +171,7 @@ def _mount_folder(folder: str, stamp: tuple[int, ...], before: Mount | None) -> 
 def _names_in(folder: str) -> list[str]:
     try:
         return [name for name in os.listdir(folder) if not is_hidden(name)]  # noqa: PTH208
-    except OSError:
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, BinaryIO, NamedTuple, Self
 
 from ...errors import UnreadableSample, UserError
+from ...files import cannot_read
 
 MOST_OPEN_FILES = 4096
 MOST_INFLATED = 256_000_000
@@ -35,7 +36,9 @@ class LargeFile(NamedTuple):
             file = _opener()(self)
             content, now = os.pread(file.number, length, offset), os.fstat(file.number)
         except OSError as error:
-            raise UserError(f"{self.path} cannot be read: {error.strerror}. Restore it.") from None
+            if isinstance(error, FileNotFoundError):
+                raise UserError(f"{self.path} cannot be read: it is gone. Restore it.") from None
+            raise cannot_read(self.path, error.strerror) from None
         if now.st_size != self.size or now.st_mtime_ns != self.changed_at:
             how = "become shorter" if now.st_size < self.size else "changed"
             raise UserError(f"{self.path} has {how} since it was opened. Restore it.")

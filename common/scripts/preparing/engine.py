@@ -2,10 +2,12 @@
 
 import contextlib
 import filecmp
+import functools
 import itertools
 import os
 import shlex
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -31,7 +33,7 @@ from ...files import locked_folder, writing
 from ...formats.folders import read_bytes, walk_files
 from ...formats.source_records import WORK, Record, SourceRecords
 from ...logs import log, progress_bar
-from .jobs import Job, Outcome, Work, checksum_of, digest_of, stamp_of
+from .jobs import Job, Outcome, Work, checksum_of, digest_of, files_in, stamp_of
 from .packs import Packs
 from .plan import Plan
 
@@ -49,8 +51,9 @@ class _InTheWay(Exception):
 class Preparing:
     """Holds `out` for one prepare.py, and stops it on a signal. Every rank makes the same calls."""
 
-    def __init__(self, out: Path, data: Path) -> None:
-        self.out, self.origin = out, str(data.resolve())
+    def __init__(self, out: Path, data: Path, remove_missing: bool = True) -> None:
+        """Without `remove_missing`, it stops rather than remove what it cannot make again."""
+        self.out, self.origin, self.remove_missing = out, str(data.resolve()), remove_missing
         self.bytes_written = 0
         """By this rank. The space that is still needed follows from it."""
         self._looked_at = 0.0
@@ -84,12 +87,17 @@ class Preparing:
     def update(self, work: Work) -> Outcome:
         on_disk = SourceRecords(self.out, work.unit.replace(" ", "-"))
         records = on_disk.read() if is_main() else {}
-        identities = self.identify(work.jobs, records, only_recorded=True)
+        # A source that has gone may be among the new ones, under another name.
+        names = {job.name for job in work.jobs}
+        has_gone = any(name not in names and not work.spares(name) for name in records)
+        identities = self.identify(work.jobs, records, only_recorded=not has_gone)
         packs, plan = self._packs_for(work), None
-        if is_main():
-            stored = packs.files() if packs else None
-            plan = Plan(self.out, self.origin, work, records, identities, stored)
-            on_disk.write(records)
+        with self.until_all_are_done():
+            if is_main():
+                stored = packs.files() if packs else None
+                can_make = None if self.remove_missing else functools.partial(self._can_make, work)
+                plan = Plan(self.out, self.origin, work, records, identities, stored, can_make)
+                on_disk.write(records)
         todo = object_from_main(plan.todo if plan else [])
 
         problems, blocked = dict[int, str](), list[str]()
@@ -112,6 +120,16 @@ class Preparing:
                 files = {file for record in records.values() for file in record.files.items()}
                 packs.write(files, self.until_stopped)
         return Outcome(records, problems, blocked)
+
+    def _can_make(self, work: Work, index: int) -> bool:
+        """By trying, in a folder that is then thrown away."""
+        with writing(self.out), tempfile.TemporaryDirectory(prefix=".", dir=self.out) as draft:
+            try:
+                assert work.make
+                work.make(index, Path(draft))
+            except UnreadableSample:
+                return False
+        return True
 
     def _packs_for(self, work: Work) -> Packs | None:
         packs = Packs(self.out, work.folder, work.unit.replace(" ", "-"))
@@ -250,7 +268,7 @@ class Preparing:
             self.bytes_written += size
             on_disk.append(rank(), job.name, Record(origin, stamp, digest, files, facts))
             return
-        for path in sorted(path for path in draft.rglob("*") if path.is_file()):
+        for path in files_in(draft):
             name = path.relative_to(draft).as_posix()
             if not os.path.lexists(target := self.out / name):
                 files[name] = checksum_of(path)

@@ -43,6 +43,8 @@ class Work:
     before_removal: Callable[[list[Record]], None] = lambda records: None
     pack: bool | None = None
     """Whether the files go into a few tars in `folder`. A folder that has them continues so."""
+    source_of: Callable[[Record], str] | None = None
+    """A record's path within --data, if its name does not show the folder."""
 
 
 class Outcome(NamedTuple):
@@ -73,6 +75,12 @@ def digest_of(job: Job) -> str | None:
     except (OSError, UnreadableSample):
         return None
     return digest.hexdigest()[:20]
+
+
+def files_in(draft: Path) -> list[Path]:
+    """At any depth, sorted. `rglob` would take a folder that cannot be listed for an empty one."""
+    entries = sorted(draft.iterdir())
+    return [file for each in entries for file in (files_in(each) if each.is_dir() else [each])]
 
 
 def checksum_of(path: Path) -> int:

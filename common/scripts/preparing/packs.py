@@ -20,6 +20,7 @@ from ...formats.archives.mounts import mount_at
 from ...formats.archives.reading import LargeFile, Span
 from ...formats.source_records import WORK
 from ...formats.text import read_json
+from .jobs import files_in
 
 FORMAT_VERSION = 1
 PACK_BYTES = 1 << 30
@@ -52,7 +53,7 @@ class Packs:
                 self._work.mkdir(exist_ok=True)
                 self._heap = self._work / f"{uuid.uuid4().hex}.heap"
             with self._heap.open("ab") as heap:
-                for path in sorted(path for path in draft.rglob("*") if path.is_file()):
+                for path in files_in(draft):
                     content, name = path.read_bytes(), path.relative_to(draft).as_posix()
                     rows.append((name, zlib.crc32(content), heap.tell(), len(content)))
                     heap.write(content)

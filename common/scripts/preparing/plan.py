@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 from ...errors import name_some, require
@@ -10,6 +10,35 @@ from ...formats.folders import exists, walk_files
 from ...formats.source_records import WORK, Record
 from ...logs import log
 from .jobs import Job, Work, checksum_of
+
+
+def require_few_lost(out: Path, unit: str, lost: Collection[str], known: Collection[str]) -> None:
+    """A disk that is not mounted looks like sources that were deleted."""
+    require(
+        not _is_much(lost, known),
+        f"The sources of {len(lost):,} of the {len(known):,} {unit}s in {out} are missing or "
+        f"unreadable: {name_some(sorted(lost), 3)}. Nothing was removed. Check --data and its "
+        "disk; or if they are gone for good, pass --remove-missing.",
+    )
+
+
+def _is_much(lost: Collection[str], known: Collection[str]) -> bool:
+    """Over a fifth, or all of a folder. Two are few, and one is no folder."""
+    gone, whole = (Counter(name.rpartition("/")[0] for name in each) for each in (lost, known))
+    is_folder = any(count == whole[folder] > 1 for folder, count in gone.items())
+    return is_folder or len(lost) > max(2, len(known) / 5)
+
+
+def advice_if_gone(origin: str) -> str:
+    return "" if exists(Path(origin)) else " To replace that data set, pass --remove-missing."
+
+
+def _holding(records: Mapping[str, Record], digests: Collection[str]) -> set[str]:
+    """The origins of which most sources are among these."""
+    votes = Counter[str]()
+    for record in records.values():
+        votes[record.origin] += 1 if record.digest in digests else -1
+    return {origin for origin, lead in votes.items() if lead > 0}
 
 
 class Plan:
@@ -23,19 +52,29 @@ class Plan:
         records: dict[str, Record],
         identities: Mapping[int, tuple[str, str]],
         packed: set[tuple[str, int | None]] | None = None,
+        can_make: Callable[[int], bool] | None = None,
     ) -> None:
         """It removes what is stale, from the folder and from `records`.
 
-        `packed` are the files in the folder's packs, with their checksums, if it has packs.
+        `packed` are the files in the folder's packs, with their checksums, if it has packs. With
+        `can_make`, which tries a job, it refuses to remove much that it could not make again.
         """
         self._out, self._work, self._is_packed = out, work, packed is not None
         self._origin = "" if work.is_derived else origin
         self._names = {job.name for job in work.jobs}
         self._counts, self._older = Counter[str](), dict[int, list[str]]()
-        self._has_moved: set[str] = set()
+        digests = {digest for _, digest in identities.values()} - {""}
+        # One shared source does not make two data sets one.
+        same = (
+            _holding(records, digests)
+            if can_make
+            else {r.origin for r in records.values() if r.digest in digests}
+        )
+        self._has_moved = {origin for origin in same if not exists(Path(origin))}
+        self._is_careful = can_make is not None
         self.todo: list[tuple[int, dict[str, int | None]]] = []
 
-        present, stale = self._present(), []
+        present, stale = self._present(), dict[str, int]()
         has_older = bool(present.difference(*(record.files for record in records.values())))
         for index, job in enumerate(work.jobs):
             own: dict[str, int | None] = {}
@@ -45,11 +84,11 @@ class Plan:
                 kind = "unchanged" if index in self._older else "new"
             elif record.digest != identities[index][1] or not record.digest:
                 self._refuse_other_data(job, record)
-                stale.append(job.name)
+                stale[job.name] = index
                 kind = "changed"
             else:
-                self._has_moved.add(record.origin)
-                records[job.name] = record._replace(origin=self._origin, stamp=identities[index][0])
+                origin = self._origin if record.origin in same else record.origin
+                records[job.name] = record._replace(origin=origin, stamp=identities[index][0])
                 if packed is None:
                     is_whole = all(n in present or (self._out / n).exists() for n in record.files)
                 else:
@@ -58,12 +97,16 @@ class Plan:
             self._counts[kind] += 1
             self.todo += [(index, own)] * (kind != "unchanged" and work.make is not None)
 
-        self._has_moved = {origin for origin in self._has_moved if not exists(Path(origin))}
         for name, record in records.items():
             records[name] = (
                 record._replace(origin=self._origin) if self._is_ours(record) else record
             )
         gone = [n for n, record in records.items() if self._is_unasked(n) and self._is_ours(record)]
+        is_made_of_files = not work.jobs or any(job.sources for job in work.jobs)
+        if can_make and work.make and is_made_of_files and not work.is_derived:
+            lost = [name for name in gone if records[name].digest not in digests]
+            absent = [name for name, index in stale.items() if not identities[index][1]]
+            self._refuse_losing(records, lost, absent, stale, can_make)
         self._remove([*stale, *gone], records)
         self._counts["removed"] = len(gone)
         if work.make and (work.suffixes or self.todo or gone):
@@ -75,7 +118,9 @@ class Plan:
         """Remove what another --data has made of the same sources, and name what is left."""
         ours = {record.digest for record in records.values() if self._is_ours(record)}
         others = {name: record for name, record in records.items() if not self._is_ours(record)}
-        if again := [n for n, r in others.items() if r.digest in ours and self._is_unasked(n)]:
+        same = _holding(others, ours) if self._is_careful else {r.origin for r in others.values()}
+        twice = (name for name, r in others.items() if r.digest in ours and r.origin in same)
+        if again := list(filter(self._is_unasked, twice)):
             log.info(f"Removed {name_some(again)}, whose sources now have other names.")
             self._remove(again, records)
         for origin, count in Counter(records[n].origin for n in others if n in records).items():
@@ -92,6 +137,27 @@ class Plan:
             )
         return records
 
+    def _refuse_losing(
+        self,
+        records: Mapping[str, Record],
+        gone: list[str],
+        absent: list[str],
+        changed: Mapping[str, int],
+        can_make: Callable[[int], bool],
+    ) -> None:
+        """Changed sources count if they cannot be read, which trying a few of them shows."""
+
+        def places(names: Iterable[str]) -> list[str]:
+            source_of = self._work.source_of
+            return [source_of(records[name]) if source_of else name for name in names]
+
+        known = places(name for name, record in records.items() if self._is_ours(record))
+        if _is_much(places([*gone, *changed]), known):
+            tried = list(changed.values())[:: max(1, len(changed) // 3)]
+            are_unreadable = 2 * sum(map(can_make, tried)) < len(tried)
+            lost = places([*gone, *(changed if are_unreadable else absent)])
+            require_few_lost(self._out, self._work.unit, lost, known)
+
     def _is_ours(self, record: Record) -> bool:
         return record.origin == self._origin or record.origin in self._has_moved
 
@@ -105,9 +171,9 @@ class Plan:
 
     def _refuse_other_data(self, job: Job, record: Record) -> None:
         require(
-            record.origin == self._origin or not exists(Path(record.origin)),
+            self._is_ours(record) or not (self._is_careful or exists(Path(record.origin))),
             f"{self._out} holds {job.name} as it was made from {record.origin}, and {self._origin} "
-            "has another of that name. Choose another --out.",
+            "has another of that name. Choose another --out." + advice_if_gone(record.origin),
         )
 
     def _present(self) -> set[str]:

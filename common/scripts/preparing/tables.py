@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Protocol
 
 from ...distributed import is_main, object_from_main
 from ...errors import UserError
@@ -11,9 +13,18 @@ from ...formats.lists import LABEL_COLUMN
 from ...formats.names import IMAGE_SUFFIXES, folder_name, split_named_in
 from ...formats.parquet import TEXT_COLUMN, Row, check_table, read_table
 from ...formats.prepared import record_settings
+from ...formats.source_records import Record
 from ...logs import log
 from .engine import Preparing
 from .jobs import Job, Work
+
+
+class Edits(Protocol):
+    """Texts that people have corrected, which must outlast their table's next conversion."""
+
+    def collect(self, records: list[Record]) -> None: ...
+
+    def text_of(self, image: bytes, stated: str) -> str: ...
 
 
 def convert_tables(
@@ -22,6 +33,8 @@ def convert_tables(
     out: Path,
     class_folder: Callable[[str], str] | None = str,
     pack: bool = False,
+    remove_missing: bool = True,
+    edits: Edits | None = None,
 ) -> None:
     """Write `[SPLIT/]CLASS/NAME.jpg`; or with no `class_folder`, NAME.jpg beside NAME.txt.
 
@@ -52,7 +65,8 @@ def convert_tables(
                 path.parent.mkdir(parents=True, exist_ok=True)
                 path.write_bytes(row.image)
             if not class_folder:
-                write_text(path.with_suffix(".txt"), f"{row.value}\n", sync=False)
+                text = edits.text_of(row.image, row.value) if edits else row.value
+                write_text(path.with_suffix(".txt"), f"{text}\n", sync=False)
             counts[""] += 1
         return counts
 
@@ -60,8 +74,11 @@ def convert_tables(
         Job(p, (table,), f + s)
         for p, table, f, s in zip(paths, tables, folders, stems, strict=True)
     ]
-    with Preparing(out, data) as preparing:
-        records = preparing.update(Work("table", jobs, make, IMAGE_SUFFIXES, pack=pack)).records
+    with Preparing(out, data, remove_missing) as preparing:
+        work = Work("table", jobs, make, IMAGE_SUFFIXES, pack=pack)
+        if edits:
+            work = replace(work, editable=(".txt",), before_removal=edits.collect)
+        records = preparing.update(work).records
     counts = Counter[str]()
     for name, record in records.items() if is_main() else ():
         counts.update(record.facts)
