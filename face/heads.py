@@ -155,7 +155,8 @@ class Head(nn.Module):
         with torch.autocast(embeddings.device.type, enabled=False):
             embeddings = shards.gather(embeddings.to(self.centres.dtype))
             labels = shards.gather(labels.long())[:, None]
-            directions, norms = F.normalize(embeddings), embeddings.norm(dim=1, keepdim=True)
+            norms = embeddings.norm(dim=1, keepdim=True)
+            directions = embeddings / norms.clamp_min(1e-12)
             centres, classes = shards.sample(self.centres, labels, self.training)
             true_cosine = shards.of_true_class(self.cosines, directions, labels, centres, classes)
             rows = true_cosine, norms, labels
@@ -192,8 +193,7 @@ class Head(nn.Module):
             return torch.stack([others, closer], dim=1)
 
         blocks = self.shards.over_blocks(of_block, len(labels), centres, classes, self.buffers())
-        others, closer = blocks.unbind(1)
-        return others.logsumexp(1), closer.sum(1)
+        return blocks[:, 0].logsumexp(1), blocks[:, 1].sum(1)
 
     def classes_in_step(self, samples: int) -> int:
         """How many classes all ranks together use for a micro-batch of this many samples."""

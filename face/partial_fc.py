@@ -83,8 +83,10 @@ class ClassShards:
     ) -> Tensor:
         """Of `function(samples, centres)`, which is (B, K), each sample's own class: (B, 1)."""
         rows, is_here = _find(labels[:, 0], classes)
-        parts = zip(samples.split(1024), centres.index_select(0, rows).split(1024), strict=True)
-        values = torch.cat([function(*part).diagonal() for part in parts]).where(is_here, 0)
+        parts = [
+            function(*p).diagonal() for p in _cut(1024, samples, centres.index_select(0, rows))
+        ]
+        values = (torch.cat(parts) if len(parts) > 1 else parts[0]) * is_here
         return (all_sum(values) if self.is_sharded else values)[:, None]
 
     def over_blocks(
@@ -106,13 +108,14 @@ class ClassShards:
         sizes.append(len(centres) - sum(sizes))
         left, kept = len(centres), KEPT_LOGITS[centres.device.type] // samples
         repeatable, results = _repeatable(function, list(buffers)), []
-        for block in zip(centres.split(sizes), classes.split(sizes), strict=True):
+        for block in _cut(sizes, centres, classes):
             if left > kept:  # the last ones are kept, since the backward pass frees those first
                 results.append(checkpoint(repeatable, *block, use_reentrant=False))
             else:
                 results.append(function(*block))
             left -= len(block[1])
-        return self.own(self.gather(torch.stack(results)).movedim(0, -1))
+        stacked = torch.stack(results) if len(results) > 1 else results[0][None]
+        return self.own(self.gather(stacked).movedim(0, -1))
 
     def _block_sizes(self, classes: int, device: torch.device) -> list[int]:
         """Of all blocks but the last."""
@@ -123,6 +126,12 @@ class ClassShards:
         while (classes := classes - (size := full - shrinks * len(sizes) % 256)) > 0:
             sizes.append(size)
         return sizes
+
+
+def _cut(sizes: int | list[int], *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    """Their rows in parts. A single part stays whole, which spares the backward pass a copy."""
+    parts = list(zip(*(each.split(sizes) for each in tensors), strict=True))
+    return parts if len(parts) > 1 else [tensors]
 
 
 def _find(labels: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
