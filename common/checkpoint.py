@@ -114,6 +114,11 @@ def _load_torch(source: Path | io.BytesIO, path: Path, mmap: bool = False) -> An
             ) from None
         if mmap and kind_of(path) == "a PyTorch file":  # torch does not tell why a read failed
             verify_archive(path)
+            require(
+                not isinstance(error, pickle.UnpicklingError),
+                f"{path} is in a form of pickle that cannot be opened safely. Save it again with "
+                "torch.save's default protocol, or as safetensors.",
+            )
             raise cannot_read(path, str(error).partition(". ")[0][:200]) from None
         raise _damaged(path) from None
 

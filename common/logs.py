@@ -17,7 +17,8 @@ log = logging.getLogger("vision_recipes")
 log.setLevel(logging.INFO)
 log.addFilter(lambda record: launched_rank() == 0)
 _for_later: list[str] = []
-_QUIET = threading.RLock()
+_were_disabled: list[bool] = []
+_COUNTING = threading.Lock()
 tqdm.monitor_interval = 0  # no background thread in a process that forks its workers
 
 
@@ -73,13 +74,15 @@ def log_later(message: str) -> None:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Inside, nothing is printed: no message, and no progress bar. Threads take turns."""
-    with _QUIET:  # or threads that overlap would leave the log off
-        before, log.disabled = log.disabled, True
-        try:
-            yield
-        finally:
-            log.disabled = before
+    """Inside, nothing is printed: no message, and no progress bar. Threads may overlap in it."""
+    with _COUNTING:
+        _were_disabled.append(log.disabled)
+        log.disabled = True
+    try:
+        yield
+    finally:
+        with _COUNTING:
+            log.disabled = _were_disabled.pop()
 
 
 def stop_logging_to(handler: logging.Handler) -> None:

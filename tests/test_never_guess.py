@@ -73,6 +73,13 @@ def test_a_folder_its_tar_and_its_zip_have_the_same_samples_and_labels(
         assert labelled(write_archive(folder / name, files(in_archive))) == expected
 
 
+def test_one_name_in_two_forms_is_refused(tmp_path):
+    files = photos("éta", DECOMPOSED, "b")
+    for data in (write_files(tmp_path / "people", files), write_archive(tmp_path / "a.zip", files)):
+        with pytest.raises(UserError, match="accents stored in two ways"):
+            open_people(data)
+
+
 def legacy_zip(path, people, encoding, slash="/", extra=lambda name: b""):
     """With names in a code page, as Windows writes them."""
     stand_ins = {chr(65 + n) * len(name.encode(encoding)): name for n, name in enumerate(people)}
@@ -143,8 +150,9 @@ def shards(folder, sample, label):
 def test_an_archive_with_labels_inside_is_no_class(tmp_path):
     people = open_people(shards(tmp_path / "a", ".input.jpg", ".output.cls"))
     assert (people.names, np.bincount(people.labels).tolist()) == (["0", "1", "2"], [4, 4, 4])
-    with pytest.raises(UserError, match="has no subfolders"):
-        open_people(shards(tmp_path / "b", ".jpg", ".label"))
+    for endings in [(".jpg", ".label"), (".input.jpg", ".json")]:
+        with pytest.raises(UserError, match="has no subfolders"):
+            open_people(shards(tmp_path / f"b{endings[1]}", *endings))
     for name in ("part1", "part2"):
         write_archive(tmp_path / f"c/{name}.tar", {f"{name}.jpg": JPEG, "labels.csv": b""})
     with pytest.raises(UserError, match=r"holds labels\.csv, so its name may be no class"):
@@ -224,7 +232,11 @@ def test_split_files_that_are_not_read_are_named(lists, tmp_path, caplog):
 
 def test_splits_inside_the_classes_are_named_and_a_transcript_is_no_split(tmp_path, caplog):
     find_images(write_files(tmp_path / "lines", {"test_1.jpg": JPEG, "test_1.txt": b"a"}))
+    open_people(write_files(tmp_path / "val", photos("a", "b") | {"LOC_val_solution.csv": b""}))
+    open_people(write_files(tmp_path / "things", photos("bullet_train", "test_tube")))
     assert "WARNING" not in caplog.text
+    open_people(write_files(tmp_path / "coco", photos("train2017", "val_set")))
+    assert "holds the splits train2017, val_set" in caplog.text
     open_people(write_files(tmp_path / "people", photos("a/train", "a/test", "b/train")))
     assert "holds the splits test, train, and all of them are used together" in caplog.text
 
@@ -276,7 +288,9 @@ def test_videos_whose_class_is_not_understood_are_refused_and_the_advice_works(t
         methods(videos(tmp_path / "a", "videos_real/1.mp4", "videos_fake/1.mp4"))
     (tmp_path / "a/videos_real").rename(tmp_path / "a/real")
     assert methods(tmp_path / "a") == ["real", "videos_fake"]
-    assert methods(videos(tmp_path / "b", "real/1.mp4")) == ["real"]
+    assert methods(videos(tmp_path / "b", "real/1.mp4", "demo.mp4")) == ["real"]
+    with pytest.raises(UserError, match="camera, swapped would all be methods"):
+        methods(videos(tmp_path / "d", "train/camera/1.mp4", "test/swapped/1.mp4"))
     deep = ["original_sequences/youtube/c23/videos/000.mp4", "manipulated_sequences/a/b/c23/0.mp4"]
     with pytest.raises(UserError, match="no video counts as fake"):
         methods(videos(tmp_path / "c", *deep))

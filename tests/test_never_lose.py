@@ -141,3 +141,32 @@ def test_after_any_one_failure_the_same_command_gives_a_fresh_folder(
             (out / name).read_bytes() == fresh[name] for name in ("fake/c.jpg", "fake/d.jpg")
         ), calls[at]
         assert contents(prepare(data, out)) == fresh, calls[at]
+
+
+@pytest.mark.parametrize("task", ["face"])
+@pytest.mark.parametrize("gone", [["disk/p/a", "disk/q/a"], ["q/a", "q/b", "q/copy"]])
+def test_a_missing_folder_is_noticed_at_any_depth_and_despite_a_copy(gone, prepare, data, tmp_path):
+    write_sources("face", data, [*gone, *(f"real/{n}" for n in range(12))], 20)
+    put("face", data, "q/copy", 1)
+    out = prepare(data, tmp_path / "out")
+    remove(data, *gone)
+    with pytest.raises(UserError, match="Nothing was removed"):
+        prepare(data, out)
+
+
+@pytest.mark.parametrize("task", ["face"])
+def test_a_moved_data_set_may_have_a_changed_list(prepare, data, tmp_path):
+    (data / "pairs.txt").write_text("before")
+    out = prepare(data, tmp_path / "out")
+    (data.rename(tmp_path / "moved") / "pairs.txt").write_text("after")
+    assert (prepare(tmp_path / "moved", out) / "pairs.txt").read_text() == "after"
+
+
+def test_two_of_three_tables_are_many(tmp_path):
+    image = min((STORED / "relabel/data").glob("*/*.png")).read_bytes()
+    for split in ("train", "val", "test"):
+        write_table(tmp_path / f"hub/{split}.parquet", [image], "label", [split])
+    convert("relabel", tmp_path / "hub", tmp_path / "out")
+    remove(tmp_path / "hub", "train", "test")
+    with pytest.raises(UserError, match="Nothing was removed"):
+        convert("relabel", tmp_path / "hub", tmp_path / "out")

@@ -111,8 +111,8 @@ class Preparation(PreparedFolder):
         if self.flow_method and is_main():
             self._warn_of_cost(list(sources.values()), self.flow_method)
         with Preparing(self.out, data, self.remove_missing) as preparing:
-            preparing.copy("split file", {f"splits/{path.name}": path for path in lists})
             videos = self._update_videos(preparing, [*sources.values()], [*sources], stems)
+            preparing.copy("split file", {f"splits/{path.name}": path for path in lists})
             flows = self._update_flow(preparing, videos)
             self._report([*videos.problems.values()], [*flows.problems.values()], len(sources))
 

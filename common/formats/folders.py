@@ -9,6 +9,7 @@ import errno
 import functools
 import hashlib
 import heapq
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -263,8 +264,9 @@ def _warn_if_half_unpacked(archive: Path) -> None:
     last, unpacked = last_member(archive) or "", archive.with_name(archive_stem(archive.name))
     parts = [part for part in last.split("/") if part != "."]
     if last.isascii() and last.lower().endswith(SAMPLE_SUFFIXES) and not is_hidden("/".join(parts)):
-        tails = (unpacked.joinpath(*parts[start:]) for start in range(len(parts)))
-        if unpacked.is_dir() and not any(map(Path.exists, tails)):
+        places = [unpacked.joinpath(*parts[start:]) for start in range(len(parts))]
+        converted = (place.with_suffix(suffix) for place in places for suffix in SAMPLE_SUFFIXES)
+        if unpacked.is_dir() and not any(map(Path.exists, itertools.chain(places, converted))):
             warn_once(
                 f"{unpacked} lacks {parts[-1]} of {archive.name}, so it may be half unpacked. "
                 "Unpack it again, or remove the folder."

@@ -29,7 +29,9 @@ from .text import (
 )
 
 _LONGEST_ROW = 10_000
-_LABEL_TABLE = re.compile(r"labels?\.(txt|[ct]sv|jsonl?)|metadata\.([ct]sv|jsonl)", re.IGNORECASE)
+_LABEL_TABLE = re.compile(
+    r"labels?\.(txt|[ct]sv|jsonl?)|(metadata|annotations?)\.([ct]sv|jsonl)", re.IGNORECASE
+)
 PATH_COLUMN = (
     *("path", "filepath", "imagepath", "videopath", "file", "filename", "image", "video"),
     *("imagename", "videoname", "img", "imageid", "folder", "directory"),
@@ -97,6 +99,7 @@ def scan_class_folders(
     )
     _refuse_links_between_classes(root, classes, links)
     _check_class_folders(root, classes, suffixes)
+    inner.update(classes if len(classes) <= 4 else ())  # among many, "test" may be a class
     warn_of_unread_splits(root, inner, "Give a list of `path label` lines for each split.")
     labels = np.repeat(np.arange(len(classes), dtype=np.int32), counts)
     names = list(map(composed, classes)) if compose else classes

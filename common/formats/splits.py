@@ -8,13 +8,14 @@ from pathlib import Path
 from ..errors import name_some
 from ..logs import log, warn_once
 from .folders import exists, is_folder, subfolders, top_files
-from .names import SAMPLE_SUFFIXES, SPLIT_NAMES
+from .names import SAMPLE_SUFFIXES, SPLIT_NAMES, split_named_in
 
 _UNSEEN = re.compile(r"(.*[_.-])?(test|testing|val|valid|validation)([_-]?(set|list)\d*)?", re.I)
 _TABLES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".lst", ".list", ".mat", ".ln")
 _NAMES_A_SPLIT = re.compile(
     r"(?<![a-z])(test(ing)?|val(id(ation)?)?|splits?|partition)(set|list)?(?![a-z])", re.I
 )
+_AROUND_A_SPLIT = re.compile(r"^(data|images?)[_-]|[_-]?(set|data|images?|split)?(\d{4})?$")
 _HOLDS_LISTS = re.compile("label|annot|meta|split|list|sets|protocol|eval|partition", re.I)
 
 
@@ -33,7 +34,7 @@ def warn_of_unread_splits(data: Path, folders: Iterable[str], fix: str) -> None:
     places: dict[str, str] = {}
     for parts in sorted(folder.split("/") for folder in set(folders)):
         for depth, part in enumerate(parts, 1):
-            if split := SPLIT_NAMES.get(part.lower()):
+            if split := SPLIT_NAMES.get(_AROUND_A_SPLIT.sub("", part.lower())):
                 places.setdefault(split, "/".join(parts[:depth]))
     if len(places) > 1:
         names = sorted(places.values())
@@ -51,7 +52,7 @@ def warn_of_unread_splits(data: Path, folders: Iterable[str], fix: str) -> None:
 
 def _split_tables(data: Path) -> list[str]:
     """At the top, or in a folder such as labels/. Not the texts that lie beside samples."""
-    found = []
+    found, own = [], split_named_in(data.name)
     for folder in ["", *(f"{name}/" for name in subfolders(data) if _HOLDS_LISTS.search(name))]:
         names = top_files(data / folder, (*_TABLES, *SAMPLE_SUFFIXES))
         samples = {name.partition(".")[0] for name in names if not name.lower().endswith(_TABLES)}
@@ -59,6 +60,7 @@ def _split_tables(data: Path) -> list[str]:
             folder + name
             for name in names
             if _NAMES_A_SPLIT.search(name) and name.partition(".")[0] not in samples
+            if not own or split_named_in(name) != own
         ]
     return found
 

@@ -45,7 +45,14 @@ def _start_from_file(path: Path, cfg: CommonConfig, folder: RunFolder) -> Start:
     )
     checkpoint = _load_intact(path, cfg.TASK)
     origin = _digest(path)
-    if is_there(folder.last) and not path.samefile(folder.last):
+    is_last = is_there(folder.last) and path.samefile(folder.last)
+    if not (is_there(folder.last) or is_there(folder.previous)):
+        require(
+            cfg.force or not folder.holds_run() or path.parent.samefile(folder.checkpoints),
+            f"{folder.checkpoints} holds other checkpoints than {path}. Choose another --out, "
+            "or pass --force to overwrite them.",
+        )
+    elif not is_last:
         try:
             newest_path, newest = _newest_intact(folder, cfg.TASK)
         except DamagedFile:

@@ -3,6 +3,7 @@
 import copy
 import os
 import tempfile
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,8 @@ Input = str | os.PathLike[str] | Image.Image | np.ndarray
 """A file, a Pillow image, or uint8 pixels: (H, W) grey, (H, W, 3) RGB, or (T, H, W, 3) frames."""
 Row = dict[str, Any]
 Options = TypeVar("Options", bound=InferenceOptions)
+_TURNS: dict[int, Any] = {}
+"""A lock for each predictor, whose detector has state. Here it does not hinder copying one."""
 
 
 class _BadItem(UnreadableSample):
@@ -70,8 +73,11 @@ class Predictor(ABC):
         many = list(inputs) if isinstance(inputs, list | tuple) else None
         items = [inputs] if many is None else many
         names = ["The input"] if many is None else [f"inputs[{n}]" for n in range(len(items))]
-        # Threads take turns in `quietly`, which a detector's state needs too.
-        with quietly(), tempfile.TemporaryDirectory() as scratch:
+        with (
+            _TURNS.setdefault(id(self), threading.RLock()),
+            quietly(),
+            tempfile.TemporaryDirectory() as scratch,
+        ):
             try:
                 results = self._of_items(dict(zip(names, items, strict=True)), Path(scratch))
             except _BadItem:

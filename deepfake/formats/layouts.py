@@ -52,7 +52,8 @@ def scan(root: Path, kind: Kind, compression: str | None = None) -> Catalogue:
 def refuse_what_was_not_understood(found: Catalogue, kind: Kind, wants_fakes: bool) -> None:
     """A class is lacking, although there are samples that may belong to it."""
     if not any(entry.method == REAL for entry in found.entries):
-        tops = sorted({entry.name.partition("/")[0] for entry in found.entries if not entry.split})
+        names = (entry.name.removeprefix(f"{entry.split}/") for entry in found.entries)
+        tops = sorted({name.partition("/")[0] for name in names})
         require(
             found.layout != Catalogue.layout or {top.lower() for top in tops} <= {FAKE},
             f"There is no real video in {found.root}: {name_some(tops)} would all be methods of "
@@ -63,7 +64,9 @@ def refuse_what_was_not_understood(found: Catalogue, kind: Kind, wants_fakes: bo
         for name in walk_files(found.root, VIDEO_SUFFIXES if kind == "videos" else IMAGE_SUFFIXES):
             is_known = used & {path := found.root / name, path.parent}
             require(
-                is_known or re.search("original|real|masks", name, re.IGNORECASE),
+                is_known
+                or "/" not in name
+                or re.search("original|real|masks", name, re.IGNORECASE),
                 f"{found.root} is read as {found.layout}, which has no place for {name}, so no "
                 f"video counts as fake. Move the videos into {REAL}/ and {FAKE}/METHOD/.",
             )

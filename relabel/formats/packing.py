@@ -83,8 +83,8 @@ def write_packed_maps(
                 present = {job.name for i, job in enumerate(jobs) if identities[i][1]}
                 had = {name: record.digest for name, record in before.items() if record.digest}
                 moved = set(keys).intersection(had.values())
-                lost = [name for name in had.keys() - present if had[name] not in moved]
-                require_few_lost(out, "image", lost, had)
+                known = {name for name in had if name in present or had[name] not in moved}
+                require_few_lost(out, "image", known - present, known)
             records = {job.name: Record(origin, *identities[i], {}) for i, job in enumerate(jobs)}
             stored.write(records)
             todo = _begin(out, wanted, keys)

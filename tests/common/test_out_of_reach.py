@@ -92,3 +92,18 @@ def test_a_cache_that_is_out_of_reach_stays_and_a_damaged_one_is_kept(tmp_path):
     assert cached(3) == 1
     (tmp_path / "a.index").write_text("cut")
     assert cached(4) == 4 and (tmp_path / "a.index.damaged").read_text() == "cut"
+
+
+def test_what_is_left_of_another_run_is_not_overwritten(tmp_path):
+    mine = train(tmp_path / "mine", max_steps=5) / "checkpoints/last.pt"
+    other = train(tmp_path / "other", seed=1, val_fraction=0.1)
+    for name in ("last.pt", "previous.pt"):
+        (other / "checkpoints" / name).unlink()
+        with pytest.raises(UserError, match="pass --force"):
+            train(other, resume=str(mine))
+
+
+def test_a_whole_file_in_another_protocol_is_not_out_of_reach(tmp_path):
+    torch.save({"a": torch.ones(1)}, tmp_path / "a.pt", pickle_protocol=4)
+    with pytest.raises(UserError, match="default protocol"):
+        read_torch_file(tmp_path / "a.pt")

@@ -163,7 +163,7 @@ def _has_sidecars(files: Files) -> bool:
     if not (sample := _bare_sample(files)):
         return False
     stem, key = sample.rpartition(".")[0], sample.partition(".")[0] + "."
-    return any(stem + suffix in files for suffix in SIDECAR_SUFFIXES) or any(
+    return any(each + end in files for each in (stem, key[:-1]) for end in SIDECAR_SUFFIXES) or any(
         path.startswith(key) and _LABEL.search(path, len(key) - 1) for path in files
     )
 

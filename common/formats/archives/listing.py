@@ -160,6 +160,11 @@ def _zip_members(
 def _zip_paths(name: str, members: list[zipfile.ZipInfo], notes: list[str]) -> list[str]:
     """Windows may write backslashes for slashes. In Big5 and GBK, one may be half of a letter."""
     paths, is_known = zip(*map(_zip_name, members), strict=True) if members else ((), ())
+    require(
+        len(set(paths)) == len({member.orig_filename for member in members}),
+        f"{name} holds one name twice, with its accents stored in two ways. Unzip it, rename "
+        "one, and pack it again.",
+    )
     unknown = [path for path, known in zip(paths, is_known, strict=True) if not known]
     if unknown:
         notes += [

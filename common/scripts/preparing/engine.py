@@ -56,7 +56,7 @@ class Preparing:
         self.out, self.origin, self.remove_missing = out, str(data.resolve()), remove_missing
         self.bytes_written = 0
         """By this rank. The space that is still needed follows from it."""
-        self._looked_at = 0.0
+        self._looked_at, self._moved = 0.0, set[str]()
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as stack:
@@ -96,7 +96,10 @@ class Preparing:
             if is_main():
                 stored = packs.files() if packs else None
                 can_make = None if self.remove_missing else functools.partial(self._can_make, work)
-                plan = Plan(self.out, self.origin, work, records, identities, stored, can_make)
+                plan = Plan(
+                    self.out, self.origin, work, records, identities, stored, can_make, self._moved
+                )
+                self._moved |= plan.moved
                 on_disk.write(records)
         todo = object_from_main(plan.todo if plan else [])
 

@@ -1,8 +1,9 @@
 """Comparing a folder with its jobs: what to keep, to remove and to make."""
 
 import contextlib
+import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from ...errors import name_some, require
@@ -23,10 +24,14 @@ def require_few_lost(out: Path, unit: str, lost: Collection[str], known: Collect
 
 
 def _is_much(lost: Collection[str], known: Collection[str]) -> bool:
-    """Over a fifth, or all of a folder. Two are few, and one is no folder."""
-    gone, whole = (Counter(name.rpartition("/")[0] for name in each) for each in (lost, known))
+    """Over a fifth, or all of a folder. One is never much, and two only if they are most."""
+    gone, whole = (Counter(up for name in each for up in _above(name)) for each in (lost, known))
     is_folder = any(count == whole[folder] > 1 for folder, count in gone.items())
-    return is_folder or len(lost) > max(2, len(known) / 5)
+    return is_folder or len(lost) > max(1, min(2, len(known) / 2), len(known) / 5)
+
+
+def _above(name: str) -> Iterator[str]:
+    return itertools.accumulate(f"{part}/" for part in name.split("/")[:-1])
 
 
 def advice_if_gone(origin: str) -> str:
@@ -53,11 +58,13 @@ class Plan:
         identities: Mapping[int, tuple[str, str]],
         packed: set[tuple[str, int | None]] | None = None,
         can_make: Callable[[int], bool] | None = None,
+        moved: Collection[str] = (),
     ) -> None:
         """It removes what is stale, from the folder and from `records`.
 
         `packed` are the files in the folder's packs, with their checksums, if it has packs. With
         `can_make`, which tries a job, it refuses to remove much that it could not make again.
+        `moved` are the earlier places of this data that other work has recognised.
         """
         self._out, self._work, self._is_packed = out, work, packed is not None
         self._origin = "" if work.is_derived else origin
@@ -70,7 +77,8 @@ class Plan:
             if can_make
             else {r.origin for r in records.values() if r.digest in digests}
         )
-        self._has_moved = {origin for origin in same if not exists(Path(origin))}
+        same.update(moved)
+        self.moved = {origin for origin in same if not exists(Path(origin))}
         self._is_careful = can_make is not None
         self.todo: list[tuple[int, dict[str, int | None]]] = []
 
@@ -106,7 +114,9 @@ class Plan:
         if can_make and work.make and is_made_of_files and not work.is_derived:
             lost = [name for name in gone if records[name].digest not in digests]
             absent = [name for name, index in stale.items() if not identities[index][1]]
-            self._refuse_losing(records, lost, absent, stale, can_make)
+            renamed = set(gone).difference(lost)
+            known = {name: record for name, record in records.items() if name not in renamed}
+            self._refuse_losing(known, lost, absent, stale, can_make)
         self._remove([*stale, *gone], records)
         self._counts["removed"] = len(gone)
         if work.make and (work.suffixes or self.todo or gone):
@@ -159,7 +169,7 @@ class Plan:
             require_few_lost(self._out, self._work.unit, lost, known)
 
     def _is_ours(self, record: Record) -> bool:
-        return record.origin == self._origin or record.origin in self._has_moved
+        return record.origin == self._origin or record.origin in self.moved
 
     def _is_unasked(self, name: str) -> bool:
         return name not in self._names and not self._work.spares(name)
