@@ -95,6 +95,7 @@ from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
 from common.formats.names import are_composed
 from common.formats.parquet import find_tables
+from common.formats.prepared import refuse_out_in_data
 from common.scripts.preparing import LONG_WAIT
 from common.scripts.preparing.tables import convert_tables
 
@@ -136,14 +137,10 @@ def prepare(options: Options) -> None:
                 tables, options.data, options.out, str, options.pack, options.remove_missing
             )
             return
-        data, published = options.data.resolve(), options.label_maps
-        require(
-            not (data.is_dir() and options.out.resolve().is_relative_to(data)),
-            f"--out {options.out} lies in --data, where it would be a class. Put it beside.",
-        )
+        refuse_out_in_data(options.out, options.data)
         made = stored_classes(options.out)  # the maps' order of classes counts
-        if published and is_folder(published):
-            made = subfolders(published)
+        if options.label_maps and is_folder(options.label_maps):
+            made = subfolders(options.label_maps)
         files = open_images(
             options.data, options.image_root, options.label_file, are_composed(made)
         )

@@ -225,11 +225,11 @@ def labelled_rows(
                 continue
             if in_header and not names_file.search(line) and is_header(split_fields(line), count):
                 continue
-            require(
-                len(line) <= _LONGEST_ROW,
-                f"{path}, line {number} has {len(line):,} characters, and the limit is "
-                f"{_LONGEST_ROW:,}. Write one path and its label on each line.",
-            )
+            if len(line) > _LONGEST_ROW:
+                raise UserError(
+                    f"{path}, line {number} has {len(line):,} characters, and the limit is "
+                    f"{_LONGEST_ROW:,}. Write one path and its label on each line."
+                )
             entry = _by_ending(line, row)
             if label_optional and not entry:
                 entry = line.rstrip(' \t,;|"').lstrip('"'), ""

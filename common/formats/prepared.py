@@ -15,6 +15,13 @@ from .text import read_text
 FORMAT_VERSION = 1
 
 
+def refuse_out_in_data(out: Path, data: Path) -> None:
+    require(
+        not (data.is_dir() and out.resolve().is_relative_to(data.resolve())),
+        f"--out {out} lies in --data {data}, where it would be taken for input. Put it beside.",
+    )
+
+
 def record_settings(
     out: Path,
     data: Path,
@@ -26,10 +33,7 @@ def record_settings(
 
     `suffixes` are the endings of the files to be written. Every rank must call it.
     """
-    require(
-        not (data.is_dir() and out.resolve().is_relative_to(data.resolve())),
-        f"--out {out} lies in --data {data}, where it would be taken for input. Put it beside.",
-    )
+    refuse_out_in_data(out, data)
     record, wanted = out / record_name, {"format_version": FORMAT_VERSION, **settings}
     if is_main():
         if record.exists():

@@ -84,7 +84,8 @@ class Checkpointer:
 
     def check_classes(self, key: str, names: Sequence[str]) -> None:
         """Refuse other names than the checkpoint has under `key`: a list, or one to a line."""
-        stored = self._stored.get(key) or names
+        if not (stored := self._stored.get(key)):
+            return
         before = stored.split("\n") if isinstance(stored, str) else stored
         # A packed set has only numbers, and a line break in a name has split it.
         if len(before) != len(names) or _are_numbers(before) != _are_numbers(names):

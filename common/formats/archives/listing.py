@@ -186,12 +186,12 @@ def _zip_paths(name: str, members: list[zipfile.ZipInfo], notes: list[str]) -> l
 def _zip_name(member: zipfile.ZipInfo) -> tuple[str, bool]:
     """And whether its encoding is known. macOS writes UTF-8 without saying so."""
     name = member.orig_filename.partition("\0")[0]
-    if member.flag_bits & _UTF8_NAME:
+    if name.isascii() or member.flag_bits & _UTF8_NAME:
         return composed(name), True
     raw = name.encode("cp437")
     # Info-ZIP's field repeats a code page's name in UTF-8.
     checksum = re.escape(zlib.crc32(raw).to_bytes(4, "little"))
-    if not name.isascii() and (field := re.search(rb"(?s)up(..)\x01" + checksum, member.extra)):
+    if field := re.search(rb"(?s)up(..)\x01" + checksum, member.extra):
         raw = member.extra[field.end() :][: int.from_bytes(field[1], "little") - 5]
     with contextlib.suppress(UnicodeError):
         return composed(raw.decode()), True
