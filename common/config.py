@@ -49,6 +49,7 @@ def load_config(
     parsed = _parse(config, args, default=config(**values))
     values = _overlay(values, {name: getattr(parsed, name) for name in given}, "the flags")
     values["cfg"] = recipe
+    values = parsed.implied_defaults() | values
 
     if parsed.data is None and recipe:
         if not (parsed.demo and demo_data):
@@ -67,21 +68,33 @@ def load_config(
     return _as_it_started(cfg, former) if former else cfg
 
 
-def _as_it_started(cfg: AnyConfig, former: dict[str, Any]) -> AnyConfig:
-    """A run that began before its recipe was corrected continues with the former values."""
-    assert cfg.out
-    folder, started_with = RunFolder(cfg.out), {}
+def options_at_start(cfg: CommonConfig) -> dict[str, Any]:
+    """The plain options of the run that `cfg` continues. Empty for a new run."""
+    if cfg.out is None:
+        return {}
+    folder = RunFolder(cfg.out)
     with contextlib.suppress(ValueError, KeyError), reading(folder.config):  # resuming names it
         if folder.holds_run() and is_there(folder.config):
-            started_with = json.loads(folder.config.read_bytes())["config"]
-        elif folder.holds_run() or cfg.resume not in ("auto", "never"):
+            return json.loads(folder.config.read_bytes())["config"]
+        if folder.holds_run() or cfg.resume not in ("auto", "never"):
             from .checkpoint import DamagedFile, load_checkpoint
 
             path = folder.last if folder.holds_run() else Path(cfg.resume)
             with contextlib.suppress(DamagedFile):
-                started_with = load_checkpoint(path, cfg.TASK)["config"] if is_there(path) else {}
-    # An option that did not exist then had its former value too.
-    kept = {k: v for k, v in former.items() if started_with and started_with.get(k, v) == v}
+                return load_checkpoint(path, cfg.TASK)["config"] if is_there(path) else {}
+    return {}
+
+
+def _as_it_started(cfg: AnyConfig, former: dict[str, Any]) -> AnyConfig:
+    """A run that began before its recipe was corrected continues with the former values."""
+    assert cfg.out
+    started_with = options_at_start(cfg)
+    kept = {}
+    for name, before in former.items() if started_with else ():
+        values = list(before) if isinstance(before, set) else [before]  # corrected more than once
+        # An option that did not exist then had its former value too.
+        if (value := started_with.get(name, values[0])) in values:
+            kept[name] = value
     for name, value in kept.items():
         log_later(
             f"This run keeps the {flag(name)} {value} that it started with. "

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from .cluster import DeviceName
+from .encoders import SOURCES
 from .errors import require, suggest
 from .results import name_sets
 
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+TuneMode = Literal["all", "norms", "none"]
+Rgb = tuple[float, float, float]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
 
 
@@ -170,6 +173,10 @@ class CommonConfig:
         """The options that have no effect, each with what it needs. A flag for one is named."""
         return unless(self.validates, "--val-data", "best_metric", "validate_every")
 
+    def implied_defaults(self) -> dict[str, Any]:
+        """Defaults that follow from other options. They stand where no recipe or flag speaks."""
+        return {}
+
     @property
     def validates(self) -> bool:
         return bool(self.val_data or self.val_fraction)
@@ -212,3 +219,44 @@ class RecipeConfig(CommonConfig):
             f"--clip-norm must be positive, such as 5, not {self.clip_norm}. None turns it off.",
         )
         require_share(self, "ema", one=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EncoderConfig(RecipeConfig):
+    """Further options, for a network that can start from a public encoder."""
+
+    ENCODER: ClassVar[str] = "backbone"
+    """The option that names it."""
+    OF_ENCODER: ClassVar[tuple[str, ...]] = ("mean", "std", "image_size")
+    """The options that take the encoder's own value where they are None."""
+
+    mean: Rgb | None = None
+    """Subtracted from RGB values in [0, 1]. None takes a public encoder's own."""
+    std: Rgb | None = None
+    """Then divides them."""
+    tune: TuneMode = "all"
+    """What trains in the encoder: all of it, only its norms, or none. New layers always train."""
+    layer_decay: float = 1.0
+    """Each of the encoder's blocks learns at this share of the next one's rate, such as 0.75."""
+    architecture: str | None = None
+    """Filled in for an hf-hub: or local-dir: name, so that a checkpoint needs no download."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_share(self, "layer_decay", zero=False)
+        require(min(self.std or [1]) > 0, f"--std must be positive, not {self.std}.")
+
+    def implied_defaults(self) -> dict[str, Any]:
+        # timm/NAME keeps the task's defaults, as released commands expect.
+        is_new = getattr(self, self.ENCODER).startswith(SOURCES)
+        return dict.fromkeys(self.OF_ENCODER) if is_new else {}
+
+    def unused(self) -> dict[str, str]:
+        trains = unless(self.tune != "none", "--tune all or norms", "layer_decay")
+        return super().unused() | trains
+
+    @property
+    def scaling(self) -> tuple[Rgb, Rgb]:
+        """The mean and the standard deviation, once `with_encoder_values` has filled them in."""
+        assert self.mean and self.std
+        return self.mean, self.std

@@ -1,15 +1,17 @@
-"""Putting weights into a network: ours, other people's and timm's."""
+"""Putting weights into a network: ours and other people's, and the input that they expect."""
 
+import dataclasses
+import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 from torch import Tensor, nn
 
 from .checkpoint import (
-    cannot_get,
     check_checkpoint,
     is_ours,
     not_finite,
@@ -17,10 +19,20 @@ from .checkpoint import (
     require_finite_weights,
     validated_weights,
 )
-from .config import AnyConfig, config_from_checkpoint, config_from_recipe
-from .errors import UserError, name_some, require, suggest
-from .logs import log
+from .config import (
+    AnyConfig,
+    config_from_checkpoint,
+    config_from_recipe,
+    options_at_start,
+    typed_values,
+)
+from .encoders import describe
+from .errors import name_some, require
+from .logs import log, log_later
+from .options import EncoderConfig
 from .runtime.fingerprint import warn_of_other_code
+
+AnyEncoderConfig = TypeVar("AnyEncoderConfig", bound=EncoderConfig)
 
 
 @dataclass(frozen=True)
@@ -127,33 +139,29 @@ def _compare(
     return matching, {kind: names for kind, names in mismatches.items() if names}
 
 
-def timm_model(name: str, pretrained: bool, size: int | None = None, **options: Any) -> Any:
-    """`size` is the images' side, which a transformer must know."""
-    import timm
+def with_encoder_values(cfg: AnyEncoderConfig, name: str | None) -> AnyEncoderConfig:
+    """Fill in the options that are left to the public encoder `name`, if the network has one.
 
-    try:
-        if size and getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
-            options["img_size"] = size
-        return timm.create_model(name, pretrained, **options)
-    except Exception as error:  # timm and the hub's client raise many kinds
-        raise cannot_get(f"timm/{name}", error) from None
-
-
-def freeze(groups: Mapping[str, Iterable[nn.Module]], names: Iterable[str]) -> None:
-    """Freeze the groups of layers that --freeze names. Call it on a network in training mode."""
-    for name in names:
-        if name not in groups:
-            tops = [top for top in groups if "." not in top.removeprefix("timm.")]
-            inside = ", or name a layer inside one" * (len(tops) < len(groups))
-            raise UserError(
-                f"--freeze: this network has no {name}.{suggest(name, groups)} "
-                f"Choose from {name_some(tops, 20)}{inside}."
-            )
-        freeze_layers(groups[name])
-
-
-def freeze_layers(layers: Iterable[nn.Module]) -> None:
-    """Keep their weights and running statistics as they are. Dropout and drop path go on."""
-    for layer in nn.ModuleList(layers).requires_grad_(False).modules():
-        if getattr(layer, "track_running_stats", False):
-            layer.eval()
+    A run that continues takes them from its own record, and so downloads nothing.
+    """
+    wanted = [option for option in cfg.OF_ENCODER if getattr(cfg, option) is None]
+    if name is None:
+        usual = {option: getattr(type(cfg), option) for option in wanted}
+        return dataclasses.replace(cfg, architecture=None, **usual)
+    options = (*wanted, "architecture")
+    started = options_at_start(cfg)
+    if started.get(cfg.ENCODER) == getattr(cfg, cfg.ENCODER):
+        values = {option: started.get(option) for option in options}
+        return dataclasses.replace(cfg, **typed_values(values, type(cfg), cfg.out or Path()))
+    if not wanted and cfg.architecture and json.loads(cfg.architecture)["of"] == name:
+        return cfg  # as from --init
+    own = describe(name)
+    cfg = dataclasses.replace(cfg, **{option: getattr(own, option) for option in options})
+    used = [getattr(cfg, "mean", own.mean), getattr(cfg, "std", own.std)]
+    if getattr(cfg, "pretrained", False) and not np.allclose(used, [own.mean, own.std], atol=1e-3):
+        mean, std = (" ".join(f"{value:g}" for value in each) for each in (own.mean, own.std))
+        log_later(
+            f"warning: {name} was trained with --mean {mean} --std {std}, and this run has other "
+            "values. For the encoder's own, pass --mean None --std None."
+        )
+    return cfg

@@ -12,7 +12,7 @@ from .attention import resize
 from .options import AgdaMode, Config
 
 TAPS, SIGMA = Config.agda_taps, Config.agda_sigma
-DILATION, NOISE = Config.agda_dilation, Config.agda_noise
+DILATION, NOISE, RESIZE = Config.agda_dilation, Config.agda_noise, Config.agda_resize
 
 
 class Settings(NamedTuple):
@@ -22,6 +22,7 @@ class Settings(NamedTuple):
     sigma: float = SIGMA
     dilation: int = DILATION
     noise: float = NOISE
+    resize: float = RESIZE
 
     @classmethod
     def of(cls, cfg: Config) -> "Settings":
@@ -34,12 +35,12 @@ def augment(
 ) -> tuple[Tensor, Tensor]:
     """The degraded images (B, 3, H, W), and for each the number of the map that was drawn."""
     region, drawn = draw_region(attention, images.shape[2:])
-    thresholds, steepnesses, taps, sigma, dilation, noise = settings or Settings()
+    thresholds, steepnesses, taps, sigma, dilation, noise, factor = settings or Settings()
     threshold, steepness = random.uniform(*thresholds), random.uniform(*steepnesses)
     if mode == "mix":
         mode = "soft" if random.random() < 0.5 else "hard"
     if mode == "soft":
-        return soft(images, region, threshold, steepness, noise, taps, sigma), drawn
+        return soft(images, region, threshold, steepness, noise, taps, sigma, factor), drawn
     if mode == "hard":
         return hard(images, region, threshold), drawn
     return pointwise(images, region, taps, sigma, dilation), drawn
@@ -61,11 +62,12 @@ def soft(
     noise: float = NOISE,
     taps: int = TAPS,
     sigma: float = SIGMA,
+    factor: float = RESIZE,
 ) -> Tensor:
     """Blend in a blurred and noisy copy, by a sigmoid of the region that starts from 0."""
     floor = 1 / (1 + math.exp(steepness * threshold))
     share = ((steepness * (region - threshold)).sigmoid() - floor) / (1 - floor)
-    small = _blur(resize(images, [side // 2 for side in images.shape[2:]]), taps, sigma)
+    small = _blur(resize(images, [int(side * factor) for side in images.shape[2:]]), taps, sigma)
     degraded = resize(
         small + noise * torch.randn(small.shape, device=small.device), images.shape[2:]
     )

@@ -12,11 +12,12 @@ class AttentionMaps(nn.Module):
 
     border_mask: Tensor
 
-    def __init__(self, channels: int, maps: int) -> None:
+    def __init__(self, channels: int, maps: int, width: int | None = None) -> None:
         super().__init__()
-        self.conv1 = nn.Conv2d(channels, channels, 3, padding=1)
-        self.norm1 = nn.BatchNorm2d(channels)
-        self.conv2 = nn.Conv2d(channels, maps, 1, bias=False)
+        width = width or channels
+        self.conv1 = nn.Conv2d(channels, width, 3, padding=1)
+        self.norm1 = nn.BatchNorm2d(width)
+        self.conv2 = nn.Conv2d(width, maps, 1, bias=False)
         self.norm2 = nn.BatchNorm2d(maps)
         mask = F.pad(torch.ones(1, 1, 20, 20), (2, 2, 2, 2))
         self.register_buffer("border_mask", mask, persistent=False)

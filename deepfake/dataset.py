@@ -1,17 +1,20 @@
 """Frames for training and for evaluation, from a folder of face crops for each video."""
 
+import copy
 import dataclasses
 import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+from PIL import Image
 
 from common.data import Draw
 from common.errors import UnreadableSample, name_some, require
 from common.formats.folders import is_folder, read_bytes, span_of, walk_files
-from common.formats.images import IMAGE_SUFFIXES, read_image, read_square
+from common.formats.images import IMAGE_SUFFIXES, read_image, read_square, to_square
 from common.formats.strings import PackedStrings
 from common.logs import log
 
@@ -19,6 +22,7 @@ from .augmentation import Augmentation
 from .formats.catalogue import FAKE, REAL, Catalogue
 from .formats.selection import Selection
 from .options import Config
+from .perturbations import Perturbation
 
 _OTHER_FACE = re.compile(r"^\d{6,}\.face(\d+)\.jpg$")
 
@@ -43,6 +47,13 @@ def _files_by_face(video: Path) -> list[list[str]]:
 
 def read_crop(file: Path, size: int, centre_crop: bool) -> np.ndarray:
     return cut_centre(read_image(file), size, file) if centre_crop else read_square(file, size)
+
+
+def fit_crop(pixels: np.ndarray, size: int, centre_crop: bool, source: Path) -> np.ndarray:
+    """What `read_crop` does, to pixels in memory."""
+    if centre_crop:
+        return cut_centre(pixels, size, source)
+    return to_square(Image.fromarray(pixels), size)
 
 
 def cut_centre(pixels: np.ndarray, size: int, source: Path) -> np.ndarray:
@@ -121,6 +132,8 @@ class TrainingFrames:
 class EvaluationFrames:
     """Frames of each video: evenly spaced, or `stride` apart from its start. None comes twice."""
 
+    perturbation: Perturbation | None = None
+
     def __init__(
         self,
         videos: Catalogue,
@@ -146,7 +159,16 @@ class EvaluationFrames:
         return len(self.files)
 
     def __getitem__(self, index: int) -> np.ndarray:
-        return read_crop(Path(self.files[index]), self.size, self.centre_crop)
+        file = Path(self.files[index])
+        if self.perturbation is None:
+            return read_crop(file, self.size, self.centre_crop)
+        pixels = self.perturbation(read_image(file), seed=index)
+        return fit_crop(pixels, self.size, self.centre_crop, file)
+
+    def perturbed(self, perturbation: Perturbation) -> Self:
+        twin = copy.copy(self)
+        twin.perturbation = perturbation
+        return twin
 
 
 def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:

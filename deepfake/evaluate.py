@@ -9,7 +9,7 @@ from pathlib import Path
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
-from common.options import has_list, require_at_least, unless
+from common.options import has_list, require_at_least, require_share, unless
 from common.script import run_script
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import Output, written_through
@@ -43,10 +43,14 @@ class Options(InferenceOptions):
     """True cuts each crop's centre out, as the authors do; False resizes. By default as trained."""
     most_suspicious_face: bool = False
     """Score a video by that face, and not by its main one. It needs prepare.py --all-faces."""
+    fpr: float = 0.1
+    """Report the share of fakes that is found while at most this share of the real is accused."""
+    perturb: bool = False
+    """Also score under JPEG, H.264, blur, shrinking and noise: four strengths of each."""
     csv: Path | None = None
     """Write each video's score to this file."""
     plots: Path | None = None
-    """Draw the ROC curves into this folder."""
+    """Draw the ROC curves, and --perturb's, into this folder."""
 
     def unused(self) -> dict[str, str]:
         return unless(has_list(*self.data), "a list in --data", "image_root")
@@ -59,20 +63,24 @@ import csv
 from collections.abc import Mapping
 from typing import Any
 
+from torch import nn
+
 from common.distributed import is_main, process_group
 from common.files import write_csv
 from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 from common.precision import use_channels_last
 from common.results import Metrics
-from common.scripts.outputs import format_columns, publish
-from common.scripts.plots import draw_roc
+from common.scripts.outputs import publish
 
 from .dataset import EvaluationFrames
 from .formats.catalogue import FAKE
 from .formats.selection import Selection
 from .metrics import Scored, score
-from .weights import load_trained, trained_methods
+from .perturbations import SWEEP
+from .plots import draw_curves, draw_sweep
+from .tables import summary_table, sweep_table
+from .weights import fitted_threshold, load_trained, trained_methods
 
 _QUANTISERS = {"raw": 0, "c23": 23, "c40": 40}
 
@@ -80,6 +88,7 @@ _QUANTISERS = {"raw": 0, "c23": 23, "c40": 40}
 def evaluate(options: Options) -> None:
     require(options.data, "--data needs at least one path.")
     require_at_least(options, 1, "frames_per_video", "frame_stride")
+    require_share(options, "fpr", one=False)
     selection = Selection.of(options, usual_split="test")
     with process_group(options.device) as device:
         model, cfg, class_names, crops = load_trained(options.checkpoint, options.cfg)
@@ -101,40 +110,46 @@ def evaluate(options: Options) -> None:
             warn_of_other_crops(crops, sets[name])
         inference = Inference.of(options, device)
         results = {name: score(model, frames, inference) for name, frames in sets.items()}
+        threshold = fitted_threshold(options.checkpoint)
+        metrics = {name: protocol(frames) | {"fpr": options.fpr} for name, frames in sets.items()}
+        for name, frames in sets.items() if options.perturb else ():
+            metrics[name] |= sweep(model, frames, inference, threshold, options.fpr)
         if is_main():
-            metrics = {n: protocol(sets[n]) | results[n].report(class_names) for n in sets}
             seen = trained_methods(options.checkpoint)
             known = {method.lower() for method in seen or ()}
-            for name, scored in results.items() if seen else ():
-                named = (method for method in scored.videos.methods if method != FAKE)
+            for name, scored in results.items():
+                metrics[name] |= scored.report(class_names, threshold, options.fpr)
+                metrics[name] |= {} if threshold is None else {"threshold": threshold}
+                named = (method for method in scored.videos.methods if seen and method != FAKE)
                 metrics[name] |= {f"{one}_seen": int(one.lower() in known) for one in named}
-            publish(metrics, options.json, table=_short_table(results, metrics, seen))
+            tables = [summary_table(results, metrics, seen)]
+            tables += [sweep_table(*each) for each in metrics.items() if options.perturb]
+            publish(metrics, options.json, table="\n\n".join(tables))
             if options.csv:
                 with written_through(options.csv) as target:
                     write_scores(results, target)
             if options.plots:
                 draw_curves(results, options.plots)
+                if options.perturb:
+                    draw_sweep(metrics, options.plots / "robustness.png")
+                log.info(f"The pictures are in {options.plots}.")
 
 
-def _short_table(
-    results: Mapping[str, Scored], metrics: Mapping[str, Metrics], seen: list[str] | None
-) -> str:
-    shown = ("video_auc", "video_ap", "video_accuracy", "frame_auc")
-    rows = [["", "videos", *shown, "95% of video_auc"]]
-    for name, scored in results.items():
-        figures, methods = metrics[name], scored.videos.methods
-        for method in ["", *(methods if len(methods) > 1 else ())]:
-            prefix = f"{method}_" if method else ""
-            unseen = " (unseen)" * (figures.get(f"{prefix}seen") == 0)
-            label = f"  {method}{unseen}" if method else name
-            count = len(scored.against_real("video", method)[0])
-            values = (f"{figures[prefix + key]:.4f}" for key in shown)
-            low, high = (figures[f"{prefix}video_auc_{end}"] for end in ("low", "high"))
-            rows.append([label, f"{count:,}", *values, f"{low:.3f} to {high:.3f}"])
-    origin = (
-        f"Trained on: {', '.join(seen)}." if seen else "The file does not name its training fakes."
-    )
-    return f"{format_columns(rows)}\n{origin} --json has all figures."
+def sweep(
+    model: nn.Module,
+    frames: EvaluationFrames,
+    inference: Inference,
+    threshold: float | None,
+    fpr: float,
+) -> Metrics:
+    """The figures under each perturbation, with its name before theirs."""
+    result: Metrics = {}
+    for number, perturbation in enumerate(SWEEP, 1):
+        log.info(f"Scoring under {perturbation}, {number} of {len(SWEEP)}.")
+        scored = score(model, frames.perturbed(perturbation), inference)
+        own = scored.metrics() | scored.further(None, threshold, fpr)
+        result |= {f"{perturbation}_{name}": value for name, value in own.items()}
+    return result
 
 
 def protocol(frames: EvaluationFrames) -> Metrics:
@@ -180,19 +195,6 @@ def _as_text(name: str) -> str:
     """Spreadsheets read 007 as 7 and =a as a formula, quoted or not. ./007 is the same path."""
     is_safe = name[:1].isalpha() or name.startswith(("/", "./", "../"))
     return name if is_safe else f"./{name}"
-
-
-def draw_curves(results: Mapping[str, Scored], folder: Path) -> None:
-    """Write `roc.png` for videos, `frame_roc.png`, and each set's methods in `SET_methods.png`."""
-    labels = ("real called fake", "fakes found")
-    for level, file in (("video", "roc.png"), ("frame", "frame_roc.png")):
-        curves = {name: one.roc(level) for name, one in results.items()}
-        draw_roc(curves, folder / file, labels, linear=True)
-    for name, scored in results.items():
-        if len(scored.videos.methods) > 1:
-            curves = {method: scored.roc("video", method) for method in scored.videos.methods}
-            draw_roc(curves, folder / f"{name}_methods.png", labels, linear=True)
-    log.info(f"The pictures are in {folder}.")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ if __name__ == "__main__":
 from common.scripts.export import Exportable, write_export
 
 from .model import MEAN, STD
-from .weights import load_trained, trained_methods
+from .weights import fitted_threshold, load_trained, trained_methods
 
 
 def export(options: ExportOptions) -> None:
@@ -30,6 +30,7 @@ def export(options: ExportOptions) -> None:
             "classes": classes or (["real", "fake"] if cfg.classes == 2 else None),
             "crops": crops,
             "methods": trained_methods(options.checkpoint),
+            "threshold": fitted_threshold(options.checkpoint),
         },
     )
     write_export(network, options.out)

@@ -1,5 +1,6 @@
 """Scoring videos with a network, and the metrics of those probabilities of being fake."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ from .formats.catalogue import FAKE, REAL, Catalogue
 from .model import build_normalize
 
 RESAMPLES = 1000
+FEWEST_FOR_INTERVAL = 10
+"""Videos of each class. Resampling fewer makes a figure look far surer than it is."""
 
 
 def binary_metrics(scores: np.ndarray, is_fake: np.ndarray) -> Metrics:
@@ -42,6 +45,22 @@ def intervals(scores: np.ndarray, is_fake: np.ndarray) -> Metrics:
         for name in results[0]
         for end, share in (("low", 0.025), ("high", 0.975))
     }
+
+
+def best_threshold(scores: np.ndarray, is_fake: np.ndarray) -> float:
+    """The one with the best mean of the two classes' accuracies, midway between two scores."""
+    roc, falling = Roc.of(scores, is_fake), np.unique(scores)[::-1]
+    if len(falling) == 1:
+        return float(falling[0])
+    # Point n of the curve calls the n highest scores fake. Of equals, the fewest false alarms.
+    called = 1 + int((roc.true_rate - roc.false_rate)[1:-1].round(12).argmax())
+    return float(falling[called - 1 : called + 1].mean())
+
+
+def fit_threshold(sets: Iterable["Scored"]) -> float:
+    """One for the videos of all validation sets."""
+    scores, is_fake = zip(*(one.against_real("video") for one in sets), strict=True)
+    return best_threshold(np.concatenate(scores), np.concatenate(is_fake))
 
 
 def probabilities(logits: Tensor) -> np.ndarray:
@@ -100,20 +119,41 @@ class Scored:
         counts = {"count": len(self.frames), "skipped": self.skipped}
         return metrics | {"loss": metrics["frame_log_loss"]} | counts
 
-    def report(self, class_names: list[str] | None = None) -> Metrics:
-        """The summary, the intervals of the video figures, and both for each method."""
+    def report(
+        self, class_names: list[str] | None = None, threshold: float | None = None, fpr: float = 0.1
+    ) -> Metrics:
+        """The summary and the further figures, and both for each method."""
         videos = {"videos": len(self.videos.entries), "skipped_videos": len(self.videos.absent)}
-        result = self.summary() | videos | self._intervals(None)
+        result = (
+            self.summary() | videos | self.further(None, threshold, fpr) | self._intervals(None)
+        )
         if class_names and len(class_names) > 2 and set(self.methods) <= set(class_names):
             named = np.array(class_names)[self.video_probabilities.argmax(1)]
             result["video_method_accuracy"] = float((named == self.methods).mean())
         for method in self.videos.methods if self.videos.methods != [FAKE] else ():
-            own = self.metrics(method) | self._intervals(method)
-            result |= {f"{method}_{name}": value for name, value in own.items()}
+            own = self.metrics(method) | self.further(method, threshold, fpr)
+            result |= {f"{method}_{k}": v for k, v in (own | self._intervals(method)).items()}
+        return result
+
+    def further(self, method: str | None, threshold: float | None, fpr: float) -> Metrics:
+        """Each class's count, and what is found at a fixed FPR and at validation's threshold."""
+        scores, is_fake = self.against_real("video", method)
+        result: Metrics = {"real_videos": int((~is_fake).sum()), "fake_videos": int(is_fake.sum())}
+        for level in ("frame", "video"):
+            result[f"{level}_tpr_at_fpr"] = self.roc(level, method).true_rate_at(fpr)
+        if threshold is not None:
+            result["video_tpr_at_threshold"] = float((scores[is_fake] > threshold).mean())
+            result["video_fpr_at_threshold"] = float((scores[~is_fake] > threshold).mean())
         return result
 
     def _intervals(self, method: str | None) -> Metrics:
-        bounds = intervals(*self.against_real("video", method))
+        scores, is_fake = self.against_real("video", method)
+        if min(is_fake.sum(), (~is_fake).sum()) >= FEWEST_FOR_INTERVAL:
+            bounds = intervals(scores, is_fake)
+        else:  # all that each figure can be
+            most = dict.fromkeys(binary_metrics(scores, is_fake), 1.0)
+            most["log_loss"] = float(-np.log(np.finfo(np.float64).eps))
+            bounds = {f"{n}_{e}": v for n in most for e, v in (("low", 0.0), ("high", most[n]))}
         return {f"video_{name}": value for name, value in bounds.items()}
 
 

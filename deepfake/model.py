@@ -10,6 +10,7 @@ from common.normalize import Normalize
 
 from .attention import AttentionMaps, pool, pool_groups, resize
 from .backbones import Backbone
+from .encoder import EncoderBackbone
 from .independence import IndependenceLoss, regional_features, standardise
 from .options import Config
 from .texture import TextureEnhancement
@@ -31,7 +32,7 @@ class Details(NamedTuple):
 class MultiAttentionNetwork(nn.Module):
     def __init__(
         self,
-        backbone: Backbone,
+        backbone: Backbone | EncoderBackbone,
         feature_layer: str = "b2",
         attention_layer: str = "b5",
         maps: int = 4,
@@ -42,14 +43,16 @@ class MultiAttentionNetwork(nn.Module):
         class_margins: tuple[float, float] = (0.2, -0.8),
         centre_margin: float = 0.8,
         hidden: int = HIDDEN,
+        width: int | None = None,
     ) -> None:
         super().__init__()
         self.backbone, self.taps = backbone, (feature_layer, attention_layer, "final")
         self.map_dropout = map_dropout
-        channels = backbone.channels(feature_layer, "--feature-layer")
+        shallow_channels = backbone.channels(feature_layer, "--feature-layer")
+        channels = width or shallow_channels
         deep_channels = backbone.channels(attention_layer, "--attention-layer")
-        self.attention = AttentionMaps(deep_channels, maps)
-        self.texture = TextureEnhancement(channels, maps)
+        self.attention = AttentionMaps(deep_channels, maps, width)
+        self.texture = TextureEnhancement(channels, maps, shallow_channels)
         self.project_texture = nn.Sequential(
             *(nn.Linear(maps * channels, hidden), nn.Hardswish()),
             *(nn.Linear(hidden, hidden), nn.Hardswish()),
@@ -83,7 +86,9 @@ class MultiAttentionNetwork(nn.Module):
 class PlainClassifier(nn.Module):
     """The backbone alone: the first stage of training, and the paper's baseline."""
 
-    def __init__(self, backbone: Backbone, classes: int = 2, dropout: float = 0.5) -> None:
+    def __init__(
+        self, backbone: Backbone | EncoderBackbone, classes: int = 2, dropout: float = 0.5
+    ) -> None:
         super().__init__()
         self.backbone, self.dropout = backbone, nn.Dropout(dropout)
         self.plain_classifier = nn.Linear(backbone.channels("final"), classes)
@@ -97,12 +102,18 @@ class Trunk(nn.Module):
     """The backbone up to the feature layer, and one texture group without attention."""
 
     def __init__(
-        self, backbone: Backbone, feature_layer: str = "b2", classes: int = 2, dropout: float = 0.0
+        self,
+        backbone: Backbone | EncoderBackbone,
+        feature_layer: str = "b2",
+        classes: int = 2,
+        dropout: float = 0.0,
+        width: int | None = None,
     ) -> None:
         super().__init__()
-        channels = backbone.channels(feature_layer, "--feature-layer")
+        shallow_channels = backbone.channels(feature_layer, "--feature-layer")
+        channels = width or shallow_channels
         self.backbone, self.feature_layer = backbone.cut_after(feature_layer), feature_layer
-        self.texture = TextureEnhancement(channels, groups=1)
+        self.texture = TextureEnhancement(channels, 1, shallow_channels)
         self.dropout = nn.Dropout(dropout)
         self.trunk_classifier = nn.Linear(channels, classes)
 

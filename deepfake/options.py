@@ -2,15 +2,12 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from common.errors import require
-from common.options import RecipeConfig, flag, has_list, require_at_least, require_share, unless
+from common.encoders import how_to_name, is_public
+from common.errors import UserError, require, suggest
+from common.options import EncoderConfig, flag, has_list, require_at_least, require_share, unless
 
-BackboneName = Literal[
-    "efficientnet_b0", "efficientnet_b1", "efficientnet_b2", "efficientnet_b3", "efficientnet_b4",
-    "efficientnet_b5", "efficientnet_b6", "efficientnet_b7", "xception", "tiny",
-]  # fmt: skip
 AgdaMode = Literal["soft", "hard", "mix", "pointwise"]
 Compression = Literal["raw", "c23", "c40"]
 
@@ -22,7 +19,7 @@ IMAGE_SIZES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RecipeConfig):
+class Config(EncoderConfig):
     """Train a deepfake detector. Flags override the recipe, whose values are shown here."""
 
     TASK = "deepfake"
@@ -32,7 +29,7 @@ class Config(RecipeConfig):
         **dict.fromkeys(("video_auc", "video_ap", "video_accuracy"), "max"),
         **dict.fromkeys(("frame_eer", "frame_log_loss", "video_eer", "video_log_loss"), "min"),
     }
-    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {"image_root", "split_files", "skip_unreadable"}
+    FREE_ON_RESUME = EncoderConfig.FREE_ON_RESUME | {"image_root", "split_files", "skip_unreadable"}
 
     lr: float = 1e-4
     epochs: int = 50
@@ -74,18 +71,23 @@ class Config(RecipeConfig):
 
     network: Literal["full", "backbone", "trunk"] = "full"
     """The paper's network, or one that pretrains it: the plain backbone, or its first layers."""
-    backbone: BackboneName = "efficientnet_b4"
-    """The convolutional network underneath."""
+    backbone: str = "efficientnet_b4"
+    """efficientnet_b0 to efficientnet_b7, xception or tiny; or a public encoder: timm/NAME,
+    hf-hub:OWNER/REPO or local-dir:FOLDER."""
     pretrained: bool = True
-    """Start the backbone from timm's ImageNet weights, unless --init holds all of it."""
+    """Start the backbone from its published weights, unless --init holds all of it."""
     backbone_bn_momentum: float | None = None
     """The momentum of the backbone's BN. By default torch's 0.1; the paper's B4 has 0.01."""
     image_size: int | None = None
     """Crops are resized to this. By default the backbone's own: 380 for B4, 299 for Xception."""
     feature_layer: str = "b2"
-    """The shallow stage whose textures are enhanced."""
+    """The shallow stage whose textures are enhanced. A public encoder's default is auto."""
     attention_layer: str = "b5"
-    """The deeper stage that gives the attention maps."""
+    """The deeper stage that gives the attention maps. A public encoder's default is auto."""
+    last_layer: str = "final"
+    """A public encoder ends here, in the global feature. auto is the attention layer."""
+    width: int | None = None
+    """The channels of the attention block and of each texture group. By default their layers'."""
     maps: int = 4
     """The number of attention maps."""
     classes: int = 2
@@ -117,6 +119,8 @@ class Config(RecipeConfig):
     """The range of the share of a map's peak at which its region begins."""
     agda_steepness: tuple[float, float] = (3.0, 5.0)
     """The range of how sharply the soft mode's region ends."""
+    agda_resize: float = 0.5
+    """The soft mode blurs a copy of the image at this share of its size."""
     agda_taps: int = 11
     """The side of the blur's window, which is odd."""
     agda_sigma: float = 7.0
@@ -149,10 +153,15 @@ class Config(RecipeConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not (self.backbone in IMAGE_SIZES or is_public(self.backbone)):
+            raise UserError(
+                f"--backbone: there is no {self.backbone}.{suggest(self.backbone, IMAGE_SIZES)} "
+                f"Choose from {', '.join(IMAGE_SIZES)}. {how_to_name(self.backbone)}"
+            )
         require_at_least(self, 0, "class_weight", "independence_weight", "augmented_weight")
         require_at_least(self, 0, "match_weight", "centre_margin", "weight_decay", "warmup_epochs")
         require_at_least(self, 1, "frames_per_video", "frame_stride", "val_frames_per_video")
-        require_at_least(self, 1, "maps", "halve_every", "hidden_size", "val_frame_stride")
+        require_at_least(self, 1, "maps", "halve_every", "hidden_size", "width", "val_frame_stride")
         require(self.self_blend or not self.real_only, "--real-only needs --self-blend.")
         require(
             self.classes == 2 or not self.self_blend,
@@ -173,10 +182,14 @@ class Config(RecipeConfig):
         require_at_least(self, 0, "agda_noise")
         require_at_least(self, 0.01, "agda_sigma")
         require_at_least(self, 1, "agda_dilation", "agda_taps")
-        reach = self.agda_taps // 2 * max(2, self.agda_dilation)
+        require_share(self, "agda_resize", zero=False)
+        # A public encoder's size is checked once it has been filled in.
+        size = self.image_size or IMAGE_SIZES.get(self.backbone, 10**6)
+        room = min(int(size * self.agda_resize), size / self.agda_dilation)
         require(
-            self.agda_taps % 2 and reach < self.input_size,
-            f"--agda-taps must be odd, such as 11, and fit the image, not {self.agda_taps}.",
+            self.agda_taps % 2 and self.agda_taps // 2 < room,
+            f"--agda-taps must be odd, such as 11, and fit the image at --agda-resize "
+            f"{self.agda_resize}, not {self.agda_taps}.",
         )
         for name, most in (("agda_threshold", 1), ("agda_steepness", 100)):
             low, high = getattr(self, name)
@@ -184,6 +197,10 @@ class Config(RecipeConfig):
                 0 < low <= high <= most,
                 f"{flag(name)} is a rising range above 0 and up to {most}, not {low} {high}.",
             )
+
+    def implied_defaults(self) -> dict[str, Any]:
+        layers = ("feature_layer", "attention_layer") if is_public(self.backbone) else ()
+        return dict.fromkeys(layers, "auto")
 
     def unused(self) -> dict[str, str]:
         of_agda = ("match_weight", *(f.name for f in fields(self) if f.name.startswith("agda")))
@@ -193,6 +210,8 @@ class Config(RecipeConfig):
         return {
             **super().unused(),
             **unless(has_list(self.data, *self.val_data), "a list as --data", "image_root"),
+            **unless(is_public(self.backbone), "a public encoder", "mean", "std", "last_layer"),
+            **unless(self.network != "backbone", "--network full or trunk", "width"),
             **unless(self.val_data, "--val-data", "val_split"),
             **unless(self.schedule == "step", "--schedule step", "halve_every"),
             **unless(self.augmented_weight, "--augmented-weight", *of_agda),

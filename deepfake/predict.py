@@ -14,7 +14,7 @@ from tyro.conf import Positional
 from common.config import answer_help, parse_flags
 from common.errors import UnreadableSample, name_some, require
 from common.logs import log
-from common.options import require_at_least, unless
+from common.options import require_at_least, require_share, unless
 from common.script import run_script
 from common.scripts.options import InferenceOptions
 
@@ -29,7 +29,9 @@ class Options(InferenceOptions):
     paths: Positional[tuple[Path, ...]]
     """Videos, images, or folders of them."""
     plots: Path | None = None
-    """Draw each face's attention maps and its scores over time into this folder."""
+    """Draw each face's evidence, attention and scores over time into this folder."""
+    threshold: float | None = None
+    """Call a face fake above this probability. By default what validation fitted, or 0.5."""
     every: int = 1
     """Look at one frame of so many."""
     crop: Literal["auto", "always", "never"] = "auto"
@@ -52,12 +54,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image
 
 from common.distributed import pick_device
 from common.files import UniqueNames
 from common.formats.folders import expand_paths
-from common.formats.images import IMAGE_SUFFIXES, read_image, to_square
+from common.formats.images import IMAGE_SUFFIXES, read_image
 from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
 from common.logs import progress_bar
 from common.precision import use_channels_last
@@ -65,14 +66,15 @@ from common.scripts.outputs import publish_predictions, require_finite_results
 from common.scripts.predicting import Predictor, Row
 
 from . import tracking
-from .dataset import cut_centre
+from .dataset import fit_crop
+from .evidence import evidence_maps
 from .formats.manifest import CropSettings
 from .metrics import probabilities
 from .model import MultiAttentionNetwork, build_normalize
 from .plots import draw_face
 from .tracking import FindFaces, Track, Tracker, crop_face
 from .verdicts import Evidence, Face, Sighting
-from .weights import Trained, load_trained
+from .weights import Trained, fitted_threshold, load_trained
 
 
 class _Crop(NamedTuple):
@@ -115,6 +117,11 @@ class Examiner:
             raise UnreadableSample(f"{path} shows no face. If it is a crop, use --crop never.")
         return list(faces.values())
 
+    def explain(self, face: Face) -> np.ndarray:
+        """The map of what raised the probability of fake, in the face's most suspicious crop."""
+        pixels = torch.from_numpy(face.evidence.crop[None]).to(self.device)
+        return evidence_maps(self.trained.model, self._normalize(pixels))[0].cpu().numpy()
+
     def _crops(self, path: Path) -> Iterator[_Crop]:
         is_crop, settings = self.crop == "never", self._settings
         frames: Iterable[Frame]
@@ -129,9 +136,7 @@ class Examiner:
                 pixels = frame.pixels
                 if not is_crop:  # by way of the stored size, as in training
                     pixels = crop_face(pixels, track.last_box, settings.scale, settings.size)
-                if self.trained.cfg.centre_crop:
-                    pixels = cut_centre(pixels, self._size, path)
-                pixels = to_square(Image.fromarray(pixels), self._size)
+                pixels = fit_crop(pixels, self._size, self.trained.cfg.centre_crop, path)
                 yield _Crop(track, frame.number, frame.time, pixels)
 
     @torch.no_grad()
@@ -149,6 +154,7 @@ class FakePredictor(Predictor):
 
     def __init__(self, options: Options) -> None:
         require_at_least(options, 1, "every")
+        require_share(options, "threshold")
         trained, device = load_trained(options.checkpoint, options.cfg), pick_device(options.device)
 
         @functools.cache
@@ -162,6 +168,8 @@ class FakePredictor(Predictor):
 
         looking = (options.crop, options.every, options.batch_size)
         self.examine = Examiner(trained, device, finder, *looking)
+        self.threshold, origin = _choose_threshold(options)
+        log.info(f"A face counts as fake above {self.threshold:.4g}, {origin}")
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
         return [self.row(file, self.examine(file)) for file in files]
@@ -170,7 +178,19 @@ class FakePredictor(Predictor):
         """A file is as likely fake as its most suspicious face."""
         described = [face.record(self.examine.trained.classes) for face in faces]
         require_finite_results(described)
-        return {"file": str(file), "probability": max(f.score for f in faces), "faces": described}
+        for face in described:
+            face["fake"] = face["probability"] > self.threshold
+        probability = max(face.score for face in faces)
+        verdict = {"fake": probability > self.threshold, "threshold": self.threshold}
+        return {"file": str(file), "probability": probability, **verdict, "faces": described}
+
+
+def _choose_threshold(options: Options) -> tuple[float, str]:
+    if options.threshold is not None:
+        return options.threshold, "as --threshold says."
+    if (fitted := fitted_threshold(options.checkpoint)) is not None:
+        return fitted, "the threshold that validation fitted."
+    return 0.5, "since no validation has fitted a threshold to these weights. --threshold sets one."
 
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> FakePredictor:
@@ -194,10 +214,12 @@ def predict(options: Options) -> None:
         stem = unique(file.stem)
         for number, face in enumerate(faces, 1):
             if not options.json:
-                print(f"{file}  face {number}  {describe(face)}", flush=True)
+                verdict = "FAKE" if face.score > predictor.threshold else "REAL"
+                print(f"{file}  face {number}  {describe(face)}  called {verdict}", flush=True)
             if options.plots:
                 picture = options.plots / f"{stem}_face{number}.png"
-                draw_face(face, f"{file.name}, face {number}", picture)
+                title, evidence = f"{file.name}, face {number}", predictor.examine.explain(face)
+                draw_face(face, title, picture, evidence, predictor.threshold)
                 records[-1]["faces"][number - 1]["picture"] = str(picture)
 
     require(records, f"No verdict for {name_some(failures)}. The lines above say why.")

@@ -23,11 +23,12 @@ from common.data import StepLoader
 from common.distributed import world_size
 from common.errors import require
 from common.inference import Inference
+from common.logs import log
 from common.optimizers import decay_groups, fused_optimizer
 from common.results import join_sets
 from common.run import Run
 from common.script import run_script
-from common.weights import freeze
+from common.tuning import freeze, split_by_rate
 
 from . import agda
 from .augmentation import Augmentation
@@ -35,14 +36,14 @@ from .dataset import TrainingFrames, class_names, open_data
 from .demo import demo_data
 from .formats.catalogue import Catalogue
 from .formats.manifest import CropSettings
-from .metrics import score
+from .metrics import fit_threshold, score
 from .model import MultiAttentionNetwork, Network, build_normalize
 from .self_blend import BlendedPairs, collate_pairs
-from .weights import build_network, groups_of, init_network
+from .weights import build_network, encoder_of, groups_of, init_network, with_network_values
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg) as run:
+    with Run(cfg := with_network_values(cfg)) as run:
         videos, validation_sets = open_data(cfg)
         classes = class_names(videos, cfg.classes)
         loader = _build_loader(run, cfg, videos, classes)
@@ -51,11 +52,15 @@ def train(cfg: Config) -> None:
         model = build_network(cfg)
         if not run.resumed:
             init_network(model, cfg.backbone, cfg.pretrained, cfg.init)
+        if isinstance(model, MultiAttentionNetwork):
+            log.info("The textures come from {}, and the attention from {}.".format(*model.taps))
         model = run.prepare(model, sync_bn=cfg.sync_bn)
+        encoder_of(model).tune(cfg.tune)
         freeze(groups_of(model), cfg.freeze)
         average = start_average(model, cfg.ema)
         groups = decay_groups(model, cfg.decay_norm_bias, only_trained=True)
         require(groups, "--freeze leaves nothing to train. Drop one of its groups.")
+        groups = split_by_rate(groups, encoder_of(model).rate_scales(cfg.layer_decay))
         optimizer = fused_optimizer(
             cfg.optimizer, groups, cfg.weight_decay, cfg.betas[0], cfg.betas
         )
@@ -86,7 +91,8 @@ def train(cfg: Config) -> None:
             if step.validates:
                 with run.evaluating(average):
                     scored = {n: score(average, s, inference) for n, s in validation_sets.items()}
-                run.report(join_sets({name: one.summary() for name, one in scored.items()}))
+                metrics = join_sets({name: one.summary() for name, one in scored.items()})
+                run.report(metrics | {"threshold": fit_threshold(scored.values())})
 
 
 class _TrainingLoss:

@@ -7,28 +7,44 @@ import torch
 from torch import Tensor, nn
 
 from common.config import task_folder
-from common.errors import UserError
+from common.encoders import build_encoder, is_public
+from common.errors import UserError, require
 from common.logs import log
 from common.optimizers import configure_batch_norm
-from common.weights import load_exactly, load_matching, open_weights
+from common.tuning import Encoder
+from common.weights import load_exactly, load_matching, open_weights, with_encoder_values
 
-from .backbones import build_backbone, timm_name
+from .backbones import Backbone, build_backbone, timm_name
+from .encoder import EncoderBackbone
 from .formats import published
 from .model import MultiAttentionNetwork, Network, PlainClassifier, Trunk
 from .options import Config
 
 
+def with_network_values(cfg: Config) -> Config:
+    """Fill in what the options leave to a public encoder."""
+    return with_encoder_values(cfg, cfg.backbone if is_public(cfg.backbone) else None)
+
+
 def build_network(cfg: Config) -> Network:
-    backbone = build_backbone(cfg.backbone)
+    backbone: Backbone | EncoderBackbone
+    if is_public(cfg.backbone):
+        backbone, feature_layer, attention_layer = _cut_encoder(cfg)
+    else:
+        backbone = build_backbone(cfg.backbone)
+        layers = {"feature_layer": cfg.feature_layer, "attention_layer": cfg.attention_layer}
+        feature_layer, attention_layer = (
+            getattr(Config, option) if name == "auto" else name for option, name in layers.items()
+        )
     configure_batch_norm(backbone, cfg.backbone_bn_momentum, eps=None)
     if cfg.network == "backbone":
         return PlainClassifier(backbone, cfg.classes, cfg.dropout)
     if cfg.network == "trunk":
-        return Trunk(backbone, cfg.feature_layer, cfg.classes, cfg.trunk_dropout)
+        return Trunk(backbone, feature_layer, cfg.classes, cfg.trunk_dropout, cfg.width)
     return MultiAttentionNetwork(
         backbone,
-        feature_layer=cfg.feature_layer,
-        attention_layer=cfg.attention_layer,
+        feature_layer=feature_layer,
+        attention_layer=attention_layer,
         maps=cfg.maps,
         classes=cfg.classes,
         dropout=cfg.dropout,
@@ -37,16 +53,42 @@ def build_network(cfg: Config) -> Network:
         class_margins=cfg.class_margins,
         centre_margin=cfg.centre_margin,
         hidden=cfg.hidden_size,
+        width=cfg.width,
     )
 
 
+def _cut_encoder(cfg: Config) -> tuple[EncoderBackbone, str, str]:
+    """The backbone up to --last-layer, and the names of its feature and attention layers."""
+    size = cfg.input_size
+    encoder = build_encoder(cfg.backbone, False, size, cfg.architecture, num_classes=0)
+    backbone = EncoderBackbone(encoder, size, *cfg.scaling)
+    feature, attention = backbone.usual_layers()
+    feature = feature if cfg.feature_layer == "auto" else cfg.feature_layer
+    attention = attention if cfg.attention_layer == "auto" else cfg.attention_layer
+    tapped = {"--feature-layer": feature, "--attention-layer": attention}
+    deepest = max(backbone.number(name, option) for option, name in tapped.items())
+    last = deepest if cfg.last_layer == "auto" else backbone.number(cfg.last_layer, "--last-layer")
+    require(
+        last >= deepest or cfg.network != "full",
+        f"--last-layer {cfg.last_layer} cuts off {backbone.stages[deepest]}, which the network "
+        "uses. Name a later one, or auto.",
+    )
+    last = -1 if cfg.network == "trunk" else last  # a trunk cuts it itself
+    return backbone.cut_after(backbone.stages[last]), feature, attention
+
+
 def init_network(model: Network, backbone: str, pretrained: bool, init: Path | None) -> None:
-    """Load `init`, over the ImageNet weights of any part of the backbone that it lacks."""
+    """Load `init`, over the published weights of any part of the backbone that it lacks."""
     state = _read_state(init, model) if init else {}
     needed = [f"backbone.{name}" for name, _ in model.backbone.named_parameters()]
     if pretrained and backbone != "tiny" and not all(name in state for name in needed):
-        model.load_state_dict(_imagenet_state(backbone, model), strict=False)
-        log.info(f"The backbone starts from timm's {timm_name(backbone)}.")
+        if isinstance(model.backbone, EncoderBackbone):
+            whole = build_encoder(backbone, True, model.backbone.size, num_classes=0)
+            model.backbone.timm.load_state_dict(whole.state_dict(), strict=False)  # ours is cut
+            log.info(f"The backbone starts from {backbone}.")
+        else:
+            model.load_state_dict(_imagenet_state(backbone, model), strict=False)
+            log.info(f"The backbone starts from timm's {timm_name(backbone)}.")
     if init:
         if "trunk_classifier.weight" in state and isinstance(model, MultiAttentionNetwork):
             state = _spread_texture(state, model.texture.groups)
@@ -100,6 +142,7 @@ def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Train
         raise UserError(
             f"{file.path} does not describe its network. Pass a recipe, as in --cfg {example}."
         )
+    options = options if file.is_ours else with_network_values(options)
     model = build_network(options)
     if file.is_ours:
         state = file.state()
@@ -117,9 +160,22 @@ def trained_methods(checkpoint: Path | str) -> list[str] | None:
     return file.get("methods") or file.get("config", {}).get("methods") or None
 
 
+def fitted_threshold(checkpoint: Path | str) -> float | None:
+    """The probability above which validation called a video fake, if it saw these very weights."""
+    file = open_weights(checkpoint, Config.TASK)
+    validation = file.get("validation", {}).get("last") or {}
+    is_current = validation.get("step") == file.get("step")
+    return file.get("threshold", validation.get("threshold") if is_current else None)
+
+
 def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:
     """The network in eval mode: RGB in [-1, 1], (B, 3, S, S), to logits. Class 0 is real."""
     return load_trained(checkpoint, cfg).model
+
+
+def encoder_of(model: Network) -> Encoder:
+    """What --tune and --layer-decay are about."""
+    return Encoder(getattr(model.backbone, "timm", model.backbone))
 
 
 def groups_of(model: Network) -> dict[str, list[nn.Module]]:
@@ -127,5 +183,9 @@ def groups_of(model: Network) -> dict[str, list[nn.Module]]:
     parts = {name.replace("independence", "centres"): part for name, part in model.named_children()}
     named = ("backbone", "attention", "texture", "centres")
     groups = {name: [parts[name]] for name in named if name in parts}
-    groups["linear"] = [layer for layer in model.modules() if isinstance(layer, nn.Linear)]
-    return groups | {name: [stage] for name, stage in model.backbone.items()}
+    head = nn.ModuleList(part for name, part in parts.items() if name != "backbone")
+    groups["linear"] = [layer for layer in head.modules() if isinstance(layer, nn.Linear)]
+    if isinstance(model.backbone, Backbone):
+        return groups | {name: [stage] for name, stage in model.backbone.items()}
+    layers = model.backbone.timm.named_modules()
+    return groups | {name or "backbone": [layer] for name, layer in layers}

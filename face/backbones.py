@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.errors import UserError, require, suggest
-from common.weights import timm_model
+from common.encoders import build_encoder, is_public
+from common.errors import UserError
 
 from .model import IR_UNITS, SIZE, conv_norm, flat_output, improved_resnet, named_layers
 from .prelu import PReLU
@@ -21,10 +21,14 @@ MOBILE_STAGES = ((128, 64, 128, 4), (256, 128, 256, 6), (512, 128, 256, 2))
 
 
 def build_backbone(
-    name: str, embedding_size: int = 512, pretrained: bool = False, drop_path: float = 0.0
+    name: str,
+    embedding_size: int = 512,
+    pretrained: bool = False,
+    drop_path: float = 0.0,
+    architecture: str | None = None,
 ) -> nn.Module:
-    if name.startswith("timm/"):
-        return timm_backbone(name.removeprefix("timm/"), embedding_size, pretrained, drop_path)
+    if is_public(name):
+        return timm_backbone(name, embedding_size, pretrained, drop_path, architecture)
     family, _, depth = name.rpartition("_")
     if name == "tiny":
         network = improved_resnet((1, 1, 1, 1), embedding_size, (16, 32, 64, 128), stem_stride=2)
@@ -56,21 +60,21 @@ def resnet(units: Sequence[int], embedding_size: int) -> nn.Module:
 
 
 def timm_backbone(
-    name: str, embedding_size: int, pretrained: bool, drop_path: float = 0.0
+    name: str,
+    embedding_size: int,
+    pretrained: bool,
+    drop_path: float = 0.0,
+    architecture: str | None = None,
 ) -> nn.Module:
     """Any timm network's pooled features, then a linear layer and BN."""
-    import timm
-
-    hint = suggest(name, timm.list_models()) if not timm.is_model(name) else None
-    require(hint is None, f"--backbone: timm has no {name}.{hint} See timm.list_models().")
     options: dict[str, Any] = {"drop_path_rate": drop_path} if drop_path else {}
-    body = timm_model(name, pretrained, SIZE, num_classes=0, **options)
+    body = build_encoder(name, pretrained, SIZE, architecture, num_classes=0, **options)
     try:
         with torch.no_grad():
             _, width = body.eval()(torch.zeros(2, 3, SIZE, SIZE)).shape
     except (RuntimeError, AssertionError, ValueError) as error:
         raise UserError(
-            f"--backbone timm/{name} cannot take faces of {SIZE} pixels "
+            f"--backbone {name} cannot take faces of {SIZE} pixels "
             f"({' '.join(str(error).split())[:150]}). Choose another."
         ) from None
     output = named_layers(

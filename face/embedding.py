@@ -30,7 +30,7 @@ class Embedder:
     @classmethod
     def of(cls, trained: Trained, inference: Inference) -> "Embedder":
         use_channels_last(trained.model.to(inference.device))
-        normalize = Normalize(trained.cfg.mean, trained.cfg.std).to(inference.device)
+        normalize = Normalize(*trained.cfg.scaling).to(inference.device)
         return cls(trained.model, normalize, inference)
 
     def __call__(self, faces: Samples) -> Embeddings:

@@ -1,6 +1,6 @@
 """SGD and AdamW that also take Partial FC's sparse gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch.optim.adamw import adamw
 
 from common.optimizers import FusedSGD, norms_and_biases
 from common.shards import is_sharded
+from common.tuning import split_by_rate
 
 
 class _Rowwise(torch.optim.Optimizer):
@@ -78,6 +79,7 @@ def build_optimizer(
     weight_decay: float,
     name: str = "sgd",
     decay_norm_bias: bool = True,
+    rate_scales: Mapping[Tensor, float] | None = None,
 ) -> RowwiseSGD | RowwiseAdamW:
     """Weight decay never covers BN. The schedule sets the rate."""
     whole = nn.ModuleList(networks)
@@ -90,6 +92,7 @@ def build_optimizer(
         {"params": [p for p in whole.parameters() if p not in exempt]},
         {"params": [p for p in whole.parameters() if p in exempt], "weight_decay": 0.0},
     ]
+    groups = split_by_rate(groups, rate_scales)
     if name == "adamw":
         return RowwiseAdamW(groups, 0.0, (momentum, 0.999), weight_decay=weight_decay, fused=True)
     return RowwiseSGD(groups, lr=0.0, momentum=momentum, weight_decay=weight_decay)

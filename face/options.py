@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
-from common.errors import require, suggest
-from common.options import RecipeConfig, has_list, require_at_least, require_share, unless
+from common.encoders import how_to_name, is_public
+from common.errors import UserError, require, suggest
+from common.options import EncoderConfig, Rgb, has_list, require_at_least, require_share, unless
 
 BACKBONES = (
     *(f"{family}_{depth}" for family in ("ir", "ir_se", "resnet") for depth in (50, 101, 152)),
@@ -16,7 +17,7 @@ BACKBONES = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RecipeConfig):
+class Config(EncoderConfig):
     """Train a face recognition model. Flags override the recipe, whose values are shown here."""
 
     TASK = "face"
@@ -26,8 +27,9 @@ class Config(RecipeConfig):
         "loss": "min",
         **{f"tar_at_far_1e-{digits}": "max" for digits in range(1, 7)},
     }
-    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {"image_root", "sharded", "skip_unreadable"}
+    FREE_ON_RESUME = EncoderConfig.FREE_ON_RESUME | {"image_root", "sharded", "skip_unreadable"}
     STARTING_FILES = ("init", "init_head")
+    OF_ENCODER = ("mean", "std")
 
     lr: float = 0.1
     epochs: int = 24
@@ -46,19 +48,20 @@ class Config(RecipeConfig):
     """The probability of each of AdaFace's three augmentations; by default 0.2 for adaface."""
 
     backbone: str = "ir_101"
-    """ir_N, ir_se_N, resnet_N, iresnet_N, adaface_ir_N, mobilefacenet, tiny or timm/NAME.
+    """ir_N, ir_se_N, resnet_N, iresnet_N, adaface_ir_N, mobilefacenet or tiny; or a public encoder:
+    timm/NAME, hf-hub:OWNER/REPO or local-dir:FOLDER.
     auto takes it from --init, with the embedding's size; from our files, also --mean and --std."""
     pretrained: bool = False
-    """Start a timm backbone from its published weights."""
+    """Start a public encoder from its published weights."""
     drop_path: float = 0.0
-    """Stochastic depth in a timm backbone: the probability that its last block is skipped."""
+    """Stochastic depth in a public encoder: the probability that its last block is skipped."""
     freeze: tuple[str, ...] = ()
     """What stays as it is: layers by name, such as stem or body.0; norms; or the whole backbone."""
     embedding_size: int = 512
     """The length of an embedding."""
-    mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    """Subtracted from RGB values in [0, 1]."""
-    std: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    mean: Rgb | None = (0.5, 0.5, 0.5)
+    """Subtracted from RGB values in [0, 1]. None takes a public encoder's own."""
+    std: Rgb | None = (0.5, 0.5, 0.5)
     """Then divides them."""
     sync_bn: bool = False
     """Pool BN's statistics over the GPUs."""
@@ -101,22 +104,21 @@ class Config(RecipeConfig):
         require_share(self, "degrade")
         require_share(self, "drop_path", one=False)
         require_share(self, "sample_rate", zero=False)
+        if not (self.backbone in (*BACKBONES, "auto") or is_public(self.backbone)):
+            raise UserError(
+                f"--backbone: there is no {self.backbone}.{suggest(self.backbone, BACKBONES)} "
+                f"Choose from {', '.join(BACKBONES)}. {how_to_name(self.backbone)}"
+            )
         require(
-            self.backbone in (*BACKBONES, "auto") or self.backbone.startswith("timm/"),
-            f"--backbone: there is no {self.backbone}.{suggest(self.backbone, BACKBONES)} "
-            f"Choose from {', '.join(BACKBONES)}, or write timm/NAME.",
-        )
-        require(
-            self.backbone.startswith("timm/") or not self.pretrained,
+            is_public(self.backbone) or not self.pretrained,
             f"--pretrained is for timm backbones. Give weights for {self.backbone} as --init.",
         )
         require(
-            not self.drop_path or self.backbone.startswith(("timm/", "auto")),
+            not self.drop_path or is_public(self.backbone) or self.backbone == "auto",
             f"--drop-path is for timm backbones. Drop it for {self.backbone}.",
         )
         require(self.optimizer == "sgd" or self.momentum < 1, "AdamW needs a --momentum below 1.")
         require(min(self.milestones, default=0) >= 0, "--milestones are epochs, from 0 upwards.")
-        require(min(self.std) > 0, f"--std must be positive, not {self.std}.")
         require(
             self.sharded or self.sample_rate == 1,
             "--sample-rate needs the sharded head. Drop --no-sharded, or the sampling.",

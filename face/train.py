@@ -22,7 +22,7 @@ from common.optimizers import leave_unclipped
 from common.results import join_sets
 from common.run import Run
 from common.script import run_script
-from common.weights import freeze
+from common.tuning import freeze
 
 from .backbones import build_backbone
 from .dataset import TrainingFaces, open_data
@@ -31,11 +31,18 @@ from .embedding import Embedder
 from .heads import CurricularFace, Head
 from .model import SIZE
 from .optimizer import build_optimizer
-from .weights import build_margin, groups_of, init_backbone, init_head, with_network_of_init
+from .weights import (
+    build_margin,
+    encoder_of,
+    groups_of,
+    init_backbone,
+    init_head,
+    with_network_values,
+)
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg := with_network_of_init(cfg)) as run:
+    with Run(cfg := with_network_values(cfg)) as run:
         require(
             run.micro_batch_size >= 2,
             f"--batch-size {cfg.batch_size} leaves one face in each rank's micro-batch, and BN "
@@ -46,10 +53,13 @@ def train(cfg: Config) -> None:
         run.check_classes("people", people.names)
 
         pretrained = cfg.pretrained and not run.resumed
-        model = build_backbone(cfg.backbone, cfg.embedding_size, pretrained, cfg.drop_path)
+        model = build_backbone(
+            cfg.backbone, cfg.embedding_size, pretrained, cfg.drop_path, cfg.architecture
+        )
         if cfg.init and not run.resumed:
             init_backbone(model, cfg.init)
         model = run.prepare(model, sync_bn=cfg.sync_bn)
+        encoder_of(model).tune(cfg.tune)
         freeze(groups_of(model), cfg.freeze)
         average = start_average(model, cfg.ema)
         margin = build_margin(cfg.head, cfg.scale, cfg.margin, cfg.easy_margin)
@@ -70,13 +80,14 @@ def train(cfg: Config) -> None:
             weight_decay=cfg.weight_decay,
             name=cfg.optimizer,
             decay_norm_bias=cfg.decay_norm_bias,
+            rate_scales=encoder_of(model).rate_scales(cfg.layer_decay),
         )
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         run.restore(model=model, average=average, head=head, optimizer=optimizer)
         run.fingerprint_network(torch.empty(1, 3, SIZE, SIZE))
         run.attach(people="\n".join(people.names))  # one string: millions would load slowly
 
-        normalize = Normalize(cfg.mean, cfg.std).to(run.device)
+        normalize = Normalize(*cfg.scaling).to(run.device)
         inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)
         embed = Embedder(average, normalize, inference)
         loss_of = run.compile(head)

@@ -7,11 +7,19 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from common.checkpoint import require_finite_weights
+from common.encoders import is_public
 from common.errors import UserError, require, suggest
 from common.logs import log
 from common.results import mean_over_sets
 from common.shards import load_whole_state
-from common.weights import WeightsFile, load_exactly, load_matching, open_weights
+from common.tuning import Encoder
+from common.weights import (
+    WeightsFile,
+    load_exactly,
+    load_matching,
+    open_weights,
+    with_encoder_values,
+)
 
 from .backbones import build_backbone
 from .formats import published
@@ -81,10 +89,13 @@ def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Train
     """
     file = open_weights(checkpoint, Config.TASK)
     options = describe_network(file, file.options(Config, cfg) or Config())
+    options = options if file.is_ours else with_encoder_values(options, None)
     path, state = file.path, _backbone_state(file)
     validation = file.get("validation", {}).get("last") or {}
     threshold = file.get("threshold", mean_over_sets(validation, "threshold"))
-    model = build_backbone(options.backbone, options.embedding_size)
+    model = build_backbone(
+        options.backbone, options.embedding_size, architecture=options.architecture
+    )
     load_exactly(model, state, path)
     file.check_code(model)
     return Trained(model.eval(), options, threshold)
@@ -104,8 +115,23 @@ def with_network_of_init(cfg: Config) -> Config:
     if not (path := next((file for file in files if file and file.is_file()), cfg.init)):
         raise UserError("This recipe takes its network from trained weights. Pass them as --init.")
     found = describe_network(open_weights(path, Config.TASK), cfg)
-    names = ("backbone", "embedding_size", "mean", "std")
+    names = ("backbone", "embedding_size", "mean", "std", "architecture")
     return dataclasses.replace(cfg, **{name: getattr(found, name) for name in names})
+
+
+def with_network_values(cfg: Config) -> Config:
+    """Fill in what the options leave to --init, or to a public encoder."""
+    cfg = with_network_of_init(cfg)
+    return with_encoder_values(cfg, cfg.backbone if is_public(cfg.backbone) else None)
+
+
+def encoder_of(model: Any) -> Encoder:
+    """What --tune and --layer-decay are about: all before the embedding's own layers."""
+    if hasattr(model, "timm"):
+        return Encoder(model.timm)
+    return Encoder(
+        model, [model.output] if hasattr(model, "output") else [model.fc, model.features]
+    )
 
 
 def groups_of(model: nn.Module) -> dict[str, list[nn.Module]]:

@@ -35,7 +35,7 @@ class Preprocessing(NamedTuple):
 
 
 def preprocessing_of(cfg: Config) -> Preprocessing:
-    return Preprocessing(cfg.image_size, cfg.crop_fraction, cfg.mean, cfg.std)
+    return Preprocessing(cfg.input_size, cfg.crop_fraction, *cfg.scaling)
 
 
 def open_images(
@@ -174,7 +174,7 @@ def open_data(
         validation_sets["unseen"] = CentreCrops(paths, files.labels[held], preprocessing)
 
     augment = Augmentation(
-        *(cfg.image_size, cfg.min_area, cfg.flip, cfg.color_jitter, cfg.lighting),
+        *(cfg.input_size, cfg.min_area, cfg.flip, cfg.color_jitter, cfg.lighting),
         *(cfg.rand_augment, cfg.rand_augment_ops, cfg.erase),
         keeps_geometry=maps is not None,
     )

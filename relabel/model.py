@@ -5,6 +5,7 @@ from collections import OrderedDict
 import torch
 from torch import nn
 
+from common.encoders import SOURCES, how_to_name
 from common.errors import UserError, suggest
 
 
@@ -12,6 +13,8 @@ def library_of(name: str) -> tuple[str, str]:
     """Which library builds a model, and its name there. A bare name is torchvision's first."""
     if name == "tiny":
         return "ours", name
+    if name.startswith(SOURCES):
+        return "timm", name
     import torchvision
 
     library, _, bare = name.rpartition("/")
@@ -26,7 +29,7 @@ def library_of(name: str) -> tuple[str, str]:
         known += timm.list_models()
     raise UserError(
         f"There is no file or model {name}.{suggest(bare, known)} "
-        "Name a torchvision or timm classifier, such as resnet50 or timm/resnet18.a1_in1k."
+        f"Name a torchvision or timm classifier, such as resnet50. {how_to_name(name)}"
     )
 
 

@@ -5,16 +5,17 @@ from pathlib import Path
 from typing import ClassVar, Literal
 
 from common.errors import require
-from common.options import RecipeConfig, has_list, require_at_least, require_share, unless
+from common.options import EncoderConfig, Rgb, has_list, require_at_least, require_share, unless
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RecipeConfig):
+class Config(EncoderConfig):
     """Train an image classifier. Flags override the recipe, whose values are shown here."""
 
     TASK = "relabel"
+    ENCODER = "model"
     METRICS: ClassVar = {"top1": "max", "top5": "max", "mean_class_top1": "max", "loss": "min"}
-    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
+    FREE_ON_RESUME = EncoderConfig.FREE_ON_RESUME | {
         *("label_maps", "label_file", "image_root", "skip_unreadable")
     }
 
@@ -43,7 +44,8 @@ class Config(RecipeConfig):
     """Validate without the images that cannot be read, instead of stopping."""
 
     model: str = "resnet50"
-    """A torchvision or timm classifier, or tiny. Write timm/NAME where both have the name."""
+    """A torchvision or timm classifier, or tiny. Write timm/NAME where both have the name.
+    timm's hf-hub:OWNER/REPO and local-dir:FOLDER work too."""
     pretrained: bool = False
     """Start from the model's published weights, with a new last layer."""
     drop_path: float = 0.0
@@ -55,11 +57,11 @@ class Config(RecipeConfig):
     sync_bn: bool = False
     """Pool BN's statistics over the GPUs."""
 
-    image_size: int = 224
-    """The side of a crop, in pixels."""
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    """Subtracted from RGB values in [0, 1]."""
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    image_size: int | None = 224
+    """The side of a crop, in pixels. None takes a timm model's own."""
+    mean: Rgb | None = (0.485, 0.456, 0.406)
+    """Subtracted from RGB values in [0, 1]. None takes a timm model's own."""
+    std: Rgb | None = (0.229, 0.224, 0.225)
     """Then divides them."""
     min_area: float = 0.08
     """The smallest share of an image that a training crop covers."""
@@ -125,7 +127,11 @@ class Config(RecipeConfig):
         require_share(self, "drop_path", "momentum", one=False)
         require_share(self, "min_area", "crop_fraction", zero=False)
         require(self.cutmix_beta > 0, f"--cutmix-beta must be positive, not {self.cutmix_beta}.")
-        require(min(self.std) > 0, f"--std must be positive, not {self.std}.")
+
+    @property
+    def input_size(self) -> int:
+        assert self.image_size  # with_encoder_values has filled it in
+        return self.image_size
 
     @property
     def validates(self) -> bool:

@@ -30,19 +30,21 @@ from .demo import demo_data
 from .label_pooling import pool_labels
 from .metrics import classify, top_accuracies
 from .optimizer import build_optimizer
-from .weights import new_model
+from .weights import encoder_of, new_model, with_network_values
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg) as run:
+    with Run(cfg := with_network_values(cfg)) as run:
         crops, validation_sets = open_data(cfg, run.attached("classes"))
         loader = run.loader(crops, crops.collate)
         classes = crops.files.classes
         run.check_classes("classes", classes)
 
         model = run.prepare(new_model(cfg, len(classes), run.resumed), sync_bn=cfg.sync_bn)
+        encoder_of(model).tune(cfg.tune)
+        scales = encoder_of(model).rate_scales(cfg.layer_decay)
         optimizer = build_optimizer(
-            cfg.optimizer, model, cfg.momentum, cfg.weight_decay, cfg.decay_norm_bias
+            cfg.optimizer, model, cfg.momentum, cfg.weight_decay, cfg.decay_norm_bias, scales
         )
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         cutmix_ends = run.total_steps(loader) - cfg.cutmix_off_epochs * loader.steps_per_epoch
@@ -50,12 +52,12 @@ def train(cfg: Config) -> None:
             log.warning("--cutmix-off-epochs covers this whole run, so CutMix is never on.")
         average = start_average(model, cfg.ema)
         run.restore(model=model, average=average, optimizer=optimizer)
-        run.fingerprint_network(torch.empty(1, 3, cfg.image_size, cfg.image_size))
+        run.fingerprint_network(torch.empty(1, 3, cfg.input_size, cfg.input_size))
         run.attach(classes=classes)
         if cfg.fold:  # prepare.py lets each teacher label the images that it has not seen
             run.attach(unseen="\n".join(crops.left_out()))
 
-        normalize = Normalize(cfg.mean, cfg.std).to(run.device)
+        normalize = Normalize(*cfg.scaling).to(run.device)
         inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)
         targets_of, cross_entropy = run.compile(make_targets), run.compile(F.cross_entropy)
 

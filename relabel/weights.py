@@ -3,17 +3,17 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from common.checkpoint import cannot_get
+from common.encoders import SOURCES, build_encoder
 from common.errors import UserError, require
-from common.logs import log
 from common.normalize import Normalize
 from common.optimizers import configure_batch_norm
 from common.precision import use_channels_last
-from common.weights import load_exactly, load_matching, open_weights, timm_model
+from common.tuning import Encoder
+from common.weights import load_exactly, load_matching, open_weights, with_encoder_values
 
 from .dataset import Preprocessing, preprocessing_of
 from .formats.classes import ModelClasses, imagenet_names
@@ -22,7 +22,12 @@ from .options import Config
 
 
 def build_network(
-    name: str, classes: int, size: int = 224, pretrained: bool = False, drop_path: float = 0.0
+    name: str,
+    classes: int,
+    size: int = 224,
+    pretrained: bool = False,
+    drop_path: float = 0.0,
+    architecture: str | None = None,
 ) -> nn.Module:
     library, bare = library_of(name)
     require(
@@ -35,7 +40,7 @@ def build_network(
         return tiny(classes)
     if library == "timm":
         depth: dict[str, Any] = {"drop_path_rate": drop_path} if drop_path else {}
-        return timm_model(bare, pretrained, num_classes=classes, size=size, **depth)
+        return build_encoder(name, pretrained, size, architecture, num_classes=classes, **depth)
 
     import torchvision
 
@@ -50,16 +55,27 @@ def build_network(
     return model
 
 
+def with_network_values(cfg: Config) -> Config:
+    """Fill in what the options leave to a timm model."""
+    return with_encoder_values(cfg, cfg.model if library_of(cfg.model)[0] == "timm" else None)
+
+
+def encoder_of(model: Any) -> Encoder:
+    """What --tune and --layer-decay are about: all but the last layer."""
+    if hasattr(model, "get_classifier"):
+        last = model.get_classifier()  # a distilled model has two
+    else:
+        last = [layer for layer in model.modules() if list(layer.parameters(recurse=False))][-1]
+    return Encoder(model, last if isinstance(last, tuple) else [last])
+
+
 def new_model(cfg: Config, classes: int, resumed: bool) -> nn.Module:
     pretrained = cfg.pretrained and not resumed
-    model = build_network(cfg.model, classes, cfg.image_size, pretrained, cfg.drop_path)
+    model = build_network(
+        cfg.model, classes, cfg.input_size, pretrained, cfg.drop_path, cfg.architecture
+    )
     configure_batch_norm(model, cfg.bn_momentum, cfg.bn_eps)
-    count_outputs(model, cfg.image_size)
-    known = getattr(model, "pretrained_cfg", {}) if cfg.pretrained else {}
-    if not np.allclose(
-        [known.get("mean", cfg.mean), known.get("std", cfg.std)], [cfg.mean, cfg.std]
-    ):
-        log.warning(f"{cfg.model} was trained with --mean {known['mean']} --std {known['std']}.")
+    count_outputs(model, cfg.input_size)
     if cfg.init and not resumed:
         init_network(model, cfg.init)
     return model
@@ -69,7 +85,7 @@ def load_published(name: str) -> tuple[nn.Module, Preprocessing]:
     """A library's trained model, with the input that it expects."""
     library, bare = library_of(name)
     if library == "timm":
-        model = timm_model(bare, pretrained=True)
+        model = build_encoder(name, pretrained=True)
         known = model.pretrained_cfg
         size, fraction = known["input_size"][-1], known.get("crop_pct", 0.875)
         return model, Preprocessing(size, fraction, known["mean"], known["std"])
@@ -110,18 +126,22 @@ def load_trained(source: Path | str, cfg: Path | str | None = None) -> Trained:
     """
     path, names = Path(source), None
     is_name = len(path.parts) == 1 or path.parts[:-1] in (("timm",), ("torchvision",))
-    if is_name and not path.exists() and path.suffix not in _FILE_SUFFIXES:
+    is_name &= path.suffix not in _FILE_SUFFIXES
+    if (is_name or str(path).startswith(SOURCES)) and not path.exists():
         model, preprocessing = load_published(path.as_posix())
         count = count_outputs(model, preprocessing.size)
         size, fraction, mean, std = preprocessing
         described: dict[str, Any] = {"crop_fraction": min(fraction, 1.0), "mean": mean, "std": std}
-        options = Config(model=path.as_posix(), image_size=size, **described)
+        options = with_network_values(Config(model=path.as_posix(), image_size=size, **described))
     else:
         file = open_weights(path, Config.TASK)
         state, names = file.state("state_dict", "model"), file.get("classes")
         options = file.options(Config, cfg) or _described_by_timm(file.contents) or Config()
+        options = options if file.is_ours else with_network_values(options)
         count = len(names) if names else _classes_in(state, options, path)
-        model = build_network(options.model, count, options.image_size)
+        model = build_network(
+            options.model, count, options.input_size, architecture=options.architecture
+        )
         configure_batch_norm(model, options.bn_momentum, options.bn_eps)
         load_exactly(model, state, path)
         file.check_code(model)
@@ -162,7 +182,8 @@ def init_network(model: nn.Module, path: Path) -> None:
 
 
 def _classes_in(state: dict[str, Tensor], cfg: Config, path: Path) -> int:
-    last_layer = list(build_network(cfg.model, 2, cfg.image_size).state_dict())[-1]
+    model = build_network(cfg.model, 2, cfg.input_size, architecture=cfg.architecture)
+    last_layer = list(model.state_dict())[-1]
     require(
         last_layer in state,
         f"{path} does not hold a {cfg.model}. Pass a recipe that names its model as --cfg.",

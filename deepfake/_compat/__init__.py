@@ -6,7 +6,8 @@ MOVED = {
     **dict.fromkeys(("cpu_layers", "losses"), "_compat.retired"),
     **dict.fromkeys(("model", "freezing", "networks"), "model weights _compat.retired"),
     "preparation": "prepare",
-    "reports": "evaluate",
+    **dict.fromkeys(("evaluate", "reports"), "evaluate plots"),
+    "options": "options _compat.retired",
     "scoring": "metrics",
     **dict.fromkeys(("predict", "verdicts"), "predict verdicts"),
 }
@@ -17,7 +18,7 @@ FORMER_RECIPES = {
     "ffpp_efficientnet_b4.py": {"epochs": 50, "backbone_bn_momentum": None},
     "ffpp_efficientnet_b4_backbone.py": {"dropout": 0.5},
     "ffpp_efficientnet_b4_trunk.py": {
-        "batch_size": 64,
+        "batch_size": {64, 160},
         "trunk_dropout": 0.0,
         "augmentation": "flip",
     },

@@ -1,16 +1,22 @@
 """What a release offered, and nothing here uses any more."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 from torch import Tensor, nn
 
-from common import weights
+from common import tuning
 from common.errors import require
 
 from ..model import Network
 from ..options import AgdaMode, Config
 from ..train import _TrainingLoss
 from ..weights import groups_of
+
+BackboneName = Literal[
+    "efficientnet_b0", "efficientnet_b1", "efficientnet_b2", "efficientnet_b3", "efficientnet_b4",
+    "efficientnet_b5", "efficientnet_b6", "efficientnet_b7", "xception", "tiny",
+]  # fmt: skip
 
 
 def loss_terms(
@@ -37,5 +43,5 @@ class DepthwiseConv(nn.Conv2d):
 
 
 def freeze(model: Network, names: Iterable[str]) -> None:
-    weights.freeze(groups_of(model), names)
+    tuning.freeze(groups_of(model), names)
     require(any(p.requires_grad for p in model.parameters()), "--freeze leaves nothing to train.")

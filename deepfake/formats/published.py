@@ -9,6 +9,7 @@ from torch import Tensor
 from common.weights import bare_state, rename_keys
 
 from ..backbones import Backbone
+from ..encoder import EncoderBackbone
 
 Rules = Iterable[tuple[str, Any]]
 
@@ -63,11 +64,13 @@ _ENDS = {
 }
 
 
-def our_state(stored: Any, backbone: Backbone, path: Path) -> dict[str, Tensor]:
+def our_state(stored: Any, backbone: Backbone | EncoderBackbone, path: Path) -> dict[str, Tensor]:
     """A bare state dict under our key names, whether it had the authors', timm's or ours."""
     state = bare_state(stored, path, "state_dict", "model")
     if any(key.startswith("backbone.") for key in state):
         return state
+    if isinstance(backbone, EncoderBackbone):
+        return {f"backbone.timm.{key}": value for key, value in state.items()}
     state = {key.removeprefix("net."): v for key, v in state.items() if key not in _CONSTANTS}
     if "_conv_stem.weight" in state:
         state = _to_timm(state, backbone)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common import weights
+from common import tuning
 from common.distributed import single_process, world_size
 from common.scripts.preparing import Preparing
 
@@ -31,7 +31,7 @@ def copy_pair_lists(data: Path, out: Path) -> None:
 
 
 def freeze(model: nn.Module, names: Iterable[str]) -> None:
-    weights.freeze(groups_of(model), names)
+    tuning.freeze(groups_of(model), names)
 
 
 class PlainHead(Head):

@@ -1,0 +1,144 @@
+"""Public image encoders, through timm: their names, the input that they expect, building them."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from .errors import UserError, require, suggest
+from .logs import log
+
+SOURCES = ("hf-hub:", "local-dir:")
+"""Names whose architecture stands in a config.json, and not in timm itself."""
+EXAMPLE = "timm/vit_small_patch14_dinov2.lvd142m"
+
+
+def is_public(name: str) -> bool:
+    return name.startswith(("timm/", *SOURCES))
+
+
+class Description(NamedTuple):
+    architecture: str | None
+    """As JSON, what builds it without its config.json. None for a name that timm knows itself."""
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    image_size: int
+
+
+def describe(name: str) -> Description:
+    """It reads the config.json of a hub's or a folder's model, and no weights."""
+    import timm
+
+    architecture = None
+    if name.startswith(SOURCES):
+        known, kind, arguments = _read_config(name)
+        architecture = json.dumps({"of": name, "kind": kind, "arguments": arguments})
+    else:
+        known = _registered(name)
+    known = timm.models.PretrainedCfg().to_dict() | known
+    size = known["input_size"][-1]
+    if known["fixed_input_size"] and size > 448:
+        size = 224  # DINOv2's 518 would cost seven times as much. Every usual patch divides 224.
+    return Description(architecture, tuple(known["mean"]), tuple(known["std"]), size)
+
+
+def build_encoder(
+    name: str,
+    pretrained: bool,
+    size: int | None = None,
+    architecture: str | None = None,
+    **options: Any,
+) -> Any:
+    """`size` is the images' side. With `architecture`, only the pretrained weights are fetched."""
+    import timm
+
+    kind, arguments = name.removeprefix("timm/"), {}
+    if name.startswith(SOURCES):
+        stored = json.loads(architecture or describe(name).architecture or "")
+        kind, arguments = stored["kind"], stored["arguments"]
+    if _registered(kind).get("fixed_input_size") and size:
+        options["img_size"] = size
+    try:
+        if pretrained:
+            model = timm.create_model(_for_timm(name), True, **options)
+        else:  # a stored argument may shape the network, but not name a file to load
+            model = timm.create_model(kind, False, checkpoint_path=None, **arguments | options)
+    except Exception as error:  # timm and the hub's client raise many kinds
+        raise _cannot_get(name, error) from None
+    patch = getattr(getattr(model, "patch_embed", None), "patch_size", None)
+    if pretrained and size and isinstance(patch, tuple) and (rest := size % patch[0]):
+        log.warning(
+            f"{name} reads patches of {patch[0]} pixels, so it never sees the last {rest} rows and "
+            f"columns of {size}."
+        )
+    return model
+
+
+def timm_model(name: str, pretrained: bool, size: int | None = None, **options: Any) -> Any:
+    """By timm's bare name."""
+    return build_encoder(f"timm/{name}", pretrained, size, **options)
+
+
+def how_to_name(name: str) -> str:
+    """Advice for a name that may be another library's, such as facebook/dinov2-small."""
+    import timm
+
+    def words(text: str) -> set[str]:
+        return set(re.findall(r"[a-z]+|\d+", text.lower()))
+
+    wanted, known = words(name.rpartition("/")[2]), timm.list_pretrained()
+    nearest = max(known, key=lambda each: (len(wanted & words(each)), -len(each)))
+    example = f"timm/{nearest}" if len(wanted & words(nearest)) > 1 else EXAMPLE
+    return (
+        f"A public encoder goes by timm's name, such as {example}, or as hf-hub:OWNER/REPO or "
+        "local-dir:FOLDER in timm's format. https://huggingface.co/timm lists them."
+    )
+
+
+def _for_timm(name: str) -> str:
+    return name.removeprefix("timm/").replace("local-dir:~", f"local-dir:{Path.home()}")
+
+
+def _registered(name: str) -> dict[str, Any]:
+    import timm
+
+    bare = name.removeprefix("timm/")
+    if not timm.is_model(bare):
+        hint = suggest(bare, timm.list_models())
+        raise UserError(f"timm has no {bare}.{hint} {how_to_name(bare)}")
+    try:
+        known = timm.get_pretrained_cfg(bare)
+    except RuntimeError:
+        tagged = timm.list_pretrained(f"{bare.partition('.')[0]}.*")
+        choice = ", ".join(f"timm/{each}" for each in tagged or [bare.partition(".")[0]])
+        raise UserError(f"timm has no weights {bare}. Choose from {choice}.") from None
+    return known.to_dict() if known else {}
+
+
+def _read_config(name: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
+    from timm.models import _hub
+
+    source, _, place = _for_timm(name).partition(":")
+    if source == "local-dir":
+        require(
+            Path(place, "config.json").is_file(),
+            f"{name}: there is no {Path(place, 'config.json')}. Name a folder that holds a timm "
+            "model's config.json and model.safetensors.",
+        )
+    read = (
+        _hub.load_model_config_from_hf if source == "hf-hub" else _hub.load_model_config_from_path
+    )
+    try:
+        return read(place)
+    except KeyError:  # transformers and open_clip write no `architecture`
+        raise UserError(f"{name} is in another library's format. {how_to_name(name)}") from None
+    except Exception as error:
+        raise _cannot_get(name, error) from None
+
+
+def _cannot_get(name: str, error: Exception) -> UserError:
+    return UserError(
+        f"Cannot get {name} ({type(error).__name__}: {' '.join(str(error).split())[:150]}). "
+        "Check the name and the network connection. Or copy its config.json and model.safetensors "
+        "into a folder, and name it as local-dir:FOLDER."
+    )
