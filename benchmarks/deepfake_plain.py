@@ -30,7 +30,7 @@ class PlainNetwork(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The logits, the attention maps and the regional features."""
         net, outputs, x = self.net, {}, images
-        for name, stage in net.backbone.items():
+        for name, stage in net.backbone.named_children():
             outputs[name] = x = stage(x)
         shallow, deep, final = (outputs[name] for name in net.taps)
 

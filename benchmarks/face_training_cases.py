@@ -50,7 +50,7 @@ def plain_loop(start: Start) -> PlainLoop:
     model.load_state_dict(start.states["model"])
     if world_size() == 1:  # or ours holds only its share
         head.load_state_dict(start.states["head"])
-    normalize = Normalize(Config.mean, Config.std).to(start.device)
+    normalize = Normalize(*Config().scaling).to(start.device)
     parameters = [*model.parameters(), *head.parameters()]
     return PlainLoop(
         model,

@@ -37,7 +37,7 @@ def plain_loop(start: Start) -> PlainLoop:
     classes = len(start.states["model"]["fc.bias"])
     model = start.prepare(torchvision.models.resnet50(num_classes=classes))
     model.load_state_dict(start.states["model"])
-    normalize = Normalize(Config.mean, Config.std).to(start.device)
+    normalize = Normalize(*Config().scaling).to(start.device)
     pool = start.compile(pool_densely)
 
     def metrics(batch: Batch) -> dict[str, Tensor]:

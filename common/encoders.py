@@ -86,9 +86,10 @@ def how_to_name(name: str) -> str:
     def words(text: str) -> set[str]:
         return set(re.findall(r"[a-z]+|\d+", text.lower()))
 
-    wanted, known = words(name.rpartition("/")[2]), timm.list_pretrained()
-    nearest = max(known, key=lambda each: (len(wanted & words(each)), -len(each)))
-    example = f"timm/{nearest}" if len(wanted & words(nearest)) > 1 else EXAMPLE
+    wanted = words(name)
+    shared = {each: len(wanted & words(each)) for each in timm.list_pretrained()}
+    nearest = sorted(shared, key=lambda each: (-shared[each], len(each)))[:3]
+    example = ", ".join(f"timm/{each}" for each in nearest if shared[each] > 1) or EXAMPLE
     return (
         f"A public encoder goes by timm's name, such as {example}, or as hf-hub:OWNER/REPO or "
         "local-dir:FOLDER in timm's format. https://huggingface.co/timm lists them."

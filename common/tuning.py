@@ -36,10 +36,10 @@ class Encoder:
         if decay == 1:
             return {}
         new = set(nn.ModuleList(self.new).parameters())
-        weights = {name: p for name, p in self.network.named_parameters() if p not in new}
+        weights = dict(self.network.named_parameters())
         blocks = self._block_numbers(list(weights))
-        top = max(blocks[name] for name in weights) + 1
-        return {weight: decay ** (top - blocks[name]) for name, weight in weights.items()}
+        top = max(blocks.values()) + (not new)  # where the new layers stand
+        return {p: decay ** (top - blocks[name]) for name, p in weights.items() if p not in new}
 
     def _block_numbers(self, names: list[str]) -> dict[str, int]:
         if callable(matcher := getattr(self.network, "group_matcher", None)):

@@ -144,6 +144,10 @@ def with_encoder_values(cfg: AnyEncoderConfig, name: str | None) -> AnyEncoderCo
 
     A run that continues takes them from its own record, and so downloads nothing.
     """
+    if cfg.tune != "all" and not (cfg.init or getattr(cfg, "pretrained", False)):
+        log_later(
+            f"warning: --tune {cfg.tune} freezes random weights. Pass --pretrained or --init."
+        )
     wanted = [option for option in cfg.OF_ENCODER if getattr(cfg, option) is None]
     if name is None:
         usual = {option: getattr(type(cfg), option) for option in wanted}

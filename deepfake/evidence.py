@@ -4,43 +4,47 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from .model import Network, PlainClassifier, Trunk
+from .backbones import Backbone
+from .model import Network
+from .options import Config
 
 
 def evidence_maps(model: Network, images: Tensor) -> Tensor:
-    """B × H × W: each pixel's share of the log-odds of fake, to first order. Below 0 says real.
+    """B × H × W: what each pixel adds to the log-odds of fake, to first order. Below 0 says real.
 
-    It is gradient × activation at the feature maps that the network pools over space, which for a
-    plain backbone is the class activation map. The network must be in eval mode.
+    It is gradient × activation, summed over channels. The network must be in eval mode.
     """
-    pooled: list[Tensor] = []
+    maps: list[Tensor] = []
 
-    def keep(place: int) -> Any:
-        def hook(module: Any, inputs: Any, outputs: Any) -> list[Tensor]:
-            outputs = [each.detach() for each in outputs]  # so the backward pass ends here
-            pooled.append(outputs[place].requires_grad_())
-            return outputs
+    def keep(module: nn.Module, inputs: Any, outputs: Tensor | list[Tensor]) -> Any:
+        several = isinstance(outputs, list)
+        # Detached, so that the backward pass ends here.
+        maps.extend(each.detach().requires_grad_() for each in (outputs if several else [outputs]))
+        copies = [each.clone() for each in maps]
+        return copies if several else copies[0]
 
-        return hook
-
-    # The backbone's last tap is pooled, unless it is a trunk's, which only feeds the textures.
-    places: dict[Any, int] = {} if isinstance(model, Trunk) else {model.backbone: -1}
-    places |= {model.texture: 0} if not isinstance(model, PlainClassifier) else {}
-    hooks = [module.register_forward_hook(keep(place)) for module, place in places.items()]
-    try:
-        with torch.enable_grad():
-            logits = model(images)
-            log_odds = logits[:, 1:].logsumexp(1) - logits[:, 0]
-            gradients = torch.autograd.grad(log_odds.sum(), pooled)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with _explained_part(model).register_forward_hook(keep), torch.enable_grad():
+        logits = model(images)
+        log_odds = logits[:, 1:].logsumexp(1) - logits[:, 0]
+        gradients = torch.autograd.grad(log_odds.sum(), maps)
 
     total = torch.zeros_like(images[:, :1])
-    for features, gradient in zip(pooled, gradients, strict=True):
+    for features, gradient in zip(maps, gradients, strict=True):
         shares = (features.detach() * gradient).sum(1, keepdim=True)
         spread = F.interpolate(shares, images.shape[2:], mode="bilinear")
         total += spread * shares[0].numel() / spread[0].numel()
     return total[:, 0]
+
+
+def _explained_part(model: Network) -> nn.Module:
+    """A public encoder's outputs, or else a shallow stage.
+
+    Each cell of a deep stage sees most of the face. Once the network has been trained as a whole,
+    its place says little about where a mark was.
+    """
+    if not isinstance(model.backbone, Backbone):
+        return model.backbone
+    stages = [stage for name, stage in model.backbone.items() if name == Config.feature_layer]
+    return (stages or list(model.backbone.values()))[-1]  # a trunk may end earlier

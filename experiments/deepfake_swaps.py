@@ -9,7 +9,6 @@ if not __package__:  # started by path
 
 import json
 import statistics
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -79,13 +78,11 @@ def measure_network(options: Options, kind: str, seed: int) -> Figures:
     out = options.out / f"{kind.removesuffix('.py').replace(' ', '_')}{seed}"
     if (saved := out / "figures.json").exists():
         return json.loads(saved.read_text())
-    began, data = time.monotonic(), ["--data", options.data / "train"]
+    data = ["--data", options.data / "train"]
     run("deepfake/train.py", "--cfg", *RECIPES[kind], *data, "--seed", seed, "--out", out)
-    figures = {"seconds": time.monotonic() - began}
     model, cfg, *_ = load_trained(out / "checkpoints/last.pt")
     test = frames_of(options.data / "test", cfg.input_size)
-    for name, frames in both_ways(test).items():
-        figures[name] = score(model, frames, CPU).metrics()["video_auc"]
+    figures = {n: score(model, f, CPU).metrics()["video_auc"] for n, f in both_ways(test).items()}
     if cfg.self_blend:
         figures |= evidence_in_masks(model, test)
     log.info(f"{kind}, seed {seed}: {figures}")
@@ -157,18 +154,20 @@ def measure_linear(
 
 
 def main(options: Options) -> None:
-    result = measure_linear(options.data, laplacian_energies, 378)
-    result |= measure_linear(options.data, frozen_encoder(), 224)
+    if not (saved := options.out / "linear.json").exists():
+        energies = measure_linear(options.data, laplacian_energies, 378)
+        write_json(saved, energies | measure_linear(options.data, frozen_encoder(), 224))
+    result = json.loads(saved.read_text())
     torch.set_num_threads(1)
     result |= over_seeds(partial(measure_network, options), RECIPES, options.seeds)
     write_json(options.out / "result.json", result)
 
     def cell(runs: list[Figures], name: str) -> str:
-        values, digits = [each[name] for each in runs if name in each], 3 * (name != "seconds")
-        mean = f"{statistics.mean(values):.{digits}f}" if values else "-"
-        return f"{mean} ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else mean
+        values = [each[name] for each in runs if name in each]
+        mean = f"{statistics.mean(values):.3f}" if values else "-"
+        return f"{mean} ± {statistics.stdev(values):.3f}" if len(values) > 1 else mean
 
-    names = ("video_auc", "under_jpeg", "seconds", "evidence_in_mask", "mask_area")
+    names = ("video_auc", "under_jpeg", "evidence_in_mask", "mask_area")
     rows = [[kind, *(cell(runs, name) for name in names)] for kind, runs in result.items()]
     print(format_columns([["", *names], *rows]))
 

@@ -33,7 +33,7 @@ def test_the_recipes_follow_the_authors():
     names = ("ffpp_efficientnet_b4", "ffpp_efficientnet_b4_backbone", "ffpp_efficientnet_b4_trunk")
     full, plain, trunk = (config_from_recipe(Config, name) for name in names)
     assert (full.epochs, full.dropout, plain.epochs, plain.dropout) == (30, 0.5, 20, 0)
-    assert (trunk.batch_size, trunk.trunk_dropout, trunk.augmentation) == (160, 0.25, "colour")
+    assert (trunk.batch_size, trunk.trunk_dropout, trunk.augmentation) == (40, 0.25, "colour")
     assert config_from_recipe(Config, "dfdc_efficientnet_b4").frames_per_video == 30
     assert config_from_recipe(Config, "ffpp_xception").backbone_bn_momentum is None
     model = build_network(Config(backbone="tiny", backbone_bn_momentum=0.01, hidden_size=24))
@@ -59,6 +59,7 @@ def test_a_run_from_before_the_correction_keeps_its_options(tmp_path):
         ("soft", {"agda_threshold": (0.9, 0.9)}),
         ("soft", {"agda_steepness": (9, 9)}),
         ("soft", {"agda_taps": 3}),
+        ("soft", {"agda_resize": 0.25}),
         ("soft", {"agda_sigma": 1}),
         ("soft", {"agda_noise": 0}),
         ("pointwise", {"agda_dilation": 1}),
