@@ -7,6 +7,8 @@ from deepfake.options import Config
 from deepfake.weights import build_network, load_model, with_network_values
 from tests.processes import run
 
+from .test_encoder import AUTO
+
 
 def test_on_an_encoder_with_a_linear_classifier_it_is_the_class_activation_map():
     cfg = Config(backbone="timm/test_vit", network="backbone", image_size=64, **AUTO)
