@@ -1,4 +1,4 @@
-"""The paper's projective augmentation, and a slant, blur and erasing."""
+"""The paper's projective augmentation, and a slant, blur, erasing and other hands."""
 
 from dataclasses import dataclass
 
@@ -16,8 +16,11 @@ class Augmentation:
     shear: float = 0.0
     blur: float = 0.0
     erase: float = 0.0
+    distort: float = 0.0
 
     def __call__(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if self.distort:
+            pixels = _vary_strokes(distort(pixels, self.distort, rng), self.distort, rng)
         height, width, _ = shape = pixels.shape
         if self.warp or self.shear:
             moves = draw_corner_moves(rng, height, width, self.warp)
@@ -34,6 +37,33 @@ class Augmentation:
                 down, across = rng.integers(*_ERASED_SIDES, 2, endpoint=True)
                 pixels[top : top + down, left : left + across] = WHITE
         return pixels
+
+
+def distort(pixels: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
+    """Another size, slant and wobble for a line. It never gets narrower, so its text still fits."""
+    height, width, _ = pixels.shape
+    wide, high, slant, rise = strength * rng.uniform(-1, 1, 4) * (0.2, 0.22, 0.45, 0.07)
+    wide, high, margin = np.exp(wide - 0.08 * strength), np.exp(high), abs(slant) * height / 2
+    margin += rng.uniform(0, height / 8)
+    new_width = max(width, round(wide * width + 2 * margin))
+    # Each letter gets a move of its own.
+    coarse = rng.standard_normal((3, 2 + 3 * new_width // height, 2), np.float32)
+    moves = cv2.resize(coarse, (new_width, height), interpolation=cv2.INTER_CUBIC)
+    moves *= strength * height / 28
+    rows, columns = np.arange(height)[:, None] - (height - 1) / 2, np.arange(new_width)
+    moves[..., 0] += (columns - margin + slant * rows) / wide
+    moves[..., 1] += rows / high + (height - 1) / 2 + rise * height
+    moved = cv2.remap(pixels, moves, None, cv2.INTER_LINEAR, borderValue=(WHITE,) * 3)  # type: ignore[call-overload]
+    return moved.reshape(height, new_width, -1)
+
+
+def _vary_strokes(pixels: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:
+    """Bolder or finer, and darker or fainter."""
+    bolder, darker = strength * rng.uniform(-1, 1, 2) * (0.7, 0.5)
+    other = (cv2.erode if bolder > 0 else cv2.dilate)(pixels, np.ones((2, 2), np.uint8))
+    mixed = cv2.addWeighted(pixels, 1 - abs(bolder), other.reshape(pixels.shape), abs(bolder), 0)
+    levels = WHITE * np.linspace(0, 1, 256) ** np.exp(darker)
+    return levels.round().astype(np.uint8).take(mixed).reshape(pixels.shape)
 
 
 def draw_corner_moves(rng: np.random.Generator, height: int, width: int, most: float) -> np.ndarray:

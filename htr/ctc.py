@@ -50,12 +50,12 @@ def decode(logits: Tensor) -> Decoded:
     return Decoded([best[peak] for peak in peaks], peaks, confidence)
 
 
-def certainties(logits: Tensor) -> Tensor:
+def certainties(logits: Tensor, bounded: bool = True) -> Tensor:
     """Probabilities (T, K) for confidences."""
-    # The net's last norm lets a class lead by K / √(K − 1) at most, on average. Without this
+    # OrigamiNet's last norm lets a class lead by K / √(K − 1) at most, on average. Without this
     # scale, a small alphabet would look unsure however well it is read.
     classes = logits.shape[1]
-    scale = _CERTAIN_LEAD * math.sqrt(classes - 1) / classes
+    scale = _CERTAIN_LEAD * math.sqrt(classes - 1) / classes if bounded else 1.0
     return (logits.float() * scale).softmax(1)
 
 

@@ -22,12 +22,12 @@ from common.results import name_sets
 
 from .alphabet import Alphabet, describe_characters
 from .augmentation import Augmentation
-from .canvas import Canvas
+from .canvas import WHITE, Canvas
 from .ctc import positions_needed
 from .direction import has_right_to_left, runs_right_to_left
-from .formats.samples import Sample, open_samples, split_by_page
+from .formats.samples import Sample, open_samples, split_by_folder, split_by_page
 from .formats.transcripts import Spelling
-from .layout import Layout, Size
+from .layout import AnyLayout, Layout, Size
 from .options import Config
 from .weights import starting_characters
 
@@ -57,6 +57,16 @@ def stack_by_width(batch: Sequence[tuple[np.ndarray, list[int]]]) -> list[Stack]
         pixels = torch.from_numpy(np.stack(images))
         stacks.append(Stack(places, pixels, joined, [len(target) for target in targets]))
     return stacks
+
+
+def stack_together(batch: Sequence[tuple[np.ndarray, list[int]]]) -> list[Stack]:
+    """One stack, for BN in training. Few widths come about, since each costs a kernel's search."""
+    width = -(-max(pixels.shape[1] for pixels, _ in batch) // 32) * 32
+
+    def padded(pixels: np.ndarray) -> np.ndarray:
+        return np.pad(pixels, ((0, 0), (0, width - pixels.shape[1]), (0, 0)), constant_values=WHITE)
+
+    return stack_by_width([(padded(pixels), target) for pixels, target in batch])
 
 
 def measure_images(samples: Sequence[Sample], canvas: Canvas) -> list[Size]:
@@ -114,7 +124,7 @@ def order_by_width(widths: np.ndarray, batch_size: int, rng: np.random.Generator
 
 
 def find_too_long(
-    samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: Layout
+    samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: AnyLayout
 ) -> list[int]:
     return [
         index
@@ -124,7 +134,7 @@ def find_too_long(
 
 
 def widen_cramped(
-    samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: Layout
+    samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: AnyLayout
 ) -> dict[Path, Size]:
     """For each line that is too narrow for its transcript, a shape with a quarter to spare."""
     shapes = {}
@@ -140,7 +150,7 @@ def widen_cramped(
 
 
 def keep_those_that_fit(
-    samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: Layout, skip: bool
+    samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: AnyLayout, skip: bool
 ) -> list[int]:
     """The indices of the samples that fit. Any other is an error, or with `skip` a warning."""
     too_long = find_too_long(samples, sizes, canvas, layout)
@@ -165,13 +175,13 @@ def keep_those_that_fit(
     return sorted(set(range(len(samples))) - set(too_long))
 
 
-def _positions(image: Size, canvas: Canvas, layout: Layout) -> int:
+def _positions(image: Size, canvas: Canvas, layout: AnyLayout) -> int:
     return layout.positions((canvas.height, canvas.padded_width(image)))
 
 
-def _setting_that_fits(longest: int, canvas: Canvas, layout: Layout) -> str:
-    resizes = sorted(layout.resizes.items())
-    if layout.reads_pages:
+def _setting_that_fits(longest: int, canvas: Canvas, layout: AnyLayout) -> str:
+    if isinstance(layout, Layout) and layout.reads_pages:
+        resizes = sorted(layout.resizes.items())
         unfolds = [[layer, *resize] for layer, resize in resizes if isinstance(resize, tuple)]
         pools = sum(layer > unfolds[-1][0] and resize == "pool" for layer, resize in resizes)
         unfolds[-1][1] = longest * 2**pools
@@ -202,8 +212,11 @@ def open_data(cfg: Config, resumed_alphabet: str | None = None) -> TrainingData:
     sets = {name: open_samples(path, *reading) for name, path in name_sets(cfg.val_data).items()}
     for name, some in sets.items():
         warn_of_shared_files(name, [one.image for one in some], (one.image for one in samples))
-    if cfg.val_fraction:
+    if cfg.val_folders:
+        samples, sets["unseen"] = split_by_folder(samples, cfg.val_folders, cfg.data)
+    elif cfg.val_fraction:
         samples, sets["unseen"] = split_by_page(samples, cfg.val_fraction)
+    if cfg.val_folders or cfg.val_fraction:
         log.info(f"{len(sets['unseen']):,} images are kept back for validation.")
 
     sizes = measure_images(samples, canvas)
@@ -223,7 +236,7 @@ def open_data(cfg: Config, resumed_alphabet: str | None = None) -> TrainingData:
                 f"them in full: {name_some([some[index].image for index in too_long], 20)}."
             )
     order = functools.partial(order_by_width, widths, cfg.batch_size) if cfg.pad_multiple else None
-    augment = Augmentation(cfg.warp, cfg.shear, cfg.blur, cfg.erase)
+    augment = Augmentation(cfg.warp, cfg.shear, cfg.blur, cfg.erase, cfg.distort)
     images = TrainingImages(samples, alphabet, canvas, cfg.warp, augment, widened)
     return TrainingData(images, order, sets)
 
@@ -243,7 +256,9 @@ def _alphabet(texts: list[str], cfg: Config, resumed: str | None) -> Alphabet:
     return Alphabet.of(texts, right_to_left, inherited)
 
 
-def _describe(samples: Sequence[Sample], alphabet: Alphabet, layout: Layout, largest: Size) -> None:
+def _describe(
+    samples: Sequence[Sample], alphabet: Alphabet, layout: AnyLayout, largest: Size
+) -> None:
     lengths = [len(sample.text) for sample in samples]
     log.info(
         f"Training on {len(samples):,} {'pages' if layout.reads_pages else 'lines'} of "

@@ -63,7 +63,12 @@ class CharacterNGram:
 def read_language_model(
     path: Path, alphabet: Alphabet, spelling: Spelling, order: int
 ) -> CharacterNGram:
-    text = to_display(spelling(clean(read_text(path), True)), alphabet.right_to_left)
+    require(
+        not re.search(r"(?m)^\\data\\\s+ngram \d+ *=", content := read_text(path)),
+        f"--language-model {path} is an ARPA file, and not a text. Give the text that it was made "
+        "from: the n-grams are counted here.",
+    )
+    text = to_display(spelling(clean(content, True)), alphabet.right_to_left)
     classes = np.fromiter((alphabet.class_of.get(c, 0) for c in text), np.uint16, len(text))
     characters, known = len(text) - text.count("\n"), np.count_nonzero(classes)
     require(

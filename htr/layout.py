@@ -52,3 +52,37 @@ class Layout:
         """How many positions the net has for CTC to write into."""
         height, width = self.map_sizes(image)[-1]
         return height if self.reads_pages else width
+
+
+@dataclass(frozen=True)
+class ResidualLayout:
+    """It answers what a `Layout` does."""
+
+    colours: int
+    height: int
+    stages: tuple[int, ...]
+    """Their widths. Each halves the map's height, and the first two its width."""
+    context_channels: int
+    context_layers: int
+
+    reads_pages = False
+
+    @property
+    def strides(self) -> list[Size]:
+        return [(2, 2 if stage < 2 else 1) for stage in range(len(self.stages))]
+
+    @property
+    def stride(self) -> int:
+        return math.prod(across for _, across in self.strides)
+
+    def map_sizes(self, image: Size) -> list[Size]:
+        sizes = [image]
+        for down, across in self.strides:
+            sizes.append((math.ceil(sizes[-1][0] / down), math.ceil(sizes[-1][1] / across)))
+        return sizes
+
+    def positions(self, image: Size) -> int:
+        return self.map_sizes(image)[-1][1]
+
+
+AnyLayout = Layout | ResidualLayout

@@ -7,7 +7,12 @@ from typing import ClassVar, Literal
 from common.errors import require
 from common.options import RecipeConfig, flag, has_list, require_at_least, require_share, unless
 
-from .layout import Layout, Resize
+from .layout import AnyLayout, Layout, ResidualLayout, Resize
+
+_GATED = ("stem_channels", "layers", "channels", "multiplier", "pool", "narrow", "unfold")
+_RESIDUAL = ("stages", "context_channels", "context_layers")
+SHAPING = ("encoder", "height", "colour", *_GATED, *_RESIDUAL)
+"""The options that weights depend on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +24,7 @@ class Config(RecipeConfig):
         **dict.fromkeys(("ned", "cer", "wer", "loss"), "min"),
         **dict.fromkeys(("exact", "bleu"), "max"),
     }
+    FORMERLY: ClassVar = {"cut": "outline"}
     FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
         *("image_root", "skip_unreadable", "activation_checkpointing", "init_alphabet")
     }
@@ -34,6 +40,10 @@ class Config(RecipeConfig):
 
     image_root: Path | None = None
     """The folder that the paths in a list start from. By default the list's own."""
+    val_folders: tuple[str, ...] = ()
+    """Validate on the lines from these folders, such as a writer's: of --data, or of its export."""
+    cut: Literal["auto", "even", "outline"] = "auto"
+    """How predict.py cuts lines for this model. auto is what prepare.py did, or else outline."""
     skip_unreadable: bool = False
     """Go on without unusable transcripts and validation images, instead of stopping."""
     skip_too_long: bool = False
@@ -48,6 +58,8 @@ class Config(RecipeConfig):
     """How a line runs that mixes both kinds of letters. auto follows most training letters."""
     keep_alphabet: bool = True
     """With --init, also keep the old alphabet's characters that the new transcripts lack."""
+    network_of_init: bool = False
+    """Take the network and its input from --init, but for what a flag or your recipe changes."""
     init_alphabet: Path | None = None
     """For --init with the authors' weights: their training list, or a file of their characters."""
 
@@ -65,10 +77,23 @@ class Config(RecipeConfig):
     """Augmentation: move the image's corners by up to this many pixels."""
     shear: float = 0.0
     """Augmentation: slant the writing by up to this share of the image's height."""
+    distort: float = 0.0
+    """Augmentation: imitate other hands, in size, slant, wobble and stroke. 1 is strong."""
     blur: float = 0.0
     """Augmentation: blur half of the images, with a Gaussian σ of up to this many pixels."""
     erase: float = 0.0
     """Augmentation: white out small boxes, over up to this share of the image."""
+
+    encoder: Literal["gated", "residual"] = "gated"
+    """The paper's gate blocks, or a plain residual network, which reads lines and learns faster."""
+    stages: tuple[int, ...] = (24, 64, 96)
+    """Residual: each stage's width. A stage halves the height, and the first two also the width."""
+    context_channels: int = 192
+    """Residual: the width of the layers that then look along the line."""
+    context_layers: int = 3
+    """Residual: their number."""
+    dropout: float = 0.1
+    """Residual: dropout in each of them."""
 
     stem_channels: int = 33
     """The stem's width."""
@@ -87,13 +112,13 @@ class Config(RecipeConfig):
     activation_checkpointing: Literal["none", "blocks", "segments"] = "none"
     """Save memory by computing each block, or each run of blocks, again in the backward pass."""
 
-    optimizer: Literal["adam", "adamw", "sgd"] = "adam"
+    optimizer: Literal["adam", "adamw", "sgd", "muon"] = "adam"
     """The paper's is adam."""
     momentum: float = 0.9
-    """SGD's momentum."""
+    """SGD's and Muon's momentum."""
     weight_decay: float = 0.0
     """Weight decay. The paper has none."""
-    schedule: Literal["exponential", "cosine"] = "exponential"
+    schedule: Literal["exponential", "cosine", "linear"] = "exponential"
     """How the learning rate falls."""
     decay_steps: int = 180_000
     """The exponential schedule falls tenfold in this many steps."""
@@ -105,16 +130,28 @@ class Config(RecipeConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 0, "warp", "warmup_steps", "momentum", "weight_decay")
-        require_at_least(self, 0, "shear", "blur")
+        require_at_least(self, 0, "shear", "blur", "distort", "context_layers")
         require_at_least(self, 1, "height", "width", "pad_multiple", "layers", "decay_steps")
-        require_at_least(self, 2, "stem_channels")
-        require_share(self, "erase", "average_decay", one=False)
+        require_at_least(self, 2, "stem_channels", "context_channels")
+        require_share(self, "erase", "dropout", "average_decay", one=False)
         require(
             not (self.unfold and self.pad_multiple),
             "--pad-multiple is for lines, and --unfold for pages. Keep one.",
         )
         require(self.init or not self.init_alphabet, "--init-alphabet needs --init.")
-        self._check_layout()
+        require(
+            not (self.val_folders and self.val_fraction),
+            "--val-folders and --val-fraction both hold lines out. Keep one.",
+        )
+        if self.encoder == "gated":
+            self._check_layout()
+        else:
+            require(min(self.stages, default=0) >= 1, "--stages needs widths, such as 24 64 96.")
+            require(not self.unfold, "--encoder residual reads lines. Start from --cfg quick.")
+
+    @property
+    def validates(self) -> bool:
+        return super().validates or bool(self.val_folders)
 
     def unused(self) -> dict[str, str]:
         has_lists = has_list(self.data, *self.val_data, self.init_alphabet)
@@ -122,9 +159,13 @@ class Config(RecipeConfig):
             **super().unused(),
             **unless(has_lists, "a list as --data or --val-data", "image_root"),
             **unless(self.schedule == "exponential", "--schedule exponential", "decay_steps"),
-            **unless(self.optimizer == "sgd", "--optimizer sgd", "momentum"),
+            **unless(self.optimizer in ("sgd", "muon"), "--optimizer sgd or muon", "momentum"),
+            **unless(
+                self.encoder == "gated", "--encoder gated", *_GATED, "activation_checkpointing"
+            ),
+            **unless(self.encoder == "residual", "--encoder residual", *_RESIDUAL, "dropout"),
             **unless(self.weight_decay, "--weight-decay", "decay_norm_bias"),
-            **unless(self.init, "--init", "keep_alphabet"),
+            **unless(self.init, "--init", "keep_alphabet", "network_of_init"),
             **unless(self.ema is None, "dropping --ema", "average_decay"),
         }
 
@@ -137,7 +178,14 @@ class Config(RecipeConfig):
         return self.activation_checkpointing != "none"
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> AnyLayout:
+        if self.encoder == "gated":
+            return self._gated_layout
+        context = (self.context_channels, self.context_layers)
+        return ResidualLayout(3 if self.colour else 1, self.height, self.stages, *context)
+
+    @property
+    def _gated_layout(self) -> Layout:
         resizes: dict[int, Resize] = dict.fromkeys(self.pool, "pool")
         resizes.update((layer, "narrow") for layer in self.narrow)
         resizes.update((layer, (height, width)) for layer, height, width in self.unfold)
@@ -145,7 +193,7 @@ class Config(RecipeConfig):
         return Layout(colours, self.stem_channels, self.layers, channels, self.multiplier, resizes)
 
     def _check_layout(self) -> None:
-        layout = self.layout
+        layout = self._gated_layout
         named = {
             "channels": [layer for layer, _ in self.channels],
             "pool": self.pool,

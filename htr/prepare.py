@@ -30,6 +30,8 @@ class Options(PreparingOptions):
     """Write a few large tars in place of many files. Every script reads them as the folder."""
     unit: Literal["pages", "regions", "lines"] = "lines"
     """What one sample shows."""
+    cut: Literal["auto", "even", "outline"] = "auto"
+    """Cut lines at the size of their writing, or by their outlines. auto: even in a new folder."""
     max_height: int | None = None
     """Scale taller samples down to this height, so that training loads them quickly."""
 
@@ -71,9 +73,12 @@ class Options(PreparingOptions):
 
     def unused(self) -> dict[str, str]:
         if not self.renders:
-            return dict.fromkeys(("count", "line_length", "page_lines", "seed"), "a .txt as --data")
+            unused = dict.fromkeys(
+                ("count", "line_length", "page_lines", "seed"), "a .txt as --data"
+            )
+            return unused | unless(self.unit == "lines", "--unit lines", "cut")
         unused = dict.fromkeys(
-            ("image_root", "only", "colour", "skip_unreadable"), "scans as --data"
+            ("image_root", "only", "colour", "cut", "skip_unreadable"), "scans as --data"
         )
         return unused | unless(self.unit != "lines", "--unit pages", "page_lines")
 
@@ -90,7 +95,7 @@ from common.distributed import is_main, object_from_main, process_group
 from common.errors import HOW_TO_SKIP, UserError, name_some
 from common.files import write_text
 from common.formats.folders import exists, is_folder, read_bytes
-from common.formats.images import IMAGE_SUFFIXES, read_image, write_image
+from common.formats.images import IMAGE_SUFFIXES, Mode, read_image, write_image
 from common.formats.parquet import find_tables
 from common.formats.prepared import record_settings
 from common.formats.splits import warn_of_unread_splits
@@ -100,8 +105,9 @@ from common.scripts.preparing.tables import convert_tables
 
 from .canvas import no_taller
 from .formats.corrections import Corrections, TableCorrections, describe
-from .formats.cropping import Piece, cut_pieces, find_xml_files, match_images, read_split
+from .formats.cropping import Piece, Remark, cut_pieces, find_xml_files, match_images, read_split
 from .formats.iam import read_line_table
+from .formats.origins import recorded_cut, write_origins
 from .rendering import Renderer
 
 
@@ -135,12 +141,15 @@ def crop(options: Options) -> None:
     sources = match_images(xml_files, options.image_root, True, unused, unreadable)
     if not sources:  # most often --image-root is missing, which must not empty the folder
         raise UserError(f"Nothing gave a sample. {(unreadable or unused)[0]}")
-    _record_settings(options, "colour", "only")
+    rule = (recorded_cut(options.out) or "even") if options.cut == "auto" else options.cut
+    rule = object_from_main(rule) if options.unit == "lines" else "outline"
+    _record_settings(options, "colour", "only", cut=rule)
     root = options.data if is_folder(options.data) else options.data.parent
     jobs = [Job(s.name, (s.xml_file, s.image), str(s.xml_file.relative_to(root))) for s in sources]
 
     def cut(index: int, notes: list[str]) -> Iterable[Piece]:
-        return cut_pieces(sources[index], options.unit, "RGB" if options.colour else "L", notes)
+        mode: Mode = "RGB" if options.colour else "L"
+        return cut_pieces(sources[index], options.unit, mode, notes, rule)
 
     _update(options, "page", jobs, [job.recipe for job in jobs], cut, unused, unreadable)
 
@@ -196,7 +205,10 @@ def _update(
             write_image(draft / f"{name}.png", no_taller(pixels, options.max_height))
             write_text(draft / f"{name}.txt", f"{taken.get(name, (0, text))[1]}\n", sync=False)
         identities = [identity for identity, _ in taken.values()]
-        return {"page": pages[index], "samples": samples, "notes": notes, "taken": identities}
+        remarks = [note for note in notes if isinstance(note, Remark)]
+        notes = [note for note in notes if not isinstance(note, Remark)]
+        facts = {"page": pages[index], "samples": samples, "notes": notes, "taken": identities}
+        return facts | ({"remarks": remarks} if remarks else {})
 
     with Preparing(out, options.data, options.remove_missing) as preparing:
         records, problems, blocked = preparing.update(
@@ -215,7 +227,12 @@ def _update(
         notes = (note for each in facts for note in each["notes"])
         skipped = [*unreadable, *problems.values(), *unused, *notes]
         if is_main():
+            _name_remarks([line for each in facts for line in each.get("remarks", ())], out)
             corrections.conclude(records.values())
+            if unit == "page":
+                write_origins(
+                    out, {each["page"]: [s[0] for s in each["samples"]] for each in facts}
+                )
             write_text(listing, "".join(f"{why}\n" for why in skipped))
     count, skipped = object_from_main((sum(len(each["samples"]) for each in facts), skipped))
 
@@ -231,10 +248,20 @@ def _update(
         log.warning(f"Skipped {len(skipped):,}, as {listing} lists: {shown}.")
 
 
-def _record_settings(options: Options, *names: str) -> None:
+def _name_remarks(remarks: list[str], out: Path) -> None:
+    (listing := out / "to_check.log").unlink(missing_ok=True)
+    if remarks:
+        write_text(listing, "".join(f"{remark}\n" for remark in remarks))
+        log.warning(
+            f"Check {len(remarks):,} sample(s), as {listing} lists: {' '.join(remarks[:5])}"
+        )
+
+
+def _record_settings(options: Options, *names: str, cut: str = "outline") -> None:
     """What must not change within one folder. Another source's pages could have the same names."""
     values = plain_values(options) | {"data": str(options.data.resolve())}
     settings = {name: values[name] for name in ("data", "unit", "max_height", *names)}
+    settings |= {} if cut == "outline" else {"cut": cut}  # which the releases' folders lack
     record_settings(options.out, options.data, settings)
 
 

@@ -1,6 +1,7 @@
 """Reading images with a network, and scoring the readings against transcripts."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from .direction import to_logical
 from .formats.samples import Sample
 from .metrics import score_texts
 from .model import OrigamiNet
+from .weights import Network
 from .words import Word, find_words
 
 _PIXELS_IN_A_PASS = 1 << 20  # whatever the batch size: a large page alone takes a gigabyte
@@ -40,7 +42,7 @@ Located = tuple[Reading, list[Word]]
 
 @dataclass(frozen=True)
 class Reader:
-    model: OrigamiNet
+    model: Network
     alphabet: Alphabet
     canvas: Canvas
     inference: Inference
@@ -83,13 +85,27 @@ class Reader:
 
     def _decode(self, logits: Tensor, loss: float, width: int) -> Located:
         classes, positions, confidence = (self.search or decode)(logits)
+        kept = without_spare_spaces(self.alphabet.decode(classes))
+        classes, positions = [classes[at] for at in kept], [positions[at] for at in kept]
         text, places = to_logical(self.alphabet.decode(classes), self.alphabet.right_to_left)
-        words, layout = [], self.model.layout
-        if classes and not layout.reads_pages:
+        if not classes:
+            return Reading(text, confidence, loss), []
+        shares = certainties(logits, bounded=isinstance(self.model, OrigamiNet))
+        confidences, words, layout = shares[positions, classes].tolist(), [], self.model.layout
+        if not layout.reads_pages:
             centres = [(position + 0.5) * layout.stride / width for position in positions]
-            confidences = certainties(logits)[positions, classes].tolist()
             words = find_words(text, places, centres, confidences)
-        return Reading(text, confidence, loss), words
+        return Reading(text, fmean(confidences), loss), words
+
+
+def without_spare_spaces(text: str) -> list[int]:
+    """The places of the characters that stay. Between two words it is one break, or one space."""
+    kept: list[int] = []
+    for word in re.finditer(r"(\s*)(\S+)", text):
+        if kept:
+            kept.append(word.start() + max(0, word[1].find("\n")))
+        kept += range(*word.span(2))
+    return kept
 
 
 def _collate(batch: list[tuple[np.ndarray, list[int], int]]) -> tuple[list[Stack], list[int]]:

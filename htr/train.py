@@ -1,4 +1,4 @@
-"""Train OrigamiNet to read pages or lines."""
+"""Train OrigamiNet, or a residual network, to read pages or lines."""
 
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
@@ -11,6 +11,7 @@ if __name__ == "__main__":
     answer_help(Config)  # before the slow imports
 
 import torch
+from torch import nn
 
 from common import schedules
 from common.averaging import averaged_copy, update_average
@@ -21,27 +22,27 @@ from common.run import Run
 from common.script import run_script
 
 from .ctc import ctc_losses
-from .dataset import open_data, stack_by_width
+from .dataset import open_data, stack_by_width, stack_together
 from .demo import demo_data
-from .model import OrigamiNet
+from .muon import Muon, muon_groups
 from .reader import Reader, score_readings
-from .weights import init_weights, small_input
+from .weights import build_network, init_weights, small_input, with_network_values
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg) as run:
+    with Run(cfg := with_network_values(cfg)) as run:
         images, order, validation_sets = open_data(cfg, run.attached("alphabet"))
         alphabet = images.alphabet
-        loader = run.loader(images, stack_by_width, order)
+        has_bn = cfg.encoder == "residual"
+        loader = run.loader(images, stack_together if has_bn else stack_by_width, order)
 
-        model = OrigamiNet(cfg.layout, alphabet.classes, cfg.activation_checkpointing)
+        model = build_network(cfg, alphabet.classes)
         if cfg.init and not run.resumed:
             init_weights(model, alphabet, cfg)
-        model = run.prepare(model, channels_last=False)  # instance norm would undo it
+        model = run.prepare(model, channels_last=has_bn)  # instance norm would undo it
         average = averaged_copy(model)
 
-        groups = decay_groups(model, cfg.decay_norm_bias)
-        optimizer = fused_optimizer(cfg.optimizer, groups, cfg.weight_decay, cfg.momentum)
+        optimizer = build_optimizer(cfg, model)
         schedule = build_schedule(cfg, run.total_steps(loader))
         run.restore(model=model, average=average, optimizer=optimizer)
         run.fingerprint_network(small_input(cfg))
@@ -70,6 +71,14 @@ def train(cfg: Config) -> None:
                         for name, samples in validation_sets.items()
                     }
                 run.report(join_sets(results))
+
+
+def build_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
+    groups = decay_groups(model, cfg.decay_norm_bias)
+    if cfg.optimizer != "muon":
+        return fused_optimizer(cfg.optimizer, groups, cfg.weight_decay, cfg.momentum)
+    dtype = torch.bfloat16 if cfg.precision == "bf16" else torch.float32
+    return Muon(muon_groups(groups), cfg.weight_decay, cfg.momentum, dtype)
 
 
 def build_schedule(cfg: Config, total: int) -> schedules.Schedule:

@@ -1,30 +1,82 @@
-"""Loading a trained OrigamiNet with its alphabet, and starting a new one from it."""
+"""Loading a trained reader with its alphabet, and building or starting a new one."""
 
+import dataclasses
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from common.config import config_from_checkpoint, options_at_start, read_recipe
 from common.errors import UserError, require
-from common.logs import log
+from common.formats.folders import is_folder
+from common.logs import log, log_later
 from common.options import flag
 from common.weights import WeightsFile, load_exactly, load_matching, open_weights
 
 from .alphabet import Alphabet
 from .formats import published
+from .formats.origins import recorded_cut
+from .formats.samples import find_images
+from .layout import Layout
 from .model import OrigamiNet
-from .options import Config
+from .options import SHAPING, Config
+from .residual import ResidualNet
 
-_OUTPUT = ("output.kernel", "output.scale", "output.shift")
-_SHAPING_OPTIONS = (
-    *("height", "colour", "stem_channels", "layers", "channels", "multiplier"),
-    *("pool", "narrow", "unfold"),
-)
+Network = OrigamiNet | ResidualNet
+_OF_INIT = (*SHAPING, "width", "pad_multiple", "stretch_contrast", "normalization")
+
+
+def build_network(cfg: Config, classes: int) -> Network:
+    if isinstance(layout := cfg.layout, Layout):
+        return OrigamiNet(layout, classes, cfg.activation_checkpointing)
+    return ResidualNet(layout, classes, cfg.dropout)
+
+
+def with_network_values(cfg: Config) -> Config:
+    """Fill in what the options leave to --init and to the data. A resume takes its own record."""
+    started, values = options_at_start(cfg), dict[str, Any]()
+    if cfg.network_of_init and (cfg.init or started):
+        theirs = started or open_weights(cfg.init or "", Config.TASK).get("config", {})
+        stored = config_from_checkpoint(Config, {"config": theirs}, cfg.init or Path())
+        values = {name: getattr(stored, name) for name in _left_to_init(cfg) if theirs}
+    if cfg.cut == "auto":
+        values["cut"] = started.get("cut", "outline") if started else _cut_of_data(cfg)
+    return dataclasses.replace(cfg, **values)
+
+
+def _left_to_init(cfg: Config) -> list[str]:
+    """The options that are still as in the recipe that asks for the network of --init."""
+    usual: dict[str, Any] = {}
+    for layer in read_recipe(cfg.cfg, type(cfg)) if cfg.cfg else ():
+        usual |= layer
+        if layer.get("network_of_init"):
+            break
+    return [n for n in _OF_INIT if getattr(cfg, n) == usual.get(n, getattr(Config, n))]
+
+
+def _cut_of_data(cfg: Config) -> str:
+    assert cfg.data
+    if is_folder(cfg.data) and (own := recorded_cut(cfg.data)):
+        return own
+    folders = {image.parent for image in find_images(cfg.data, cfg.image_root)}
+    cuts = {recorded_cut(folder) for folder in folders} - {None}
+    if len(cuts) > 1:
+        log_later(f"warning: {cfg.data} mixes lines of both cuts. The model takes --cut even.")
+    return min(cuts, default="outline")
+
+
+def _output_rows(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors that have a row for each class."""
+    return {name: value for name, value in state.items() if name.startswith("output.")}
+
+
+def _count_classes(state: dict[str, Tensor]) -> int:
+    return min(map(len, _output_rows(state).values()), default=0)
 
 
 class Trained(NamedTuple):
-    model: OrigamiNet
+    model: Network
     cfg: Config
     alphabet: Alphabet | None
     """None for the authors' weights."""
@@ -34,19 +86,21 @@ def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Train
     """The averaged weights in eval mode. `cfg` names the recipe of the authors' files."""
     file = open_weights(path := Path(checkpoint), Config.TASK)
     state, alphabet = _read_weights(file)
-    require("output.scale" in state, f"{path} holds no OrigamiNet. Give an htr checkpoint.")
+    require(_count_classes(state), f"{path} holds no OrigamiNet. Give an htr checkpoint.")
     if (options := file.options(Config, cfg)) is None:
         raise UserError(
             f"{path} does not describe its network. Name the recipe, as in "
             f"--cfg {Path(__file__).parent / 'configs/iam_pages.py'}."
         )
-    model = OrigamiNet(options.layout, len(state["output.scale"]))
+    model = build_network(
+        dataclasses.replace(options, activation_checkpointing="none"), _count_classes(state)
+    )
     load_exactly(model, state, path)
     file.check_code(model)
     return Trained(model.eval(), options, alphabet)
 
 
-def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> OrigamiNet:
+def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> Network:
     """The network in eval mode: images (B, colours, H, W) in [0, 1] to logits (B, T, classes)."""
     return load_trained(checkpoint, cfg).model
 
@@ -67,13 +121,12 @@ def starting_characters(cfg: Config) -> str:
     """The alphabet of `cfg.init`, if that is known."""
     assert cfg.init is not None
     state, theirs = _read_weights(open_weights(cfg.init, Config.TASK))
-    if theirs is None and cfg.init_alphabet and "output.scale" in state:
-        classes = len(state["output.scale"])
+    if theirs is None and cfg.init_alphabet and (classes := _count_classes(state)):
         theirs = published.read_alphabet(cfg.init_alphabet, classes, cfg.image_root)
     return theirs.characters if theirs else ""
 
 
-def init_weights(model: OrigamiNet, alphabet: Alphabet, cfg: Config) -> None:
+def init_weights(model: Network, alphabet: Alphabet, cfg: Config) -> None:
     """Load `cfg.init`: its body, and the output rows of the blank and the shared characters."""
     assert cfg.init is not None
     state, theirs = _read_weights(file := open_weights(cfg.init, Config.TASK))
@@ -81,21 +134,21 @@ def init_weights(model: OrigamiNet, alphabet: Alphabet, cfg: Config) -> None:
         log.warning(f"{cfg.init} was trained with another network: {'; '.join(changes)}.")
     else:
         file.check_code(model)
-    output = {name: state.pop(name) for name in _OUTPUT if name in state}
-    fits = len(output) == len(_OUTPUT) and output["output.kernel"].shape[1] == model.channels
+    own, output = model.state_dict(), {name: state.pop(name) for name in _output_rows(state)}
+    rows = _output_rows(own)
+    fits = all(n in output and output[n].shape[1:] == rows[n].shape[1:] for n in rows)
     if theirs is None and cfg.init_alphabet and fits:
-        classes = len(output["output.scale"])
-        theirs = published.read_alphabet(cfg.init_alphabet, classes, cfg.image_root)
+        theirs = published.read_alphabet(cfg.init_alphabet, _count_classes(output), cfg.image_root)
 
-    own = model.state_dict()
     require(
         any(name in own and own[name].shape == value.shape for name, value in state.items()),
-        f"No weight in {cfg.init} fits this network. Use the recipe that made the file.",
+        f"No weight in {cfg.init} fits this network. Use the recipe that made the file, or --cfg "
+        "finetune, which takes the network from it.",
     )
-    state |= {name: own[name].cpu().clone() for name in _OUTPUT}
+    state |= {name: own[name].cpu().clone() for name in rows}
     if theirs and fits:
         shared = "".join(c for c in alphabet.characters if c in theirs.class_of)
-        for name in _OUTPUT:
+        for name in rows:
             state[name][[0, *alphabet.encode(shared)]] = output[name][[0, *theirs.encode(shared)]]
         new = "".join(c for c in alphabet.characters if c not in theirs.class_of)
         log.info(f"{len(shared)} characters keep their output rows; {len(new)} start anew: {new!r}")
@@ -116,7 +169,7 @@ def _read_weights(file: WeightsFile) -> tuple[dict[str, Tensor], Alphabet | None
 def _other_shape(before: Config, now: Config) -> list[str]:
     return [
         f"{flag(name)} was {getattr(before, name)}"
-        for name in _SHAPING_OPTIONS
+        for name in SHAPING
         if getattr(before, name) != getattr(now, name)
     ]
 

@@ -24,4 +24,6 @@ MOVED = {
 }
 
 # What corrected recipes said before. A run that began with these values keeps them.
-FORMER_RECIPES = {"icdar2017.py": {"normalization": "NFC"}}
+FORMER_RECIPES = {
+    "icdar2017.py": {"normalization": "NFC", "delete_characters": ""},
+}

@@ -17,7 +17,8 @@ from common.formats.text import is_comment, read_columns
 from common.logs import progress_bar
 
 from .documents import Document, Part
-from .scans import SCAN_SUFFIXES, Scan, find_scan, read_document
+from .page_xml import unchecked_lines
+from .scans import SCAN_SUFFIXES, Cut, Scan, find_scan, read_document
 from .transcripts import clean
 
 Unit = Literal["pages", "regions", "lines"]
@@ -29,6 +30,10 @@ class Source(NamedTuple):
     image: Path
     name: str
     """What the names of its samples start with."""
+
+
+class Remark(str):
+    """A note on a sample that is kept, but should be looked at."""
 
 
 class Piece(NamedTuple):
@@ -100,11 +105,14 @@ def match_images(
     return list(sources.values())
 
 
-def cut_pieces(source: Source, unit: Unit, mode: Mode, skipped: list[str]) -> Iterator[Piece]:
+def cut_pieces(
+    source: Source, unit: Unit, mode: Mode, skipped: list[str], cut: Cut = "outline"
+) -> Iterator[Piece]:
     """A page's samples in reading order. What cannot be one is named in `skipped`."""
     document = read_document(source[0])
     assert document is not None
-    scan, unmarked = Scan.open(document, source.image, mode), list[Part]()
+    skipped += remarks_on_texts(document)
+    scan, unmarked = Scan.open(document, source.image, mode, cut), list[Part]()
     if unit != "lines" and document.kind != "iam":
         scan, unmarked = _blank_untranscribed(scan, document)
         if unmarked and unit == "pages":
@@ -130,7 +138,22 @@ def cut_pieces(source: Source, unit: Unit, mode: Mode, skipped: list[str]) -> It
             skipped.append(f"{document.path}: {unit[:-1]} {part.id or number} {flaw}.")
         else:
             name = source.name if unit == "pages" else f"{source.name}-{number:0{digits}d}"
-            yield Piece(name, scan.cut(part), text)
+            pixels = scan.cut(part)
+            if unit == "lines" and (oddity := scan.oddity(part, pixels, text)):
+                skipped.append(
+                    Remark(f"{name} ({document.path}, line {part.id or number}) {oddity}.")
+                )
+            yield Piece(name, pixels, text)
+
+
+def remarks_on_texts(document: Document) -> list[Remark]:
+    return [
+        Remark(
+            f"{document.path}: line {line.id} ({line.text!r}) has no text of index 0, as others "
+            "do. In OCR4all that is a machine's reading, and it is taken as the truth."
+        )
+        for line in unchecked_lines(document)
+    ]
 
 
 def _blank_untranscribed(scan: Scan, document: Document) -> tuple[Scan, list[Part]]:

@@ -46,11 +46,26 @@ def read_page(root: Element, path: Path) -> Document:
 
 
 def _regions_in(parent: Element) -> Iterator[Element]:
-    """In the file's order, but a table's cells row by row."""
+    """In the order that `custom` gives, or the file's, but a table's cells row by row."""
     members = [each for each in parent if name_of(each).endswith(("Region", "TableCell"))]
-    for member in sorted(members, key=_cell) if name_of(parent) == "TableRegion" else members:
+    is_table = name_of(parent) == "TableRegion"
+    for member in sorted(members, key=_cell) if is_table else _by_custom_order(members):
         yield member
         yield from _regions_in(member)
+
+
+def _by_custom_order(regions: list[Element]) -> list[Element]:
+    """A region without an index, such as a separator, follows the one before it in the file."""
+    places, place = {}, -1.0
+    for region in regions:
+        own = _custom_index(region)
+        places[region] = place = place if own is None else own
+    return sorted(regions, key=places.__getitem__)
+
+
+def _custom_index(element: Element) -> float | None:
+    custom = re.search(r"readingOrder\s*\{\s*index:\s*(\d+)", element.get("custom", ""))
+    return number(custom and custom[1])
 
 
 def _cell(element: Element) -> tuple[float, float]:
@@ -72,8 +87,8 @@ def _by_index(elements: list[Element]) -> list[Element]:
     """Sort by `index`, or by Transkribus's `custom` order, if every element has one."""
     indices = {}
     for element in filter(name_of, elements):
-        custom = re.search(r"readingOrder\s*\{index:(\d+)", element.get("custom", ""))
-        if (index := number(element.get("index") or (custom and custom[1]))) is None:
+        index = number(element.get("index")) if element.get("index") else _custom_index(element)
+        if index is None:
             return elements
         indices[element] = index
     return sorted(indices, key=indices.__getitem__)
@@ -101,6 +116,17 @@ def _text(element: Element) -> str:
             if (text := (content.text or "") + "".join(c.tail or "" for c in content)).strip():
                 return text
     return " ".join(map(_text, children(element, "Word")))
+
+
+def unchecked_lines(document: Document) -> list[Part]:
+    """Lines whose text may be a machine's: OCR4all keeps a person's at index 0, and those from 1.
+
+    Other tools count from 1 throughout, so it takes a line with index 0 on the same page to tell.
+    """
+    firsts = [_by_index(children(line.element, "TextEquiv"))[:1] for line in document.lines]
+    indices = [number(first[0].get("index")) if first else None for first in firsts]
+    pairs = zip(document.lines, indices, strict=True)
+    return [line for line, index in pairs if index and line.text.strip() and 0 in indices]
 
 
 def set_text(

@@ -6,16 +6,18 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from common.errors import UserError, require
+from common.errors import UserError, name_some, require
 from common.formats.folders import exists, find_entry, is_file, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import PATH_COLUMN, missing_files
+from common.formats.names import composed
 from common.formats.splits import warn_of_unread_splits
 from common.formats.text import is_comment, read_columns, read_lines
 from common.inference import skip_or_refuse
 from common.logs import log
 from common.seeds import held_out
 
+from .origins import find_origins
 from .transcripts import Spelling, read_transcript
 
 _ENDINGS = "|".join(map(re.escape, IMAGE_SUFFIXES))
@@ -114,3 +116,22 @@ def split_by_page(samples: Sequence[Sample], fraction: float) -> tuple[list[Samp
     training = [sample for sample, page in zip(samples, pages, strict=True) if not held[page]]
     require(training, f"--val-fraction {fraction} leaves nothing to train on. Lower it.")
     return training, [sample for sample, page in zip(samples, pages, strict=True) if held[page]]
+
+
+def split_by_folder(
+    samples: Sequence[Sample], folders: Sequence[str], data: Path
+) -> tuple[list[Sample], list[Sample]]:
+    """Those to train on, and those from the named folders, at any depth."""
+    own = [origin.folder for origin in find_origins([sample.image for sample in samples], data)]
+    held: set[str] = set()
+    for name in folders:
+        found = {each for each in own if composed(f"/{name.strip('/')}/") in composed(f"/{each}/")}
+        require(
+            found,
+            f"--val-folders: no line of {data} comes from a folder {name}. "
+            f"Its folders are {name_some(sorted(set(own)), 20)}.",
+        )
+        held |= found
+    training = [sample for sample, folder in zip(samples, own, strict=True) if folder not in held]
+    require(training, "--val-folders leaves nothing to train on. Name fewer.")
+    return training, [sample for sample, folder in zip(samples, own, strict=True) if folder in held]

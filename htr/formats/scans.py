@@ -2,9 +2,11 @@
 
 import itertools
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
+from xml.etree.ElementTree import Element
 
 import cv2
 import numpy as np
@@ -18,9 +20,22 @@ from .alto import read_alto
 from .documents import Document, Part
 from .iam import read_form
 from .page_xml import read_page
-from .strips import Strip, cut_along, cut_box, cut_outlined, is_baseline, resample
+from .sizing import cut_rows, even_heights, measure_along, measure_writing
+from .strips import (
+    Strip,
+    cut_along,
+    cut_band,
+    cut_box,
+    cut_outlined,
+    is_baseline,
+    length_of,
+    resample,
+    spanning,
+    upright,
+)
 from .xml_files import name_of, read_xml
 
+Cut = Literal["even", "outline"]
 LEAST_SIDE = 8
 SCAN_SUFFIXES = (*IMAGE_SUFFIXES, ".jp2", ".j2k", ".jpx")
 _READERS = {"PcGts": read_page, "alto": read_alto, "form": read_form}
@@ -73,10 +88,12 @@ class Scan:
     scale: np.ndarray
     """From the file's coordinates to pixels, in x and y."""
     spacing: float = 0.0
-    """Pixels from one baseline to the next, if some line has no outline."""
+    """Pixels from one baseline to the next."""
+    resized: Mapping[Element, Strip] = field(default_factory=dict)
+    """The lines that are cut at the size of their writing, and not by their outlines."""
 
     @classmethod
-    def open(cls, document: Document, image: Path, mode: Mode) -> "Scan":
+    def open(cls, document: Document, image: Path, mode: Mode, cut: Cut = "outline") -> "Scan":
         pixels = read_image(image, mode)
         size = np.array(pixels.shape[1::-1])
         stated = np.array(document.size or size)
@@ -86,11 +103,63 @@ class Scan:
                 f"{document.path} describes a page of {stated[0]:g} × {stated[1]:g}, and {image} "
                 f"is {size[0]} × {size[1]}. Use the image that was transcribed, turned as it was."
             )
-        scan = cls(pixels, scale)
-        if any(map(scan._outline_flaw, document.lines)):
-            baselines = [line for line in map(scan._baseline, document.lines) if is_baseline(line)]
-            return cls(pixels, scale, _spacing(baselines, max(pixels.shape)))
-        return scan
+        return cls.of(document, pixels, cut)
+
+    @classmethod
+    def of(cls, document: Document, pixels: np.ndarray, cut: Cut = "outline") -> "Scan":
+        size = np.array(pixels.shape[1::-1])
+        scan = cls(pixels, size / np.array(document.size or size))
+        baselines = [line for line in map(scan._baseline, document.lines) if is_baseline(line)]
+        scan = replace(scan, spacing=line_spacing(baselines, max(pixels.shape)))
+        # IAM's lines have no baseline at all: each is a box around its own ink already.
+        lines = [each for each in document.lines if each.baseline is not None]
+        lines = [line for line in lines if not scan.flaw(line)]
+        chosen = lines if cut == "even" else [line for line in lines if scan.is_sliver(line)]
+        return replace(scan, resized=scan._cut_evenly(lines, chosen)) if chosen else scan
+
+    def is_sliver(self, line: Part) -> bool:
+        """Whether its outline only hugs the baseline, and leaves out most of the letters."""
+        if self._outline_flaw(line) or not is_baseline(baseline := self._baseline(line)):
+            return False
+        thickness = cv2.contourArea(self._points(line)) / length_of(baseline)
+        if thickness > 0.45 * self.spacing:
+            return False
+        (writing,) = measure_along(self.pixels, [self._course(line)], self.spacing)
+        return bool(writing and thickness < 1.3 * writing.size)
+
+    def oddity(self, line: Part, pixels: np.ndarray, text: str) -> str | None:
+        """What is strange about a line's crop."""
+        if self.is_sliver(line):
+            return "has a sliver for an outline, so it is cut along its baseline"
+        letters = pixels.shape[1] / len(pixels) / len(text)
+        if len(text) >= 10 and not 0.1 < letters < 1.5:
+            return f"is very {'short' if letters < 1 else 'long'} for its text. Check its crop"
+        return None
+
+    def _course(self, line: Part) -> np.ndarray:
+        """Its baseline in the direction of the writing, over the line's whole length."""
+        course = upright(self._baseline(line), outline := self._points(line))
+        return spanning(course, outline) if len(course) else course
+
+    def _cut_evenly(self, lines: Sequence[Part], chosen: Sequence[Part]) -> dict[Element, Strip]:
+        """All `lines` tell the page's size. One without a baseline is looked for in its outline."""
+        courses = {line.element: c for line in lines if len(c := self._course(line))}
+        boxed = {line.element: self.strip(line) for line in lines if line.element not in courses}
+        along = measure_along(self.pixels, list(courses.values()), self.spacing)
+        writings = dict(zip(courses, along, strict=True))
+        writings |= {key: measure_writing(strip) for key, strip in boxed.items()}
+        heights = dict(zip(writings, even_heights(list(writings.values())), strict=True))
+        strips = {}
+        for key in (line.element for line in chosen):
+            if (writing := writings[key]) and (height := heights[key]):
+                rows = writing.rows(height)
+                is_boxed = key in boxed
+                strips[key] = (
+                    cut_rows(boxed[key], *rows)
+                    if is_boxed
+                    else cut_band(self.pixels, courses[key], *rows)
+                )
+        return strips
 
     def flaw(self, part: Part) -> str | None:
         """Why a part cannot be cut out."""
@@ -112,6 +181,8 @@ class Scan:
         return self.strip(part).pixels
 
     def strip(self, part: Part) -> Strip:
+        if part.element in self.resized:
+            return self.resized[part.element]
         if self._outline_flaw(part):
             return cut_along(self.pixels, self._baseline(part), self.spacing)
         if part.baseline is None:
@@ -127,10 +198,10 @@ class Scan:
         pixels = self.pixels.copy()
         if covered.any():
             pixels[covered == 1] = np.median(pixels[covered == 1], axis=0)
-        return Scan(pixels, self.scale, self.spacing)
+        return replace(self, pixels=pixels)
 
     def _extent(self, part: Part) -> np.ndarray:
-        if not self._outline_flaw(part):
+        if not (self._outline_flaw(part) or part.element in self.resized):
             return self._points(part)
         _, inside, origins, steps = self.strip(part)
         return np.concatenate([origins, (origins + len(inside) * steps)[::-1]]).astype("int32")
@@ -143,7 +214,7 @@ class Scan:
         return (points * self.scale).clip(0, self.pixels.shape[1::-1])
 
 
-def _spacing(baselines: list[np.ndarray], longest_side: int) -> float:
+def line_spacing(baselines: list[np.ndarray], longest_side: int) -> float:
     """The usual distance from a baseline's middle to the nearest other one."""
     most = max(2.0 * LEAST_SIDE, longest_side / 10)
     if len(baselines) < 2:

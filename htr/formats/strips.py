@@ -42,7 +42,7 @@ def cut_box(scan: np.ndarray, outline: np.ndarray) -> Strip:
 
 def cut_outlined(scan: np.ndarray, outline: np.ndarray, baseline: np.ndarray) -> Strip:
     """Along the baseline or, without a usable one, along the outline's long axis."""
-    for course in (_upright(baseline, outline), _long_axis(outline)):
+    for course in (upright(baseline, outline), _long_axis(outline)):
         if len(course) < 2:
             continue
         if not np.ptp(course[:, 1]) and course[0, 0] < course[-1, 0]:
@@ -80,6 +80,20 @@ def cut_along(scan: np.ndarray, baseline: np.ndarray, spacing: float) -> Strip:
     return Strip(strip.pixels[top:bottom], strip.inside[top:bottom], origins, strip.steps)
 
 
+def cut_band(scan: np.ndarray, baseline: np.ndarray, top: float, bottom: float) -> Strip:
+    """All between two depths below a baseline, with a small margin at both ends."""
+    path, normals = _track(baseline, round((bottom - top) / 8), (bottom - top) / 2)
+    return _sample(scan, path, normals, (top, bottom))
+
+
+def spanning(baseline: np.ndarray, outline: np.ndarray) -> np.ndarray:
+    """The baseline, drawn on at both ends as far as the outline goes."""
+    along = _unit(baseline[-1] - baseline[0])
+    before = ((baseline[0] - outline) @ along).max(initial=0)
+    after = ((outline - baseline[-1]) @ along).max(initial=0)
+    return np.array([baseline[0] - before * along, *baseline, baseline[-1] + after * along])
+
+
 def length_of(points: np.ndarray) -> float:
     return float(np.linalg.norm(np.diff(points, axis=0), axis=1).sum())
 
@@ -95,10 +109,12 @@ def resample(points: np.ndarray) -> np.ndarray:
     return np.stack([np.interp(wanted, reached, axis) for axis in points.T], 1)
 
 
-def _upright(baseline: np.ndarray, outline: np.ndarray) -> np.ndarray:
+def upright(baseline: np.ndarray, outline: np.ndarray) -> np.ndarray:
     """Some tools run a baseline leftwards under right-to-left text, which is not upside down."""
     if not is_baseline(baseline):
         return baseline[:0]
+    if not len(outline):
+        return baseline
     across, down = baseline[-1] - baseline[0]
     middle = resample(np.concatenate([outline, outline[:1]])).mean(0)
     if across < -abs(down) and middle[1] < np.interp(middle[0], *baseline[::-1].T):
@@ -142,17 +158,20 @@ def _sample(
     outline: np.ndarray | None = None,
 ) -> Strip:
     rows = np.arange(np.floor(depths[0]), np.ceil(depths[1]) + 1)
-    grid = path + rows[:, None, None] * normals
+    grid = path.T[:, None] + rows[:, None] * normals.T[:, None]  # x and y, each H × W
     last = np.array(scan.shape[1::-1]) - 1
-    low = np.floor(grid.min((0, 1))).clip(0, last).astype(int)
-    high = np.ceil(grid.max((0, 1))).clip(0, last).astype(int) + 1
+    edges = grid[:, [0, -1]]
+    low = np.floor(edges.min((1, 2))).clip(0, last).astype(int)
+    high = np.ceil(edges.max((1, 2))).clip(0, last).astype(int) + 1
     near = scan[low[1] : high[1], low[0] : high[0]]
-    x, y = np.moveaxis(grid - low, 2, 0).astype(np.float32)
+    x, y = (grid - low[:, None, None]).astype(np.float32)
     pixels = cv2.remap(near, x, y, cv2.INTER_CUBIC, borderMode=cv2.BORDER_REPLICATE)
     inside = np.full(near.shape[:2], outline is None, np.uint8)
     if outline is not None:
         cv2.fillPoly(inside, [(outline - low).astype(np.int32)], (1,))
-    return Strip(pixels, cv2.remap(inside, x, y, cv2.INTER_NEAREST) > 0, grid[0], normals)
+    return Strip(
+        pixels, cv2.remap(inside, x, y, cv2.INTER_NEAREST) > 0, grid[:, 0].T.copy(), normals
+    )
 
 
 def _on_paper(strip: Strip) -> Strip:
