@@ -63,7 +63,9 @@ class Options:
     out: Path = Path("runs/deepfake_swaps")
     """The folder for the runs and result.json. The same command continues it."""
     seeds: int = 3
-    """Runs of each network."""
+    """Runs of finetune.py."""
+    other_seeds: int = 3
+    """Runs of each other network."""
 
 
 def frames_of(folder: Path, size: int) -> EvaluationFrames:
@@ -159,7 +161,9 @@ def main(options: Options) -> None:
         write_json(saved, energies | measure_linear(options.data, frozen_encoder(), 224))
     result = json.loads(saved.read_text())
     torch.set_num_threads(1)
-    result |= over_seeds(partial(measure_network, options), RECIPES, options.seeds)
+    measure, (ours, *others) = partial(measure_network, options), RECIPES
+    result |= over_seeds(measure, [ours], options.seeds)
+    result |= over_seeds(measure, others, options.other_seeds)
     write_json(options.out / "result.json", result)
 
     def cell(runs: list[Figures], name: str) -> str:

@@ -28,7 +28,6 @@ def over_seeds(
     measure: Callable[[str, int], Result], kinds: Iterable[str], seeds: int
 ) -> dict[str, list[Result]]:
     """Measure each kind with each seed, one on each core."""
-    require(seeds >= 2, "--seeds must be at least 2, to give a spread.")
     with ThreadPoolExecutor(cores_per_rank()) as pool:
         runs = {kind: [pool.submit(measure, kind, n) for n in range(seeds)] for kind in kinds}
     return {kind: [each.result() for each in futures] for kind, futures in runs.items()}
@@ -41,6 +40,7 @@ def print_mean(kind: str, metric: str, values: list[float]) -> None:
 def compare_over_seeds(
     metric: str, measure: Callable[[str, int], float], kinds: Iterable[str], seeds: int, out: Path
 ) -> None:
+    require(seeds >= 2, "--seeds must be at least 2, to give a spread.")
     result = over_seeds(measure, kinds, seeds)
     for kind, values in result.items():
         print_mean(kind, metric, values)
