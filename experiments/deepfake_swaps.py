@@ -163,7 +163,7 @@ def main(options: Options) -> None:
     torch.set_num_threads(1)
     measure, (ours, *others) = partial(measure_network, options), RECIPES
     result |= over_seeds(measure, [ours], options.seeds)
-    result |= over_seeds(measure, others, options.other_seeds)
+    result |= over_seeds(measure, others, options.other_seeds, least=1)
     write_json(options.out / "result.json", result)
 
     def cell(runs: list[Figures], name: str) -> str:

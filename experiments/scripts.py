@@ -25,9 +25,10 @@ def run(script: str, *flags: object, threads: int = 1) -> None:
 
 
 def over_seeds(
-    measure: Callable[[str, int], Result], kinds: Iterable[str], seeds: int
+    measure: Callable[[str, int], Result], kinds: Iterable[str], seeds: int, least: int = 2
 ) -> dict[str, list[Result]]:
-    """Measure each kind with each seed, one on each core."""
+    """Measure each kind with each seed, one on each core. A spread needs two."""
+    require(seeds >= least, f"--seeds must be at least {least}.")
     with ThreadPoolExecutor(cores_per_rank()) as pool:
         runs = {kind: [pool.submit(measure, kind, n) for n in range(seeds)] for kind in kinds}
     return {kind: [each.result() for each in futures] for kind, futures in runs.items()}
@@ -40,7 +41,6 @@ def print_mean(kind: str, metric: str, values: list[float]) -> None:
 def compare_over_seeds(
     metric: str, measure: Callable[[str, int], float], kinds: Iterable[str], seeds: int, out: Path
 ) -> None:
-    require(seeds >= 2, "--seeds must be at least 2, to give a spread.")
     result = over_seeds(measure, kinds, seeds)
     for kind, values in result.items():
         print_mean(kind, metric, values)
