@@ -3,6 +3,7 @@
 import io
 import json
 import pickle
+import sys
 import warnings
 import zipfile
 from collections.abc import Collection, Mapping
@@ -67,6 +68,8 @@ def read_torch_file(path: Path) -> Any:
     """What `torch.save` wrote, memory-mapped if possible, or safetensors. It runs no code."""
     if path.parts[:1] == ("hf:",):
         path = _download_from_hub(path)
+    elif len(path.parts) == 1 and not path.is_file():
+        path = _shipped_weights().get(path.name, path)
     hint = "A run's checkpoints are in its checkpoints/ folder, as last.pt and best.pt."
     require(not path.is_dir(), f"{path} is a folder, not a checkpoint. {hint}")
     if not is_there(path):  # unless it lies in an archive
@@ -80,6 +83,14 @@ def read_torch_file(path: Path) -> Any:
         is_archive = file.read(2) == b"PK"  # torch before 1.6 wrote bare pickles
     with utf8_path(path) as name:
         return _load_torch(name, path, mmap=is_archive)
+
+
+def _shipped_weights() -> dict[str, Path]:
+    """TASK/trained/NAME.safetensors goes by its NAME. Among copies, the running script's wins."""
+    root, script = Path(__file__).resolve().parents[1], Path(sys.argv[0]).resolve()
+    root = installed if (installed := root / "_source").is_dir() else root
+    files = sorted(root.glob("*/trained/*.safetensors"))
+    return {file.stem: file for file in sorted(files, key=lambda f: f.parents[1] == script.parent)}
 
 
 def _download_from_hub(address: Path) -> Path:

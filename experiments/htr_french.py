@@ -9,19 +9,26 @@ if not __package__:  # started by path
 import os
 import random
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from common.config import parse_flags
 from common.errors import require
 from common.files import write_text
 from common.logs import log
 from common.script import run_script
+from common.scripts.export import Exportable, write_export
+from common.weights import open_weights
+from htr.export import exportable
+from htr.finder.finding import load_finder
+from htr.formats.cropping import find_xml_files, match_images
 from htr.formats.origins import find_origins
 from htr.formats.samples import Sample, open_samples
+from htr.options import FinderConfig
+from htr.weights import load_trained
 
-from .scripts import run
+from .scripts import ROOT, run
 
 
 class Set(NamedTuple):
@@ -32,6 +39,8 @@ class Set(NamedTuple):
     times: int = 1
     """How often an epoch takes each line."""
     images: str | None = None
+    pages: int = 40
+    """For the line finder."""
 
     @property
     def name(self) -> str:
@@ -39,13 +48,13 @@ class Set(NamedTuple):
 
 
 SETS = (
-    Set("HTR-United/CREMMA-MSS-18", "e4a8914", times=2),
-    Set("HTR-United/CREMMA-AN-TestamentDePoilus", "6d66f24", times=4),
-    Set("HTR-United/timeuscorpus", "df8ee63", most=2000),
-    Set("HTR-United/lectaurep-bronod", "1b4ac12", most=1000),
+    Set("HTR-United/CREMMA-MSS-18", "e4a8914", times=2, pages=130),
+    Set("HTR-United/CREMMA-AN-TestamentDePoilus", "6d66f24", times=4, pages=150),
+    Set("HTR-United/timeuscorpus", "df8ee63", most=2000, pages=70),
+    Set("HTR-United/lectaurep-bronod", "1b4ac12", most=1000, pages=20),
     Set("HTR-United/lectaurep-mariages-et-divorces", "6c4edfb", times=2),
     Set("FoNDUE-HTR/FONDUE-FR-MSS-18", "e07c45a", most=600),
-    Set("HTRomance-Project/modern-roman-languages", "4d14c1c", most=250),
+    Set("HTRomance-Project/modern-roman-languages", "4d14c1c", most=250, pages=200),
     Set("alix-tz/peraire-ground-truth", "61b321e", most=1200),
     Set("banq-dcn/Copiste-d-un-jour", "a3636d2", images="jpg"),
     # These writers are held out, for tuning.
@@ -56,6 +65,7 @@ SETS = (
 HELD_OUT = ("journal-mme-de-genlis", "candide-ou-l-optismime-par-voltaire")
 BRONOD_TEST = ("0006", "0026", "0046", "0066", "0086")
 """The pages that quick.py's figure is measured on."""
+FINDER_STEPS = 12_000
 RAREST = 20
 """A line with a character that occurs less often is left out."""
 
@@ -75,6 +85,11 @@ class Options:
         "ship",
     )
     """What to do."""
+    precision: Literal["fp32", "bf16"] = "bf16"
+    """bf16 is twice as fast on a CPU that has it, and far slower on one that has not."""
+
+    def flags(self, name: str) -> list[object]:
+        return ["--precision", self.precision, "--workers", 0, "--out", self.out / name]
 
 
 def role_of(one: Set, page: str) -> str | None:
@@ -119,9 +134,65 @@ def cut_lines(options: Options) -> None:
         log.info(f"{role}.txt lists {len(set(names)):,} lines, {len(names):,} with repeats.")
 
 
+def train_reader(options: Options) -> None:
+    data = ["--data", options.out / "train.txt", "--val-data", options.out / "val.txt"]
+    run("htr/train.py", "--cfg", "french", *data, *options.flags("reader"))
+
+
+def link_pages(options: Options) -> None:
+    """Each page gets a folder of links, since the sets keep their scans in different places."""
+    for one in SETS:
+        clone = options.data / one.name
+        images = clone / one.images if one.images else None
+        sources = match_images(find_xml_files(clone, None), images, True, [])
+        random.Random(0).shuffle(sources)
+        taken = Counter[str | None]()
+        for xml_file, image, name in sources:
+            role = role_of(one, str(xml_file.with_suffix("")))
+            if role and taken[role] < (one.pages if role == "train" else 12):
+                taken[role] += 1
+                folder = options.out / "pages" / role / one.name / name
+                folder.mkdir(parents=True, exist_ok=True)
+                for file in (xml_file, image):
+                    (link := folder / f"{name}{file.suffix}").unlink(missing_ok=True)
+                    link.symlink_to(file.resolve())
+
+
+def train_finder(options: Options) -> None:
+    link_pages(options)
+    data = ["--data", options.out / "pages/train", "--val-data", options.out / "pages/val"]
+    recipe = ["--init", "None", "--steps", FINDER_STEPS, "--lr", 0.006, "--validate-every", 3000]
+    run("htr/train_finder.py", *data, *recipe, "--skip-unreadable", *options.flags("finder"))
+
+
+def ship(options: Options) -> None:
+    """Export both, without the paths of the machine that trained them."""
+    finder_file, reader_file = (
+        options.out / name / "checkpoints/last.pt" for name in ("finder", "reader")
+    )
+    pathless: dict[str, Any] = {"cfg": None, "data": None, "val_data": (), "out": None}
+    trained = load_trained(reader_file)
+    reader = exportable(trained._replace(cfg=replace(trained.cfg, **pathless)))
+    write_export(reader, options.out / "french.safetensors")
+    cfg = open_weights(finder_file, FinderConfig.TASK).options(FinderConfig, None)
+    assert cfg
+    finder = Exportable(
+        model=load_finder(finder_file).model,
+        cfg=replace(cfg, **pathless),
+        shape=(1, 64, 64),
+        mean=[0.0],
+        std=[1.0],
+        preprocessing={"rule": "ink_of in htr/finder/model.py"},
+        output="logits",
+    )
+    write_export(finder, options.out / "finder.safetensors")
+    log.info(f"To ship them, copy both into {ROOT / 'htr/trained'}.")
+
+
 def main(options: Options) -> None:
+    work = {"lines": cut_lines, "reader": train_reader, "finder": train_finder, "ship": ship}
     for part in options.parts:
-        {"lines": cut_lines}[part](options)
+        work[part](options)
 
 
 if __name__ == "__main__":

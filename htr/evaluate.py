@@ -22,9 +22,9 @@ class Options(ReadingOptions):
     OUTPUTS = ReadingOptions.OUTPUTS | {"report": Output((".html", ".htm"), b"<!doctype html>")}
 
     data: tuple[Path, ...]
-    """Folders or lists of images, each with a .txt or .gt.txt beside it."""
+    """Exports with PAGE or ALTO files; or folders or lists of images, each with its .txt."""
     image_root: Path | None = None
-    """The folder that the paths in a list start from. By default the list's own."""
+    """The folder with an export's scans, or that the paths in a list start from."""
     report: Path | None = None
     """Write an HTML page with each image, its differences and the commonest confusions."""
     report_limit: int = 2000
@@ -33,7 +33,10 @@ class Options(ReadingOptions):
     """Draw each set's error rates and confusions into this folder."""
 
     def unused(self) -> dict[str, str]:
-        unused = unless(has_list(*self.data, self.alphabet), "a list in --data", "image_root")
+        may_need = has_list(*self.data, self.alphabet) or any(
+            any(path.rglob("*.[xX][mM][lL]")) for path in self.data if self.image_root
+        )
+        unused = unless(may_need, "a list or an export in --data", "image_root")
         return super().unused() | unused | unless(self.report, "--report", "report_limit")
 
 
@@ -43,17 +46,20 @@ if __name__ == "__main__":
 from common.distributed import is_main, process_group
 from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
+from common.logs import log
 from common.results import name_sets
-from common.scripts.outputs import publish
+from common.scripts.outputs import format_columns, publish
 
 from .dataset import warn_of_unknown_characters
-from .formats.samples import find_images, open_samples
 from .formats.transcripts import Spelling
 from .plots import draw_errors
-from .predict import build_reader
-from .reader import score_readings
-from .report import write_report
+from .predict import build_cutter, build_reader, cut_of
+from .reader import Reading, score_readings
+from .report import Table, write_report
+from .scoring import Item, Scorer, break_down
 from .weights import load_trained
+
+_ROWS_SHOWN = 12
 
 
 def evaluate(options: Options) -> None:
@@ -65,27 +71,44 @@ def evaluate(options: Options) -> None:
         reader = build_reader(trained, inference, options.alphabet, options.image_root, options)
         cfg = trained.cfg
         spelling = Spelling(cfg.normalization, cfg.delete_characters)
-        reading = (options.image_root, cfg.keep_line_breaks, options.skip_unreadable, spelling)
+        cutting = (cut_of(trained), build_cutter(trained, reader, options))
+        scorer = Scorer(reader, spelling, cfg.keep_line_breaks, *cutting, options.image_root)
         paths = name_sets(options.data)
-        sets = {name: open_samples(path, *reading) for name, path in paths.items()}
+        sets = {name: scorer.open(path) for name, path in paths.items()}
 
-        results, metrics = {}, {}
-        for name, samples in sets.items():
+        results, metrics, details, tables = {}, {}, {}, {}
+        for name, (items, unusable) in sets.items():
             warn_if_trained_on(paths[name], cfg.data)
-            warn_of_unknown_characters(name, samples, reader.alphabet)
-            results[name] = reader.read_samples(samples)
+            warn_of_unknown_characters(name, [item.sample for item in items], reader.alphabet)
+            read = scorer.read(items)
+            results[name] = [(item.sample, reading) for item, reading in read]
             metrics[name] = score_readings(results[name])
             if options.skip_unreadable:
-                listed = len(find_images(paths[name], options.image_root))
-                metrics[name]["skipped"] = listed - len(results[name])
+                metrics[name]["skipped"] = unusable + len(items) - len(read)
+            details[name], tables[name] = _by_origin(name, read)
         if is_main():
-            publish(metrics, options.json)
+            publish(metrics, options.json, details)
             if options.report:
+                every = (item for items, _ in sets.values() for item in items)
+                crops = {i.sample.image: i.pixels for i in every if i.pixels is not None}
                 with written_through(options.report) as report:
-                    write_report(report, results, metrics, options.report_limit)
+                    write_report(report, results, metrics, options.report_limit, crops, tables)
             if options.plots:
                 for name, some in results.items():
                     draw_errors(some, name, options.plots / f"{name}_errors.png")
+
+
+def _by_origin(name: str, read: list[tuple[Item, Reading]]) -> tuple[dict[str, float], list[Table]]:
+    """The CER of each folder and each page, where there are several. The worst are logged."""
+    details, tables = {}, list[Table]()
+    for by in ("folder", "page"):
+        if len(groups := break_down(read, by)) > 1:
+            details |= {f"cer_of_{by}:{each}": cer for each, (cer, _) in groups.items()}
+            rows = [[each, f"{cer:.3f}", f"{size:,}"] for each, (cer, size) in groups.items()]
+            tables.append([[by, "cer", "characters"], *rows])
+            shown = format_columns(tables[-1][: _ROWS_SHOWN + 1])
+            log.info(f"The {len(rows):,} {by}s of {name}, the worst first:\n{shown}")
+    return details, tables
 
 
 if __name__ == "__main__":

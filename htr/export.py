@@ -29,12 +29,18 @@ import dataclasses
 from common.scripts.export import Exportable, write_export
 
 from .canvas import Canvas
-from .weights import choose_alphabet, load_trained, small_input
+from .weights import Trained, choose_alphabet, load_trained, small_input
 
 
 def export(options: Options) -> None:
     trained = load_trained(options.checkpoint, options.cfg)
     alphabet = choose_alphabet(trained, options.alphabet, options.image_root)
+    write_export(exportable(trained._replace(alphabet=alphabet)), options.out)
+
+
+def exportable(trained: Trained) -> Exportable:
+    alphabet = trained.alphabet
+    assert alphabet is not None
     canvas, colours = Canvas.of(trained.cfg), trained.model.layout.colours
     padding = "pad on the right to exactly `width`."
     if canvas.pad_multiple:
@@ -43,7 +49,7 @@ def export(options: Options) -> None:
             "is a limit: padding up to it, or to a batch's widest line, spoils the reading."
         )
     rule = f"Scale to `height`, squeeze to `width` if it is wider, and {padding}"
-    network = Exportable(
+    return Exportable(
         model=trained.model,
         cfg=trained.cfg,
         shape=(colours, canvas.height, canvas.width),
@@ -64,7 +70,6 @@ def export(options: Options) -> None:
         free_width=bool(canvas.pad_multiple),
         example=small_input(trained.cfg),
     )
-    write_export(network, options.out)
 
 
 if __name__ == "__main__":

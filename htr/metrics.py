@@ -13,15 +13,19 @@ from .direction import clusters
 def score_texts(truths: Sequence[str], readings: Sequence[str]) -> dict[str, float]:
     """An empty truth counts as one character long wherever a length divides."""
     pairs = list(zip(truths, readings, strict=True))
-    edits = [Levenshtein.distance(truth, reading) for truth, reading in pairs]
     word_edits = [Levenshtein.distance(truth.split(), reading.split()) for truth, reading in pairs]
     return {
-        "cer": sum(edits) / max(1, sum(map(len, truths))),
+        "cer": error_rate_of(pairs),
         "wer": sum(word_edits) / max(1, sum(len(truth.split()) for truth in truths)),
         "ned": fmean(error_rate(truth, reading) for truth, reading in pairs),
-        "exact": fmean(n == 0 for n in edits),
+        "exact": fmean(truth == reading for truth, reading in pairs),
         "bleu": fmean(bleu(truth, reading) for truth, reading in pairs),
     }
+
+
+def error_rate_of(pairs: Sequence[tuple[str, str]]) -> float:
+    edits = sum(Levenshtein.distance(truth, reading) for truth, reading in pairs)
+    return edits / max(1, sum(len(truth) for truth, _ in pairs))
 
 
 def error_rate(truth: str, reading: str) -> float:

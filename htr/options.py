@@ -93,7 +93,7 @@ class Config(RecipeConfig):
     context_layers: int = 3
     """Residual: their number."""
     dropout: float = 0.1
-    """Residual: dropout in each of them."""
+    """Residual: the share of their channels that each of them drops."""
 
     stem_channels: int = 33
     """The stem's width."""
@@ -220,3 +220,37 @@ class Config(RecipeConfig):
             f"The resizes leave nothing of an image of {smallest[0]} × {smallest[1]}. Raise "
             "--height, --width or --pad-multiple, or drop a layer from --pool or --narrow.",
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinderConfig(RecipeConfig):
+    """Train a line finder on PAGE or ALTO files with baselines. It needs no transcripts."""
+
+    TASK = "htr_finder"
+    DEFAULT_RECIPE = "configs/train_finder.py"
+    METRICS: ClassVar = {"f1": "max", "found": "max", "false": "min"}
+    FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {"image_root", "skip_unreadable"}
+
+    lr: float = 0.006
+    steps: int | None = 10_000
+    batch_size: int = 8
+    validate_every: int | None = 250
+    """Steps between validations."""
+    checkpoint_every: int | None = 250
+    """Steps between checkpoints."""
+    best_metric: str = "f1"
+    decay_norm_bias: bool = False
+
+    image_root: Path | None = None
+    """The scans' folder. By default the XML file's own, the one above, or its images/."""
+    skip_unreadable: bool = False
+    """Leave out the pages that cannot be used, and name them, instead of stopping."""
+    channels: int = 32
+    """The network's width at a quarter of the resolution."""
+    weight_decay: float = 0.05
+    """Weight decay."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_at_least(self, 4, "channels")
+        require_at_least(self, 0, "weight_decay")

@@ -1,4 +1,4 @@
-"""Pictures: an evaluation's errors, and where each character was read from."""
+"""Pictures: an evaluation's errors, the found lines, and where each character was read from."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,7 +11,9 @@ import torch
 from common.formats.figures import escape_math, new_figure, save_figure
 from common.logs import progress_bar
 
+from .canvas import no_taller
 from .ctc import decode
+from .formats.documents import NewLine
 from .formats.samples import Sample
 from .metrics import confusions, error_rate
 from .reader import Reader, Reading
@@ -34,6 +36,21 @@ def draw_errors(results: Sequence[tuple[Sample, Reading]], title: str, path: Pat
     labels = [escape_math(f"{visible(true)} → {visible(read)}") for (true, read), _ in commonest]
     right.barh(labels, [count for _, count in commonest])
     right.set(xlabel="times", ylabel="truth → reading")
+    save_figure(figure, path)
+
+
+def draw_found(scan: np.ndarray, lines: Sequence[NewLine], path: Path) -> None:
+    """Each line's crop and baseline in its block's colour, with its number in the reading order."""
+    height, width = scan.shape[:2]
+    figure = new_figure(*(max(2, 10 * side / max(height, width)) for side in (width, height)))
+    axes = figure.subplots()
+    axes.imshow(no_taller(scan, 1500), cmap="gray", vmin=0, vmax=255, extent=(0, width, height, 0))
+    for number, (block, baseline, outline) in enumerate(lines):
+        colour = ("tab:red", "tab:blue", "tab:green", "tab:purple")[block % 4]
+        axes.fill(*outline.T, color=colour, alpha=0.1, linewidth=0)
+        axes.plot(*baseline.T, color=colour, linewidth=1)
+        axes.text(*baseline[0], f"{number} ", color=colour, ha="right", size=8, weight="bold")
+    axes.set(xticks=[], yticks=[], xlim=(0, width), ylim=(height, 0))
     save_figure(figure, path)
 
 

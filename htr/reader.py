@@ -50,9 +50,15 @@ class Reader:
     """Without one, decoding is greedy."""
 
     def read_samples(self, samples: Sequence[Sample]) -> list[tuple[Sample, Reading]]:
-        targets = [self.alphabet.target(sample.text) for sample in samples]
-        readings = self._read([sample.image for sample in samples], targets)
-        return [(samples[index], reading) for index, (reading, _) in readings.items()]
+        readings = self.read_against([one.image for one in samples], [one.text for one in samples])
+        return [(samples[index], reading) for index, reading in readings.items()]
+
+    def read_against(
+        self, images: Sequence[Path | np.ndarray], texts: Sequence[str]
+    ) -> dict[int, Reading]:
+        """Each image's reading by its index, with the loss for its text."""
+        located = self._read(images, list(map(self.alphabet.target, texts))) if images else {}
+        return {index: reading for index, (reading, _) in located.items()}
 
     def read_files(self, images: Sequence[Path]) -> dict[int, Reading]:
         """Each file's reading, by its index. Those that were skipped are absent."""
@@ -96,6 +102,11 @@ class Reader:
             centres = [(position + 0.5) * layout.stride / width for position in positions]
             words = find_words(text, places, centres, confidences)
         return Reading(text, fmean(confidences), loss), words
+
+
+def mean_confidence(lines: Sequence[tuple[str, float]]) -> float:
+    """Over the characters of several texts, each with its own confidence."""
+    return sum(len(text) * sure for text, sure in lines) / max(1, sum(len(t) for t, _ in lines))
 
 
 def without_spare_spaces(text: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from common.options import require_at_least, unless
 from common.scripts.options import InferenceOptions
@@ -15,6 +16,10 @@ class ReadingOptions(InferenceOptions):
     """For the authors' weights: the list they were trained on, or a file of their characters."""
     batch_size: int = 16
     """Images loaded at once, on each rank. Large pages pass through the network one by one."""
+    find_lines: Literal["auto", "always", "never"] = "auto"
+    """For a line model. auto finds the lines of a page that has no XML; always ignores the XML."""
+    finder: Path = Path("finder")
+    """A checkpoint of train_finder.py. By default the shipped one."""
     language_model: Path | None = None
     """A plain text in the same language and spelling. Its character n-grams guide a beam search."""
     lm_weight: float = 0.5
@@ -33,4 +38,5 @@ class ReadingOptions(InferenceOptions):
 
     def unused(self) -> dict[str, str]:
         search = ("lm_weight", "lm_bonus", "lm_order", "beam")
-        return unless(self.language_model, "--language-model", *search)
+        finds = unless(self.find_lines != "never", "--find-lines auto or always", "finder")
+        return finds | unless(self.language_model, "--language-model", *search)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 
+import numpy as np
+from PIL import Image
 from rapidfuzz.distance import Levenshtein
 
 from common.files import write_text
@@ -19,6 +21,7 @@ from .plots import visible
 from .reader import Reading
 
 Results = Sequence[tuple[Sample, Reading]]
+Table = Sequence[Sequence[str]]
 
 _HEAD = """<!doctype html>
 <meta charset="utf-8">
@@ -37,15 +40,24 @@ ins { background: #bdf; text-decoration: none }
 
 
 def write_report(
-    path: Path, results: Mapping[str, Results], metrics: Mapping[str, Metrics], limit: int
+    path: Path,
+    results: Mapping[str, Results],
+    metrics: Mapping[str, Metrics],
+    limit: int,
+    pictures: Mapping[Path, np.ndarray] | None = None,
+    tables: Mapping[str, Sequence[Table]] | None = None,
 ) -> None:
-    parts = [part for name in results for part in _set(name, results[name], metrics[name], limit)]
+    """`pictures` are those of the samples that have no file. A set may have further `tables`."""
+    parts = []
+    for name, some in results.items():
+        parts.append(f"<h1>{escape(name)}</h1>")
+        parts.append(_table(metrics[name], [map(format_number, metrics[name].values())]))
+        parts += [_table(rows[0], rows[1:]) for rows in (tables or {}).get(name, ())]
+        parts += _errors(some, limit, pictures or {})
     write_text(path, "\n".join([_HEAD, *parts]) + "\n")
 
 
-def _set(name: str, results: Results, metrics: Metrics, limit: int) -> Iterator[str]:
-    yield f"<h1>{escape(name)}</h1>"
-    yield _table(metrics, [map(format_number, metrics.values())])
+def _errors(results: Results, limit: int, pictures: Mapping[Path, np.ndarray]) -> Iterator[str]:
     counts = confusions([sample.text for sample, _ in results], [one.text for _, one in results])
     yield "<h2>The commonest confusions</h2>"
     rows = [(visible(true), visible(read), f"{n:,}") for (true, read), n in counts.most_common(20)]
@@ -57,7 +69,7 @@ def _set(name: str, results: Results, metrics: Metrics, limit: int) -> Iterator[
         yield (
             f"<figure><figcaption>{escape(str(sample.image))}: error rate "
             f"{error_rate(sample.text, reading.text):.3f}, confidence {reading.confidence:.2f}"
-            f'</figcaption><img alt="" src="{_thumbnail(sample.image)}">'
+            f'</figcaption><img alt="" src="{_thumbnail(sample.image, pictures)}">'
             f"{_differences(sample.text, reading.text)}</figure>"
         )
 
@@ -81,8 +93,9 @@ def _differences(truth: str, reading: str) -> str:
     return f"{opening}{above}</pre>{opening}{below}</pre>"
 
 
-def _thumbnail(path: Path) -> str:
-    image, jpeg = open_image(path), io.BytesIO()
+def _thumbnail(path: Path, pictures: Mapping[Path, np.ndarray]) -> str:
+    image = Image.fromarray(pictures[path]) if path in pictures else open_image(path)
+    jpeg = io.BytesIO()
     image.thumbnail((1000, 750))
     image.save(jpeg, "JPEG", quality=70)
     return "data:image/jpeg;base64," + base64.b64encode(jpeg.getvalue()).decode()

@@ -17,10 +17,11 @@ class Residual(nn.Sequential):
 def conv_norm(
     inputs: int, outputs: int, size: Any = 3, stride: Any = 1, dilation: Any = 1
 ) -> list[nn.Module]:
-    """A convolution that keeps the size but for its stride, BN and ReLU."""
+    """A convolution that keeps the size but for its stride, BN and a leaky ReLU."""
     padding: Any = (np.floor_divide(size, 2) * dilation).tolist()
     conv = nn.Conv2d(inputs, outputs, size, stride, padding, dilation, bias=False)
-    return [conv, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+    # On a CPU, its backward pass is four times as fast as a plain ReLU's.
+    return [conv, nn.BatchNorm2d(outputs), nn.LeakyReLU(inplace=True)]
 
 
 class ResidualNet(nn.Module):
@@ -40,7 +41,7 @@ class ResidualNet(nn.Module):
         self.context = nn.Sequential(nn.Sequential(*conv_norm(rows * inputs, self.channels, 1)))
         for layer in range(layout.context_layers):
             along = conv_norm(self.channels, self.channels, (1, 3), dilation=(1, 2 ** (layer % 3)))
-            self.context.append(Residual(*along, nn.Dropout(dropout)))
+            self.context.append(Residual(*along, nn.Dropout2d(dropout)))
         self.output = nn.Linear(self.channels, classes)
 
     def forward(self, images: Tensor) -> Tensor:

@@ -31,7 +31,9 @@ def test_the_small_helpers_stay_small(module, most, tmp_path):
     assert len(loaded_by(f"common.{module}", tmp_path)) <= most
 
 
-@pytest.mark.parametrize("script", [*(f"{task}.train" for task in TASKS), "video_ssl.finetune"])
+@pytest.mark.parametrize(
+    "script", [*(f"{task}.train" for task in TASKS), "video_ssl.finetune", "htr.train_finder"]
+)
 def test_training_imports_nothing_that_prepares_exports_or_predicts(script, tmp_path):
     others = ("scripts", "prepare", "predict", "export", "evaluate", "retired")
     assert [m for m in loaded_by(script, tmp_path) if set(m.split(".")) & set(others)] == []

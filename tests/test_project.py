@@ -16,14 +16,14 @@ from .release.surface import resolve
 SCRIPTS = [
     f"{task}/{name}.py"
     for task in TASKS
-    for name in ("train", "evaluate", "predict", "prepare", "finetune", "export")
+    for name in ("train", "evaluate", "predict", "prepare", "finetune", "train_finder", "export")
     if (ROOT / task / f"{name}.py").exists()
 ]
 
 
 def options_of(script):
     module = importlib.import_module(script.removesuffix(".py").replace("/", "."))
-    names = ("Options", "Config", "FinetuneConfig", "ExportOptions")
+    names = ("Options", "Config", "FinetuneConfig", "FinderConfig", "ExportOptions")
     return next(getattr(module, name) for name in names if hasattr(module, name))
 
 

@@ -27,7 +27,7 @@ _SHARED = (
     *("benchmarks/__init__.py", "benchmarks/measure.py"),
 )
 _OF_A_TASK = (
-    *("{}/**/*.py", "{}/README.md", "docs/pictures/{}_*"),
+    *("{}/**/*.py", "{}/README.md", "{}/trained/*", "docs/pictures/{}_*"),
     *("tests/{}/*.py", "tests/reference/{}.npz", "tests/reference/keys/{}-*"),
     "benchmarks/{}_plain.py",  # the tests' oracles
 )

@@ -1,6 +1,7 @@
 """The image reader and writer."""
 
 import contextlib
+import functools
 import io
 import math
 import os
@@ -10,10 +11,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageError
 
 from ..errors import UnreadableSample, UserError
 from ..files import atomic_write
+from ..logs import log
 from .archives.mounts import known_member
 from .folders import open_file
 from .names import IMAGE_SUFFIXES
@@ -36,21 +38,38 @@ _UPRIGHT = {
 }
 """For each of EXIF's orientations."""
 _ROWS_AT_ONCE = 128
+_SUBFILE_TYPE = ExifTags.Base.NewSubfileType
 
 Mode = Literal["RGB", "L"]
 
 
 class StoredImage:
-    """A file or its bytes, of which only the header is read so far."""
+    """A file or its bytes, of which only the header is read so far. A TIFF may have pages."""
 
-    def __init__(self, source: Path | bytes, name: str | None = None) -> None:
+    def __init__(
+        self, source: Path | bytes, name: str | None = None, page: int | None = None
+    ) -> None:
+        self._page = page
         self._name = name or (source if isinstance(source, Path) else "The image")
         with self._reading():
             self._image = _open(source)
             self._image.filename = ""  # with a name Pillow maps the file, and garbles turned TIFFs
+            if page is not None:
+                self._image.seek(self.frames[page])
             if self._image.width * self._image.height > MAX_PIXELS:
                 self._image.close()
                 raise Image.DecompressionBombError
+
+    @functools.cached_property
+    def frames(self) -> list[int]:
+        """Those that are pages, and neither a preview nor a mask."""
+        if self._image.format != "TIFF" or not self._image.is_animated:  # type: ignore[attr-defined]
+            return [0]
+        with self._reading():
+            each = enumerate(ImageSequence.Iterator(self._image))
+            pages = [n for n, frame in each if not frame.getexif().get(_SUBFILE_TYPE, 0) & 0b101]
+            self._image.seek(0)
+        return pages or [0]
 
     @property
     def size(self) -> tuple[int, int]:
@@ -66,6 +85,8 @@ class StoredImage:
         A JPEG that is only needed at `scale` times its size is decoded faster, at a half, a quarter
         or an eighth of it, and never smaller than asked.
         """
+        if self._page is None and len(self.frames) > 1:
+            _warn_of_pages(str(self._name), len(self.frames))
         with self._reading(), self._image as image:
             if scale <= 0.5:
                 image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
@@ -103,6 +124,11 @@ class StoredImage:
         except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
             problem = f"cannot be read ({getattr(error, 'strerror', None) or error}). Replace it"
         raise UnreadableSample(f"{self._name} {problem}.")
+
+
+@functools.cache
+def _warn_of_pages(name: str, count: int) -> None:
+    log.warning(f"{name} has {count} pages, and only the first is read. Save each as a file.")
 
 
 def _open(source: Path | bytes) -> ImageFile.ImageFile:

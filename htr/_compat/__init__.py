@@ -13,7 +13,7 @@ MOVED = {
     "preparation": "prepare _compat.retired",
     "reader": "reader dataset",
     "room": "dataset",
-    "transcription": "predict",
+    "transcription": "predict transcriber",
     "transcripts": "formats.transcripts _compat.retired",
     "cropping:Source": "_compat.retired:Source",
     **{f"origami:{n}": f"_compat.retired:{n}" for n in ("GateBlock", "Separable", "Stem")},

@@ -1,7 +1,8 @@
 # Adapt a line reader to a new hand, from a few dozen to a few hundred lines.
-#   ./launch.sh htr --cfg htr/configs/finetune.py --init MODEL.pt --data LINES --val-fraction 0.1
-# `base` must be the recipe that made the weights, so that the networks are alike.
+#   ./launch.sh htr --cfg finetune --init french --data LINES --val-fraction 0.1
+# --init also takes a checkpoint of your own. The network and its input are that file's.
 base = "small.py"
+network_of_init = True
 init = "runs/htr/small/checkpoints/last.pt"
 steps = 600
 lr = 0.005

@@ -1,5 +1,6 @@
-"""ALTO 2 to 4: reading it, filling in a line, and describing a new one."""
+"""ALTO 2 to 4: reading it, filling in a line, and describing new ones."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,9 +15,11 @@ from common.errors import UnreadableSample
 from ..layout import Size
 from .documents import (
     Document,
+    NewLine,
     Part,
     PlacedWord,
     box,
+    box_around,
     format_points,
     in_reading_order,
     page_size,
@@ -89,13 +92,10 @@ def set_text(line: Element, text: str, confidence: float, words: Sequence[Placed
     for index, word in enumerate(words):
         if index:
             add_element(line, "SP")
-        low, high = word.outline.min(0).round(), word.outline.max(0).round()
-        place = dict(zip(_BOX, (f"{value:.0f}" for value in (*low, *(high - low))), strict=True))
         string = add_element(line, "String", CONTENT=word.text, WC=f"{word.confidence:.3f}")
-        string.attrib |= place
+        string.attrib |= _box_of(word.outline)
         if children(line, "Shape"):  # older versions know no shapes for lines and words
-            points = format_points(word.outline).replace(",", " ")
-            add_element(add_element(string, "Shape"), "Polygon", POINTS=points)
+            add_element(add_element(string, "Shape"), "Polygon", POINTS=_format(word.outline))
 
 
 def mark_as_read_by(root: Element, note: str) -> None:
@@ -115,14 +115,47 @@ def mark_as_read_by(root: Element, note: str) -> None:
 
 def new_line(image_name: str, size: Size) -> Element:
     """One empty line that covers the image."""
+    root, parent = _new_page(image_name, size)
+    for name in ("TextBlock", "TextLine"):
+        parent = add_element(parent, name, **parent.attrib | {"ID": f"{name.lower()}0"})
+    return root
+
+
+def new_lines(image_name: str, size: Size, blocks: Sequence[Sequence[NewLine]]) -> Element:
+    """Empty lines, in blocks."""
+    root, space = _new_page(image_name, size)
+    names = (f"line{number}" for number in itertools.count())
+    for number, lines in enumerate(blocks):
+        outlines = [line.outline.clip(0, size[::-1]) for line in lines]
+        block = _add_shaped(space, "TextBlock", f"block{number}", box_around(*outlines))
+        for line, outline in zip(lines, outlines, strict=True):
+            element = _add_shaped(block, "TextLine", next(names), outline)
+            element.set("BASELINE", _format(line.baseline))
+    return root
+
+
+def _new_page(image_name: str, size: Size) -> tuple[Element, Element]:
+    """The root, and the space for its blocks."""
     root = Element(f"{{{NAMESPACE}}}alto")
     description = add_element(root, "Description")
     add_element(description, "MeasurementUnit", "pixel")
     add_element(add_element(description, "sourceImageInformation"), "fileName", image_name)
     extent = {"WIDTH": str(size[1]), "HEIGHT": str(size[0])}
-    parent = add_element(add_element(root, "Layout"), "Page", ID="page0", PHYSICAL_IMG_NR="1")
-    parent.attrib |= extent
-    for name in ("PrintSpace", "TextBlock", "TextLine"):
-        parent = add_element(parent, name, ID=f"{name.lower()}0", HPOS="0", VPOS="0")
-        parent.attrib |= extent
-    return root
+    page = add_element(add_element(root, "Layout"), "Page", ID="page0", PHYSICAL_IMG_NR="1")
+    page.attrib |= extent
+    return root, add_element(page, "PrintSpace", ID="printspace0", HPOS="0", VPOS="0", **extent)
+
+
+def _add_shaped(parent: Element, kind: str, name: str, outline: np.ndarray) -> Element:
+    element = add_element(parent, kind, ID=name, **_box_of(outline))
+    add_element(add_element(element, "Shape"), "Polygon", POINTS=_format(outline))
+    return element
+
+
+def _box_of(outline: np.ndarray) -> dict[str, str]:
+    low, high = outline.min(0).round(), outline.max(0).round()
+    return dict(zip(_BOX, (f"{value:.0f}" for value in (*low, *(high - low))), strict=True))
+
+
+def _format(points: np.ndarray) -> str:
+    return format_points(points).replace(",", " ")

@@ -1,20 +1,21 @@
 """From transcribed scans to training samples: pages, regions or lines."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from common.distributed import gather_objects, share_of
 from common.errors import HOW_TO_SKIP, UnreadableSample, name_some, require
 from common.files import UniqueNames
-from common.formats.folders import is_folder, walk_files
+from common.formats.folders import exists, is_folder, walk_files
 from common.formats.images import Mode
 from common.formats.lists import PATH_COLUMN
 from common.formats.text import is_comment, read_columns
-from common.logs import progress_bar
+from common.inference import skip_or_refuse
+from common.logs import log, progress_bar
 
 from .documents import Document, Part
 from .page_xml import unchecked_lines
@@ -22,6 +23,7 @@ from .scans import SCAN_SUFFIXES, Cut, Scan, find_scan, read_document
 from .transcripts import clean
 
 Unit = Literal["pages", "regions", "lines"]
+Result = TypeVar("Result")
 _UNMARKED = "has no text, and no outline to blank it by"
 
 
@@ -103,6 +105,38 @@ def match_images(
         else:  # two volumes may both have a page 0001
             sources[image] = Source(xml_file, image, unique(xml_file.stem))
     return list(sources.values())
+
+
+def map_pages(
+    function: Callable[[Source, Document], Result],
+    data: Path,
+    image_root: Path | None,
+    skip_unreadable: bool,
+    unusable: list[str] | None = None,
+) -> list[Result]:
+    """Apply it to each page of an export. The ranks share the work, and all get the results.
+
+    The pages that are skipped are named in the log, and in `unusable`.
+    """
+    unusable = [] if unusable is None else unusable
+    require(exists(data), f"No file or folder {data}. Check the path.")
+    notes, mine = list[str](), list[Result | UnreadableSample]()
+    sources = match_images(find_xml_files(data, None), image_root, skip_unreadable, notes, unusable)
+    for note in (*notes, *unusable):
+        log.warning(f"{note} It is skipped.")
+    for index in progress_bar(share_of(len(sources)), unit="page"):
+        try:
+            document = read_document(sources[index].xml_file)
+            assert document is not None
+            mine.append(function(sources[index], document))
+        except UnreadableSample as error:
+            mine.append(UnreadableSample(str(error)))
+    results = [each for theirs in gather_objects(mine) for each in theirs]
+    for result in results:
+        if isinstance(result, UnreadableSample):
+            skip_or_refuse(result, skip_unreadable)
+            unusable.append(str(result))
+    return [result for result in results if not isinstance(result, UnreadableSample)]
 
 
 def cut_pieces(

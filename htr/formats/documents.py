@@ -42,6 +42,12 @@ class Document:
         return [line for region in self.regions for line in region.lines]
 
 
+class NewLine(NamedTuple):
+    block: int
+    baseline: np.ndarray
+    outline: np.ndarray
+
+
 class PlacedWord(NamedTuple):
     text: str
     confidence: float

@@ -1,5 +1,6 @@
 """PAGE XML of any year: reading it, filling in a line, and describing a new page."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
@@ -13,8 +14,10 @@ from common.errors import UnreadableSample
 from ..layout import Size
 from .documents import (
     Document,
+    NewLine,
     Part,
     PlacedWord,
+    box_around,
     format_points,
     in_reading_order,
     number,
@@ -193,10 +196,7 @@ def new_page(image_name: str, size: Size, text: str, confidence: float, is_line:
     """One region that covers the image. A page model does not know where its lines lie."""
     height, width = size
     corners = f"0,0 {width - 1},0 {width - 1},{height - 1} 0,{height - 1}"
-    root = Element(f"{{{NAMESPACE}}}PcGts")
-    root.append(_metadata(root))
-    page = add_element(root, "Page", imageFilename=image_name)
-    page.attrib |= {"imageWidth": str(width), "imageHeight": str(height)}
+    root, page = _new_page(image_name, size)
     region = add_element(page, "TextRegion", id="region0")
     add_element(region, "Coords", points=corners)
     if is_line:
@@ -205,3 +205,28 @@ def new_page(image_name: str, size: Size, text: str, confidence: float, is_line:
         set_text(line, text, confidence)
     set_text(region, text, confidence)
     return root
+
+
+def new_lines(image_name: str, size: Size, blocks: Sequence[Sequence[NewLine]]) -> Element:
+    """Empty lines, in regions, whose order is stated."""
+    root, page = _new_page(image_name, size)
+    names = (f"line{number}" for number in itertools.count())
+    if blocks:
+        order = add_element(add_element(page, "ReadingOrder"), "OrderedGroup", id="order0")
+    for index, lines in enumerate(blocks):
+        add_element(order, "RegionRefIndexed", index=str(index), regionRef=f"region{index}")
+        region = add_element(page, "TextRegion", id=f"region{index}")
+        outlines = [line.outline.clip(0, np.array(size[::-1]) - 1) for line in lines]
+        add_element(region, "Coords", points=format_points(box_around(*outlines)))
+        for line, outline in zip(lines, outlines, strict=True):
+            element = add_element(region, "TextLine", id=next(names))
+            add_element(element, "Coords", points=format_points(outline))
+            add_element(element, "Baseline", points=format_points(line.baseline))
+    return root
+
+
+def _new_page(image_name: str, size: Size) -> tuple[Element, Element]:
+    root = Element(f"{{{NAMESPACE}}}PcGts")
+    root.append(_metadata(root))
+    extent = {"imageWidth": str(size[1]), "imageHeight": str(size[0])}
+    return root, add_element(root, "Page", imageFilename=image_name, **extent)

@@ -40,7 +40,7 @@ def open_samples(
     samples, spell = [], spelling or Spelling()
     for image in find_images(path, image_root):
         try:
-            transcript = _find_transcript(image)
+            transcript = find_transcript(image)
             samples.append(Sample(image, spell(read_transcript(transcript, keep_line_breaks))))
         except UserError as error:
             skip_or_refuse(error, skip_unreadable)
@@ -91,7 +91,7 @@ def _listed_names(path: Path) -> Iterator[str]:
         yield name.replace("\\", "/")
 
 
-def _find_transcript(image: Path) -> Path:
+def find_transcript(image: Path) -> Path:
     names = [f"{image.stem}.gt.txt", f"{image.stem}.txt"]
     for name in [*names, f"{image.stem}.TXT"]:
         if is_file(image.with_name(name)):

@@ -82,6 +82,18 @@ def _find_below(folder: Path, parts: list[str]) -> Path | None:
     return folder if is_file(folder) else None
 
 
+def scale_of(document: Document, image: Path, size: Sequence[int]) -> np.ndarray:
+    """From the file's coordinates to the pixels of an image of this width and height."""
+    stated = document.size or size
+    scale = np.divide(size, stated)
+    if abs(scale[0] / scale[1] - 1) > 0.05:
+        raise UnreadableSample(
+            f"{document.path} describes a page of {stated[0]:g} × {stated[1]:g}, and {image} "
+            f"is {size[0]} × {size[1]}. Use the image that was transcribed, turned as it was."
+        )
+    return scale
+
+
 @dataclass(frozen=True)
 class Scan:
     pixels: np.ndarray
@@ -95,14 +107,7 @@ class Scan:
     @classmethod
     def open(cls, document: Document, image: Path, mode: Mode, cut: Cut = "outline") -> "Scan":
         pixels = read_image(image, mode)
-        size = np.array(pixels.shape[1::-1])
-        stated = np.array(document.size or size)
-        scale = size / stated
-        if abs(scale[0] / scale[1] - 1) > 0.05:
-            raise UnreadableSample(
-                f"{document.path} describes a page of {stated[0]:g} × {stated[1]:g}, and {image} "
-                f"is {size[0]} × {size[1]}. Use the image that was transcribed, turned as it was."
-            )
+        scale_of(document, image, pixels.shape[1::-1])
         return cls.of(document, pixels, cut)
 
     @classmethod

@@ -20,6 +20,12 @@ class Strip(NamedTuple):
     steps: np.ndarray
     """(W, 2): from one row to the next."""
 
+    def outline(self) -> np.ndarray:
+        """(N, 2) points on the scan, around all of it."""
+        edges = [self.origins, (self.origins + (len(self.inside) - 1) * self.steps)[::-1]]
+        around, slack = np.concatenate(edges, dtype=np.float32), len(self.inside) / 40
+        return cv2.approxPolyDP(around, slack, closed=True)[:, 0].astype(float)
+
     def quadrilateral(self, left: float, right: float) -> np.ndarray:
         """(4, 2) points on the scan, around the part between two shares of the width."""
         width = len(self.origins)

@@ -1,0 +1,68 @@
+"""Telling a page from the image of one line, and cutting out the lines that are found on it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+import numpy as np
+import torch
+
+from ..formats.documents import Document, Part
+from ..formats.scans import Cut, Scan
+from ..formats.strips import Strip, is_baseline
+from ..layout import Size
+from .finding import Finder, load_finder
+from .order import reading_order
+
+
+class FoundLine(NamedTuple):
+    block: int
+    baseline: np.ndarray
+    strip: Strip
+
+
+def is_surely_page(size: Size) -> bool:
+    return size[0] > max(400, size[1] / 2)
+
+
+def is_surely_line(size: Size) -> bool:
+    return size[0] <= max(128, size[1] / 6)
+
+
+@dataclass(frozen=True)
+class LineCutter:
+    checkpoint: Path
+    device: torch.device
+    always: bool = False
+    """Whether every image is a page."""
+    cut: Cut = "even"
+    right_to_left: bool = False
+
+    @cached_property
+    def finder(self) -> Finder:
+        return load_finder(self.checkpoint, self.device)
+
+    def looks_at(self, size: Size) -> bool:
+        return self.always or not is_surely_line(size)
+
+    def __call__(self, pixels: np.ndarray) -> list[FoundLine] | None:
+        """A page's lines in reading order. None for an image that is one line itself."""
+        size = (pixels.shape[0], pixels.shape[1])
+        if not self.looks_at(size):
+            return None
+        baselines, nothing = list(filter(is_baseline, self.finder(pixels))), np.empty((0, 2))
+        parts = [Part("", nothing, "", Element("line"), [], each) for each in baselines]
+        region = Part("", nothing, "", root := Element("page"), parts)
+        scan = Scan.of(Document(Path(), "page", root, "", None, [region]), pixels, self.cut)
+        rows = [line[:, 1].mean() for line in baselines]
+        has_rows = len(rows) > 1 and np.ptp(rows) > size[0] / 4
+        if not (self.always or has_rows or is_surely_page(size)):
+            return None
+        blocks = reading_order(baselines, scan.spacing, self.right_to_left)
+        return [
+            FoundLine(block, baselines[line], scan.strip(parts[line]))
+            for block, lines in enumerate(blocks)
+            for line in lines
+        ]

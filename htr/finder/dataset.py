@@ -1,0 +1,81 @@
+"""Pages with marked baselines, and random pieces of them to train on."""
+
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from common.data import Draw
+from common.errors import require
+from common.formats.images import StoredImage
+
+from ..formats.cropping import Source, map_pages
+from ..formats.documents import Document
+from ..formats.scans import line_spacing, scale_of
+from ..formats.strips import is_baseline
+from .model import SPACING, STRIDE, ink_of
+
+_PIECE = (256, 384)
+
+
+class Page(NamedTuple):
+    image: Path
+    baselines: list[np.ndarray]
+    """In the scan's pixels."""
+    ink: np.ndarray
+    scale: np.ndarray
+    """From the scan's pixels to those of `ink`."""
+
+
+def open_pages(data: Path, image_root: Path | None, skip_unreadable: bool) -> list[Page]:
+    """They stay in memory, at a megabyte each. Every rank must call it."""
+    pages = [page for page in map_pages(_open_page, data, image_root, skip_unreadable) if page]
+    require(pages, f"No page of {data} has baselines. Export PAGE or ALTO files that mark them.")
+    return pages
+
+
+def _open_page(source: Source, document: Document) -> Page | None:
+    stored = StoredImage(source.image)
+    scale = scale_of(document, source.image, size := stored.size)
+    marked = [line.baseline * scale for line in document.lines if line.baseline is not None]
+    if not (baselines := [each for each in marked if is_baseline(each)]):
+        return None
+    wanted = SPACING / line_spacing(baselines, max(size))
+    grey = np.array(stored.decode("L", wanted))
+    ink, _ = ink_of(grey, wanted * size[1] / len(grey))
+    return Page(source.image, baselines, ink, np.array(ink.shape[::-1]) / size)
+
+
+class TrainingPieces:
+    """Ink (1, H, W) and its baselines (H / 2, W / 2), both in [0, 1]."""
+
+    def __init__(self, pages: Sequence[Page]) -> None:
+        self.pages = pages
+        checksum = zlib.crc32(np.concatenate([b for p in pages for b in p.baselines]).tobytes())
+        self.fingerprint = f"{len(pages):,} pages with baseline checksum {checksum:08x}"
+
+    def __len__(self) -> int:
+        return 64 * len(self.pages)  # so that a single page fills a batch
+
+    def load(self, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
+        page, rng, (height, width) = self.pages[draw.sample % len(self.pages)], draw.rng, _PIECE
+        lines = [line * page.scale for line in page.baselines]
+        line = lines[rng.integers(len(lines))]
+        centre = line[rng.integers(len(line))] + rng.uniform(-0.4, 0.4, 2) * (width, height)
+        if rng.random() < 0.2:  # margins, seals and a book's edges have no lines
+            centre = rng.random(2) * page.ink.shape[::-1]
+        turn, zoom = rng.normal(0, 2.5), 2 ** rng.normal(0, 0.33)
+        move = cv2.getRotationMatrix2D((0, 0), turn, zoom)[:, :2]
+        move = np.array([[2 ** rng.normal(0, 0.2), rng.normal(0, 0.12)], [0, 1]]) @ move
+        shift = np.array([width, height]) / 2 - move @ centre
+
+        ink = cv2.warpAffine(page.ink, np.c_[move, shift], (width, height)) / np.float32(255)
+        ink = (ink ** (2 ** rng.uniform(-0.5, 0.5)) * 2 ** rng.uniform(-0.9, 0.5)).clip(0, 1)
+        target = np.zeros((height // STRIDE, width // STRIDE), np.uint8)
+        level = [each for each in lines if np.ptp(each[:, 0]) > np.ptp(each[:, 1])]
+        drawn = [(16 * (each @ move.T + shift) / STRIDE).astype(np.int32) for each in level]
+        cv2.polylines(target, drawn, False, (255,), 2, cv2.LINE_AA, shift=4)
+        return ink[None].astype(np.float32), target / np.float32(255)

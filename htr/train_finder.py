@@ -1,0 +1,103 @@
+"""Train a line finder on scans whose baselines PAGE or ALTO files mark."""
+
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
+from common.config import answer_help, load_config
+
+from .options import FinderConfig
+
+if __name__ == "__main__":
+    answer_help(FinderConfig)  # before the slow imports
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+
+from common import schedules
+from common.averaging import start_average, update_average
+from common.distributed import gather_objects, share_of
+from common.errors import require
+from common.formats.images import read_image
+from common.formats.splits import warn_of_shared_files
+from common.logs import log
+from common.optimizers import decay_groups
+from common.results import Metrics, join_sets, name_sets
+from common.run import Run
+from common.script import run_script
+from common.seeds import held_out
+from common.weights import load_matching, open_weights
+
+from .finder.dataset import Page, TrainingPieces, open_pages
+from .finder.finding import Finder
+from .finder.metrics import count_matches, score_matches
+from .finder.model import BaselineNet
+from .muon import Muon, muon_groups
+
+
+def train_finder(cfg: FinderConfig) -> None:
+    with Run(cfg) as run:
+        pages, validation_sets = open_data(cfg)
+        loader = run.loader(TrainingPieces(pages))
+
+        model = BaselineNet(cfg.channels)
+        if cfg.init and not run.resumed:
+            load_matching(model, open_weights(cfg.init, cfg.TASK).state(), cfg.init)
+        model = run.prepare(model, channels_last=True)
+        average = start_average(model, cfg.ema)
+        groups = muon_groups(decay_groups(model, cfg.decay_norm_bias))
+        optimizer = Muon(groups, cfg.weight_decay, 0.9, torch.float32)
+        schedule = schedules.build_schedule("linear", cfg.lr, run.total_steps(loader), 30)
+        run.restore(model=model, average=average, optimizer=optimizer)
+        run.fingerprint_network(torch.empty(1, 1, 64, 64))
+        weight = torch.tensor(2.0, device=run.device)  # a missed line is worse than a false one
+
+        for step in run.steps(loader):
+            schedules.set_lr(optimizer, schedule(step.index))
+            for ink, baselines in step.micro_batches():
+                with run.autocast():
+                    logits = model(ink)
+                loss = F.binary_cross_entropy_with_logits(
+                    logits.float(), baselines, pos_weight=weight
+                )
+                run.backward(loss)
+                run.log(loss=loss)
+            run.update(optimizer, cfg.clip_norm)
+            update_average(average, model, step.index, cfg.ema)
+            run.log(lr=schedule(step.index))
+
+            if step.validates:
+                with run.evaluating(average):
+                    finder = Finder(average, run.device)
+                    results = {name: score(finder, some) for name, some in validation_sets.items()}
+                run.report(join_sets(results))
+
+
+def open_data(cfg: FinderConfig) -> tuple[list[Page], dict[str, list[Page]]]:
+    assert cfg.data
+    reading = (cfg.image_root, cfg.skip_unreadable)
+    pages = open_pages(cfg.data, *reading)
+    sets = {name: open_pages(path, *reading) for name, path in name_sets(cfg.val_data).items()}
+    for name, some in sets.items():
+        warn_of_shared_files(name, [one.image for one in some], (one.image for one in pages))
+    if cfg.val_fraction:
+        pairs = list(zip(pages, held_out(len(pages), cfg.val_fraction), strict=True))
+        sets["unseen"] = [page for page, held in pairs if held]
+        pages = [page for page, held in pairs if not held]
+        require(pages, f"--val-fraction {cfg.val_fraction} leaves nothing to train on. Lower it.")
+    lines = sum(len(page.baselines) for page in pages)
+    log.info(f"Training on {len(pages):,} pages with {lines:,} baselines.")
+    return pages, sets
+
+
+def score(finder: Finder, pages: Sequence[Page]) -> Metrics:
+    counts = []
+    for index in share_of(len(pages)):
+        scan = read_image(pages[index].image, "L")
+        counts.append(count_matches(finder(scan), pages[index].baselines, len(scan)))
+    return score_matches(page for theirs in gather_objects(counts) for page in theirs)
+
+
+if __name__ == "__main__":
+    run_script(lambda: train_finder(load_config(FinderConfig)))
