@@ -18,7 +18,7 @@ def conv_norm(
     inputs: int, outputs: int, size: Any = 3, stride: Any = 1, dilation: Any = 1
 ) -> list[nn.Module]:
     """A convolution that keeps the size but for its stride, BN and a leaky ReLU."""
-    padding: Any = (np.floor_divide(size, 2) * dilation).tolist()
+    padding: Any = np.multiply(np.floor_divide(size, 2), dilation).tolist()
     conv = nn.Conv2d(inputs, outputs, size, stride, padding, dilation, bias=False)
     # On a CPU, its backward pass is four times as fast as a plain ReLU's.
     return [conv, nn.BatchNorm2d(outputs), nn.LeakyReLU(inplace=True)]

@@ -21,7 +21,7 @@ class BaselineNet(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         a, b, c = width, width * 3 // 2, 2 * width
-        self.quarter = nn.Sequential(*conv_norm(1, 16, 5, 2), *conv_norm(16, a, 3, 2), _block(a))
+        self.quarter = nn.Sequential(*conv_norm(16, a), _block(a))
         self.eighth = nn.Sequential(*conv_norm(a, b, 3, 2), _block(b))
         # Whether a gap parts two words or two columns shows only far around it.
         self.sixteenth = nn.Sequential(
@@ -31,10 +31,11 @@ class BaselineNet(nn.Module):
         self.output = nn.Sequential(_block(a), nn.Conv2d(a, 4, 3, padding=1), nn.PixelShuffle(2))
 
     def forward(self, ink: Tensor) -> Tensor:
-        quarter = self.quarter(ink.contiguous(memory_format=torch.channels_last))
+        patches = F.pixel_unshuffle(F.pad(ink, (0, -ink.shape[3] % 4, 0, -ink.shape[2] % 4)), 4)
+        quarter = self.quarter(patches.contiguous(memory_format=torch.channels_last))
         eighth = self.eighth(quarter)
         eighth = self.eighth_again(eighth + _enlarged(self.sixteenth(eighth), eighth))
-        return self.output(quarter + _enlarged(eighth, quarter))[:, 0]
+        return self.output(quarter + _enlarged(eighth, quarter))[:, 0] - 3  # baselines are rare
 
 
 def _block(width: int, dilation: int | tuple[int, int] = 1) -> nn.Module:
