@@ -205,3 +205,12 @@ def test_predict_gives_two_joined_videos_two_faces(real_data, yunet, trained, tm
     write_video(tmp_path / "both.mp4", frames, options={"preset": "ultrafast"})
     rows = load_predictor(trained, detector=yunet, every=5)([first, tmp_path / "both.mp4"])
     assert [len(row["faces"]) for row in rows] == [1, 2]
+
+
+@pytest.mark.parametrize("started", [64, 160])
+def test_a_trunk_run_keeps_the_batch_that_its_release_gave_it(tmp_path, started):
+    (tmp_path / "checkpoints").mkdir()
+    (tmp_path / "checkpoints/last.pt").touch()
+    (tmp_path / "config.json").write_text(json.dumps({"config": {"batch_size": started}}))
+    flags = ["--cfg", "ffpp_efficientnet_b4_trunk", "--data", tmp_path, "--out", tmp_path]
+    assert load_config(Config, args=list(map(str, flags))).batch_size == started

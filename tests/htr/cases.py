@@ -135,3 +135,28 @@ def tagged_text(out):
         "l1", box(100, 50), APPLE, ' custom="readingOrder {index:0;} place {offset:15; length:6;}"'
     )
     page(out / "p.xml", region("r", tagged, line("l2", box(100, 150), "")))
+
+
+def thin_outlines(out):
+    texts = [APPLE, PEARS, APPLE, PEARS]
+    scan(out / "p.png", *((100, 50 + 60 * n, text) for n, text in enumerate(texts)))
+    outlines = [box(100, 50), box(100, 135, height=11), box(100, 170), box(100, 230)]
+    baselines = [f'<Baseline points="100,{y} 440,{y}"/>' for y in range(78, 300, 60)]
+    lines = [line(f"l{n}", outlines[n] + baselines[n], texts[n]) for n in range(4)]
+    page(out / "p.xml", region("r", *lines))
+
+
+def ocr4all_predictions(out):
+    def versions(name, y, *indexed):
+        texts = (f'<TextEquiv index="{n}"><Unicode>{t}</Unicode></TextEquiv>' for n, t in indexed)
+        return f'<TextLine id="{name}">{box(100, y)}{"".join(texts)}</TextLine>'
+
+    scan(out / "p.png", (100, 50, "salt"), (100, 150, "honey"))
+    lines = versions("l1", 50, (1, "sa1t"), (0, "salt")), versions("l2", 150, (1, "h0nev"))
+    page(out / "p.xml", region("r", *lines))
+
+
+def custom_region_order(out):
+    scan(out / "p.png", *TWO_LINES)
+    second = region("b", SECOND, more=' custom="readingOrder {index:1;}"')
+    page(out / "p.xml", second + region("a", FIRST, more=' custom="readingOrder {index:0;}"'))

@@ -37,7 +37,8 @@ def results(script, checkpoint, tmp_path, *flags):
 
 def test_scores_count_every_line_once_whatever_the_batch(line_model, lines, tmp_path):
     scores = results(evaluate, line_model, tmp_path, "--data", lines)
-    assert set(scores) == {"cer", "wer", "ned", "exact", "bleu", "loss", "count"}
+    pages = {f"cer_of_page:page {number:02d}" for number in range(40)}
+    assert set(scores) == {"cer", "wer", "ned", "exact", "bleu", "loss", "count", *pages}
     assert scores["count"] == 120 and scores["cer"] < 0.05
     again = results(evaluate, line_model, tmp_path, "--data", lines, "--batch-size", 7)
     assert again == pytest.approx(scores, rel=1e-4)
