@@ -65,7 +65,7 @@ SETS = (
 HELD_OUT = ("journal-mme-de-genlis", "candide-ou-l-optismime-par-voltaire")
 BRONOD_TEST = ("0006", "0026", "0046", "0066", "0086")
 """The pages that quick.py's figure is measured on."""
-FINDER_STEPS = 10_000
+FINDER_STEPS = 7000
 RAREST = 20
 """A line with a character that occurs less often is left out."""
 
@@ -161,7 +161,7 @@ def link_pages(options: Options) -> None:
 def train_finder(options: Options) -> None:
     link_pages(options)
     data = ["--data", options.out / "pages/train", "--val-data", options.out / "pages/val"]
-    recipe = ["--init", "None", "--steps", FINDER_STEPS, "--lr", 0.006, "--validate-every", 5000]
+    recipe = ["--init", "None", "--steps", FINDER_STEPS, "--lr", 0.006, "--validate-every", 3500]
     run("htr/train_finder.py", *data, *recipe, "--skip-unreadable", *options.flags("finder"))
 
 

@@ -78,4 +78,17 @@ class TrainingPieces:
         level = [each for each in lines if np.ptp(each[:, 0]) > np.ptp(each[:, 1])]
         drawn = [(16 * (each @ move.T + shift) / STRIDE).astype(np.int32) for each in level]
         cv2.polylines(target, drawn, False, (255,), 2, cv2.LINE_AA, shift=4)
+        if rng.random() < 0.4:
+            _cut_gutter(ink, target, rng)
         return ink[None].astype(np.float32), target / np.float32(255)
+
+
+def _cut_gutter(ink: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> None:
+    """Make two columns, which few real pages have. One blank through three lines is no word gap."""
+    start = int(rng.uniform(0.2, 0.7) * target.shape[1])
+    if np.count_nonzero(np.diff(target[:, start] > 127)) < 2 * 3:
+        return
+    end, drop = start + int(rng.uniform(0.7, 2.5) * SPACING / STRIDE), rng.choice([0, 0, 3, 6, -4])
+    for image, unit in ((target, 1), (ink, STRIDE)):
+        image[:, unit * start : unit * end] = 0
+        image[:, unit * end :] = np.roll(image[:, unit * end :], unit * drop, axis=0)

@@ -29,13 +29,13 @@ class Finder:
         scale = min(1.0, _FIRST_GUESS / grey.size**0.5)
         for _ in range(3):
             baselines = self._at_scale(grey, scale)
-            if len(baselines) < 3:
+            if len(baselines) < 6:  # the spacing of a title page says nothing of its letters
                 break
             better = np.clip(SPACING / line_spacing(baselines, max(grey.shape)) / scale, 0.5, 2)
             if 0.9 < better < 1.1:
                 break
             scale *= better
-        return baselines
+        return [line for line in baselines if not _is_stub(line, grey.shape[1])]
 
     @torch.no_grad()
     def _at_scale(self, grey: np.ndarray, scale: float) -> list[np.ndarray]:
@@ -43,6 +43,12 @@ class Finder:
         logits = self.model(torch.from_numpy(ink).to(self.device)[None, None] / 255)
         found = trace_baselines(logits[0].float().sigmoid().cpu().numpy())
         return [(line / scales).clip(0, np.array(grey.shape[::-1]) - 1) for line in found]
+
+
+def _is_stub(line: np.ndarray, width: int) -> bool:
+    """What a book's scan shows of the facing page."""
+    left, right = line[[0, -1], 0] / width
+    return bool((left < 0.01 and right < 0.1) or (left > 0.9 and right > 0.99))
 
 
 def load_finder(checkpoint: Path | str, device: torch.device | str = "cpu") -> Finder:
