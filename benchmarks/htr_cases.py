@@ -27,8 +27,8 @@ def htr_checkpointing(device: torch.device, scratch: Path) -> Case:
     Ours computes each block again in the backward pass, to save memory.
     """
     cfg = Config()
-    plain = PlainNet(cfg.layout, CLASSES).to(device)
-    ours = OrigamiNet(cfg.layout, CLASSES, "blocks").to(device)
+    plain = PlainNet(cfg.gated_layout, CLASSES).to(device)
+    ours = OrigamiNet(cfg.gated_layout, CLASSES, "blocks").to(device)
     ours.load_state_dict(rename(plain.state_dict()))
     page = torch.from_numpy(_page(cfg)).to(device)[None, None] / 255
     target = torch.randint(1, CLASSES, (CHARACTERS,), device=device)

@@ -60,7 +60,7 @@ def _load_published_layout(plain: PlainNet, ours: dict[str, Tensor]) -> None:
     """`rename` only goes the other way, but what it returns are views of the plain weights."""
     for name, view in rename(plain.state_dict()).items():
         view.copy_(ours[name])
-    assert set(ours) == set(OrigamiNet(Config().layout, CLASSES).state_dict())
+    assert set(ours) == set(OrigamiNet(Config().gated_layout, CLASSES).state_dict())
 
 
 def htr_loader(device: torch.device, scratch: Path) -> Case:

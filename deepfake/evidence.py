@@ -19,11 +19,11 @@ def evidence_maps(model: Network, images: Tensor) -> Tensor:
     maps: list[Tensor] = []
 
     def keep(module: nn.Module, inputs: Any, outputs: Tensor | list[Tensor]) -> Any:
-        several = isinstance(outputs, list)
+        several = outputs if isinstance(outputs, list) else [outputs]
         # Detached, so that the backward pass ends here.
-        maps.extend(each.detach().requires_grad_() for each in (outputs if several else [outputs]))
+        maps.extend(each.detach().requires_grad_() for each in several)
         copies = [each.clone() for each in maps]
-        return copies if several else copies[0]
+        return copies if isinstance(outputs, list) else copies[0]
 
     with _explained_part(model).register_forward_hook(keep), torch.enable_grad():
         logits = model(images)

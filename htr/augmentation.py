@@ -53,7 +53,7 @@ def distort(pixels: np.ndarray, strength: float, rng: np.random.Generator) -> np
     rows, columns = np.arange(height)[:, None] - (height - 1) / 2, np.arange(new_width)
     moves[..., 0] += (columns - margin + slant * rows) / wide
     moves[..., 1] += rows / high + (height - 1) / 2 + rise * height
-    moved = cv2.remap(pixels, moves, None, cv2.INTER_LINEAR, borderValue=(WHITE,) * 3)  # type: ignore[call-overload]
+    moved = cv2.remap(pixels, moves, None, cv2.INTER_LINEAR, borderValue=(WHITE,) * 3)
     return moved.reshape(height, new_width, -1)
 
 

@@ -100,7 +100,7 @@ def evaluate(options: Options) -> None:
 
 def _by_origin(name: str, read: list[tuple[Item, Reading]]) -> tuple[dict[str, float], list[Table]]:
     """The CER of each folder and each page, where there are several. The worst are logged."""
-    details, tables = {}, list[Table]()
+    details, tables = dict[str, float](), list[Table]()
     for by in ("folder", "page"):
         if len(groups := break_down(read, by)) > 1:
             details |= {f"cer_of_{by}:{each}": cer for each, (cer, _) in groups.items()}

@@ -59,7 +59,7 @@ class Config(RecipeConfig):
     keep_alphabet: bool = True
     """With --init, also keep the old alphabet's characters that the new transcripts lack."""
     network_of_init: bool = False
-    """Take the network and its input from --init, but for what a flag or your recipe changes."""
+    """Take network, input, optimizer and a quarter of the rate from --init, unless you set them."""
     init_alphabet: Path | None = None
     """For --init with the authors' weights: their training list, or a file of their characters."""
 
@@ -180,12 +180,12 @@ class Config(RecipeConfig):
     @property
     def layout(self) -> AnyLayout:
         if self.encoder == "gated":
-            return self._gated_layout
+            return self.gated_layout
         context = (self.context_channels, self.context_layers)
         return ResidualLayout(3 if self.colour else 1, self.height, self.stages, *context)
 
     @property
-    def _gated_layout(self) -> Layout:
+    def gated_layout(self) -> Layout:
         resizes: dict[int, Resize] = dict.fromkeys(self.pool, "pool")
         resizes.update((layer, "narrow") for layer in self.narrow)
         resizes.update((layer, (height, width)) for layer, height, width in self.unfold)
@@ -193,7 +193,7 @@ class Config(RecipeConfig):
         return Layout(colours, self.stem_channels, self.layers, channels, self.multiplier, resizes)
 
     def _check_layout(self) -> None:
-        layout = self._gated_layout
+        layout = self.gated_layout
         named = {
             "channels": [layer for layer, _ in self.channels],
             "pool": self.pool,

@@ -49,7 +49,8 @@ def draw_found(scan: np.ndarray, lines: Sequence[NewLine], path: Path) -> None:
         colour = ("tab:red", "tab:blue", "tab:green", "tab:purple")[block % 4]
         axes.fill(*outline.T, color=colour, alpha=0.1, linewidth=0)
         axes.plot(*baseline.T, color=colour, linewidth=1)
-        axes.text(*baseline[0], f"{number} ", color=colour, ha="right", size=8, weight="bold")
+        x, y = baseline[0]
+        axes.text(x, y, f"{number} ", color=colour, ha="right", size=8, weight="bold")
     axes.set(xticks=[], yticks=[], xlim=(0, width), ylim=(height, 0))
     save_figure(figure, path)
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,9 +66,7 @@ class Scorer:
         skips = self.reader.inference.skip_unreadable
         if is_export(path):
             root, unusable = path if is_folder(path) else path.parent, list[str]()
-            pages = map_pages(
-                lambda *page: self._of_page(*page, root), path, self.image_root, skips, unusable
-            )
+            pages = map_pages(partial(self._of_page, root), path, self.image_root, skips, unusable)
             if notes := [note.rstrip(".") for _, own in pages for note in own]:
                 log.warning(f"{len(notes):,} remark(s) on {path}: {name_some(notes, 10)}.")
             items = [item for own, _ in pages for item in own]
@@ -82,7 +81,7 @@ class Scorer:
         return items, (len(find_images(path, self.image_root)) - len(items)) if skips else 0
 
     def _of_page(
-        self, source: Source, document: Document, root: Path
+        self, root: Path, source: Source, document: Document
     ) -> tuple[list[Item], list[str]]:
         origin, notes = Origin.of(source.xml_file.relative_to(root).as_posix()), list[str]()
         if self.cutter and self.cutter.always:

@@ -156,7 +156,8 @@ class Transcriber:
     ) -> dict[Job, list[Record]]:
         """Each as a whole: one line for a line model."""
         records, pages = {}, []
-        for index, located in self.reader.locate(decoded or [job.file for job in jobs]).items():
+        files = [job.file for job in jobs]
+        for index, located in self.reader.locate(decoded if decoded else files).items():
             job, (reading, words) = jobs[index], located
             width, height = decoded[index].shape[1::-1] if decoded else StoredImage(job.file).size
             pages += [job.file] * (self.reads_lines and is_surely_page((height, width)))

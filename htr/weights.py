@@ -25,6 +25,7 @@ from .residual import ResidualNet
 
 Network = OrigamiNet | ResidualNet
 _OF_INIT = (*SHAPING, "width", "pad_multiple", "stretch_contrast", "normalization")
+_OF_ITS_TRAINING = ("optimizer", "lr", "clip_norm", "average_decay", "dropout", "warp", "distort")
 
 
 def build_network(cfg: Config, classes: int) -> Network:
@@ -39,6 +40,8 @@ def with_network_values(cfg: Config) -> Config:
     if cfg.network_of_init and (cfg.init or started):
         theirs = started or open_weights(cfg.init or "", Config.TASK).get("config", {})
         stored = config_from_checkpoint(Config, {"config": theirs}, cfg.init or Path())
+        if not (started or stored.init):  # a rate that suits the network, lowered just once
+            stored = dataclasses.replace(stored, lr=stored.lr / 4)
         values = {name: getattr(stored, name) for name in _left_to_init(cfg) if theirs}
     if cfg.cut == "auto":
         values["cut"] = started.get("cut", "outline") if started else _cut_of_data(cfg)
@@ -52,7 +55,8 @@ def _left_to_init(cfg: Config) -> list[str]:
         usual |= layer
         if layer.get("network_of_init"):
             break
-    return [n for n in _OF_INIT if getattr(cfg, n) == usual.get(n, getattr(Config, n))]
+    names = (*_OF_INIT, *_OF_ITS_TRAINING)
+    return [n for n in names if getattr(cfg, n) == usual.get(n, getattr(Config, n))]
 
 
 def _cut_of_data(cfg: Config) -> str:

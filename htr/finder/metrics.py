@@ -13,8 +13,8 @@ def covers(found: np.ndarray, marked: np.ndarray, tolerance: float) -> bool:
     """Whether it follows four fifths of the marked line."""
     found, marked = (line[line[:, 0].argsort()] for line in (found, marked))
     xs = np.linspace(marked[0, 0], marked[-1, 0], 30)
-    misses = np.abs(np.interp(xs, *found.T, left=np.inf, right=np.inf) - np.interp(xs, *marked.T))
-    return bool((misses < tolerance).mean() >= 0.8)
+    ys = np.interp(xs, found[:, 0], found[:, 1], left=np.inf, right=np.inf)
+    return bool((np.abs(ys - np.interp(xs, *marked.T)) < tolerance).mean() >= 0.8)
 
 
 def count_matches(
