@@ -22,13 +22,11 @@ from common.script import run_script
 from common.scripts.export import Exportable, write_export
 from common.weights import open_weights
 from htr.export import exportable
-from htr.finder.dataset import open_pages
 from htr.finder.finding import load_finder
 from htr.formats.cropping import find_xml_files, match_images
 from htr.formats.origins import find_origins
 from htr.formats.samples import Sample, open_samples
 from htr.options import FinderConfig
-from htr.train_finder import score as score_finder
 from htr.weights import load_trained
 
 from .scripts import ROOT, run
@@ -207,7 +205,6 @@ def score(options: Options) -> None:
         figures = cer_of("french", test, options.out / f"{mode}.json", "--find-lines", mode)
         shown = {n: round(v, 3) for n, v in figures.items() if not n.startswith("cer_of_page")}
         print(f"--find-lines {mode}: {shown}")
-    print(score_finder(load_finder("finder"), open_pages(test, None, False)))
 
 
 def adapt(options: Options) -> None:

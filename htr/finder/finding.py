@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import cv2
 import numpy as np
 import torch
 
@@ -25,7 +26,7 @@ class Finder:
 
     def __call__(self, scan: np.ndarray) -> list[np.ndarray]:
         """Baselines in the scan's pixels. Each pass tells the next one the size of the writing."""
-        grey = scan if scan.ndim == 2 else scan.mean(2).astype(np.uint8)
+        grey = scan if scan.ndim == 2 else cv2.cvtColor(scan, cv2.COLOR_RGB2GRAY)
         scale = min(1.0, _FIRST_GUESS / grey.size**0.5)
         for _ in range(3):
             baselines = self._at_scale(grey, scale)

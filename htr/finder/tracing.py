@@ -6,9 +6,9 @@ from scipy.ndimage import gaussian_filter1d
 
 from .model import SPACING, STRIDE
 
-FAINTEST, SURE = 0.2, 0.45
+FAINTEST, SURE = 0.15, 0.55
 """A baseline is followed down to the first, and kept if its mean reaches the second."""
-WIDEST_GAP, SHORTEST = 0.8, 0.4
+WIDEST_GAP, SHORTEST = 0.6, 0.4
 """In line spacings."""
 
 
