@@ -67,7 +67,6 @@ TEST = Set("HTR-United/CREMMA-MSS-19", "d8f466d")
 HELD_OUT = ("journal-mme-de-genlis", "candide-ou-l-optismime-par-voltaire")
 BRONOD_TEST = ("0006", "0026", "0046", "0066", "0086")
 """The pages that quick.py's figure is measured on."""
-FINDER_STEPS = 7000
 RAREST = 20
 """A line with a character that occurs less often is left out."""
 
@@ -165,8 +164,11 @@ def link_pages(options: Options) -> None:
 def train_finder(options: Options) -> None:
     link_pages(options)
     data = ["--data", options.out / "pages/train", "--val-data", options.out / "pages/val"]
-    recipe = ["--init", "None", "--steps", FINDER_STEPS, "--lr", 0.006, "--validate-every", 3500]
-    run("htr/train_finder.py", *data, *recipe, "--skip-unreadable", *options.flags("finder"))
+    flags = [*data, "--skip-unreadable", "--validate-every", 3500]
+    first = ["--init", "None", "--steps", 7000, "--lr", 0.006, "--short-weight", 1]
+    run("htr/train_finder.py", *flags, *first, *options.flags("long_lines"))
+    second = ["--init", options.out / "long_lines/checkpoints/last.pt", "--steps", 1800]
+    run("htr/train_finder.py", *flags, *second, "--lr", 0.003, *options.flags("finder"))
 
 
 def ship(options: Options) -> None:
@@ -174,7 +176,13 @@ def ship(options: Options) -> None:
     finder_file, reader_file = (
         options.out / name / "checkpoints/last.pt" for name in ("finder", "reader")
     )
-    pathless: dict[str, Any] = {"cfg": None, "data": None, "val_data": (), "out": None}
+    pathless: dict[str, Any] = {
+        "cfg": None,
+        "data": None,
+        "val_data": (),
+        "out": None,
+        "init": None,
+    }
     trained = load_trained(reader_file)
     reader = exportable(trained._replace(cfg=replace(trained.cfg, **pathless)))
     write_export(reader, options.out / "french.safetensors")

@@ -249,8 +249,10 @@ class FinderConfig(RecipeConfig):
     """The network's width at a quarter of the resolution."""
     weight_decay: float = 0.05
     """Weight decay."""
+    short_weight: float = 6.0
+    """How much more a pixel of a short line counts, such as a page number or an inserted word."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 4, "channels")
-        require_at_least(self, 0, "weight_decay")
+        require_at_least(self, 0, "weight_decay", "short_weight")

@@ -55,11 +55,12 @@ def train_finder(cfg: FinderConfig) -> None:
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
-            for ink, baselines in step.micro_batches():
+            for ink, baselines, near_short in step.micro_batches():
                 with run.autocast():
                     logits = model(ink)
+                weights = 1 + (cfg.short_weight - 1) * near_short.float()
                 loss = F.binary_cross_entropy_with_logits(
-                    logits.float(), baselines, pos_weight=weight
+                    logits.float(), baselines, weights, pos_weight=weight
                 )
                 run.backward(loss)
                 run.log(loss=loss)

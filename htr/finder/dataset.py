@@ -19,6 +19,7 @@ from ..formats.strips import is_baseline
 from .model import SPACING, STRIDE, ink_of
 
 _PIECE = (256, 384)
+_SHORT = 3 * SPACING
 
 
 class Page(NamedTuple):
@@ -50,7 +51,7 @@ def _open_page(source: Source, document: Document) -> Page | None:
 
 
 class TrainingPieces:
-    """Ink (1, H, W) and its baselines (H / 2, W / 2), both in [0, 1]."""
+    """Ink (1, H, W) and its baselines (H / 2, W / 2), both in [0, 1]; and where lines are short."""
 
     def __init__(self, pages: Sequence[Page]) -> None:
         self.pages = pages
@@ -60,7 +61,7 @@ class TrainingPieces:
     def __len__(self) -> int:
         return 64 * len(self.pages)  # so that a single page fills a batch
 
-    def load(self, draw: Draw) -> tuple[np.ndarray, np.ndarray]:
+    def load(self, draw: Draw) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         page, rng, (height, width) = self.pages[draw.sample % len(self.pages)], draw.rng, _PIECE
         lines = [line * page.scale for line in page.baselines]
         line = lines[rng.integers(len(lines))]
@@ -78,17 +79,22 @@ class TrainingPieces:
         level = [each for each in lines if np.ptp(each[:, 0]) > np.ptp(each[:, 1])]
         drawn = [(16 * (each @ move.T + shift) / STRIDE).astype(np.int32) for each in level]
         cv2.polylines(target, drawn, False, (255,), 2, cv2.LINE_AA, shift=4)
+        near_short = np.zeros_like(target)
+        short = [d for d, each in zip(drawn, level, strict=True) if np.ptp(each[:, 0]) < _SHORT]
+        cv2.polylines(near_short, short, False, (1,), 5, shift=4)
         if rng.random() < 0.4:
-            _cut_gutter(ink, target, rng)
-        return ink[None].astype(np.float32), target / np.float32(255)
+            _cut_gutter(ink, target, near_short, rng)
+        return ink[None].astype(np.float32), target / np.float32(255), near_short
 
 
-def _cut_gutter(ink: np.ndarray, target: np.ndarray, rng: np.random.Generator) -> None:
+def _cut_gutter(
+    ink: np.ndarray, target: np.ndarray, near_short: np.ndarray, rng: np.random.Generator
+) -> None:
     """Make two columns, which few real pages have. One blank through three lines is no word gap."""
     start = int(rng.uniform(0.2, 0.7) * target.shape[1])
     if np.count_nonzero(np.diff(target[:, start] > 127)) < 2 * 3:
         return
     end, drop = start + int(rng.uniform(0.7, 2.5) * SPACING / STRIDE), rng.choice([0, 0, 3, 6, -4])
-    for image, unit in ((target, 1), (ink, STRIDE)):
+    for image, unit in ((target, 1), (near_short, 1), (ink, STRIDE)):
         image[:, unit * start : unit * end] = 0
         image[:, unit * end :] = np.roll(image[:, unit * end :], unit * drop, axis=0)
