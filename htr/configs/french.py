@@ -5,11 +5,9 @@ stages = (32, 64, 128)
 context_channels = 256
 context_layers = 5
 distort = 0.8
-dropout = 0.05
 batch_size = 16
 steps = 22_000
 lr = 0.003
-weight_decay = 0.05
 warmup_steps = 200
 average_decay = 0.999
 validate_every = checkpoint_every = 2000
