@@ -2,7 +2,7 @@
 # Run a task's scripts on this machine or as a SLURM job.
 #
 #   ./launch.sh TASK [flags]           train; TASK is a task folder, such as face, or a copy of one
-#   ./launch.sh SCRIPT TASK [flags]    train, evaluate, predict, prepare, export, demo, or another script
+#   ./launch.sh SCRIPT TASK [flags]    train, evaluate, predict, prepare, export, finetune, train_finder or demo
 #   ./launch.sh doctor [TASK flags]    in a few minutes: will this job work here, and how fast?
 #   ./launch.sh compare RUN...         the options that differ, the best metrics and the curves
 #   ./launch.sh new TASK DIR           write a starting point that stands alone

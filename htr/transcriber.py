@@ -46,16 +46,16 @@ class Transcriber:
     cutter: LineCutter | None = None
     """Without one, an image is read whole."""
 
-    def __call__(self, files: Sequence[Job]) -> list[Record]:
-        jobs, skips = list[Job](), self.reader.inference.skip_unreadable
-        for file in files:
+    def __call__(self, jobs: Sequence[Job]) -> list[Record]:
+        pages, skips = list[Job](), self.reader.inference.skip_unreadable
+        for job in jobs:
             try:
-                jobs += file.by_page()
+                pages += job.by_page()
             except UnreadableSample as error:
                 skip_or_refuse(error, skips)
-        self._check(jobs)
+        self._check(pages)
         records: dict[Job, list[Record] | None] = {}
-        for job in sorted(jobs, key=lambda job: job.is_xml):
+        for job in sorted(pages, key=lambda job: job.is_xml):
             try:
                 records[job] = self._read_xml(job) if job.is_xml else self._read_page(job)
             except UnreadableSample as error:

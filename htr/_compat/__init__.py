@@ -10,6 +10,7 @@ MOVED = {
     "model": "model weights predict",
     "options": "options reading_options",
     "origami": "model weights",
+    "predict": "predict transcriber",
     "preparation": "prepare _compat.retired",
     "reader": "reader dataset",
     "room": "dataset",

@@ -81,8 +81,9 @@ def test_a_line_on_an_arc_is_straightened(tmp_path):
     geometry = f'<Coords points="{points_of([*arc(50), *arc(90)[::-1]])}"/>'
     geometry += f'<Baseline points="{points_of(arc(80))}"/>'
     cases.page(tmp_path / "in/p.xml", cases.region("r", cases.line("l", geometry, NOTE)))
-    pixels = read_image(prepared(tmp_path / "in", tmp_path / "out")[0].image, "L")
-    assert len(pixels) < 50 and likeness(pixels, NOTE, tmp_path) > 0.85
+    for cut, tallest in (("outline", 50), ("even", 2.5 * 28)):  # the font has 28 pixels
+        pixels = read_image(prepared(tmp_path / "in", tmp_path / cut, "--cut", cut)[0].image, "L")
+        assert len(pixels) < tallest and likeness(pixels, NOTE, tmp_path) > 0.85
 
 
 def test_a_strip_leads_back_to_the_scan(tmp_path):

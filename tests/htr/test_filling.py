@@ -123,10 +123,12 @@ def test_an_export_folder_stands_for_its_xml(line_model, page_model, tmp_path, c
     (folder / "page/scan 1.xml").write_text(page_file(boxes), "utf-8")
     (folder / "METS.xml").write_text("<mets/>")
     write_image(folder / "cover.png", np.full((600, 400), 255, np.uint8))
-    assert [one["text"] for one in results(predict, line_model, tmp_path, folder)] == TEXTS
+    assert [one["text"] for one in results(predict, line_model, tmp_path, folder)] == ["", *TEXTS]
+    never = ["--find-lines", "never"]
+    assert [one["text"] for one in results(predict, line_model, tmp_path, folder, *never)] == TEXTS
     assert re.search(r"no PAGE or ALTO file.*cover\.png", caplog.text)
     assert len(results(predict, page_model, tmp_path, folder)) == 2
-    results(predict, line_model, tmp_path, folder / "cover.png")
+    results(predict, line_model, tmp_path, folder / "cover.png", *never)
     assert "look like pages" in caplog.text
 
 

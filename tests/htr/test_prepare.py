@@ -73,7 +73,8 @@ WAYS = {
 @pytest.mark.parametrize("describe", WAYS.values(), ids=WAYS)
 def test_every_format_gives_the_same_lines_regions_and_page(describe, export, boxes, tmp_path):
     save(export, describe(boxes), "page/scan 1.xml")
-    scan, lines = read_image(export / "scan 1.png", "L"), prepared(export, tmp_path / "lines")
+    scan = read_image(export / "scan 1.png", "L")
+    lines = prepared(export, tmp_path / "lines", "--cut", "outline")
     assert texts(lines) == TEXTS
     for (image, _), (left, top, width, height) in zip(lines, boxes, strict=True):
         assert np.array_equal(read_image(image, "L"), scan[top : top + height, left : left + width])
@@ -102,7 +103,7 @@ def test_alto_words_are_joined_and_its_reading_order_is_followed(export, boxes):
 def test_a_neighbour_that_reaches_into_a_lines_box_is_painted_over(export, boxes, tmp_path):
     slanted = "0,0 300,0 300,200 290,200 290,55 0,55"
     save(export, page_file(boxes).replace(points(*boxes[0]), slanted))
-    pixels = read_image(prepared(export, tmp_path / "out")[0].image, "L")
+    pixels = read_image(prepared(export, tmp_path / "out", "--cut", "outline")[0].image, "L")
     assert pixels.shape == SIZE and pixels[:55].min() < 100
     assert (pixels[57:, :288] == 240).all()
 

@@ -159,7 +159,10 @@ def test_bad_input_is_refused_before_the_first_step(
     shutil.copytree(quarters / "train/red", tmp_path / "other/pink")
     with pytest.raises(UserError, match=message):
         train_here("--data", quarters / "train", "--out", "run", *flags)
-    assert (summary("run")["status"], summary("run")["step"]) == ("failed", 0)
+    if "resnet49" in flags:  # the network is looked up before a run begins
+        assert not (tmp_path / "run").exists()
+    else:
+        assert (summary("run")["status"], summary("run")["step"]) == ("failed", 0)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from common.options import CommonConfig
+from deepfake.options import Config as DeepfakeConfig
 from tests.processes import ROOT, TASKS, assert_same_bits, checkpoint, history, run, summary
 
 from .surface import broken_calls, flags_of, parameters_of, resolve
@@ -63,7 +64,12 @@ def test_that_check_tells_a_break_from_an_addition(now, broken):
 @every_release
 def test_every_flag_choice_and_recipe_is_still_there(release):
     for script, flags in pinned(release, "flags").items():
-        assert set(flags) <= set(flags_of(script)), script
+        unlisted = set(flags) - set(flags_of(script))
+        if script == "deepfake/train.py":  # --backbone is free text now, so try its former choices
+            for choice in [each for each in unlisted if each.startswith("--backbone ")]:
+                assert DeepfakeConfig(backbone=choice.split()[1]).input_size
+                unlisted.remove(choice)
+        assert not unlisted, script
     assert [name for name in pinned(release, "recipe") if not (ROOT / name).is_file()] == []
 
 
