@@ -5,7 +5,7 @@
 base = "small.py"
 network_of_init = True
 init = "runs/htr/small/checkpoints/last.pt"
-steps = 600
+steps = 300
 lr = 0.005
 schedule = "cosine"
 warmup_steps = 50
