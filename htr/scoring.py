@@ -39,15 +39,18 @@ class Item(NamedTuple):
 
 
 def is_export(path: Path) -> bool:
-    """XML counts unless every image has a transcript of its own."""
+    """A folder's XML counts only if no image has a transcript of its own."""
     if not is_folder(path):
         return path.suffix.lower() == ".xml"
-    if not any(walk_files(path, (".xml",))):
-        return False
+    images = (path / name for name in walk_files(path, IMAGE_SUFFIXES))
+    return any(walk_files(path, (".xml",))) and not any(map(_has_transcript, images))
+
+
+def _has_transcript(image: Path) -> bool:
     try:
-        return not [find_transcript(path / name) for name in walk_files(path, IMAGE_SUFFIXES)]
+        return bool(find_transcript(image))
     except UserError:
-        return True
+        return False
 
 
 @dataclass(frozen=True)

@@ -83,6 +83,15 @@ def test_load_agrees_with_predict_in_a_project_that_has_our_folders_names(
     assert not expected
 
 
+@pytest.mark.guard
+def test_the_installed_package_finds_the_shipped_weights(installed, tmp_path):
+    page = "numpy.full((600, 500), 255, 'uint8')"  # which takes the finder too
+    code = f"import numpy, vision_recipes; print(vision_recipes.load('french')({page})['lines'])"
+    assert run_command([installed[0].with_name("python"), "-c", code], cwd=tmp_path).endswith(
+        "[]\n"
+    )
+
+
 @pytest.mark.slow
 def test_mypy_sees_the_packages_types(installed, tmp_path):
     pytest.importorskip("mypy")

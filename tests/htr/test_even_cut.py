@@ -12,7 +12,7 @@ from htr.formats.origins import find_origins, recorded_cut
 from tests.processes import checkpoint, history
 
 from . import cases
-from .conftest import train_here
+from .conftest import train_here, write_lines
 from .layouts import page_file, write_scan
 from .test_prepare import prepared, texts
 from .test_reading import results
@@ -110,3 +110,11 @@ def test_a_bad_page_of_an_export_stops_the_scoring_or_is_counted(two_writers, li
         results(evaluate, line_model, tmp_path, "--data", two_writers)
     scores = results(evaluate, line_model, tmp_path, "--data", two_writers, "--skip-unreadable")
     assert (scores["count"], scores["skipped"]) == (3, 1)
+
+
+def test_a_stray_xml_file_does_not_make_samples_an_export(line_model, tmp_path):
+    data = write_lines(tmp_path / "lines", ["xox", "oxo"])
+    (data / "METS.xml").write_text("<mets/>")
+    (data / "page 00-1.txt").unlink()
+    scores = results(evaluate, line_model, tmp_path, "--data", data, "--skip-unreadable")
+    assert (scores["count"], scores["skipped"]) == (1, 1)
