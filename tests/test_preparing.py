@@ -327,7 +327,10 @@ def test_a_folder_that_a_release_prepared_does_too(
         assert_an_older_folder_continues(task, prepare, data, tmp_path / "out", caplog)
         return
     before = contents(out := tmp_path / "out"), samples(out)
-    assert (contents(prepare(data, out)), samples(out)) == before
+    after = contents(prepare(data, out))
+    if task == "htr":
+        del after["origins.json"]  # the one file that it gains
+    assert (after, samples(out)) == before
     put(task, data, "real/a", 9)
     move(data, "real/b", "fake/e")
     assert contents(prepare(data, out)) == contents(prepare(data, tmp_path / "fresh"))
