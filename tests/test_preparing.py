@@ -333,7 +333,8 @@ def test_a_folder_that_a_release_prepared_does_too(
     assert (after, samples(out)) == before
     put(task, data, "real/a", 9)
     move(data, "real/b", "fake/e")
-    assert contents(prepare(data, out)) == contents(prepare(data, tmp_path / "fresh"))
+    its_rule = ["--cut", "outline"] * (task == "htr")  # which a release's folder keeps
+    assert contents(prepare(data, out)) == contents(prepare(data, tmp_path / "fresh", *its_rule))
 
 
 @every_task
