@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .errors import OutOfReach, UserError, name_some, require
+from .errors import OutOfReach, UserError, cannot_get, name_some, require
 from .files import (
     atomic_write,
     cannot_read,
@@ -236,11 +236,4 @@ def require_finite_weights(state: Mapping[str, Any], path: Path, meant: Collecti
         not spoilt,
         f"{path} holds NaN or infinity in {name_some(spoilt, 3)}: its training had diverged. "
         "Use an earlier checkpoint, or train again with a lower --lr.",
-    )
-
-
-def cannot_get(name: str, error: Exception) -> UserError:
-    return UserError(
-        f"Cannot get {name} ({type(error).__name__}: {' '.join(str(error).split())[:150]}). "
-        "Check the name and the network connection, or give a file of weights instead."
     )

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .errors import UserError, require, suggest
+from .errors import UserError, cannot_get, require, suggest
 from .logs import log
 
 SOURCES = ("hf-hub:", "local-dir:")
@@ -138,8 +138,5 @@ def _read_config(name: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
 
 
 def _cannot_get(name: str, error: Exception) -> UserError:
-    return UserError(
-        f"Cannot get {name} ({type(error).__name__}: {' '.join(str(error).split())[:150]}). "
-        "Check the name and the network connection. Or copy its config.json and model.safetensors "
-        "into a folder, and name it as local-dir:FOLDER."
-    )
+    copy = ". Or copy its config.json and model.safetensors into a folder, and name it as"
+    return cannot_get(name, error, f"{copy} local-dir:FOLDER.")

@@ -45,3 +45,12 @@ def name_some(names: Sequence[object], most: int = 5) -> str:
     """Join names for a message: "a, b, c and 12 more"."""
     shown = ", ".join(str(name) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def cannot_get(
+    name: str, error: Exception, otherwise: str = ", or give a file of weights instead."
+) -> UserError:
+    return UserError(
+        f"Cannot get {name} ({type(error).__name__}: {' '.join(str(error).split())[:150]}). "
+        f"Check the name and the network connection{otherwise}"
+    )
