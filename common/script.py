@@ -18,7 +18,10 @@ from .errors import Hang, Interrupted, UserError
 from .logs import log_to_console
 
 _LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote process exited", re.I)
-_TIMED_OUT = re.compile(r"Timed out waiting \d+ms|wait timeout after|Socket Timeout", re.I)
+# gloo tells the rank that has timed out the first, and those that wait for that rank the last.
+_TIMED_OUT = re.compile(
+    r"Timed out waiting \d+ms|wait timeout after|Socket Timeout|timeout caused pair closure", re.I
+)
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid")
 
 
