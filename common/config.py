@@ -65,7 +65,9 @@ def load_config(
         log_later(f"warning: {complaint}")
     former = {name: value for name, value in config.FORMERLY.items() if name not in values}
     former |= {k: v for k, v in (former_values(recipe) if recipe else {}).items() if k not in given}
-    return _as_it_started(cfg, former) if former else cfg
+    cfg = _as_it_started(cfg, former) if former else cfg
+    object.__setattr__(cfg, "from_flags", given)
+    return cfg
 
 
 def options_at_start(cfg: CommonConfig) -> dict[str, Any]:

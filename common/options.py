@@ -1,6 +1,7 @@
 """The options that every task's train.py starts from."""
 
 import math
+from collections.abc import Set
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -73,6 +74,8 @@ class CommonConfig:
         | {"profile", "wandb", "compile_mode", "exchange_precision", "hang_minutes"}
     )
     """The options that a resume may change."""
+    from_flags: ClassVar[Set[str]] = frozenset()
+    """On the result of `load_config`: the options that the command line has set."""
     STARTING_FILES: ClassVar[tuple[str, ...]] = ("init",)
     """Options naming a file that only step 0 reads. A resume may move it, but not swap it."""
 

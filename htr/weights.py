@@ -55,7 +55,7 @@ def _left_to_init(cfg: Config) -> list[str]:
         usual |= layer
         if layer.get("network_of_init"):
             break
-    names = (*_OF_INIT, *_OF_ITS_TRAINING)
+    names = [name for name in (*_OF_INIT, *_OF_ITS_TRAINING) if name not in cfg.from_flags]
     return [n for n in names if getattr(cfg, n) == usual.get(n, getattr(Config, n))]
 
 

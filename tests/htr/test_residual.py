@@ -5,13 +5,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.config import load_config
 from common.errors import UserError
 from htr import evaluate
 from htr.export import Options, export
 from htr.layout import ResidualLayout
 from htr.muon import Muon, muon_groups, orthogonalise
+from htr.options import Config
 from htr.reader import without_spare_spaces
 from htr.residual import ResidualNet
+from htr.weights import with_network_values
 from tests.processes import assert_same_bits, checkpoint, run
 
 from .conftest import train_here
@@ -57,7 +60,7 @@ def test_a_reading_has_no_spare_spaces(text):
 
 def test_it_learns_and_fine_tuning_takes_its_network(lines, tmp_path):
     data = ["--data", lines, "--out"]
-    train_here(*TINY, "--steps", 120, "--lr", 0.02, "--warmup-steps", 5, *data, tmp_path / "first")
+    train_here(*TINY, "--steps", 120, "--lr", 0.024, "--warmup-steps", 5, *data, tmp_path / "first")
     last = tmp_path / "first/checkpoints/last.pt"
     assert results(evaluate, last, tmp_path, "--data", lines)["cer"] < 0.1
 
@@ -65,6 +68,13 @@ def test_it_learns_and_fine_tuning_takes_its_network(lines, tmp_path):
     first, second = checkpoint(tmp_path / "first"), checkpoint(tmp_path / "second")
     assert second["config"]["stages"] == first["config"]["stages"]
     torch.testing.assert_close(second["model"], first["average"], rtol=0, atol=0)
+
+    flags = ["--cfg", "finetune", "--init", last, "--lr", 0.005, *data, tmp_path / "third"]
+    rates = [
+        with_network_values(load_config(Config, args=list(map(str, each)))).lr
+        for each in (flags, flags[:4] + flags[6:])
+    ]
+    assert rates == [0.005, second["config"]["lr"]] and rates[0] != rates[1]
 
 
 @pytest.mark.guard
