@@ -1,8 +1,9 @@
 """The ReLabel paper's claim, in small: do pooled labels train a better classifier than single ones?
 
 Collages hold four Fashion-MNIST items of equal size, and are labelled with one. A teacher learns
-from other items, alone. The same student then trains on the collages in four ways, through the real
-scripts, and its last checkpoint is scored on lone test items. This scene favours ReLabel.
+from other items, alone, and another from the collages. The same student then trains on the collages
+in several ways, through the real scripts, and its last checkpoint is scored on lone test items.
+This scene favours ReLabel.
 """
 
 if not __package__:  # started by path
@@ -41,7 +42,7 @@ TEACHER = 'base = "student.py"\nmin_area = 0.5\n'
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Train one student with single labels, label smoothing, a teacher's maps and exact maps."""
+    """Train one student with single labels, teachers' maps, exact maps, and the ablation."""
 
     data: Path = DEBIAN_FOLDER
     """Fashion-MNIST's four .gz files. Debian's dataset-fashion-mnist puts them here."""
@@ -88,17 +89,29 @@ def main(options: Options) -> None:
         return top1
 
     train("teacher", "teacher.py", "lone", threads=cores)
-    # At this size, each item is as large as those that the teacher has learnt from.
-    teacher = ["--teacher", out / "teacher/checkpoints/last.pt", "--size", 56]
-    maps = ["--data", out / "train", *teacher, "--out", out / "maps"]
-    run("relabel/prepare.py", *maps, threads=cores)
+    # At 56 pixels, each item of a collage is as large as a lone one.
+    train("own_teacher", "teacher.py", "train", "--image-size", 56, threads=cores)
+    for teacher, maps in (("teacher", "maps"), ("own_teacher", "own_maps")):
+        flags = [
+            "--teacher",
+            out / teacher / "checkpoints/last.pt",
+            "--size",
+            56,
+            "--out",
+            out / maps,
+        ]
+        run("relabel/prepare.py", "--data", out / "train", *flags, threads=cores)
     exact = ["--data", out / "train", "--label-maps", out / "exact", "--out", out / "exact_maps"]
     run("relabel/prepare.py", *exact)
 
     kinds: dict[str, list[object]] = {
         "single": [],
         "smoothing": ["--label-smoothing", 0.1],
+        "global_single": ["--label-maps", out / "maps", "--no-localized", "--no-multi-label"],
+        "global_multi": ["--label-maps", out / "maps", "--no-localized"],
+        "localized_single": ["--label-maps", out / "maps", "--no-multi-label"],
         "relabel": ["--label-maps", out / "maps"],
+        "own_teachers": ["--label-maps", out / "own_maps"],
         "exact": ["--label-maps", out / "exact_maps"],
     }
 

@@ -17,11 +17,13 @@ ROOT = Path(__file__).resolve().parents[1]
 Result = TypeVar("Result")
 
 
-def run(script: str, *flags: object, threads: int = 1) -> None:
+def run(script: str, *flags: object, threads: int = 1) -> str:
+    """Returns all that it has printed."""
     command = [sys.executable, str(ROOT / script), *map(str, flags)]
     variables = os.environ | {"OMP_NUM_THREADS": str(threads)}
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     require(not done.returncode, f"{' '.join(command)} failed:\n{done.stderr[-2000:]}")
+    return done.stdout + done.stderr
 
 
 def over_seeds(

@@ -1,6 +1,6 @@
 """Training crops with their label maps, and labelled images for validation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -17,12 +17,13 @@ from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list,
 from common.formats.names import are_composed
 from common.formats.splits import warn_of_shared_files
 from common.logs import log
+from common.options import flag
 from common.results import name_sets
 from common.seeds import Stream, generator
 
 from .augmentation import Augmentation, Crop, centre_crop
 from .formats.classes import ModelClasses
-from .formats.label_files import is_flat, read_flat_folder
+from .formats.label_files import has_labels, is_flat, read_flat_folder
 from .formats.label_maps import LabelMaps, open_label_maps
 from .options import Config
 
@@ -39,15 +40,22 @@ def preprocessing_of(cfg: Config) -> Preprocessing:
 
 
 def open_images(
-    path: Path, image_root: Path | None = None, label_file: Path | None = None, compose: bool = True
+    path: Path,
+    image_root: Path | None = None,
+    label_file: Path | None = None,
+    compose: bool = True,
+    classes: Callable[[], list[str]] | None = None,
 ) -> LabelledFiles:
-    """A folder for each class, a list of `path label` lines, or any folder with a label file."""
+    """A folder for each class, a list of `path label` lines, or any folder with a label file.
+
+    `classes` gives those of a flat folder that has no labels. Without it, that is refused.
+    """
     if is_file(path):
         require(not label_file, f"{path} is a list, with labels of its own. Drop --label-file.")
         return read_labelled_list(path, IMAGE_SUFFIXES, image_root)
     require_folder(path)
     if label_file or is_flat(path):
-        return read_flat_folder(path, label_file)
+        return read_flat_folder(path, label_file, classes)
     return scan_class_folders(path, IMAGE_SUFFIXES, compose)
 
 
@@ -155,7 +163,14 @@ def open_data(
     )
     maps = open_label_maps(cfg.label_maps) if cfg.label_maps and cfg.targets != "single" else None
     compose = are_composed(maps.classes if maps else resumed)
-    files = open_images(cfg.data, cfg.image_root, None if cfg.val_data else cfg.label_file, compose)
+    label_file, of_maps = None if cfg.val_data else cfg.label_file, maps and maps.classes.copy
+    files = open_images(cfg.data, cfg.image_root, label_file, compose, of_maps)
+    for name in () if has_labels(files) else ("val_fraction", "fold", "own_label"):
+        require(
+            not getattr(cfg, name),
+            f"{cfg.data} has no labels, which {flag(name)} needs. Drop it. "
+            "Labelled images to validate on go in --val-data.",
+        )
     require(len(files.classes) >= 2, f"{cfg.data} holds one class. Training needs two or more.")
     if maps:
         maps.match(files)
@@ -180,6 +195,7 @@ def open_data(
     )
     crops = TrainingCrops(files, np.flatnonzero(~held), augment, maps)
     labels = f"the label maps in {cfg.label_maps}" if maps else "single labels"
+    labels += "" if has_labels(files) else " and no labels of their own"
     log.info(f"Training on {len(crops):,} images of {classes.count:,} classes, with {labels}.")
     return crops, validation_sets
 

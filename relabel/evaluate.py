@@ -18,7 +18,7 @@ from common.scripts.outputs import publish
 
 @dataclass(frozen=True, kw_only=True)
 class Options(InferenceOptions):
-    """Score a classifier. --checkpoint may also be a name, such as timm/resnet18.a1_in1k.
+    """Score a classifier. --checkpoint may also be a name: timm/resnet18.a1_in1k, or clip.
 
     Under torchrun the ranks share the work.
     """
@@ -27,6 +27,8 @@ class Options(InferenceOptions):
     """Folders with a subfolder for each class, flat folders, or lists of `path label` lines."""
     label_file: Path | None = None
     """`image label` rows. By default a flat folder's labels.txt or labels.csv."""
+    classes: Path | None = None
+    """For --checkpoint clip: rows of `class` or `class, description`. By default, --data's."""
     subset: bool = False
     """Choose among each set's own classes only, as ImageNet-A and ImageNet-R are reported."""
     image_root: Path | None = None
@@ -47,16 +49,20 @@ from common.distributed import process_group
 from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 
-from .dataset import open_validation_sets
+from .dataset import open_images, open_validation_sets
 from .metrics import classify, read_real_labels, require_own_labels
 from .plots import draw_class_accuracies
-from .weights import load_trained
+from .weights import load_trained, names_clip, prompts_of
 
 
 def evaluate(options: Options) -> None:
     require(options.data, "--data needs at least one path.")
     with process_group(options.device) as device:
-        classifier = load_trained(options.checkpoint, options.cfg)
+        own = None
+        if names_clip(options.checkpoint) and not options.classes:
+            own = open_images(options.data[0], options.image_root, options.label_file).classes
+        prompts = prompts_of(options.checkpoint, own, options.classes)
+        classifier = load_trained(options.checkpoint, options.cfg, prompts)
         classes, preprocessing = classifier.classes, classifier.preprocessing
         sets = open_validation_sets(
             options.data, classes, preprocessing, options.image_root, options.label_file

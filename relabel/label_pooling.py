@@ -19,6 +19,11 @@ def pool_labels(maps: Tensor, boxes: Tensor, num_classes: int) -> Tensor:
     return pooled.scatter_add_(1, classes.long().flatten(1), weighted.flatten(1)).softmax(1)
 
 
+def whole_images(maps: Tensor) -> Tensor:
+    """The boxes that give each map's global label."""
+    return F.pad(maps.new_ones(len(maps), 2), (2, 0))
+
+
 def _cell_weights(boxes: Tensor, height: int, width: int) -> Tensor:
     """(B, H, W): what each cell adds to `roi_align`'s mean. A row's share times a column's."""
     lines = torch.eye(height + width, device=boxes.device)

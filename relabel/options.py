@@ -30,6 +30,10 @@ class Config(EncoderConfig):
     """The folders' single labels, or ReLabel's. auto is ReLabel if there are label maps."""
     transpose_maps: bool = False
     """Read the maps as columns × rows, as the authors' code does."""
+    localized: bool = True
+    """Pool a crop's target under the crop. The paper's ablation also pools over the whole map."""
+    multi_label: bool = True
+    """Train on the pooled probabilities. The paper's ablation also takes only the largest."""
     own_label: float = 0.0
     """The share of ReLabel's target that goes to the image's own label."""
     folds: int = 3
@@ -145,6 +149,7 @@ class Config(EncoderConfig):
             **unless(self.fold, "--fold", "folds"),
             **unless(self.rand_augment, "--rand-augment", "rand_augment_ops"),
             **unless(has_maps, "ReLabel's targets", "label_maps", "transpose_maps", "own_label"),
+            **unless(has_maps, "ReLabel's targets", "localized", "multi_label"),
             **unless(self.cutmix, "--cutmix", "cutmix_beta", "cutmix_off_epochs"),
             **unless(self.schedule == "step", "--schedule step", "step_epochs"),
             **unless(self.warmup_epochs, "--warmup-epochs", "warmup_lr"),

@@ -18,12 +18,14 @@ from common.scripts.options import InferenceOptions
 
 @dataclass(frozen=True, kw_only=True)
 class Options(InferenceOptions):
-    """Classify images. --checkpoint may also be a name, such as timm/resnet18.a1_in1k."""
+    """Classify images. --checkpoint may also be a name: timm/resnet18.a1_in1k, or clip."""
 
     paths: Positional[tuple[Path, ...]]
     """Images, or folders of them."""
     top: int = 5
     """How many classes to list."""
+    classes: Path | None = None
+    """For --checkpoint clip: rows of `class` or `class, description`."""
     plots: Path | None = None
     """Draw each image with its label map and four pooled crops, into this folder."""
     label_maps: Path | None = None
@@ -55,18 +57,21 @@ from common.inference import Inference
 from common.scripts.outputs import publish_predictions
 from common.scripts.predicting import Predictor, Row
 
+from .crop_teacher import CropTeacher
 from .dataset import CentreCrops
 from .formats.classes import readable
 from .formats.label_maps import LabelMaps, open_label_maps
 from .plots import draw_label_map
-from .teacher import Teacher, square
-from .weights import Trained, load_trained
+from .teacher import Teacher, ends_in_average_pooling, square
+from .weights import Trained, load_trained, prompts_of
 
 
 class ClassPredictor(Predictor):
     def __init__(self, options: Options) -> None:
         require_at_least(options, 1, "top")
-        self.classifier, self.top = load_trained(options.checkpoint, options.cfg), options.top
+        prompts = prompts_of(options.checkpoint, None, options.classes)
+        self.classifier = load_trained(options.checkpoint, options.cfg, prompts)
+        self.top = options.top
         self.inference = Inference.of(options, pick_device(options.device))
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
@@ -125,7 +130,8 @@ def draw_maps(
 ) -> None:
     """Write `STEM_labels.png` for each image: its stored map, or the model's with its result."""
     stored = open_label_maps(stored_maps) if stored_maps else None
-    teacher, unique = Teacher(classifier, device), UniqueNames()
+    pools = stored or ends_in_average_pooling(classifier.model, classifier.preprocessing.size)
+    teacher, unique = (Teacher if pools else CropTeacher)(classifier, device), UniqueNames()
     for file, result in itertools.zip_longest(files, results):
         image, prediction = open_image(file), []
         if stored:

@@ -5,12 +5,13 @@ if not __package__:  # started by path
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from common.cluster import DeviceName
 from common.config import answer_help, parse_flags
 from common.errors import require
 from common.logs import log
-from common.options import has_list, require_at_least, unless
+from common.options import PrecisionName, has_list, require_at_least, unless
 from common.script import run_script
 from common.scripts.options import PreparingOptions
 
@@ -25,13 +26,23 @@ class Options(PreparingOptions):
     """
 
     data: Path
-    """The training images: a subfolder for each class, or a list of `path label` lines."""
+    """The training images: a subfolder for each class, `path label` lines, or a flat folder."""
     out: Path
     """The folder for the packed maps and their report."""
     pack: bool = False
     """Convert Parquet into a few large tars, in place of many files. Maps are always packed."""
     teacher: str | None = None
-    """A checkpoint, a name such as timm/resnet18.a1_in1k, or a folder with each --fold's run."""
+    """A checkpoint, a name such as timm/resnet18.a1_in1k, a folder with each --fold's run, or
+    clip, which needs no training. clip/HUB_ID names another of open_clip's models."""
+    classes: Path | None = None
+    """Rows of `class` or `class, description`: CLIP's words, and unlabelled images' classes."""
+    method: Literal["auto", "features", "crops"] = "auto"
+    """Classify each location's features, or overlapping crops. auto takes features if the teacher
+    ends in average pooling, and keeps the method of an existing --out."""
+    crops: tuple[int, ...] = ()
+    """For each N given, classify N × N crops. By default 4. It implies --method crops."""
+    precision: PrecisionName = "auto"
+    """Of the crops' passes. auto is bf16 or fp16 on a GPU, and fp32 on a CPU."""
     label_maps: Path | None = None
     """Published maps to pack as they are: a folder of CLASS/STEM.pt files."""
     class_map: Path | None = None
@@ -51,7 +62,7 @@ class Options(PreparingOptions):
     skip_unreadable: bool = False
     """Give an unreadable image its folder's label, and name it, instead of stopping."""
     batch_size: int = 32
-    """Images in one pass, on each rank."""
+    """Images or crops in one pass, on each rank."""
     workers: int | None = None
     """Loader processes for each rank. By default its spare cores."""
     device: DeviceName = "auto"
@@ -70,26 +81,31 @@ class Options(PreparingOptions):
             "Published maps are packed as they are. Drop --class-map, --size, --top-k and "
             "--temperature, which belong to --teacher.",
         )
+        require(min(self.crops, default=1) >= 1, "--crops takes numbers from 1, such as 2 4.")
+        require(not self.crops or self.method != "features", "--crops needs --method crops.")
         require_at_least(self, 1, "size", "top_k", "batch_size")
         require_at_least(self, 0, "workers")
         super().__post_init__()
 
     def unused(self) -> dict[str, str]:
         unused = unless(has_list(self.data), "a list as --data", "image_root")
-        return unused | unless(self.teacher, "--teacher", "cfg", "skip_unreadable")
+        unused |= unless(self.method != "features", "--method crops", "precision")
+        of_teacher = ("cfg", "skip_unreadable", "classes", "method", "crops", "precision")
+        return unused | unless(self.teacher, "--teacher", *of_teacher)
 
 
 if __name__ == "__main__":
     answer_help(Options)  # before the slow imports
 
 import functools
+import time
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from common.distributed import is_main, process_group
+from common.distributed import is_main, process_group, world_size
 from common.formats.folders import is_folder, subfolders
 from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
@@ -99,14 +115,17 @@ from common.formats.prepared import refuse_out_in_data
 from common.scripts.preparing import LONG_WAIT
 from common.scripts.preparing.tables import convert_tables
 
+from .crop_teacher import DEFAULT_GRIDS, CropTeacher
 from .cross_fitting import CrossFitted, assign_teachers, find_folds
 from .dataset import open_images
 from .formats.classes import read_class_map
+from .formats.label_files import has_labels
 from .formats.label_maps import MapFiles, open_label_maps
 from .formats.packing import stored_classes, stored_settings, write_packed_maps
+from .formats.prompts import read_descriptions
 from .map_report import report_on_maps, teacher_sharpness
-from .teacher import Teacher, square
-from .weights import Trained, load_trained
+from .teacher import Teacher, ends_in_average_pooling, square
+from .weights import Trained, load_trained, names_clip, prompts_of
 
 
 def _read_squares(
@@ -141,8 +160,10 @@ def prepare(options: Options) -> None:
         made = stored_classes(options.out)  # the maps' order of classes counts
         if options.label_maps and is_folder(options.label_maps):
             made = subfolders(options.label_maps)
+        listed = options.teacher and options.classes
         files = open_images(
-            options.data, options.image_root, options.label_file, are_composed(made)
+            *(options.data, options.image_root, options.label_file, are_composed(made)),
+            (lambda: list(read_descriptions(listed, None))) if listed else None,
         )
         sharpness = (make_maps if options.teacher else pack_maps)(options, files, device)
         if is_main():
@@ -156,14 +177,25 @@ def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
     source = Path(str(options.teacher))
     sources = find_folds(source) if source.is_dir() else [source]
     teacher_of = assign_teachers(sources, files) if source.is_dir() else np.zeros(len(files), int)
-    classifiers = [load_trained(each, options.cfg) for each in sources]
+    prompts = None
+    if has_labels(files) or names_clip(source):  # unlabelled images need --classes with any teacher
+        prompts = prompts_of(source, files.classes if has_labels(files) else None, options.classes)
+    classifiers = [load_trained(each, options.cfg, prompts) for each in sources]
     first = classifiers[0]
+    grids = _crop_grids(first, options)
     size = options.size or _default_size(first, options.out)
-    shaping = (size, options.top_k, options.temperature)
-    teachers = CrossFitted(
-        [Teacher(one, device, _outputs(one, options, files), *shaping) for one in classifiers]
-    )
+
+    def teacher(classifier: Trained, outputs: list[list[int]] | None) -> Teacher:
+        shared = (classifier, device, outputs, size, options.top_k, options.temperature)
+        if grids:
+            return CropTeacher(*shared, grids=grids, precision=options.precision)
+        return Teacher(*shared)
+
+    teachers = [teacher(one, _outputs(one, options, files)) for one in classifiers]
+    batch_size = -(-options.batch_size // teachers[0].passes)
     log.info(f"Labelling {len(files):,} images at {size} pixels with {options.teacher}.")
+    if is_main():
+        _log_cost(teachers[0], len(files), batch_size)
     trained_on = None if source.is_dir() else first.cfg.data
     if trained_on and trained_on.resolve() == options.data.resolve():
         log.warning(
@@ -174,18 +206,45 @@ def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
     write_packed_maps(
         options.out,
         files,
-        teachers.describe(),
-        functools.partial(_read_squares, files, size, teacher_of),
-        teachers,
+        CrossFitted(teachers).describe(),
+        functools.partial(_read_squares, files, teachers[0].size, teacher_of),
+        CrossFitted(teachers),
         device,
-        options.batch_size,
+        batch_size,
         options.workers,
         skip_unreadable=options.skip_unreadable,
         remove_missing=options.remove_missing,
     )
     if is_main() and first.classes.count > len(files.classes):
-        return teacher_sharpness(Teacher(first, device, None, *shaping), first.classes.count, files)
+        return teacher_sharpness(teacher(first, None), first.classes.count, files)
     return None
+
+
+def _crop_grids(classifier: Trained, options: Options) -> Sequence[int]:
+    """Empty for maps from features."""
+    stored = stored_settings(options.out)
+    if options.crops or options.method == "features":
+        return options.crops
+    if "crops" in stored or options.method == "crops":
+        return stored.get("crops", DEFAULT_GRIDS)
+    if stored or ends_in_average_pooling(classifier.model, classifier.preprocessing.size):
+        return ()
+    return DEFAULT_GRIDS
+
+
+def _log_cost(teacher: Teacher, images: int, batch_size: int) -> None:
+    blank = torch.zeros(min(batch_size, images), teacher.size, teacher.size, 3, dtype=torch.uint8)
+    for _ in range(2):  # a GPU's first pass is slow; a long one tells enough
+        start = time.perf_counter()
+        teacher(blank).cpu()
+        if (seconds := time.perf_counter() - start) > 3:
+            break
+    seconds /= len(blank)
+    cheaper = " Fewer --crops cost less, and so does --precision bf16 on a CPU that has it."
+    log.info(
+        f"An image takes {teacher.passes} pass(es) and about {seconds:.2g} s, so all of them take "
+        f"{images * seconds / world_size() / 60:,.1f} minutes.{cheaper * (teacher.passes > 1)}"
+    )
 
 
 def _outputs(classifier: Trained, options: Options, files: LabelledFiles) -> list[list[int]]:

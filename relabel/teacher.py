@@ -1,7 +1,9 @@
 """Label maps from a teacher: its classifier, applied at each location instead of to their mean."""
 
+import contextlib
 import math
 import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,9 @@ class Teacher:
 
     `outputs` gives, for each class of the maps, the teacher's classes that stand for it.
     """
+
+    passes = 1
+    """Through the network, for each image."""
 
     def __init__(
         self,
@@ -47,9 +52,12 @@ class Teacher:
         settings = {"size": self.size, "top_k": self.top_k, "temperature": self._temperature}
         return {"teacher": f"{type(self._model).__name__} {checksum:08x}", **settings}
 
+    def located_logits(self, images: Tensor) -> Tensor:
+        return local_logits(self._model, images)
+
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
-        logits = local_logits(self._model, self._normalize(pixels.to(self._device)))
+        logits = self.located_logits(self._normalize(pixels.to(self._device)))
         padding = logits.new_full((*logits.shape[:3], 1), -math.inf)
         logits = torch.cat([logits, padding], 3)[..., self._outputs].logsumexp(4)
         # Classes outside the top k count as 0, so 0 must mean "ordinary", whatever the offset.
@@ -63,43 +71,69 @@ def square(image: Image.Image, size: int) -> np.ndarray:
     return np.array(image.resize((size, size), Image.Resampling.BICUBIC))
 
 
-def local_logits(model: nn.Module, images: Tensor) -> Tensor:
-    """(B, H, W, classes). Each location passes the model's head as a feature map of one cell."""
+def local_logits(model: nn.Module, images: Tensor, pooled: bool = False) -> Tensor:
+    """(B, H, W, classes). Each location passes the model's head as a feature map of one cell.
+
+    With `pooled`, their mean is the only location.
+    """
+    through = _through_timm_head if hasattr(model, "forward_head") else _through_torchvision_head
+    work = f"label each location at {images.shape[-1]} pixels"
+    with explained(model, work, ", or --method crops, which needs no global pooling"):
+        return through(model, images, lambda x: x.mean((1, 2), keepdim=True) if pooled else x)
+
+
+@torch.no_grad()
+def ends_in_average_pooling(model: nn.Module, size: int) -> bool:
+    """Whether the mean feature gives the model's own answer. Else its head cannot read features."""
+    noise = torch.randn(1, 3, size, size, generator=torch.Generator().manual_seed(0))
+    noise = noise.to(next(model.parameters()).device)
     try:
-        if hasattr(model, "forward_head"):
-            return _through_timm_head(model, images)
-        return _through_torchvision_head(model, images)
+        through_mean = local_logits(model, noise, pooled=True).flatten(1)
+    except UserError:
+        return False
+    own = model(noise)
+    return bool((through_mean - own).norm() <= 0.01 * own.norm())
+
+
+@contextlib.contextmanager
+def explained(model: nn.Module, work: str, other_fix: str = "") -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError("The teacher ran out of memory. Lower --batch-size.") from None
     except (RuntimeError, AssertionError, ValueError, AttributeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise UserError("The teacher ran out of memory. Lower --batch-size.") from None
+        reason = str(error).partition("\n")[0]
         raise UserError(
-            f"{type(model).__name__} cannot label each location at {images.shape[-1]} pixels "
-            f"({str(error).splitlines()[0]}). Choose another --size, or a teacher that ends in "
-            "global pooling, such as a ResNet."
+            f"{type(model).__name__} cannot {work} ({reason}). Choose another --size{other_fix}."
         ) from None
 
 
-def _through_timm_head(model: Any, images: Tensor) -> Tensor:
+def _through_timm_head(model: Any, images: Tensor, merge: Callable[[Tensor], Tensor]) -> Tensor:
     features = model.forward_features(images)
     if features.ndim == 3:  # tokens: a cell also takes the class token's place
         prefix = getattr(model, "num_prefix_tokens", 0)
-        grid = features[:, prefix:].unflatten(1, (math.isqrt(features.shape[1] - prefix), -1))
+        grid = merge(
+            features[:, prefix:].unflatten(1, (math.isqrt(features.shape[1] - prefix), -1))
+        )
         cells = grid.flatten(0, 2)[:, None].expand(-1, prefix + 1, -1)
     elif getattr(model, "output_fmt", "NCHW") == "NHWC":
-        grid = features
+        grid = merge(features)
         cells = grid.flatten(0, 2)[:, None, None]
     else:
-        grid = features.movedim(1, 3)
+        grid = merge(features.movedim(1, 3))
         cells = grid.flatten(0, 2)[:, :, None, None]
     return model.forward_head(cells).unflatten(0, grid.shape[:3])
 
 
-def _through_torchvision_head(model: nn.Module, images: Tensor) -> Tensor:
+def _through_torchvision_head(
+    model: nn.Module, images: Tensor, merge: Callable[[Tensor], Tensor]
+) -> Tensor:
     grids = []
 
     def cells(features: Tensor) -> Tensor:
-        grids.append((len(features), *features.shape[2:]))
-        return features.movedim(1, 3).flatten(0, 2)[:, :, None, None]
+        grid = merge(features.movedim(1, 3))
+        grids.append(grid.shape[:3])
+        return grid.flatten(0, 2)[:, :, None, None]
 
     parts = dict(model.named_children())
     if isinstance(pool := parts.get("avgpool"), nn.AdaptiveAvgPool2d):

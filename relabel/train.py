@@ -27,7 +27,8 @@ from common.script import run_script
 from .cutmix import cutmix, mixup
 from .dataset import Batch, open_data
 from .demo import demo_data
-from .label_pooling import pool_labels
+from .formats.label_files import has_labels
+from .label_pooling import pool_labels, whole_images
 from .metrics import classify, top_accuracies
 from .optimizer import build_optimizer
 from .weights import encoder_of, new_model, with_network_values
@@ -37,7 +38,7 @@ def train(cfg: Config) -> None:
     with Run(cfg := with_network_values(cfg)) as run:
         crops, validation_sets = open_data(cfg, run.attached("classes"))
         loader = run.loader(crops, crops.collate)
-        classes = crops.files.classes
+        classes, is_labelled = crops.files.classes, has_labels(crops.files)
         run.check_classes("classes", classes)
 
         model = run.prepare(new_model(cfg, len(classes), run.resumed), sync_bn=cfg.sync_bn)
@@ -60,12 +61,13 @@ def train(cfg: Config) -> None:
         normalize = Normalize(*cfg.scaling).to(run.device)
         inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)
         targets_of, cross_entropy = run.compile(make_targets), run.compile(F.cross_entropy)
+        pooling = (cfg.transpose_maps, cfg.own_label, cfg.localized, cfg.multi_label)
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
             for batch in step.micro_batches():
                 images = normalize(batch.pixels + 255 * batch.light[:, None, None])
-                targets = targets_of(batch, len(classes), cfg.transpose_maps, cfg.own_label)
+                targets = targets_of(batch, len(classes), *pooling)
                 cuts = step.index < cutmix_ends and np.random.random() < cfg.cutmix
                 if cfg.mixup and (not cuts or np.random.random() < 0.5):
                     images, targets = mixup(images, targets, cfg.mixup)
@@ -75,7 +77,8 @@ def train(cfg: Config) -> None:
                     logits = model(images)
                 loss = cross_entropy(logits.float(), targets, label_smoothing=cfg.label_smoothing)
                 run.backward(loss)
-                run.log(loss=loss, **top_accuracies(logits, batch.labels))
+                labels = batch.labels if is_labelled else targets.argmax(1)
+                run.log(loss=loss, **top_accuracies(logits, labels))
             run.update(optimizer, cfg.clip_norm)
             update_average(average, model, step.index, cfg.ema)
             run.log(lr=schedule(step.index))
@@ -90,18 +93,26 @@ def train(cfg: Config) -> None:
 
 
 def make_targets(
-    batch: Batch, classes: int, transpose_maps: bool, own_label: float = 0.0
+    batch: Batch,
+    classes: int,
+    transpose_maps: bool,
+    own_label: float = 0.0,
+    localized: bool = True,
+    multi_label: bool = True,
 ) -> Tensor:
     """Probabilities (B, classes): the labels under each crop, or else its image's one label."""
 
-    def single() -> Tensor:
-        zeros = torch.zeros(len(batch.labels), classes, device=batch.labels.device)
-        return zeros.scatter_(1, batch.labels[:, None], 1.0)
+    def one_hot(labels: Tensor) -> Tensor:
+        return torch.zeros(len(labels), classes, device=labels.device).scatter_(
+            1, labels[:, None], 1.0
+        )
 
     if batch.maps is None:
-        return single()
-    pooled = pool_labels(batch.maps.mT if transpose_maps else batch.maps, batch.boxes, classes)
-    return pooled.lerp(single(), own_label) if own_label else pooled
+        return one_hot(batch.labels)
+    maps = batch.maps.mT if transpose_maps else batch.maps
+    pooled = pool_labels(maps, batch.boxes if localized else whole_images(maps), classes)
+    pooled = pooled if multi_label else one_hot(pooled.argmax(1))
+    return pooled.lerp(one_hot(batch.labels), own_label) if own_label else pooled
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:

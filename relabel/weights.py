@@ -15,8 +15,10 @@ from common.precision import use_channels_last
 from common.tuning import Encoder
 from common.weights import load_exactly, load_matching, open_weights, with_encoder_values
 
+from .clip import is_clip, load_clip
 from .dataset import Preprocessing, preprocessing_of
 from .formats.classes import ModelClasses, imagenet_names
+from .formats.prompts import Prompts, prompts_for
 from .model import count_outputs, library_of, tiny
 from .options import Config
 
@@ -118,12 +120,34 @@ class Trained(NamedTuple):
         return nn.Sequential(normalize.to(device), self.model)
 
 
-def load_trained(source: Path | str, cfg: Path | str | None = None) -> Trained:
+def names_clip(source: Path | str) -> bool:
+    return is_clip(str(source)) and not Path(source).exists()
+
+
+def prompts_of(source: Path | str, classes: list[str] | None, file: Path | None) -> Prompts | None:
+    """None unless `source` is CLIP."""
+    if names_clip(source):
+        return prompts_for(classes, file)
+    require(not file, f"{source} has classes of its own. Drop --classes, which is for clip.")
+    return None
+
+
+def load_trained(
+    source: Path | str, cfg: Path | str | None = None, prompts: Prompts | None = None
+) -> Trained:
     """A checkpoint, the authors' weights, or a name such as timm/resnet18.a1_in1k, in eval mode.
 
     The authors' files are taken for a ResNet-50, unless `cfg` names another recipe.
-    timm's training checkpoints describe themselves.
+    timm's training checkpoints describe themselves. `clip` has the classes of `prompts`.
     """
+    if names_clip(source):
+        if not prompts:
+            raise UserError("CLIP has no classes of its own. Train a student on its label maps.")
+        clip, known = load_clip(str(source), prompts)
+        size, mean, std = known["size"][0], tuple(known["mean"]), tuple(known["std"])
+        options = Config(model=str(source), image_size=size, crop_fraction=1.0, mean=mean, std=std)
+        classes = ModelClasses(list(prompts), len(prompts))
+        return Trained(clip.eval(), classes, preprocessing_of(options), options)
     path, names = Path(source), None
     is_name = len(path.parts) == 1 or path.parts[:-1] in (("timm",), ("torchvision",))
     is_name &= path.suffix not in _FILE_SUFFIXES

@@ -25,6 +25,20 @@ def readable(name: str) -> str:
     return imagenet_names().get(name, name).partition(",")[0] if is_synset else name
 
 
+def synsets_of(names: Sequence[str]) -> list[str | None]:
+    """Each name's ImageNet folder, if it is one or is its description, as on the model hub."""
+    by_name = {}
+    for number, (synset, words) in enumerate(imagenet_names().items()):
+        by_name |= dict.fromkeys(
+            (synset, words.casefold(), f"{words.casefold()} ({number})"), synset
+        )
+    # Two classes are called crane. Tables number them, or call the machine crane2.
+    by_name["crane2"] = by_name.pop("crane")
+    if "crane2" in names:
+        by_name["crane"] = by_name["crane (134)"]
+    return [by_name.get(name.casefold()) for name in names]
+
+
 class ModelClasses:
     """A model's outputs, found by name or else by number. `names` is None if they are unknown."""
 
@@ -47,6 +61,12 @@ class ModelClasses:
     def match(self, names: Sequence[str], source: Path, fix: str) -> list[int]:
         """The output of each of a data set's classes, which may be a subset of the model's."""
         found = [self.find(name) for name in names]
+        if None in found and self.named:
+            by_synset = {s: index for index, s in enumerate(synsets_of(self.names)) if s}
+            others = (by_synset.get(synset or "") for synset in synsets_of(names))
+            found = [
+                other if one is None else one for one, other in zip(found, others, strict=True)
+            ]
         if None in found and not self.named and len(names) == self.count:
             return list(range(self.count))  # nameless weights follow the sorted folders
         lacking = [name for name, index in zip(names, found, strict=True) if index is None]

@@ -1,7 +1,10 @@
 """A folder of images with a file of labels, which is how ImageNet's validation set comes."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
 
 from common.errors import UserError, name_some, require
 from common.formats.folders import find_entry, walk_files
@@ -20,6 +23,7 @@ from common.formats.text import (
 )
 from common.logs import warn_once
 
+NO_LABEL = -1
 # Kaggle's LOC_val_solution.csv follows the class with its boxes, and others with a score.
 _CLASS_WITH_MORE = re.compile(r"(n\d{8}) .*|(\d+)(?: [-+.\de]+)+")
 _SEPARATOR = r"[\t,;|]"
@@ -35,14 +39,25 @@ def is_flat(folder: Path) -> bool:
     return found
 
 
-def read_flat_folder(folder: Path, label_file: Path | None) -> LabelledFiles:
+def has_labels(files: LabelledFiles) -> bool:
+    return bool(files.labels[0] != NO_LABEL)
+
+
+def read_flat_folder(
+    folder: Path, label_file: Path | None, classes: Callable[[], list[str]] | None = None
+) -> LabelledFiles:
+    """With `classes`, the folder may have no labels at all."""
     label_file = label_file or find_entry(folder, "labels.txt") or find_entry(folder, "labels.csv")
     if label_file is None and (beside := read_sidecars(folder, IMAGE_SUFFIXES)):
         return LabelledFiles(folder, *beside)
+    if label_file is None and classes:
+        names = PackedStrings(walk_files(folder, IMAGE_SUFFIXES))
+        return LabelledFiles(folder, names, np.full(len(names), NO_LABEL, np.int32), classes())
     if label_file is None:
         raise UserError(
             f"{folder} holds images, but no class folders and no labels.txt. "
-            "Add one with `image label` rows, or name such a file as --label-file."
+            "Add one with `image label` rows, or name such a file as --label-file. To train "
+            "without labels, make --label-maps with prepare.py --teacher clip --classes FILE."
         )
     images = list(walk_files(folder, IMAGE_SUFFIXES))
     rows = read_columns(label_file, PATH_COLUMN, LABEL_COLUMN)

@@ -29,6 +29,7 @@ from common.scripts.preparing import Job, Preparing
 from common.scripts.preparing.plan import advice_if_gone, require_few_lost
 from common.workers import load_in_workers
 
+from .label_files import has_labels
 from .label_maps import FORMAT_VERSION, IMAGES, MANIFEST, MAPS, PARTS, thumbnail
 
 _BATCHES_IN_A_PART = 8
@@ -98,8 +99,9 @@ def write_packed_maps(
             hint = f" {HOW_TO_SKIP}" * ("published" not in settings)
             more = f" {len(problems) - 1:,} more cannot be read." * (len(problems) > 1)
             raise UserError(f"{problems[0]}{hint}{more} The other maps are done, and are kept.")
+        stand_in = "is its folder's label" if has_labels(files) else "prefers no class"
         for why in problems:
-            log.warning(f"{why} Its map is its folder's label.")
+            log.warning(f"{why} Its map {stand_in}.")
         if is_main():
             _join(preparing, keys, files, wanted)
 
@@ -312,8 +314,9 @@ def _join(preparing: Preparing, keys: list[str], files: LabelledFiles, wanted: d
                 )
             else:  # a skipped image keeps its folder's label, in case it is repaired later
                 records = np.zeros(len(samples), layout)
-                records["logits"][:, 0] = _CERTAIN
-                records["classes"][:, 0] = files.labels[samples][:, None, None]
+                if has_labels(files):
+                    records["logits"][:, 0] = _CERTAIN
+                    records["classes"][:, 0] = files.labels[samples][:, None, None]
             file.write(records.tobytes())
     with atomic_write(out / IMAGES) as file:
         file.write(_image_lines(files))

@@ -1,0 +1,56 @@
+"""CLIP as a classifier that needs no training: each class is the embedding of its description."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.errors import UserError, cannot_get
+
+DEFAULT = "timm/vit_base_patch16_clip_224.openai"
+
+
+def is_clip(name: str) -> bool:
+    return name == "clip" or name.startswith("clip/")
+
+
+class ZeroShot(nn.Module):
+    """Normalised images to logits: their scaled cosines with each class's prompts."""
+
+    classes: Tensor
+
+    def __init__(self, clip: Any, tokenize: Any, prompts: Mapping[str, Sequence[str]]) -> None:
+        super().__init__()
+        with torch.no_grad():
+            texts = [clip.encode_text(tokenize(each), normalize=True) for each in prompts.values()]
+            classes = F.normalize(torch.stack([each.mean(0) for each in texts]))
+            self.register_buffer("classes", classes * clip.logit_scale.exp(), persistent=False)
+        self.visual, self._prompts = clip.visual, list(prompts.values())
+
+    def get_extra_state(self) -> Tensor:
+        """The prompts identify this teacher: their embeddings' last bits vary with the machine."""
+        return torch.tensor(list(repr(self._prompts).encode()))
+
+    def forward(self, images: Tensor) -> Tensor:
+        embeddings = self.visual(images).float()
+        with torch.autocast(images.device.type, enabled=False):  # close cosines need their digits
+            return F.normalize(embeddings) @ self.classes.T
+
+
+def load_clip(name: str, prompts: Mapping[str, Sequence[str]]) -> tuple[ZeroShot, dict[str, Any]]:
+    """`clip`, `clip/HUB_ID` or `clip/local-dir:FOLDER`, with its input's size, mean and std."""
+    try:
+        import open_clip
+    except ImportError:
+        raise UserError(f"{name} needs open_clip. Run: pip install open_clip_torch") from None
+    place = name.partition("/")[2] or DEFAULT
+    place = place if place.startswith(("local-dir:", "hf-hub:")) else f"hf-hub:{place}"
+    try:
+        clip = open_clip.create_model(place, require_pretrained=True).eval()
+        tokenize = open_clip.get_tokenizer(place)
+    except Exception as error:  # open_clip and the hub's client raise many kinds
+        offline = ". It must be in open_clip's format. Name a copy as clip/local-dir:FOLDER."
+        raise cannot_get(place.removeprefix("hf-hub:"), error, offline) from None
+    return ZeroShot(clip, tokenize, prompts), clip.visual.preprocess_cfg

@@ -1,0 +1,120 @@
+"""The words that CLIP gets for each class: from its name, or from a file of descriptions."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from common.errors import name_some, require
+from common.formats.names import composed
+from common.formats.text import is_comment, read_table_lines, split_fields
+from common.logs import log
+
+from .classes import imagenet_names, synsets_of
+
+Prompts = dict[str, list[str]]
+_SEPARATOR = r"\s*(?:[\t,;|]|:\s)\s*"
+_NAME_COLUMN = ("class", "classes", "classname", "name", "label", "folder")
+_DESCRIPTION_COLUMN = ("description", "prompt", "text", "caption")
+
+
+def prompts_for(classes: Sequence[str] | None, file: Path | None = None) -> Prompts:
+    """Each class with its prompts. Without `classes`, they are those that the file lists."""
+    described = read_descriptions(file, classes) if file else {c: [] for c in classes or ()}
+    require(
+        len(described) >= 2,
+        "CLIP chooses among two or more classes. List them in a file, one on each line, and pass "
+        "it as --classes.",
+    )
+    names = list(described)
+    words = dict(zip(names, _words(names), strict=True))
+    if numbers := [name for name in names if name.isdecimal() and not described[name]]:
+        log.warning(
+            f"CLIP is told no more than the numbers {name_some(numbers)}. "
+            "Describe those classes in a file, as `class, description`, and pass it as --classes."
+        )
+    prompts = {name: described[name] or [f"a photo of a {words[name]}."] for name in names}
+    uses = Counter(repr(each).casefold() for each in prompts.values())
+    alike = [name for name in names if uses[repr(prompts[name]).casefold()] > 1]
+    require(
+        not alike,
+        f"CLIP would get the same words for {name_some(alike)}. Describe each in --classes.",
+    )
+    return prompts
+
+
+def _words(names: list[str]) -> list[str]:
+    from timm.data import ImageNetInfo
+
+    known, synsets = imagenet_names(), synsets_of(names)
+    words = [
+        known[synset].partition(",")[0] if synset else re.sub(r"^\d+[._-](?=\D)", "", name)
+        for name, synset in zip(names, synsets, strict=True)
+    ]  # 001.Black_footed_Albatross loses its number
+    uses, info = Counter(map(str.casefold, words)), ImageNetInfo()
+    return [  # ImageNet has two cranes, cardigans and maillots
+        info.label_name_to_description(synset, detailed=True)
+        if synset and uses[word.casefold()] > 1
+        else word.replace("_", " ")
+        for word, synset in zip(words, synsets, strict=True)
+    ]
+
+
+def read_descriptions(path: Path, classes: Sequence[str] | None) -> Prompts:
+    """Rows of `class` or `class, description`. A class may have several."""
+    rows = [(n, _unquoted(line)) for n, line in read_table_lines(path) if not is_comment(line)]
+    known = {composed(name).casefold(): name for name in classes or ()}
+    known |= {composed(name): name for name in classes or ()}
+    described: Prompts = {name: [] for name in classes or ()}
+    listed, unused = set(), []
+    for number, line in _below_header(rows, known):
+        name, description = _split_known(line, known) if classes else _split_new(line)
+        require(
+            classes or not re.match(rf"\d+(?:{_SEPARATOR}| )\D", line),
+            f"{path}, line {number}: `{line[:80]}` starts with a number. Put the class's name "
+            "first, with _ for a space after a number.",
+        )
+        if name is None:
+            unused.append(number)
+            continue
+        name = name if classes else known.setdefault(name.casefold(), name)
+        listed.add(name)
+        described.setdefault(name, []).extend(filter(None, [description.strip("\t,;| ")]))
+    lacking = [name for name in described if name not in listed]
+    require(
+        not lacking,
+        f"{path} has no row for the class {name_some(lacking)}. Add one for each. "
+        "Images without labels belong in one folder, with no subfolders.",
+    )
+    if unused:
+        log.warning(f"{path}: line {name_some(unused)} names no class of the data, and is unused.")
+    return described if classes else dict(sorted(described.items()))
+
+
+def _unquoted(line: str) -> str:
+    return composed("\t".join(split_fields(line)) if '"' in line else line)
+
+
+def _below_header(rows: list[tuple[int, str]], known: dict[str, str]) -> list[tuple[int, str]]:
+    """A header may put the description first."""
+    columns = [re.sub("[^a-z]", "", c.lower()) for _, line in rows[:1] for c in split_fields(line)]
+    if not columns or columns[0] in known or set(columns) - {*_NAME_COLUMN, *_DESCRIPTION_COLUMN}:
+        return rows
+    if columns[0] in _DESCRIPTION_COLUMN and len(columns) == 2:
+        return [(n, "\t".join(split_fields(line)[::-1])) for n, line in rows[1:]]
+    return rows[1:]
+
+
+def _split_known(line: str, known: dict[str, str]) -> tuple[str | None, str]:
+    """A name may hold spaces and commas, so the longest that the line starts with is its class."""
+    for gap in reversed(list(re.finditer(rf"{_SEPARATOR}|\s+|$", line))):
+        start = line[: gap.start()]
+        if name := known.get(start, known.get(start.casefold())):
+            return name, line[gap.end() :]
+    return None, ""
+
+
+def _split_new(line: str) -> tuple[str, str]:
+    gap = "\t" if "\t" in line else rf"{_SEPARATOR}|(?<=^n\d{{8}}) "  # a synset and its words
+    name, *description = re.split(gap, line, maxsplit=1)
+    return name.strip(), "".join(description)
