@@ -2,7 +2,7 @@
 # Run a task's scripts on this machine or as a SLURM job.
 #
 #   ./launch.sh TASK [flags]           train; TASK is a task folder, such as face, or a copy of one
-#   ./launch.sh SCRIPT TASK [flags]    train, evaluate, predict, prepare, export, finetune, train_finder or demo
+#   ./launch.sh SCRIPT TASK [flags]    train, evaluate, predict, prepare, export, clean, finetune, train_finder or demo
 #   ./launch.sh doctor [TASK flags]    in a few minutes: will this job work here, and how fast?
 #   ./launch.sh compare RUN...         the options that differ, the best metrics and the curves
 #   ./launch.sh new TASK DIR           write a starting point that stands alone
@@ -251,14 +251,15 @@ run_script() {
     shift $(($# < 2 ? $# : 2))
     find_task "$name" "$task"
     [[ -f $folder/$name.py ]] || fail "$task has no $name.py. See --help."
-    [[ $name != export || $* != *.onnx* ]] || requirements="requirements-export.txt"
+    [[ $* != *.onnx* || ($name != export && $* != *--checkpoint[=\ ]*.onnx*) ]] ||
+        requirements="requirements-export.txt"
     find_python "$root/$requirements"
     if asks_for_help "$@" || [[ $name =~ ^(predict|export|demo)$ ]]; then
         run_alone "$folder/$name.py" "$@"
         return
     fi
     [[ -n $in_job ]] || NPROC=${NPROC:-$(count_processes "$python" "$@")}
-    if [[ $name =~ ^(evaluate|prepare)$ && -z $in_job && $NPROC == 1 ]]; then
+    if [[ $name =~ ^(evaluate|prepare|clean)$ && -z $in_job && $NPROC == 1 ]]; then
         run_alone "$folder/$name.py" "$@"
     else
         run_on_all_ranks "$folder/$name.py" "$@"
@@ -312,6 +313,6 @@ compare | new)
     run_alone "$root/tools/$1.py" "${@:2}"
     ;;
 doctor) run_doctor "${@:2}" ;;
-train | train_finder | finetune | evaluate | predict | prepare | export | demo) run_script "$@" ;;
+train | train_finder | finetune | evaluate | predict | prepare | clean | export | demo) run_script "$@" ;;
 *) run_script train "$@" ;;
 esac

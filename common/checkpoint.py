@@ -66,10 +66,7 @@ def _keep_as(path: Path, other: Path) -> None:
 
 def read_torch_file(path: Path) -> Any:
     """What `torch.save` wrote, memory-mapped if possible, or safetensors. It runs no code."""
-    if path.parts[:1] == ("hf:",):
-        path = _download_from_hub(path)
-    elif len(path.parts) == 1 and not path.is_file():
-        path = _shipped_weights().get(path.name, path)
+    path = locate_weights(path)
     hint = "A run's checkpoints are in its checkpoints/ folder, as last.pt and best.pt."
     require(not path.is_dir(), f"{path} is a folder, not a checkpoint. {hint}")
     if not is_there(path):  # unless it lies in an archive
@@ -83,6 +80,14 @@ def read_torch_file(path: Path) -> Any:
         is_archive = file.read(2) == b"PK"  # torch before 1.6 wrote bare pickles
     with utf8_path(path) as name:
         return _load_torch(name, path, mmap=is_archive)
+
+
+def locate_weights(path: Path) -> Path:
+    """The file that an hf:// address or a shipped model's name stands for."""
+    if path.parts[:1] == ("hf:",):
+        return _download_from_hub(path)
+    is_name = len(path.parts) == 1 and not path.is_file()
+    return _shipped_weights().get(path.name, path) if is_name else path
 
 
 def _shipped_weights() -> dict[str, Path]:

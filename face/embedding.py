@@ -1,5 +1,6 @@
 """Embedding faces with a network."""
 
+import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.errors import require
 from common.inference import Inference, Samples
 from common.normalize import Normalize
 from common.precision import use_channels_last
@@ -24,14 +26,27 @@ class Embeddings(NamedTuple):
 class Embedder:
     """Embeds a set of faces, sharing the work among the ranks."""
 
-    def __init__(self, model: nn.Module, normalize: Normalize, inference: Inference) -> None:
-        self.model, self.normalize, self.inference = model, normalize, inference
+    def __init__(
+        self, model: nn.Module, normalize: Normalize, inference: Inference, flip: bool = True
+    ) -> None:
+        self.model, self.normalize, self.inference, self.flip = model, normalize, inference, flip
 
     @classmethod
-    def of(cls, trained: Trained, inference: Inference) -> "Embedder":
+    def of(cls, trained: Trained, inference: Inference, flip: bool = True) -> "Embedder":
         use_channels_last(trained.model.to(inference.device))
         normalize = Normalize(*trained.cfg.scaling).to(inference.device)
-        return cls(trained.model, normalize, inference)
+        has_mirror = getattr(trained.model, "has_mirror", False)
+        require(flip or not has_mirror, "This export adds the mirror image itself. Drop --no-flip.")
+        return cls(trained.model, normalize, inference, flip and not has_mirror)
+
+    def identity(self) -> str:
+        """Of all that decides an embedding, so the same for a checkpoint and its safetensors."""
+        digest = hashlib.sha256()
+        for _, tensor in sorted(self.model.state_dict().items()):
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        digest.update(torch.cat([self.normalize.scale, self.normalize.shift]).cpu().numpy().data)
+        digest.update(b"" if self.flip else b"no mirror")
+        return digest.hexdigest()
 
     def __call__(self, faces: Samples) -> Embeddings:
         batches, skipped = self.inference.map(self._embed, faces)
@@ -42,14 +57,17 @@ class Embedder:
         return Embeddings(vectors, readable)
 
     @torch.no_grad()
-    def directions(self, crops: Sequence[np.ndarray]) -> np.ndarray:
-        """Unit embeddings of one batch of aligned crops, on this rank alone."""
+    def of_crops(self, crops: Sequence[np.ndarray]) -> np.ndarray:
+        """Of one batch, on this rank alone: the mean of each embedding and its mirror's."""
         pixels = torch.from_numpy(np.stack(crops)).to(self.inference.device)
-        return unit_length(self._embed(pixels).cpu().numpy())
+        return self._embed(pixels).cpu().numpy() / (1 + self.flip)
+
+    def directions(self, crops: Sequence[np.ndarray]) -> np.ndarray:
+        return unit_length(self.of_crops(crops))
 
     def _embed(self, pixels: Tensor) -> Tensor:
-        images = self.normalize(pixels)
-        return self.model(images).float() + self.model(images.flip(3)).float()
+        embeddings = self.model(images := self.normalize(pixels)).float()
+        return embeddings + self.model(images.flip(3)).float() if self.flip else embeddings
 
 
 def unit_length(vectors: np.ndarray) -> np.ndarray:

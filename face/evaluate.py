@@ -10,11 +10,12 @@ from common.config import answer_help, parse_flags
 from common.errors import name_some, require
 from common.options import unless
 from common.script import run_script
-from common.scripts.options import InferenceOptions
+
+from .model_options import EmbeddingOptions
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(InferenceOptions):
+class Options(EmbeddingOptions):
     """Score a face model on sets of pairs or people. Under torchrun the ranks share the work."""
 
     data: tuple[Path, ...]
@@ -27,9 +28,12 @@ class Options(InferenceOptions):
     """Score every pair of each set of people, and each image as a query against all others."""
     gallery: Path | None = None
     """Identify the people in --data among these. Those that it lacks should be rejected."""
+    distractors: Path | None = None
+    """Add these faces of other people to the gallery, each as its own entry, as MegaFace does."""
 
     def unused(self) -> dict[str, str]:
-        return unless(not self.gallery, "pairs, which --gallery does not score", "plots")
+        unused = unless(not self.gallery, "pairs, which --gallery does not score", "plots")
+        return unused | unless(self.gallery, "--gallery", "distractors")
 
 
 if __name__ == "__main__":
@@ -45,7 +49,7 @@ from common.scripts.outputs import publish
 
 from .embedding import Embedder
 from .formats.evaluation_sets import open_evaluation_sets
-from .formats.people import People, open_people
+from .formats.people import People, open_faces, open_people
 from .identification import OpenSet, score_all_pairs
 from .plots import draw_evaluation
 from .weights import load_trained
@@ -55,10 +59,10 @@ def evaluate(options: Options) -> None:
     require(options.data, "--data needs at least one path.")
     require(not (options.all_pairs and options.gallery), "Use either --all-pairs or --gallery.")
     with process_group(options.device) as device:
-        trained = load_trained(options.checkpoint, options.cfg)
+        trained = load_trained(options.checkpoint, options.cfg, options.colors, options.input_range)
         for path in options.data:
             warn_if_trained_on(path, trained.cfg.data)
-        embed = Embedder.of(trained, Inference.of(options, device))
+        embed = Embedder.of(trained, Inference.of(options, device), options.flip)
         metrics, pairs, curves = {}, {}, {}
         if options.gallery:
             metrics = _identify(options, embed)
@@ -79,6 +83,17 @@ def _identify(options: Options, embed: Embedder) -> dict[str, Metrics]:
     assert options.gallery
     gallery, sets = open_people(options.gallery, options.image_root), _open_people(options)
     enrolled = set(map(os.path.abspath, gallery.faces.files()))
+    distractors = (
+        open_faces(options.distractors, options.image_root) if options.distractors else None
+    )
+    if distractors:
+        distractors.warn_if_unaligned()
+        ours = enrolled.union(*(map(os.path.abspath, s.faces.files()) for s in sets.values()))
+        shared = ours.intersection(map(os.path.abspath, distractors.files()))
+        require(
+            not shared,
+            f"{name_some(sorted(shared), 3)} is in --distractors too. Give other people's faces.",
+        )
     for name, probes in sets.items():
         shared = enrolled.intersection(map(os.path.abspath, probes.faces.files()))
         require(
@@ -86,7 +101,7 @@ def _identify(options: Options, embed: Embedder) -> dict[str, Metrics]:
             f"{name_some(sorted(shared), 3)} is in both --gallery and {name}, and would find "
             "itself. Give them separate photos, or use --all-pairs.",
         )
-    known = OpenSet(gallery, embed)
+    known = OpenSet(gallery, embed, distractors)
     return {name: known.score(probes, name) for name, probes in sets.items()}
 
 

@@ -3,13 +3,38 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+from dataclasses import dataclass
+
 from common.config import answer_help, parse_flags
+from common.errors import require
 from common.script import run_script
 from common.scripts.options import ExportOptions
 
-if __name__ == "__main__":
-    answer_help(ExportOptions)  # before the slow imports
+from .model_options import ForeignInput
 
+
+@dataclass(frozen=True, kw_only=True)
+class Options(ForeignInput, ExportOptions):
+    """Write a face network as ONNX or safetensors, with its preprocessing in the metadata."""
+
+    drop_in: bool = False
+    """For InsightFace's runtime: the graph takes RGB in [-1, 1], and adds the mirror image."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            not self.drop_in or self.out.suffix.lower() == ".onnx",
+            "--drop-in changes the graph, so it needs an --out that ends with .onnx.",
+        )
+
+
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+import torch
+from torch import Tensor, nn
+
+from common.options import Rgb
 from common.scripts.export import Exportable, write_export
 
 from .alignment import TEMPLATE
@@ -17,20 +42,47 @@ from .model import SIZE
 from .weights import load_trained
 
 
+class DropIn(nn.Module):
+    """From RGB in [-1, 1] to the mean of a face's embedding and its mirror's."""
+
+    scale: Tensor
+    shift: Tensor
+
+    def __init__(self, model: nn.Module, mean: Rgb, std: Rgb) -> None:
+        super().__init__()
+        self.model = model
+        self.register_buffer("scale", 0.5 / torch.tensor(std)[:, None, None])
+        self.register_buffer("shift", (1 - 2 * torch.tensor(mean)[:, None, None]) * self.scale)
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = images * self.scale + self.shift
+        return self.model(torch.cat([images, images.flip(3)])).unflatten(0, (2, -1)).mean(0)
+
+
 def export(options: ExportOptions) -> None:
-    model, cfg, threshold = load_trained(options.checkpoint, options.cfg)
+    own = options if isinstance(options, Options) else Options(**vars(options))
+    require(
+        own.checkpoint.suffix.lower() != ".onnx",
+        f"{own.checkpoint} is an export already. Give the checkpoint that it was made from.",
+    )
+    model, cfg, threshold = load_trained(own.checkpoint, own.cfg, own.colors, own.input_range)
+    mean, std = cfg.scaled_to((-1, 1) if own.drop_in else None).scaling
     network = Exportable(
-        model=model,
+        model=DropIn(model, *cfg.scaling).eval() if own.drop_in else model,
         cfg=cfg,
         shape=(3, SIZE, SIZE),
-        mean=cfg.scaling[0],
-        std=cfg.scaling[1],
-        preprocessing={"colors": "RGB", "landmarks": TEMPLATE.tolist(), "add_mirror": True},
+        mean=mean,
+        std=std,
+        preprocessing={
+            "colors": "RGB",
+            "landmarks": TEMPLATE.tolist(),
+            "add_mirror": not own.drop_in,
+        },
         output="embeddings",
         facts={"threshold": threshold},
     )
-    write_export(network, options.out)
+    write_export(network, own.out)
 
 
 if __name__ == "__main__":
-    run_script(lambda: export(parse_flags(ExportOptions)))
+    run_script(lambda: export(parse_flags(Options)))

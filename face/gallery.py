@@ -1,6 +1,5 @@
 """The faces in photos, and a gallery of known ones that is embedded once and kept up to date."""
 
-import hashlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -23,7 +22,7 @@ from common.formats.images import IMAGE_SUFFIXES
 from common.inference import skip_or_refuse
 from common.logs import log, progress_bar
 
-from .embedding import Embedder
+from .embedding import Embedder, unit_length
 from .photos import Photos
 
 FORMAT_VERSION = 1
@@ -32,13 +31,14 @@ _QUERIES_AT_ONCE = 128
 
 class Face(NamedTuple):
     facts: dict[str, Any]
-    """The file, and where the detector found the face if it was asked."""
+    """The file, the embedding's length, and what the detector found if it was asked."""
     direction: np.ndarray
 
 
 def embed_photos(photos: Photos, embed: Embedder, every_face: bool = False) -> list[Face]:
     faces = list(_faces_in(photos, embed, every_face))
-    require(faces, "No photo could be used. Check the files that the log names.")
+    was_searched = every_face and photos.detections  # then no face is an answer too
+    require(faces or was_searched, "No photo could be used. Check the files that the log names.")
     return faces
 
 
@@ -53,8 +53,16 @@ def _faces_in(photos: Photos, embed: Embedder, every_face: bool = False) -> Iter
         except UnreadableSample as error:
             skip_or_refuse(error, embed.inference.skip_unreadable)
         if crops and (len(crops) >= embed.inference.batch_size or index == len(photos) - 1):
-            yield from map(Face, facts, embed.directions(crops))
+            yield from faces_of(facts, crops, embed)
             facts, crops = [], []
+
+
+def faces_of(
+    facts: Sequence[dict[str, Any]], crops: Sequence[np.ndarray], embed: Embedder
+) -> Iterator[Face]:
+    vectors = embed.of_crops(crops)
+    for known, vector, direction in zip(facts, vectors, unit_length(vectors), strict=True):
+        yield Face(known | {"length": float(np.linalg.norm(vector))}, direction)
 
 
 def crowded_photos(faces: Sequence[Face]) -> list[str]:
@@ -91,15 +99,6 @@ class Gallery(NamedTuple):
                 yield sorted(row, key=lambda match: (-match[1], match[0]))
 
 
-def _identity(embed: Embedder) -> str:
-    """Of the weights and the input's scaling, so the same for a checkpoint and its export."""
-    digest = hashlib.sha256()
-    for _, tensor in sorted(embed.model.state_dict().items()):
-        digest.update(tensor.cpu().contiguous().numpy().data)
-    digest.update(torch.cat([embed.normalize.scale, embed.normalize.shift]).cpu().numpy().data)
-    return digest.hexdigest()
-
-
 def _read_saved(path: Path, embed: Embedder) -> Arrays:
     require(path.is_file(), f"No file {path}. Check the path.")
     saved = load_arrays(path) or {}
@@ -112,7 +111,7 @@ def _read_saved(path: Path, embed: Embedder) -> Arrays:
         "finishes its .gallery.npz, and copy that again.",
     )
     require(
-        saved["model"] == _identity(embed),
+        saved["model"] == embed.identity(),
         f"{path} was embedded by another model. Give that one, or the folder of photos.",
     )
     return saved
@@ -126,7 +125,7 @@ def _update(folder: Path, embed: Embedder, photos_of: Callable[[list[str]], Phot
     stamps = [stamp_of_files([file], settings + n) for file, n in zip(files, names, strict=True)]
     own = folder / ".gallery.npz" if folder.is_dir() else Path(f"{folder}.gallery.npz")
     places = [own] * folder.is_dir() + [in_users_cache(own, "galleries")]
-    header: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": _identity(embed)}
+    header: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": embed.identity()}
     saved = first_saved(places, **header)
     if saved and _split(saved["stamps"]) == stamps and "unfinished" not in saved:
         return saved

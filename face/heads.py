@@ -1,4 +1,4 @@
-"""The margins of CurricularFace, ArcFace, CosFace and AdaFace, and the head that applies one."""
+"""The margins of CurricularFace and its rivals, and the head that applies one."""
 
 import inspect
 import math
@@ -74,16 +74,51 @@ class CurricularFace(ArcFace):
 
     t: Tensor
 
-    def __init__(self, scale: float = 64.0, margin: float = 0.5) -> None:
+    def __init__(
+        self, scale: float = 64.0, margin: float = 0.5, fixed_t: float | None = None
+    ) -> None:
         super().__init__(scale, margin)
+        self.fixed_t = fixed_t
         self.register_buffer("t", torch.zeros(1))
 
     def observe(self, true_cosine: Tensor, norms: Tensor) -> None:
-        self.t.copy_(0.01 * true_cosine.mean() + 0.99 * self.t)
+        if self.fixed_t is None:
+            self.t.copy_(0.01 * true_cosine.mean() + 0.99 * self.t)
+        else:
+            self.t.fill_(self.fixed_t)
 
     def other_logits(self, cosines: Tensor, true_cosine: Tensor, norms: Tensor) -> Tensor:
         hard = cosines > self.add_angle(true_cosine)
         return self.scale * torch.where(hard, cosines * (self.t + cosines), cosines)
+
+
+class MVArcSoftmax(ArcFace):
+    """ArcFace, with hard classes stressed by one amount from the first step on."""
+
+    def __init__(self, scale: float = 64.0, margin: float = 0.5, fixed_t: float = 0.2) -> None:
+        super().__init__(scale, margin)
+        self.t = fixed_t
+
+    def other_logits(self, cosines: Tensor, true_cosine: Tensor, norms: Tensor) -> Tensor:
+        hard = cosines > self.add_angle(true_cosine)
+        return self.scale * torch.where(hard, (1 + self.t) * cosines + self.t, cosines)
+
+
+class MagFace(Margin):
+    """The margin grows by 0.35 with the embedding's length, which a term in the loss rewards."""
+
+    def __init__(self, scale: float = 64.0, margin: float = 0.45) -> None:
+        super().__init__(scale, margin)
+
+    def true_logit(self, true_cosine: Tensor, norms: Tensor) -> Tensor:
+        margin = self.margin + 0.35 * (norms.clamp(10, 110) - 10) / 100
+        angle = true_cosine.clamp(-1 + 1e-7, 1 - 1e-7).acos() + margin
+        # Past π the cosine would rise again, so it goes on falling, as its mirror image.
+        return self.scale * torch.where(angle < math.pi, angle.cos(), -2 - angle.cos())
+
+    def loss_term(self, true_cosine: Tensor, norms: Tensor) -> Tensor:
+        norms = norms.clamp(10, 110)
+        return 35 * (1 / norms + norms / 110**2)
 
 
 class AdaFace(Margin):
@@ -116,6 +151,8 @@ MARGINS: dict[str, type[Margin]] = {
     "arcface": ArcFace,
     "cosface": CosFace,
     "adaface": AdaFace,
+    "mv_arc": MVArcSoftmax,
+    "magface": MagFace,
 }
 
 
@@ -139,14 +176,19 @@ class Head(nn.Module):
         sharded: bool = True,
         sample_rate: float = 1.0,
         block_size: int | None = None,
+        sub_centres: int = 1,
     ) -> None:
         super().__init__()
         self.classes, self.margin, self.focal_gamma = classes, margin, focal_gamma
         self.shards = ClassShards(classes, sharded, sample_rate, block_size)
-        self.centres = self.shards.parameter(initial_centres(self.shards.mine, embedding_size))
+        centres = initial_centres(self.shards.mine, sub_centres * embedding_size)
+        # A row for each class, since rows are what is sharded and sampled: (K, D) or (K, k, D).
+        self.centres = self.shards.parameter(centres.unflatten(1, (sub_centres, -1)).squeeze(1))
 
     def cosines(self, directions: Tensor, centres: Tensor) -> Tensor:
         """(B, K), from unit embeddings and any K classes' centres. Treat each class on its own."""
+        if centres.ndim == 3:  # a person's nearest sub-centre counts
+            return torch.stack([self.cosines(directions, one) for one in centres.unbind(1)]).amax(0)
         return (directions @ F.normalize(centres).T).clamp(-1, 1)
 
     def forward(self, embeddings: Tensor, labels: Tensor) -> HeadOutput:

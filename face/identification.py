@@ -13,6 +13,7 @@ from common.results import Metrics
 from common.roc import Roc
 
 from .embedding import Embedder, unit_length
+from .formats.faces import Faces
 from .formats.people import People
 from .metrics import Comparisons, finest_rate
 
@@ -98,10 +99,17 @@ def score_all_pairs(people: People, embed: Embedder, name: str) -> tuple[Metrics
 class OpenSet:
     """Identification among a gallery's people, of probes who may be none of them."""
 
-    def __init__(self, gallery: People, embed: Embedder) -> None:
+    def __init__(self, gallery: People, embed: Embedder, distractors: Faces | None = None) -> None:
         self._embed, self._people = embed, len(gallery.names)
         self._directions, self._labels, _ = _embed(gallery, embed)
         self._label_of = {gallery.names[label]: label for label in self._labels.unique().tolist()}
+        self._counts: Metrics = {}
+        if distractors:
+            own = np.arange(len(distractors)) + self._people
+            directions, labels, _ = _embed(People(distractors, own, []), embed)
+            self._directions = torch.cat([self._directions, directions])
+            self._labels = torch.cat([self._labels, labels])
+            self._people, self._counts = self._people + len(own), {"distractors": len(labels)}
 
     def score(self, probes: People, name: str) -> Metrics:
         """A person scores their nearest photo. Probes are matched to them by name."""
@@ -127,6 +135,6 @@ class OpenSet:
                 f"{name} has {len(strangers)} photo(s) of people outside the gallery. "
                 "A false positive rate needs ten or more, so only the ranks are given."
             )
-        metrics |= {"count": len(best), "strangers": len(strangers)}
+        metrics |= {"count": len(best), "strangers": len(strangers), **self._counts}
         skipped = len(probes.labels) - len(best)
         return metrics | ({"skipped_images": skipped} if skipped else {})

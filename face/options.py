@@ -1,13 +1,14 @@
 """The training options. Their defaults are CurricularFace's recipe for MS1MV2."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 from common.encoders import how_to_name, is_public
 from common.errors import UserError, require, suggest
 from common.options import EncoderConfig, Rgb, has_list, require_at_least, require_share, unless
 
+Colors = Literal["rgb", "bgr"]
 BACKBONES = (
     *(f"{family}_{depth}" for family in ("ir", "ir_se", "resnet") for depth in (50, 101, 152)),
     *(f"iresnet_{depth}" for depth in (18, 34, 50, 100, 200)),
@@ -55,6 +56,8 @@ class Config(EncoderConfig):
     """Start a public encoder from its published weights."""
     drop_path: float = 0.0
     """Stochastic depth in a public encoder: the probability that its last block is skipped."""
+    init_colors: Colors | None = None
+    """The colour order that another's --init was trained on. By default its publisher's."""
     freeze: tuple[str, ...] = ()
     """What stays as it is: layers by name, such as stem or body.0; norms; or the whole backbone."""
     embedding_size: int = 512
@@ -67,13 +70,17 @@ class Config(EncoderConfig):
     """Pool BN's statistics over the GPUs."""
 
     head: str = "curricularface"
-    """curricularface, arcface, cosface, adaface, or your own entry in MARGINS of heads.py."""
+    """curricularface, arcface, cosface, adaface, mv_arc, magface, or your own in heads.py."""
     margin: float | None = None
-    """The margin m. By default the head's own: 0.5, 0.35 for cosface, or 0.4 for adaface."""
+    """The margin m. By default the head's own: 0.5; cosface 0.35, adaface 0.4, magface 0.45."""
     scale: float = 64.0
     """The scale s, from cosines to logits."""
     easy_margin: bool = False
     """For arcface: apply the margin only where the true class's cosine is positive."""
+    fixed_t: float | None = None
+    """Hold curricularface's t at this value, as the paper's ablation does; or set mv_arc's."""
+    sub_centres: int = 1
+    """Centres for each person, of which the nearest counts. Try 3 if some labels are wrong."""
     focal_gamma: float = 0.0
     """Focal loss's exponent, usually 2. With 0 the loss is cross-entropy."""
     sharded: bool = True
@@ -100,8 +107,8 @@ class Config(EncoderConfig):
         super().__post_init__()
         require_at_least(self, 0, "shift", "lighting", "margin", "focal_gamma")
         require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs")
-        require_at_least(self, 1, "embedding_size", "scale")
-        require_share(self, "degrade")
+        require_at_least(self, 1, "embedding_size", "scale", "sub_centres")
+        require_share(self, "degrade", "fixed_t")
         require_share(self, "drop_path", one=False)
         require_share(self, "sample_rate", zero=False)
         if not (self.backbone in (*BACKBONES, "auto") or is_public(self.backbone)):
@@ -128,6 +135,15 @@ class Config(EncoderConfig):
             "--easy-margin belongs to ArcFace. Add --head arcface, or drop it.",
         )
 
+    def scaled_to(self, input_range: tuple[float, float] | None) -> Self:
+        """With the mean and deviation that turn black and white into these two values."""
+        if input_range is None:
+            return self
+        black, white = input_range
+        require(black < white, "--input-range gives black and then white, such as -1 1.")
+        std = 1 / (white - black)
+        return replace(self, mean=(-black * std,) * 3, std=(std,) * 3)
+
     @property
     def degrade_chance(self) -> float:
         return 0.2 * (self.head == "adaface") if self.degrade is None else self.degrade
@@ -137,5 +153,6 @@ class Config(EncoderConfig):
             **super().unused(),
             **unless(has_list(self.data), "a list as --data", "image_root"),
             **unless(self.schedule == "step", "--schedule step", "milestones"),
+            **unless(self.init, "--init", "init_colors"),
             **unless(self.backbone != "auto", "a named --backbone", "embedding_size"),
         }

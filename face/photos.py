@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from common.errors import UnreadableSample
+from common.logs import log
 from common.scripts.detection import HUB_FILE, Detection, Detector
 
 from .alignment import TEMPLATE, align, back_to_photo
@@ -63,19 +64,30 @@ class Photos(Faces):
             return [pixels]
         detect = self._make_detector()
         found = self.detections[index] = detect(pixels, every_size=every_face)
-        if not found:
+        if not (found or every_face):
             raise UnreadableSample(
                 f"{self.name(index)} shows no face. If it is already a crop, use --align never."
             )
-        wanted = found if every_face else found[:1]
-        points = (_refine(detect, pixels, face.landmarks) for face in wanted)
-        return [align(pixels, landmarks, antialias=True) for landmarks in points]
+        if not found:
+            log.info(f"{self.name(index)} shows no face.")
+        wanted = slice(None if every_face else 1)
+        found[wanted] = [
+            face._replace(landmarks=_refine(detect, pixels, face.landmarks))
+            for face in found[wanted]
+        ]
+        return [align(pixels, face.landmarks, antialias=True) for face in found[wanted]]
 
     def facts(self, index: int) -> list[dict[str, Any]]:
-        """For each face of a photo that was cropped: the file, and its box if it was detected."""
+        """For each face of a photo that was cropped: the file, and what the detector found."""
         found = self.detections.get(index, [])
         boxes = [
-            {"box": face.box.round(1).tolist(), "faces_in_photo": len(found)} for face in found
+            {
+                "box": face.box.round(1).tolist(),
+                "landmarks": face.landmarks.astype(float).round(2).tolist(),
+                "score": round(face.score, 4),
+                "faces_in_photo": len(found),
+            }
+            for face in found
         ]
         return [{"file": self.name(index), **box} for box in boxes or [{}]]
 

@@ -1,18 +1,23 @@
 """Pictures: the ROC curves, the worst pairs, and the faces found in a photo."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from common.errors import UnreadableSample
 from common.formats.figures import escape_math, new_figure, save_figure
 from common.logs import log
 from common.roc import Roc
 from common.scripts.plots import draw_roc
 
+from .formats.faces import Faces
 from .metrics import Comparisons
 
-_PAIRS_IN_A_ROW = 6
+_TILES_IN_A_ROW = 6
 
 
 def draw_evaluation(
@@ -30,24 +35,42 @@ def draw_evaluation(
     log.info(f"The pictures are in {folder}.")
 
 
+class Tile(NamedTuple):
+    """Some faces side by side."""
+
+    faces: Sequence[tuple[Faces, int]]
+    title: str
+    captions: Sequence[str]
+
+
 def draw_worst_pairs(result: Comparisons, path: Path) -> None:
+    def tile(pair: int) -> Tile:
+        both = result.pairs[pair].tolist()
+        names = [Path(result.faces.name(index)).name for index in both]
+        return Tile([(result.faces, i) for i in both], f"cosine {result.cosines[pair]:.2f}", names)
+
     by_cosine = np.argsort(result.cosines, kind="stable")
     rows = {
         "The same person, least alike": by_cosine[result.same[by_cosine]],
         "Different people, most alike": by_cosine[~result.same[by_cosine]][::-1],
     }
-    rows = {title: pairs[:_PAIRS_IN_A_ROW] for title, pairs in rows.items() if len(pairs)}
-    figure = new_figure(2.1 * _PAIRS_IN_A_ROW, 2.0 * len(rows))
-    strips = np.ravel(np.array(figure.subfigures(len(rows), 1), object))
-    for strip, (title, pairs) in zip(strips, rows.items(), strict=True):
-        strip.suptitle(title, fontweight="bold")
-        for column, pair in enumerate(pairs):
-            both = result.pairs[pair].tolist()
-            axes = strip.add_subplot(1, _PAIRS_IN_A_ROW, column + 1)
-            axes.imshow(np.hstack([result.faces[index] for index in both]))
-            axes.set(xticks=[], yticks=[])
-            axes.set_title(f"cosine {result.cosines[pair]:.2f}", fontsize="medium")
-            captions = [escape_math(Path(result.faces.name(index)).name[-34:]) for index in both]
+    draw_tiles({title: map(tile, pairs) for title, pairs in rows.items()}, path)
+
+
+def draw_tiles(rows: Mapping[str, Iterable[Tile]], path: Path) -> None:
+    """The first few of each row."""
+    shown = {title: list(itertools.islice(row, _TILES_IN_A_ROW)) for title, row in rows.items()}
+    shown = {title: tiles for title, tiles in shown.items() if tiles}
+    figure = new_figure(2.1 * _TILES_IN_A_ROW, 2.0 * len(shown))
+    strips = np.ravel(np.array(figure.subfigures(len(shown), 1), object))
+    for strip, (title, tiles) in zip(strips, shown.items(), strict=True):
+        strip.suptitle(escape_math(title), fontweight="bold")
+        for column, tile in enumerate(tiles, 1):
+            axes = strip.add_subplot(1, _TILES_IN_A_ROW, column, xticks=[], yticks=[])
+            with contextlib.suppress(UnreadableSample):
+                axes.imshow(np.hstack([faces[int(index)] for faces, index in tile.faces]))
+            axes.set_title(tile.title, fontsize="medium")
+            captions = [escape_math(caption[-34:]) for caption in tile.captions]
             axes.set_xlabel("\n".join(captions), fontsize="x-small")
     save_figure(figure, path)
 

@@ -14,13 +14,14 @@ from common.errors import UnreadableSample, UserError, name_some, require
 from common.logs import log
 from common.options import require_at_least, unless
 from common.script import run_script
-from common.scripts.options import InferenceOptions
+
+from .model_options import EmbeddingOptions
 
 UNCALIBRATED_THRESHOLD = 1.4  # a cosine of 0.3
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options(InferenceOptions):
+class Options(EmbeddingOptions):
     """Embed the main face of each photo, compare photos, or search a gallery for them."""
 
     paths: Positional[tuple[Path, ...]]
@@ -73,13 +74,14 @@ from common.scripts.predicting import Predictor, Row
 
 from .embedding import Embedder
 from .formats.faces import FaceFiles
-from .gallery import Face, Gallery, crowded_photos, embed_photos
+from .gallery import Face, Gallery, crowded_photos, embed_photos, faces_of
 from .photos import Photos
 from .plots import draw_faces
 from .weights import load_trained
 
 Result = tuple[str, dict[str, Any]]
 """A readable line, and the same for JSON."""
+_OF_A_FACE = ("box", "landmarks", "score", "length")
 
 
 class FacePredictor(Predictor):
@@ -87,16 +89,22 @@ class FacePredictor(Predictor):
         require(not (options.compare and options.gallery), "Use either --compare or --gallery.")
         require_at_least(options, 1, "top")
         require_at_least(options, 0, "threshold")
-        self.options, trained = options, load_trained(options.checkpoint, options.cfg)
+        self.options = options
+        trained = load_trained(options.checkpoint, options.cfg, options.colors, options.input_range)
         inference = Inference(
             pick_device(options.device), options.batch_size, 0, options.skip_unreadable
         )
-        self._embed = Embedder.of(trained, inference)
+        self._embed = Embedder.of(trained, inference, options.flip)
         self._photos = Photos(
             FaceFiles(Path(), []), options.align, options.detector, options.min_score
         )
         if options.compare or options.gallery:
             self._threshold = choose_threshold(options.threshold, trained.threshold)
+            if options.threshold is None and trained.threshold and not options.flip:
+                log.warning(
+                    "The stored threshold was measured with the mirror image, and rejects more "
+                    "without it. evaluate.py --no-flip measures one, to pass as --threshold."
+                )
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
         return [row for _, row in self.examine(files)[1]]
@@ -138,7 +146,7 @@ def predict(options: Options) -> None:
     require(options.paths, "Name at least one photo or folder, after the options.")
     files = expand_paths(options.paths, IMAGE_SUFFIXES)
     faces, results = FacePredictor(options).examine(files)
-    lines, records = zip(*results, strict=True)
+    lines, records = tuple(zip(*results, strict=True)) or ((), ())
     publish_predictions(records, lines, options.json)
     if options.plots:
         _draw(faces, records, options.plots)
@@ -155,7 +163,7 @@ def _reference(photo: Photos, embed: Embedder) -> Face:
         log.warning(
             f"{facts['file']} shows several faces. The large, central one is the reference."
         )
-    return Face(facts, embed.directions([crop])[0])
+    return next(faces_of([facts], [crop], embed))
 
 
 def choose_threshold(given: float | None, validated: float | None) -> float:
@@ -181,7 +189,7 @@ def compare(faces: list[Face], threshold: float) -> Iterator[Result]:
     for other in others:
         verdict = _verdict(first.direction @ other.direction, threshold)
         line = f"{_place(first.facts)} and {_place(other.facts)}: {_words(verdict)}"
-        verdict |= {"other_box": other.facts["box"]} if "box" in other.facts else {}
+        verdict |= {f"other_{k}": v for k, v in other.facts.items() if k in _OF_A_FACE}
         yield line, first.facts | {"other": other.facts["file"], **verdict, "threshold": threshold}
 
 
@@ -193,8 +201,8 @@ def search(
         files = [face.facts["file"] for face in gallery]
         people = [Path(file).absolute().parent.name for file in files]
         gallery = Gallery(files, people, np.stack([face.direction for face in gallery]))
-    found = gallery.nearest(np.stack([face.direction for face in faces]), top)
-    for (facts, _), nearest in zip(faces, found, strict=True):
+    found = gallery.nearest(np.stack([face.direction for face in faces]), top) if faces else []
+    for (facts, direction), nearest in zip(faces, found, strict=True):
         matches = [
             {"file": gallery.files[at], "person": gallery.people[at], **_verdict(cosine, threshold)}
             for at, cosine in nearest
@@ -203,7 +211,7 @@ def search(
         lines = [f"{_place(facts)}: {person or 'nobody in the gallery'}"]
         lines += [f"  {match['file']}: {_words(match)}" for match in matches]
         record = facts | {"person": person, "matches": matches, "threshold": threshold}
-        yield "\n".join(lines), record
+        yield "\n".join(lines), record | {"embedding": direction.tolist()}
 
 
 def _draw(faces: list[Face], records: Sequence[dict[str, Any]], folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Train a face recognition model with CurricularFace, ArcFace, CosFace or AdaFace."""
+"""Train a face recognition model with CurricularFace, or with another margin."""
 
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
@@ -57,15 +57,16 @@ def train(cfg: Config) -> None:
             cfg.backbone, cfg.embedding_size, pretrained, cfg.drop_path, cfg.architecture
         )
         if cfg.init and not run.resumed:
-            init_backbone(model, cfg.init)
+            init_backbone(model, cfg.init, cfg.init_colors)
         model = run.prepare(model, sync_bn=cfg.sync_bn)
         encoder_of(model).tune(cfg.tune)
         freeze(groups_of(model), cfg.freeze)
         average = start_average(model, cfg.ema)
-        margin = build_margin(cfg.head, cfg.scale, cfg.margin, cfg.easy_margin)
+        margin = build_margin(cfg.head, cfg.scale, cfg.margin, cfg.easy_margin, cfg.fixed_t)
         classes = len(people.names)
         head = Head(
-            classes, cfg.embedding_size, margin, cfg.focal_gamma, cfg.sharded, cfg.sample_rate
+            *(classes, cfg.embedding_size, margin, cfg.focal_gamma, cfg.sharded, cfg.sample_rate),
+            sub_centres=cfg.sub_centres,
         ).to(run.device)
         used = head.classes_in_step(cfg.batch_size // cfg.accumulate)
         log.info(f"{cfg.backbone} with {cfg.head}. A step uses {used:,} of {classes:,} classes.")

@@ -1,6 +1,7 @@
 """Loading a trained network, and starting or freezing a new one from it."""
 
 import dataclasses
+import inspect
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,20 +25,39 @@ from common.weights import (
 from .backbones import build_backbone
 from .formats import published
 from .heads import MARGINS, Head, Margin
-from .options import Config
+from .onnx_network import open_onnx
+from .options import Colors, Config
 
 
-def build_margin(name: str, scale: float, margin: float | None, easy_margin: bool) -> Margin:
+def build_margin(
+    name: str, scale: float, margin: float | None, easy_margin: bool, fixed_t: float | None = None
+) -> Margin:
     require(
         name in MARGINS,
         f"--head: there is no {name}.{suggest(name, MARGINS)} Choose from {', '.join(MARGINS)}.",
     )
     options: dict[str, Any] = {} if margin is None else {"margin": margin}
+    if fixed_t is not None:
+        has_t = "fixed_t" in inspect.signature(MARGINS[name]).parameters
+        require(has_t, f"--head {name} has no t to fix. Drop --fixed-t, or use curricularface.")
+        options["fixed_t"] = fixed_t
     return MARGINS[name](scale, **options, **({"easy_margin": True} if easy_margin else {}))
 
 
 def _backbone_state(file: WeightsFile) -> dict[str, Tensor]:
     return file.state() if file.is_ours else published.backbone_state(file.contents, file.path)
+
+
+def _state_for_rgb(file: WeightsFile, colors: Colors | None) -> dict[str, Tensor]:
+    """`colors` is the order that the file's network learnt from. Here all take RGB."""
+    if file.is_ours:
+        require(not colors, f"{file.path} is ours, and takes RGB. Drop the colour order's flag.")
+        return file.state()
+    state = published.backbone_state(file.contents, file.path, colors)
+    why = "as was asked" if colors else "as files with its key names do"
+    colors = colors or published.usual_colors(file.contents, file.path)
+    log.info(f"{file.path} takes {colors.upper()}, {why}.")
+    return state
 
 
 def describe_network(file: WeightsFile, otherwise: Config) -> Config:
@@ -48,9 +68,9 @@ def describe_network(file: WeightsFile, otherwise: Config) -> Config:
     return dataclasses.replace(otherwise, backbone=name, embedding_size=size, drop_path=0.0)
 
 
-def init_backbone(model: nn.Module, path: Path) -> None:
+def init_backbone(model: nn.Module, path: Path, colors: Colors | None = None) -> None:
     file = open_weights(path, Config.TASK)
-    state = _backbone_state(file)
+    state = _state_for_rgb(file, colors)
     if hasattr(model, "timm") and not any(key.startswith("timm.") for key in state):
         state = {f"timm.{key}": value for key, value in state.items()}  # timm's own file
     load_matching(model, state, path)
@@ -65,8 +85,8 @@ def init_head(head: Head, path: Path) -> None:
     require(
         theirs.shape == (head.classes, *head.centres.shape[1:]),
         f"{path} has centres of size {theirs[0].numel()} for {len(theirs):,} people, and this run "
-        f"needs size {head.centres[0].numel()} for {head.classes:,}. Use the data and "
-        "--embedding-size that it was trained with, or drop --init-head.",
+        f"needs size {head.centres[0].numel()} for {head.classes:,}. Use the data, "
+        "--embedding-size and --sub-centres that it was trained with, or drop --init-head.",
     )
     used = {name: value for name, value in state.items() if name in own}
     require_finite_weights(used, path, ())
@@ -81,16 +101,24 @@ class Trained(NamedTuple):
     """The squared distance below which validation took two faces for the same person."""
 
 
-def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Trained:
+def load_trained(
+    checkpoint: Path | str,
+    cfg: Path | str | None = None,
+    colors: Colors | None = None,
+    input_range: tuple[float, float] | None = None,
+) -> Trained:
     """A network in eval mode, with what is known about it.
 
     The authors' files do not say how their input is normalised. It is taken to be [-1, 1], unless
-    `cfg` names a recipe with another `mean` and `std`.
+    `input_range` or a recipe's `mean` and `std` say otherwise. `colors` is their colour order.
     """
+    if Path(checkpoint).suffix.lower() == ".onnx":
+        return Trained(*open_onnx(Path(checkpoint), cfg, colors, input_range))
     file = open_weights(checkpoint, Config.TASK)
-    options = describe_network(file, file.options(Config, cfg) or Config())
+    require(not (file.is_ours and input_range), f"{file.path} knows its input. Drop --input-range.")
+    options = describe_network(file, (file.options(Config, cfg) or Config()).scaled_to(input_range))
     options = options if file.is_ours else with_encoder_values(options, None)
-    path, state = file.path, _backbone_state(file)
+    path, state = file.path, _state_for_rgb(file, colors)
     validation = file.get("validation", {}).get("last") or {}
     threshold = file.get("threshold", mean_over_sets(validation, "threshold"))
     model = build_backbone(

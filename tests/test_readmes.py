@@ -38,6 +38,8 @@ def test_links_lead_to_files(page):
 def test_a_tasks_readme_names_each_of_its_files(task):
     listed = (ROOT / task / "README.md").read_text().partition("## Files")[2]
     paths = [
-        p for folder in (".", "formats", "finder") for p in (ROOT / task / folder).glob("*.py")
+        p
+        for folder in (".", "formats", "finder", "cleaning")
+        for p in (ROOT / task / folder).glob("*.py")
     ]
     assert set(re.findall(r"`(\w+\.py)`", listed)) == {p.name for p in paths} - {"__init__.py"}

@@ -33,6 +33,8 @@ def load(
 def _task_of(path: Path) -> str:
     from common.checkpoint import is_ours, read_torch_file
 
+    if path.suffix.lower() == ".onnx":  # no other task runs such files
+        return "face"
     stored = read_torch_file(path)
     require(is_ours(stored), f'{path} does not name its task. Pass one, as in task="face".')
     return str(stored.get("task")).removesuffix("_finetune")

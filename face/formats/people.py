@@ -6,13 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from common.errors import require
-from common.formats.folders import exists, find_entry, is_file, is_folder, subfolders
+from common.formats.folders import exists, find_entry, is_file, is_folder, subfolders, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import read_labelled_list, scan_class_folders
+from common.formats.strings import PackedStrings
 from common.logs import log
 from common.seeds import held_out
 
-from .faces import FaceFiles, Faces, SomeFaces
+from .bin_file import read_bin
+from .faces import EncodedFaces, FaceFiles, Faces, SomeFaces
 from .pair_lists import lists_pairs
 from .recordio import RecordFaces
 
@@ -70,3 +72,14 @@ def open_people(path: Path, image_root: Path | None = None, compose: bool = True
             f"{path} lists pairs, and not people. Give it to evaluate.py, or as --val-data.",
         )
     return People(FaceFiles(files.root, files.paths), files.labels, files.classes)
+
+
+def open_faces(path: Path, image_root: Path | None = None) -> Faces:
+    """Faces whose names do not matter: images at any depth, a .bin file, or a set of people."""
+    if is_folder(path) and not find_entry(path, "train.rec"):
+        names = PackedStrings(walk_files(path, IMAGE_SUFFIXES))
+        require(len(names), f"{path} holds no images. Give a folder of aligned faces.")
+        return FaceFiles(path, names)
+    if path.suffix.lower() == ".bin":
+        return EncodedFaces(path, list(dict.fromkeys(read_bin(path)[0])))
+    return open_people(path, image_root).faces

@@ -11,6 +11,7 @@ from common.weights import bare_state, rename_keys
 
 from ..backbones import ADAFACE_UNITS, IRESNET_UNITS, RESNET_UNITS
 from ..model import IR_UNITS
+from ..options import Colors
 
 _IR = (
     (r"^input_layer\.0", "stem.conv"),
@@ -58,25 +59,41 @@ _MOBILE = (
     (r"^output_layer", "output"),
     (r"\.bn\.", ".norm."),
 )
+# AdaFace's, beside its head; CVLface's model.pt; and CVLface's files on the hub.
+_PREFIXES = ("model.", "net.", "model.net.")
 # A key that only one family has, and that family's renaming.
 _FAMILIES = {"input_layer.0.weight": _IR, "bn_o1.weight": _RESNET, "conv1.conv.weight": _MOBILE}
 
 
-def backbone_state(stored: Any, path: Path) -> dict[str, Tensor]:
-    """A bare state dict under our key names, whether it had the authors' or ours."""
+def _bare(stored: Any, path: Path) -> tuple[dict[str, Tensor], str]:
+    """The backbone's own keys, and the prefix that they had."""
     require(
         not (isinstance(stored, Mapping) and "HEAD" in stored),
         f"{path} is the authors' head file. Give their backbone file, and this as --init-head.",
     )
     state = bare_state(stored, path, "state_dict", "state_dict_backbone", "model")
-    if "model.input_layer.0.weight" in state:  # AdaFace's, beside its head
-        state = {k.removeprefix("model."): v for k, v in state.items() if k.startswith("model.")}
-    if "body.0.res_layer.2.running_mean" in state and "input_layer.0.weight" in state:
-        state = rename_keys(state, _ADAFACE)
-        # It learnt from BGR. With its first kernels reversed, it takes RGB like all others.
-        return state | {"stem.conv.weight": state["stem.conv.weight"].flip(1)}
+    prefix = next((p for p in _PREFIXES if f"{p}input_layer.0.weight" in state), "")
+    return {k.removeprefix(prefix): v for k, v in state.items() if k.startswith(prefix)}, prefix
+
+
+def _has_adafaces_units(state: Mapping[str, Tensor]) -> bool:
+    return "body.0.res_layer.2.running_mean" in state and "input_layer.0.weight" in state
+
+
+def usual_colors(stored: Any, path: Path) -> Colors:
+    """AdaFace's own files learnt from BGR. CVLface's copies of those networks did not."""
+    state, prefix = _bare(stored, path)
+    return "bgr" if _has_adafaces_units(state) and not prefix.endswith("net.") else "rgb"
+
+
+def backbone_state(stored: Any, path: Path, colors: Colors | None = None) -> dict[str, Tensor]:
+    """A bare state dict under our key names, whether it had the authors' or ours. It takes RGB."""
+    state = _bare(stored, path)[0]
     rules = next((rules for key, rules in _FAMILIES.items() if key in state), ())
-    return rename_keys(state, rules)
+    state = rename_keys(state, _ADAFACE if _has_adafaces_units(state) else rules)
+    if (colors or usual_colors(stored, path)) == "bgr":  # its first kernels are reversed
+        state |= {k: v.flip(1) for k, v in state.items() if v.ndim == 4 and v.shape[1] == 3}
+    return state
 
 
 def recognise_backbone(state: Mapping[str, Tensor], path: Path) -> tuple[str, int]:
@@ -97,7 +114,8 @@ def recognise_backbone(state: Mapping[str, Tensor], path: Path) -> tuple[str, in
     require(
         names and "output.linear.weight" in state,
         f"{path} holds none of the face backbones. Give one of our face checkpoints, "
-        "or the weights of CurricularFace's or AdaFace's authors, or InsightFace's iResNet.",
+        "or the weights of CurricularFace's or AdaFace's authors, CVLface's IR networks, "
+        "or InsightFace's iResNet.",
     )
     return names[0], len(state["output.linear.weight"])
 

@@ -1,0 +1,100 @@
+"""Does clean.py find what was planted? A tenth of the labels are swapped, and three people split.
+
+The model is small.py's, trained on other people.
+"""
+
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.config import parse_flags
+from common.files import write_json
+from common.script import run_script
+from face.formats.people import open_people
+
+from .face_claim import swap_labels, write_list
+from .scripts import run
+
+SPLIT = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Plant faults among the test people, and count those that clean.py ranks first."""
+
+    data: Path
+    """A folder with train/ and test/, each with a folder for each person."""
+    out: Path = Path("runs/face_cleaning")
+    """The folder for the model, the suspects and result.json. The same command continues it."""
+    plantings: int = 5
+    checkpoint: Path | None = None
+    """Clean with this model, in place of training one."""
+
+
+def rows_of(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file))
+
+
+def plant_and_clean(test: Path, checkpoint: Path, out: Path, seed: int) -> dict[str, int]:
+    people, rng = open_people(test), np.random.default_rng(seed)
+    names, swapped = swap_labels(people, len(people.labels) // 10, rng)
+    split = rng.choice(people.names, SPLIT, replace=False).tolist()
+    for person in split:
+        own = rng.permutation([image for image, name in enumerate(names) if name == person])
+        for image in own[: len(own) // 2]:
+            names[image] = f"{person} again"
+    data = write_list(out / f"planted{seed}.csv", people, names)
+    run("face/clean.py", "--checkpoint", checkpoint, "--data", data, "--out", out / str(seed))
+
+    wrong = {str(Path(people.faces.name(image)).resolve()) for image in swapped}
+    images, pairs = (rows_of(out / f"{seed}/suspect_{kind}.csv") for kind in ("images", "names"))
+    is_twin = [
+        row["person"].removesuffix(" again") == row["other_name"].removesuffix(" again")
+        for row in pairs
+    ]
+    return {
+        "swaps": len(wrong),
+        "swaps_first": sum(row["file"] in wrong for row in images[: len(wrong)]),
+        "swaps_removed": sum(r["removed"] == "yes" and r["file"] in wrong for r in images),
+        "good_images_removed": sum(
+            r["removed"] == "yes" and r["file"] not in wrong for r in images
+        ),
+        "splits": SPLIT,
+        "splits_first": sum(is_twin[:SPLIT]),
+        "splits_removed": sum(
+            r["removed"] == "yes" and t for r, t in zip(pairs, is_twin, strict=True)
+        ),
+        "strangers_joined": sum(
+            r["removed"] == "yes" and not t for r, t in zip(pairs, is_twin, strict=True)
+        ),
+    }
+
+
+def main(options: Options) -> None:
+    out, checkpoint = options.out, options.checkpoint or options.out / "model/checkpoints/last.pt"
+    if not options.checkpoint:
+        run(
+            "face/train.py",
+            "--cfg",
+            "small",
+            "--data",
+            options.data / "train",
+            "--out",
+            out / "model",
+        )
+    rows = [
+        plant_and_clean(options.data / "test", checkpoint, out, n) for n in range(options.plantings)
+    ]
+    for name in rows[0]:
+        print(f"{name}: {sum(row[name] for row in rows)} {[row[name] for row in rows]}")
+    write_json(out / "result.json", rows)
+
+
+if __name__ == "__main__":
+    run_script(lambda: main(parse_flags(Options)))

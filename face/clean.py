@@ -1,0 +1,150 @@
+"""Find what is wrong in a set of people, and write the set without it."""
+
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from common.config import answer_help, parse_flags
+from common.errors import require
+from common.logs import log
+from common.options import has_list, require_share, unless
+from common.script import run_script
+from common.scripts.outputs import FOLDER, JSON, Output, publish
+
+from .model_options import EmbeddingOptions
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(EmbeddingOptions):
+    """Rank misfit images, people under two names, and people whom a test set shares.
+
+    Use a model that was not trained on --data. Under torchrun the ranks share the embedding.
+    """
+
+    OUTPUTS: ClassVar[dict[str, Output]] = {"json": JSON, "out": FOLDER}
+
+    data: Path
+    """Aligned faces: a folder for each person, a list of `path label` lines, or train.rec."""
+    out: Path
+    """The folder for the suspects and the clean set. The same command reuses its embeddings."""
+    test_data: tuple[Path, ...] = ()
+    """Sets whose people must not be trained on: in those formats, or .bin files."""
+    image_root: Path | None = None
+    """The folder that the paths in a list start from. By default the list's own."""
+    min_fit: float = 0.26
+    """An image is removed below this cosine to its person's centre, or if another's is nearer."""
+    same_person: float = 0.7
+    """Two people are one from this cosine of their centres on."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_share(self, "min_fit", "same_person")
+
+    def unused(self) -> dict[str, str]:
+        return unless(has_list(self.data, *self.test_data), "a list as --data", "image_root")
+
+
+if __name__ == "__main__":
+    answer_help(Options)  # before the slow imports
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.cluster import launched_rank
+from common.distributed import is_main, object_from_main, process_group
+from common.files import atomic_write
+from common.formats.cached import load_arrays
+from common.formats.folders import stamp_of_files
+from common.formats.prepared import refuse_out_in_data
+from common.inference import Inference
+from common.results import name_sets
+
+from .cleaning.centres import Parts
+from .cleaning.review import review
+from .embedding import Embedder, unit_length
+from .formats.faces import FaceFiles, Faces, SomeFaces
+from .formats.people import People, open_faces, open_people
+from .weights import load_trained
+
+_PART = 16_384
+_SAVED, _SAVED_VERSION = ".embeddings", 1
+
+
+def clean(options: Options) -> None:
+    with process_group(options.device) as device:
+        refuse_out_in_data(options.out, options.data)
+        require(
+            (options.out / _SAVED).is_dir() or not any(options.out.glob("[!.]*")),
+            f"--out {options.out} holds files that clean.py did not make. Name a new folder.",
+        )
+        require(
+            not options.data.resolve().is_relative_to(options.out.resolve()),
+            f"--data {options.data} lies in --out, and would be replaced. Name a new folder.",
+        )
+        trained = load_trained(options.checkpoint, options.cfg, options.colors, options.input_range)
+        if trained.cfg.data and trained.cfg.data.resolve() == options.data.resolve():
+            log.warning("This model has learnt these labels, so it hides many of the wrong ones.")
+        people = open_people(options.data, options.image_root)
+        require(len(people.names) >= 2, f"{options.data} holds one person. Give two or more.")
+        people.faces.warn_if_unaligned()
+        tests = {
+            n: _open_test(p, options.image_root) for n, p in name_sets(options.test_data).items()
+        }
+        embed = Embedder.of(trained, Inference.of(options, device), options.flip)
+        parts = _embed_in_parts(people.faces, embed, options.out / _SAVED)
+        embedded = {name: (test, _directions(test.faces, embed)) for name, test in tests.items()}
+    if launched_rank() == 0:
+        counts = review(people, parts, embedded, options.out, options.min_fit, options.same_person)
+        publish({"data": counts}, options.json)
+
+
+def _open_test(path: Path, image_root: Path | None) -> People:
+    if path.suffix.lower() != ".bin":
+        return open_people(path, image_root)
+    faces = open_faces(path)  # it has no names, so each image stands for a person
+    return People(faces, np.arange(len(faces)), [f"image {n}" for n in range(len(faces))])
+
+
+def _directions(faces: Faces, embed: Embedder) -> Tensor:
+    vectors = embed(faces).vectors
+    require(np.isfinite(vectors).all(), "The network gives NaN. Use an earlier checkpoint.")
+    return torch.from_numpy(unit_length(vectors)).to(embed.inference.device)
+
+
+def _embed_in_parts(faces: Faces, embed: Embedder, folder: Path) -> Parts:
+    """The parts stay on disk, for as long as their images and the model do not change."""
+    model, paths = f"{embed.identity()} {embed.inference.skip_unreadable}", []
+    for start in range(0, len(faces), _PART):
+        some = SomeFaces(faces, np.arange(start, min(start + _PART, len(faces))))
+        paths.append(path := folder / f"{start // _PART:05d}.npz")
+        stamp, is_done = "", False
+        if is_main():
+            files = (
+                map(some.name, range(len(some))) if isinstance(faces, FaceFiles) else faces.files()
+            )
+            stamp = stamp_of_files(files, f"{model} {start} {len(some)}")
+            is_done = bool(load_arrays(path, key=stamp, format_version=_SAVED_VERSION))
+        if not object_from_main(is_done):
+            log.info(f"Embedding images {start + 1:,} to {start + len(some):,} of {len(faces):,}.")
+            directions = _directions(some, embed).half().cpu().numpy()
+            if is_main():
+                arrays = {"key": stamp, "format_version": _SAVED_VERSION, "directions": directions}
+                with atomic_write(path) as file:
+                    np.savez(file, **arrays)
+
+    def parts() -> Iterator[Tensor]:
+        for path in paths:
+            with np.load(path) as saved:
+                yield torch.from_numpy(saved["directions"]).to(embed.inference.device).float()
+
+    return parts
+
+
+if __name__ == "__main__":
+    run_script(lambda: clean(parse_flags(Options)))

@@ -1,0 +1,1 @@
+"""Cleaning a set of people, for clean.py."""
