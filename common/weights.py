@@ -1,6 +1,7 @@
 """Putting weights into a network: ours and other people's, and the input that they expect."""
 
 import dataclasses
+import hashlib
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -71,6 +72,15 @@ def open_weights(path: Path | str, task: str) -> WeightsFile:
     if ours := is_ours(stored):
         check_checkpoint(stored, task, path)
     return WeightsFile(path, stored, ours)
+
+
+def identity_of(model: nn.Module, *more: Tensor, settings: str = "") -> str:
+    """A digest of the weights, and of what else decides an embedding."""
+    digest = hashlib.sha256()
+    for tensor in (*(tensor for _, tensor in sorted(model.state_dict().items())), *more):
+        digest.update(tensor.cpu().contiguous().numpy().data)
+    digest.update(settings.encode())
+    return digest.hexdigest()
 
 
 def rename_keys(state: Mapping[str, Tensor], rules: Iterable[tuple[str, Any]]) -> dict[str, Tensor]:

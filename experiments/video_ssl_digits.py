@@ -1,38 +1,59 @@
 """Does pretraining help on real video? Lip reading of GRID's ten digits, with three seeds.
 
-It compares RGB's retrieval after each kind of pretraining, and a classifier that has a tenth of
-the labels with and without pretraining.
+It compares RGB's retrieval after each kind of pretraining with what needs no pretraining, searches
+one long video by time, and fine-tunes on a tenth of the labels.
 """
 
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
 
 from common.config import parse_flags
+from common.errors import require
+from common.files import write_json, write_text
+from common.formats.videos import Video, write_video
 from common.script import run_script
+from video_ssl.formats.prepared import write_seekable
+from video_ssl.metrics import recalls
 
 from .scripts import compare_over_seeds, run
 from .video_ssl_claim import pretrain_and_retrieve
 
-KINDS: dict[str, list[object]] = {
-    "untrained": ["--mode", "rgb", "--max-steps", 0],
-    "rgb": ["--mode", "rgb"],
-    "independent": ["--mode", "independent"],
-    "guided": ["--mode", "guided"],
+# Each kind's data and flags. The differences come straight from the raw clips.
+KINDS = {
+    "difference_guided": ("raw", "--second-view difference"),
+    "difference_mixed": ("raw", "--second-view difference --mode mixed"),
+    "untrained": ("prepared", "--mode rgb --max-steps 0"),
+    "rgb": ("prepared", "--mode rgb"),
+    "independent": ("prepared", "--mode independent"),
+    "mixed": ("prepared", "--mode mixed"),
+    "guided": ("prepared", "--mode guided"),
+    "released_sign": ("prepared", "--released-sign"),
+    "noisy_guided": ("noisy", "--mode guided"),
+    "noisy_mixed": ("noisy", "--mode mixed"),
 }
 # Both classifiers get these, and train their backbones at the full rate.
 FINETUNING = (
     "--label-fraction 0.1 --optimizer adamw --lr 1e-3 --steps 300 --batch-size 16 --flip 0 "
     "--color-jitter 0 --grey 0 --cache-megabytes 100 --checkpoint-every 300"
 )
+ENCODER = "timm/vit_small_patch14_dinov2.lvd142m"
+ENCODERS_CLIPS = "long_frames, stride, crop_size, short_side = 3, 4, 84, (84, 84)\n"
+Part = Literal["pretraining", "baselines", "moments", "finetuning"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Pretrain on the spoken digits in each mode, and fine-tune with a tenth of their labels."""
+    """Pretrain on the spoken digits in each mode, beside baselines; then search, and fine-tune."""
 
     data: Path
     """The clips, in train/DIGIT/ and test/DIGIT/."""
@@ -40,15 +61,112 @@ class Options:
     """The folder for the prepared clips, the runs and the results. The same command continues."""
     seeds: int = 3
     """Runs of each kind."""
+    parts: tuple[Part, ...] = ("pretraining", "baselines", "moments", "finetuning")
+    """moments needs the runs of difference_guided, and finetuning those of guided."""
+    kinds: tuple[str, ...] = tuple(KINDS)
+    """Of pretraining."""
 
 
-def main(options: Options) -> None:
-    out, data = options.out, options.out / "prepared"
-    run("video_ssl/prepare.py", "--data", options.data, "--out", data, "--short-side", 64)
+def clips_of(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*/*") if not path.name.startswith("."))
+
+
+def frames_of(path: Path, short_side: int | None = None) -> np.ndarray:
+    return np.stack([frame.pixels for frame in Video(path, short_side).frames()])
+
+
+def with_noisy_flow(prepared: Path, out: Path) -> None:
+    """A copy in which half the training videos' flow is noise, as if its method had failed."""
+    shutil.copytree(prepared, out, dirs_exist_ok=True)
+    rng = np.random.default_rng(0)
+    for path in clips_of(out / "videos_flow/train")[::2]:
+        flow = frames_of(prepared / path.relative_to(out)).astype(float)
+        coarse = rng.normal(127.5, flow[..., :2].std(), (len(flow), 8, 8, 3))
+        noise = coarse.repeat(8, 1).repeat(8, 2).clip(0, 255).astype(np.uint8)
+        write_video(path, noise, 25, "libx264rgb", "rgb24", {"crf": "14"})
+
+
+def pretrain(options: Options) -> None:
+    out = options.out
+    folders = {"raw": options.data, "prepared": out / "prepared", "noisy": out / "noisy"}
+    if {KINDS[kind][0] for kind in options.kinds} != {"raw"}:
+        run(
+            "video_ssl/prepare.py",
+            "--data",
+            options.data,
+            "--out",
+            out / "prepared",
+            "--short-side",
+            64,
+        )
+        with_noisy_flow(out / "prepared", out / "noisy")
 
     def recall(kind: str, seed: int) -> float:
-        flags = ["--cfg", "grid_digits", "--seed", seed, *KINDS[kind]]
-        return pretrain_and_retrieve(flags, data, out / f"{kind}{seed}")
+        data, flags = KINDS[kind]
+        recipe: list[object] = ["--cfg", "grid_digits", "--seed", seed, *flags.split()]
+        return pretrain_and_retrieve(recipe, folders[data], out / f"{kind}{seed}")
+
+    compare_over_seeds("recall at 1", recall, options.kinds, options.seeds, out / "retrieval.json")
+
+
+def score_baselines(options: Options) -> None:
+    """Nearest neighbours by cosine, of whole clips at 32 pixels, and of a frozen image encoder."""
+    out, result = options.out, {}
+    files = [clips_of(options.data / split) for split in ("test", "train")]
+    labels = [np.array([path.parent.name for path in each]) for each in files]
+    pixels = [
+        torch.from_numpy(np.stack([frames_of(p, 32) for p in each])).float() for each in files
+    ]
+    for name, (test, train) in {
+        "pixels": pixels,
+        "differences": [x.diff(dim=1) for x in pixels],
+    }.items():
+        asked, searched = (F.normalize((x - train.mean(0)).flatten(1)) for x in (test, train))
+        result[name] = recalls(asked, labels[0], searched, labels[1])["recall_at_1"]
+    write_text(out / "encoder.py", ENCODERS_CLIPS)
+    model = ["--checkpoint", ENCODER, "--cfg", out / "encoder.py", "--clips", 2, "--batch-size", 8]
+    run("video_ssl/evaluate.py", *model, "--data", options.data, "--json", out / "encoder.json")
+    result["encoder"] = json.loads((out / "encoder.json").read_text())["recall_at_1"]
+    print(*(f"{name}: recall at 1 {value:.3f}" for name, value in result.items()), sep="\n")
+    write_json(out / "baselines.json", result)
+
+
+def find_moments(options: Options) -> None:
+    """The training clips are the queries. A moment's digit is the one at its middle."""
+    out, clips = options.out, clips_of(options.data / "test")
+    clips = [clips[index] for index in np.random.default_rng(0).permutation(len(clips))]
+    frames, rate = [frames_of(path) for path in clips], Video(clips[0]).rate
+    digit_at = np.repeat([path.parent.name for path in clips], [len(each) for each in frames])
+    write_seekable(out / "long.mp4", np.concatenate(frames), rate)
+    shutil.copytree(options.data / "test", out / "files", dirs_exist_ok=True)  # it gets a gallery
+    kinds: dict[str, list[object]] = {
+        "files": ["--gallery", out / "files"],
+        "moments": ["--gallery", out / "long.mp4", "--window", 0.4],
+    }
+
+    def found(kind: str, seed: int) -> float:
+        model, hits = (
+            out / f"difference_guided{seed}/checkpoints/last.pt",
+            out / f"{kind}{seed}.json",
+        )
+        flags = ["--checkpoint", model, *kinds[kind], "--clips", 3, "--json", hits]
+        run("video_ssl/predict.py", options.data / "train", *flags)
+
+        def digit(hit: dict) -> str:
+            if kind == "files":
+                return Path(hit["file"]).parent.name
+            return digit_at[int((hit["start"] + hit["end"]) / 2 * rate)]
+
+        rows = json.loads(hits.read_text())
+        return float(
+            np.mean([digit(r["neighbours"][0]) == Path(r["file"]).parent.name for r in rows])
+        )
+
+    compare_over_seeds("right digit", found, kinds, options.seeds, out / "moments.json")
+
+
+def finetune(options: Options) -> None:
+    out, data = options.out, options.out / "prepared"
 
     def top1(kind: str, seed: int) -> float:
         folder, pretrained = out / f"{kind}{seed}", out / f"guided{seed}/checkpoints/last.pt"
@@ -59,8 +177,19 @@ def main(options: Options) -> None:
         run("video_ssl/evaluate.py", *last, "--data", data, "--json", folder / "test.json")
         return json.loads((folder / "test.json").read_text())["top1"]
 
-    compare_over_seeds("recall at 1", recall, KINDS, options.seeds, out / "retrieval.json")
     compare_over_seeds("top-1", top1, ["scratch", "pretrained"], options.seeds, out / "top1.json")
+
+
+def main(options: Options) -> None:
+    require(set(options.kinds) <= set(KINDS), f"--kinds: choose from {', '.join(KINDS)}.")
+    parts = {
+        "pretraining": pretrain,
+        "baselines": score_baselines,
+        "moments": find_moments,
+        "finetuning": finetune,
+    }
+    for name in options.parts:
+        parts[name](options)
 
 
 if __name__ == "__main__":

@@ -134,9 +134,8 @@ def _embed_in_parts(faces: Faces, embed: Embedder, folder: Path) -> Parts:
             log.info(f"Embedding images {start + 1:,} to {start + len(some):,} of {len(faces):,}.")
             directions = _directions(some, embed).half().cpu().numpy()
             if is_main():
-                arrays = {"key": stamp, "format_version": _SAVED_VERSION, "directions": directions}
                 with atomic_write(path) as file:
-                    np.savez(file, **arrays)
+                    np.savez(file, key=stamp, format_version=_SAVED_VERSION, directions=directions)
 
     def parts() -> Iterator[Tensor]:
         for path in paths:

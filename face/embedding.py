@@ -1,6 +1,5 @@
 """Embedding faces with a network."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from common.errors import require
 from common.inference import Inference, Samples
 from common.normalize import Normalize
 from common.precision import use_channels_last
+from common.weights import identity_of
 
 from .weights import Trained
 
@@ -41,12 +41,8 @@ class Embedder:
 
     def identity(self) -> str:
         """Of all that decides an embedding, so the same for a checkpoint and its safetensors."""
-        digest = hashlib.sha256()
-        for _, tensor in sorted(self.model.state_dict().items()):
-            digest.update(tensor.cpu().contiguous().numpy().data)
-        digest.update(torch.cat([self.normalize.scale, self.normalize.shift]).cpu().numpy().data)
-        digest.update(b"" if self.flip else b"no mirror")
-        return digest.hexdigest()
+        scaling = torch.cat([self.normalize.scale, self.normalize.shift])
+        return identity_of(self.model, scaling, settings="" if self.flip else "no mirror")
 
     def __call__(self, faces: Samples) -> Embeddings:
         batches, skipped = self.inference.map(self._embed, faces)

@@ -1,6 +1,5 @@
 """The faces in photos, and a gallery of known ones that is embedded once and kept up to date."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -8,24 +7,23 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
-from common.errors import UnreadableSample, UserError, name_some, require
-from common.files import refuse_newer_format
-from common.formats.cached import Arrays, first_saved, in_users_cache, load_arrays, save_arrays
+from common.errors import UnreadableSample, name_some, require
+from common.formats.cached import Arrays
 from common.formats.folders import (
     expand_paths,
     is_folder,
     require_folder,
-    stamp_of_files,
     walk_files,
 )
 from common.formats.images import IMAGE_SUFFIXES
 from common.inference import skip_or_refuse
 from common.logs import log, progress_bar
+from common.scripts.gallery import FORMAT_VERSION as FORMAT_VERSION
+from common.scripts.gallery import names_in, read_gallery, update_gallery
 
 from .embedding import Embedder, unit_length
 from .photos import Photos
 
-FORMAT_VERSION = 1
 _QUERIES_AT_ONCE = 128
 
 
@@ -78,14 +76,14 @@ class Gallery(NamedTuple):
     def open(cls, path: Path, embed: Embedder, photos_of: Callable[[list[str]], Photos]) -> Self:
         """A folder with a folder for each person, one photo, or a copy of a saved gallery."""
         if path.suffix.lower() == ".npz":
-            saved, root = _read_saved(path, embed), Path()
+            saved, root = read_gallery(path, embed.identity(), "photo"), Path()
         elif is_folder(path):
             saved, root = _update(path, embed, photos_of), path
         else:
             expand_paths([path], IMAGE_SUFFIXES)
             (face,) = embed_photos(photos_of([str(path)]), embed)
             return cls([str(path)], [path.absolute().parent.name], face.direction[None])
-        names = _split(saved["names"])
+        names = names_in(saved)
         people = [n.partition("/")[0] if "/" in n else n.rpartition(".")[0] for n in names]
         prefix = f"{root}/" * (root != Path())
         return cls([prefix + name for name in names], people, saved["directions"])
@@ -99,72 +97,24 @@ class Gallery(NamedTuple):
                 yield sorted(row, key=lambda match: (-match[1], match[0]))
 
 
-def _read_saved(path: Path, embed: Embedder) -> Arrays:
-    require(path.is_file(), f"No file {path}. Check the path.")
-    saved = load_arrays(path) or {}
-    refuse_newer_format(path, int(saved.get("format_version", 0)), FORMAT_VERSION)
-    if not {"model", "names", "directions"} <= saved.keys():
-        raise UserError(f"{path} is damaged, or no saved gallery. Give the folder of photos.")
-    require(
-        "unfinished" not in saved,
-        f"{path} lacks people, since its build failed midway. Give the folder of photos, which "
-        "finishes its .gallery.npz, and copy that again.",
-    )
-    require(
-        saved["model"] == embed.identity(),
-        f"{path} was embedded by another model. Give that one, or the folder of photos.",
-    )
-    return saved
-
-
 def _update(folder: Path, embed: Embedder, photos_of: Callable[[list[str]], Photos]) -> Arrays:
     require_folder(folder)
     names = list(walk_files(folder, IMAGE_SUFFIXES))
     require(names, f"{folder} holds no photos. Give a folder with a folder for each person.")
-    files, settings = [f"{folder}/{name}" for name in names], photos_of([]).settings
-    stamps = [stamp_of_files([file], settings + n) for file, n in zip(files, names, strict=True)]
-    own = folder / ".gallery.npz" if folder.is_dir() else Path(f"{folder}.gallery.npz")
-    places = [own] * folder.is_dir() + [in_users_cache(own, "galleries")]
-    header: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": embed.identity()}
-    saved = first_saved(places, **header)
-    if saved and _split(saved["stamps"]) == stamps and "unfinished" not in saved:
-        return saved
-
-    known = dict(zip(_split(saved["stamps"]), saved["directions"], strict=True)) if saved else {}
-    todo = {file: stamp for file, stamp in zip(files, stamps, strict=True) if stamp not in known}
-    log.info(f"Embedding {len(todo):,} of the gallery's {len(files):,} photos.")
     faces = []
-    state: dict[str, Any] = {"unfinished": True}
-    try:
-        for face in _faces_in(photos_of(list(todo)), embed):
+
+    def embed_files(files: list[str]) -> Iterator[tuple[str, Arrays]]:
+        given = {str(Path(file)): file for file in files}
+        for face in _faces_in(photos_of(files), embed):
             faces.append(face)
-        state = {}
-    finally:  # an error keeps what is done
-        known.update((todo[facts["file"]], direction) for facts, direction in faces)
-        if done := [index for index, stamp in enumerate(stamps) if stamp in known]:
-            arrays = (
-                header
-                | state
-                | {
-                    "names": _join([names[index] for index in done]),
-                    "stamps": _join([stamps[index] for index in done]),
-                    "directions": np.stack([known[stamps[index]] for index in done]),
-                }
-            )
-            if faces or len(done) < len(known) or ("unfinished" in (saved or ())) != bool(state):
-                save_arrays(places, arrays)
-    require(done, f"No photo in {folder} could be used. Check the files that the log names.")
+            yield given[face.facts["file"]], {"directions": face.direction[None]}
+
+    saved = update_gallery(
+        folder, names, embed.identity(), photos_of([]).settings, embed_files, "photo"
+    )
     if crowded := crowded_photos(faces):
         log.warning(
             f"{name_some(crowded, 3)} in the gallery: there are several faces, and the large, "
             "central one is taken for that person. If it is another's, crop the photo."
         )
-    return arrays
-
-
-def _join(texts: list[str]) -> np.ndarray:
-    return np.frombuffer(os.fsencode("\0".join(texts)), np.uint8)
-
-
-def _split(joined: np.ndarray) -> list[str]:
-    return os.fsdecode(joined.tobytes()).split("\0")
+    return saved

@@ -163,8 +163,10 @@ def open_data(
     )
     maps = open_label_maps(cfg.label_maps) if cfg.label_maps and cfg.targets != "single" else None
     compose = are_composed(maps.classes if maps else resumed)
-    label_file, of_maps = None if cfg.val_data else cfg.label_file, maps and maps.classes.copy
-    files = open_images(cfg.data, cfg.image_root, label_file, compose, of_maps)
+    label_file = None if cfg.val_data else cfg.label_file
+    files = open_images(
+        cfg.data, cfg.image_root, label_file, compose, maps.classes.copy if maps else None
+    )
     for name in () if has_labels(files) else ("val_fraction", "fold", "own_label"):
         require(
             not getattr(cfg, name),

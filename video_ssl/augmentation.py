@@ -48,6 +48,7 @@ class Augmentation:
         ]
 
     def for_flow(self, clip: Clip, shape: ClipShape, rng: np.random.Generator) -> Clip:
+        """The clip of the second view, whichever that is."""
         if not self.separate_crops:
             return clip
         return self.draw_view(clip.numbers, shape, rng)._replace(backwards=clip.backwards)
@@ -62,7 +63,7 @@ class Augmentation:
         )
 
     def recolor(self, clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """For RGB (T, S, S, 3), which it may overwrite. Flow has no colours to change."""
+        """For RGB (T, S, S, 3), which it may overwrite. Other views are not recoloured."""
         image = clip.reshape(-1, *clip.shape[2:])  # all frames as one tall image
         if rng.random() < self.color_jitter:
             for index in rng.permutation(len(_JITTERS)):

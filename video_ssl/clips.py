@@ -1,4 +1,4 @@
-"""Cutting clips from a video and from its flow."""
+"""Cutting clips from a video, in any of its views."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ from common.errors import UnreadableSample
 from common.formats.videos import Video
 
 from .formats.flow import FlowSettings, flow_estimator
+from .views import VIEWS
 
 
 class Clip(NamedTuple):
@@ -31,6 +32,7 @@ class ClipShape:
     stride: int
     crop_size: int
     short_side: tuple[int, int]
+    eval_short_side: int | None = None
 
     def spare_frames(self, frames: int, length: int) -> int:
         """The last start from which a clip fits into a video; negative if it must loop."""
@@ -41,10 +43,10 @@ class ClipShape:
 
     def evenly_spaced(self, count: int, frames: int, length: int, crops: int = 1) -> list[Clip]:
         """`count` times, each with `crops` windows along the frame's diagonal."""
-        spare = self.spare_frames(frames, length)
+        spare, side = self.spare_frames(frames, length), self.eval_short_side or self.short_side[0]
         starts = _spaced(count) * (spare if spare >= 0 else length // 2)
         return [
-            Clip(self.numbers(round(start), frames, length), self.short_side[0], (place, place))
+            Clip(self.numbers(round(start), frames, length), side, (place, place))
             for start in starts
             for place in _spaced(crops)
         ]
@@ -100,26 +102,30 @@ class Recording:
     ) -> None:
         self._video, self._open = open_video(path, shape.short_side[1]), open_video
         self._shape, self._flow = shape, flow
+        self._last = np.empty(0), np.empty(0)
 
     def __len__(self) -> int:
         return len(self._video)
 
     def cut(self, modality: str, clips: Sequence[Clip]) -> list[np.ndarray]:
         """uint8 (T, S, S, C) for each clip. A frame is decoded once, however many clips hold it."""
-        is_flow = modality == "flow"
-        # Played backwards, a frame moves against the flow that led to it.
-        numbers = [np.maximum(clip.numbers - (is_flow and clip.backwards), 0) for clip in clips]
+        view = VIEWS[modality]
+        numbers = [view.numbers(clip) for clip in clips]
         wanted = np.unique(np.concatenate(numbers))
-        frames = self._read_flow(wanted) if is_flow else self._video.read(wanted)
-        cut = []
+        frames, cut = view.read(self, wanted), []
         for clip, its_numbers in zip(clips, numbers, strict=True):
             positions = np.searchsorted(wanted, its_numbers[:: -1 if clip.backwards else 1])
             pixels = _crop(frames, positions, clip, self._shape.crop_size)
-            zoom = clip.short_side / self._shape.short_side[0]
-            cut.append(_turn_vectors(pixels, clip, zoom) if is_flow else pixels)
+            cut.append(view.finish(pixels, clip, clip.short_side / self._shape.short_side[0]))
         return cut
 
-    def _read_flow(self, numbers: np.ndarray) -> np.ndarray:
+    def frames(self, numbers: np.ndarray) -> np.ndarray:
+        """RGB. The last result is kept for the next view, so do not change it."""
+        if not np.array_equal(numbers, self._last[0]):
+            self._last = numbers, self._video.read(numbers)
+        return self._last[1]
+
+    def flow(self, numbers: np.ndarray) -> np.ndarray:
         if not isinstance(self._flow, Path):
             return self._compute_flow(numbers, self._flow or FlowSettings())
         stored = self._open(self._flow, self._video.short_side)
@@ -150,11 +156,3 @@ def _crop(frames: np.ndarray, positions: np.ndarray, clip: Clip, size: int) -> n
         tall = pixels.reshape(-1, size, channels)
         cv2.flip(tall, 1, tall)
     return pixels
-
-
-def _turn_vectors(pixels: np.ndarray, clip: Clip, zoom: float) -> np.ndarray:
-    """Give x and y, the first two channels, the motion that the altered clip shows."""
-    factors = zoom * np.array([-1 if clip.flipped else 1, 1]) * (-1 if clip.backwards else 1)
-    matrix = np.column_stack([np.eye(2, pixels.shape[3]) * factors[:, None], 127.5 * (1 - factors)])
-    turned = cv2.transform(pixels.reshape(-1, *pixels.shape[2:]), matrix)
-    return turned.reshape(*pixels.shape[:3], 2)

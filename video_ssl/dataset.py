@@ -17,6 +17,7 @@ from .formats.catalogue import Catalogue
 from .formats.flow import FlowSettings
 from .formats.selection import TRAINING, VALIDATION, Selection
 from .options import Config, VideoConfig
+from .views import view_called
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class TrainingClips:
         clips = self.augmentation.draw_clips(self.shape, lengths, len(recording), draw.rng)
         sample = {}
         for modality in self.modalities:
-            if modality == "flow":
+            if modality != "rgb":
                 clips = [self.augmentation.for_flow(clip, self.shape, draw.rng) for clip in clips]
             pixels = iter(recording.cut(modality, clips))
             if modality == "rgb":
@@ -92,6 +93,8 @@ def open_data(
 ) -> tuple[Catalogue, dict[str, Catalogue]]:
     """The training videos and the validation sets. `rgb_option` is the flag that needs no flow."""
     assert cfg.data is not None
+    for name in modalities:
+        view_called(name)
     selection = selection_of(cfg, cfg.skip_unreadable)
     videos = selection.open(cfg.data, cfg.split, TRAINING)
     unseen = {
@@ -102,7 +105,9 @@ def open_data(
         training = map(videos.path, range(len(videos)))
         warn_of_shared_files(name, list(map(one.path, range(len(one)))), training)
     if "flow" in modalities:
-        alternative = f"pass {rgb_option} rgb"
+        alternative = f"pass {rgb_option} rgb" + " or --second-view difference" * isinstance(
+            cfg, Config
+        )
         videos = videos.with_flow(alternative, expected_flow)
         unseen = {name: one.with_flow(alternative, videos.flow) for name, one in unseen.items()}
     if cfg.val_fraction:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.config import answer_help, parse_flags
+from common.encoders import is_public
 from common.errors import require
 from common.options import has_list, require_at_least, unless
 from common.script import run_script
@@ -17,9 +18,8 @@ from .options import Modality, Split, VideoConfig
 
 @dataclass(frozen=True, kw_only=True)
 class Options(InferenceOptions):
-    """Score a model. --checkpoint may also be torchvision's r2plus1d_18 or s3d, or their file.
-
-    Under torchrun the ranks share the videos.
+    """Score a model. --checkpoint may also be torchvision's r2plus1d_18 or s3d, or their file,
+    or an image encoder as timm/NAME. Under torchrun the ranks share the videos.
     """
 
     data: tuple[Path, ...]
@@ -29,7 +29,7 @@ class Options(InferenceOptions):
     gallery: Path | None = None
     """The videos to search, and to fit the probe on. By default each set's train split."""
     flow_checkpoint: Path | None = None
-    """A fine-tuned flow classifier, to average with the RGB classifier in --checkpoint."""
+    """A fine-tuned classifier of the second view, to average with RGB's in --checkpoint."""
     fold: int | None = None
     """Which of UCF101's or HMDB51's three splits. By default the one that was trained on."""
     split_files: Path | None = None
@@ -37,11 +37,11 @@ class Options(InferenceOptions):
     video_root: Path | None = None
     """The folder of a list's videos. By default the list's own, or the one above."""
     modality: Modality | None = None
-    """Score only this backbone. By default both, if the videos have stored flow."""
+    """Score only this view. By default both, unless one is flow and the videos have none."""
     clips: int = 10
     """Evenly spaced clips of each video."""
     crops: int | None = None
-    """Crops of each clip. By default 3 where videos are classified, and else 1."""
+    """Crops of each clip. By default 3 for a classifier and for the probe, and else 1."""
     probe: bool = False
     """Also fit a linear classifier to the gallery's features."""
     probe_penalty: float = 1.0
@@ -60,7 +60,7 @@ class Options(InferenceOptions):
 
     def unused(self) -> dict[str, str]:
         return {
-            "cfg": "weights that do not describe themselves",
+            **unless(is_public(str(self.checkpoint)), "an image encoder", "cfg"),
             **unless(has_list(*self.data, self.gallery), "a list in --data", "video_root"),
             **unless(self.probe, "--probe", "probe_penalty"),
         }
@@ -104,6 +104,10 @@ class Evaluator:
     """None for no probe."""
     runs: Sequence[VideoConfig] = ()
     """Those that made the model."""
+    probe_crops: int | None = None
+    """By default `crops`."""
+    searches_gallery: bool = True
+    """False if only the probe has asked for one."""
 
     def open(
         self, selection: Selection, path: Path, split: str | None, gallery_path: Path | None
@@ -123,7 +127,8 @@ class Evaluator:
             refuse_shared_sources(gallery or videos, videos)
         warn_of_trained_videos(self.runs or [self.trained.cfg], path, videos, selection)
         log.info(f"Scoring {videos.describe()}.")
-        log.info(f"Searching {gallery.describe() if gallery else 'those of other sources'}.")
+        searched = gallery.describe() if gallery and self.searches_gallery else None
+        log.info(f"Searching {searched or 'those of other sources'}.")
 
         if "flow" in self._modalities():
             if all(find_flow(each.root)[0] for each in (videos, gallery or videos)):
@@ -140,27 +145,37 @@ class Evaluator:
         """The metrics, and the features of the videos and of what was searched."""
         model, cfg, flow, classes = self.trained
         device = self.inference.device
-        modalities = self._modalities()[: 2 if videos.flow_files else 1]
+        wanted = self._modalities()
+        modalities = [name for name in wanted if name != "flow" or videos.flow_files] or wanted
         views = views_of(cfg, modalities, self.clips, self.crops, flow)
         queries = extract(model, videos, views, self.inference)
-        searched = extract(model, gallery, views, self.inference, ends=False) if gallery else None
+        searched = None
+        if gallery and self.searches_gallery:
+            searched = extract(model, gallery, views, self.inference, ends=False)
 
         metrics: Metrics = {}
         if isinstance(model, Classifier):
             labels = queries.videos.labels_among(classes, "the model")
             metrics |= classification(class_logits(model, queries), labels)
-        if searched and self.probe_penalty is not None:
-            known = searched.videos
+        if gallery and self.probe_penalty is not None:
+            crops, known, unseen = self.probe_crops or self.crops, searched, queries
+            if crops != self.crops or not known:  # the other figures must not change with it
+                own = views_of(cfg, modalities[:1], self.clips, crops, flow)
+                known, unseen = (
+                    extract(model, v, own, self.inference, ends=False) for v in (gallery, videos)
+                )
             logits = probe_logits(
-                searched.means[0].to(device),
-                torch.from_numpy(known.labels).to(device),
-                len(known.classes),
-                queries.means[0].to(device),
+                known.means[0].to(device),
+                torch.from_numpy(known.videos.labels).to(device),
+                len(gallery.classes),
+                unseen.means[0].to(device),
                 self.probe_penalty,
             )
-            labels = queries.videos.labels_among(known.classes, "the gallery")
+            labels = unseen.videos.labels_among(gallery.classes, "the gallery")
             metrics |= {f"probe_{k}": v for k, v in classification(logits, labels).items()}
+            metrics["probe_crops"] = crops
         metrics |= score_features(model, queries, searched, device)
+        metrics |= {"clips": self.clips, "crops": self.crops}
         if skipped := len(videos) - len(queries.videos):
             metrics["skipped"] = skipped
         return metrics, queries, searched or queries
@@ -171,7 +186,8 @@ class Evaluator:
 
 def evaluate(options: Options) -> None:
     with process_group(options.device) as device:
-        trained, runs = load_trained(options.checkpoint), training_runs(options.checkpoint)
+        trained = load_trained(options.checkpoint, options.cfg)
+        runs = training_runs(options.checkpoint)
         choose_modality(trained, options.modality, options.checkpoint)
         fold = options.fold or (runs[-1].fold if runs else 1)
         selection = Selection(
@@ -181,10 +197,12 @@ def evaluate(options: Options) -> None:
 
         def evaluator_of(one: Trained, its_runs: Sequence[VideoConfig]) -> Evaluator:
             use_channels_last(one.model.to(device))
-            crops = options.crops or (3 if options.probe or one.classes else 1)
+            crops = options.crops or (3 if one.classes else 1)
             penalty = options.probe_penalty if options.probe else None
             return Evaluator(
-                one, inference, options.modality, options.clips, crops, penalty, its_runs
+                *(one, inference, options.modality, options.clips, crops, penalty, its_runs),
+                probe_crops=options.crops or 3,
+                searches_gallery=bool(options.gallery or not one.classes),
             )
 
         of_flow = None
@@ -196,7 +214,7 @@ def evaluate(options: Options) -> None:
         sets = {}
         for name, path in name_sets(options.data).items():
             asked = (selection, path, options.split)
-            fitting = trained if runs else _for_classes(trained, *asked)
+            fitting = trained if runs or not trained.classes else _for_classes(trained, *asked)
             evaluator = evaluator_of(fitting, runs)
             with_flow = of_flow and of_flow.open(*asked, None)[0]
             sets[name] = evaluator, evaluator.open(*asked, options.gallery), with_flow
@@ -232,7 +250,7 @@ def _score_both(rgb: Trained, of_rgb: Features, flow: Trained, of_flow: Features
     labels = of_flow.videos.labels_among(flow.classes, "the model")
     return {
         f"{prefix}_{name}": classification(scores, labels)[name]
-        for prefix, scores in (("flow", logits), ("both", both))
+        for prefix, scores in ((flow.model.modalities[0], logits), ("both", both))
         for name in ("top1", "top5")
     }
 

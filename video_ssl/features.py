@@ -36,7 +36,7 @@ class Features(NamedTuple):
 
 
 def clip_shape(cfg: Config) -> ClipShape:
-    return ClipShape(cfg.stride, cfg.crop_size, cfg.short_side)
+    return ClipShape(cfg.stride, cfg.crop_size, cfg.short_side, cfg.eval_short_side)
 
 
 def views_of(

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 
 from common import schedules
 from common.averaging import start_average, update_average
-from common.config import config_from_recipe, plain_values
+from common.config import config_from_checkpoint, config_from_recipe, plain_values
 from common.errors import require
 from common.formats.names import are_composed
 from common.inference import Inference
@@ -32,7 +32,7 @@ from .features import Features, clip_shape, extract, views_of
 from .formats.catalogue import refuse_shared_sources
 from .metrics import classification
 from .model import Classifier, VideoNetwork
-from .weights import Trained, build_backbone, choose_modality, load_trained, small_clips
+from .weights import Trained, build_backbone, choose_modality, load_trainable, small_clips
 
 
 def finetune(cfg: FinetuneConfig) -> None:
@@ -42,7 +42,9 @@ def finetune(cfg: FinetuneConfig) -> None:
         "--init, or start from random weights with --scratch RECIPE.",
     )
     with Run(cfg) as run:
-        start = load_trained(cfg.init) if cfg.init else _untrained(cfg)
+        start = (
+            load_trainable(cfg.init) if cfg.init else _untrained(cfg, run.attached("pretraining"))
+        )
         modality = choose_modality(start, cfg.modality, cfg.init or "--scratch")
         videos, validation_sets = open_data(cfg, [modality], "--modality", start.flow)
         if are_composed(run.attached("classes")):
@@ -106,10 +108,12 @@ def finetune(cfg: FinetuneConfig) -> None:
                 run.report(join_sets(results))
 
 
-def _untrained(cfg: FinetuneConfig) -> Trained:
+def _untrained(cfg: FinetuneConfig, resumed: dict | None) -> Trained:
     assert cfg.scratch
     described, modality = config_from_recipe(Config, cfg.scratch), cfg.modality or "rgb"
     described = dataclasses.replace(described, data=None)  # it has learnt from nothing
+    if resumed:  # the recipe may have been corrected since
+        described = config_from_checkpoint(Config, {"config": resumed}, cfg.scratch)
     return Trained(
         VideoNetwork({modality: build_backbone(described, modality)}), described, None, []
     )

@@ -20,6 +20,7 @@ class SwappedPrediction:
     cycles: int = 1
     iterations: int = 3
     released_sign: bool = False
+    scale: float = 1.0
 
     def __call__(self, scores: Tensor, queued: Tensor | None = None) -> Tensor:
         """The mean of `−Σ q · log_softmax(S / temperature)` over pairs of different clips.
@@ -33,7 +34,7 @@ class SwappedPrediction:
         total = targets.sum((0, 1) if self.mode == "mixed" else 1, keepdim=True)
         of_others = total - F.pad(targets, (0, 0, 0, 0, 0, scores.shape[1] - self.long_clips))
         pairs = targets.shape[:-1].numel() * (scores.numel() // total.numel() - 1)
-        return -(of_others * log_predictions).sum() / pairs
+        return -(of_others * log_predictions).sum() / (pairs / self.scale)
 
     def targets(self, scores: Tensor, queued: Tensor | None = None) -> Tensor:
         """The long clips' assignments, in the shape of their scores."""

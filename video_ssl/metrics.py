@@ -40,7 +40,8 @@ def _retrieval(queries: Features, gallery: Features, device: torch.device) -> Me
     sources = (queries.videos.sources(), gallery.videos.sources())
     metrics: Metrics = {}
     modalities = (0, 1, None) if len(queries.means) > 1 else (0,)
-    for prefix, modality in zip(MODALITY_PREFIXES, modalities, strict=False):
+    prefixes = ("", f"{queries.modalities[-1]}_", "both_")
+    for prefix, modality in zip(prefixes, modalities, strict=False):
         asked, searched = (each.unit(modality).to(device) for each in (queries, gallery))
         found = recalls(asked, labels, searched, gallery.videos.labels, sources)
         metrics |= {prefix + name: value for name, value in found.items()}

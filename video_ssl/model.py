@@ -10,19 +10,16 @@ from torch import Tensor, nn
 
 from common.normalize import Normalize
 
-from .backbones import Backbone
+from .backbones import Backbone, FrameEncoder
+from .views import VIEWS
 
-STATISTICS = {
-    "rgb": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-    "flow": ((0.5, 0.5), (0.226, 0.226)),  # no motion is 0
-}
-"""Each modality's mean and deviation, for values from 0 to 1."""
+STATISTICS = {name: view.statistics for name, view in VIEWS.items()}
 
 
 class VideoNetwork(nn.Module):
     """A backbone for each modality."""
 
-    def __init__(self, backbones: Mapping[str, Backbone]) -> None:
+    def __init__(self, backbones: Mapping[str, Backbone | FrameEncoder]) -> None:
         super().__init__()
         self.modalities = tuple(backbones)
         self.feature_size = backbones[self.modalities[0]].size
@@ -70,7 +67,7 @@ class ClusterNetwork(VideoNetwork):
         """(modality, ..., F) to unit float32 embeddings. Averaged modalities become one."""
         if self.averages:
             features = features.mean(0, keepdim=True)
-        # A shared head too is called once for each modality, so its BN never mixes RGB with flow.
+        # A shared head too is called once for each modality, so its BN never mixes the views.
         pairs = zip(features, itertools.cycle(heads or self.heads))
         rows = [head(part.flatten(0, -2)) for part, head in pairs]
         return F.normalize(torch.cat(rows).float(), dim=1).unflatten(0, features.shape[:-1])

@@ -9,7 +9,9 @@ from common.errors import require
 from common.options import RecipeConfig, has_list, require_at_least, require_share, unless
 
 Mode = Literal["rgb", "flow", "average", "mixed", "independent", "guided"]
-Modality = Literal["rgb", "flow"]
+Modality = str
+"""rgb, flow, difference, or another name in VIEWS of views.py."""
+S3dForm = Literal["auto", "authors", "torchvision"]
 BackboneName = Literal["r2plus1d_18", "s3d", "tiny"]
 Pooling = Literal["average", "max"]
 Split = Literal["train", "val", "test", "all"]
@@ -87,10 +89,10 @@ class Config(VideoConfig):
     METRICS: ClassVar = {
         "loss": "min",
         **dict.fromkeys(("retrieval", "self_retrieval", "effective_rank", "nmi"), "max"),
-        **dict.fromkeys(
-            ("recall_at_1", "recall_at_5", "flow_recall_at_1", "both_recall_at_1"), "max"
-        ),
+        **dict.fromkeys(("recall_at_1", "recall_at_5"), "max"),
+        **{f"{view}_recall_at_1": "max" for view in ("flow", "difference", "both")},
     }
+    FORMERLY: ClassVar = VideoConfig.FORMERLY | {"s3d_form": "torchvision"}
     STARTING_FILES = (*RecipeConfig.STARTING_FILES, "prototype_file")
 
     lr: float | None = None  # type: ignore[assignment]
@@ -104,9 +106,13 @@ class Config(VideoConfig):
     """Validation searches at most this many training videos."""
 
     mode: Mode = "guided"
-    """What is assigned to the prototypes. guided is GOCA; rgb needs no flow."""
+    """What is assigned to the prototypes. guided is GOCA; flow is the second view alone."""
+    second_view: Modality = "flow"
+    """flow, which prepare.py stores; difference, which needs no preparing; or yours in views.py."""
     backbone: BackboneName = "r2plus1d_18"
     """The network of each modality."""
+    s3d_form: S3dForm = "auto"
+    """Whose BN epsilon and first weights S3D has. auto is that of --init, or else the authors'."""
     pooling: Pooling = "average"
     """How the last maps become features."""
     pooling_grid: int = 2
@@ -133,6 +139,8 @@ class Config(VideoConfig):
 
     temperature: float = 0.1
     """The temperature of the predictions."""
+    loss_scale: float = 1.0
+    """Multiplies the swapped prediction's loss. The authors' script halves it."""
     epsilon: float = 0.02
     """The weight of an assignment's entropy. Lower is sharper."""
     prior_epsilon: float = 0.03
@@ -163,11 +171,13 @@ class Config(VideoConfig):
     clip_gap: int = 0
     """Keep the starts of a video's clips this many frames apart, or as far as it has room."""
     separate_crops: bool = False
-    """RGB and flow each draw their own crop and flip. They still share their times."""
+    """The two views each draw their own crop and flip. They still share their times."""
     crop_size: int = 112
     """The side of a clip, in pixels."""
     short_side: tuple[int, int] = (128, 160)
-    """The range of a frame's short side before cropping. Evaluation takes the first."""
+    """The range of a frame's short side before cropping."""
+    eval_short_side: int | None = None
+    """A frame's short side in evaluation. By default the first of --short-side."""
 
     warmup_lr: float = 0.3
     """The learning rate at the start, if the peak is higher."""
@@ -183,13 +193,22 @@ class Config(VideoConfig):
         require_at_least(self, 0, "short_clips", "queue_length", "queue_epoch", "guidance_epoch")
         require_at_least(self, 0, "spread_weight", "prior_epsilon", "warmup_lr", "final_lr")
         require_at_least(self, 0, "clip_gap", "frozen_prototype_epochs")
-        require_at_least(self, 1e-6, "temperature", "epsilon", "trust")
+        require_at_least(self, 1e-6, "temperature", "epsilon", "trust", "loss_scale")
         require_at_least(self, 1, "long_clips", "stride", "cycles", "sinkhorn_iterations")
         require_at_least(self, 1, "pooling_grid", "hidden_size", "gallery_size")
         require_at_least(self, 2, "prototypes", "embedding_size")
         least_frames, least_side = (8, 32) if self.backbone == "s3d" else (2, 16)
         require_at_least(self, least_frames, "long_frames", "short_frames")
         require_at_least(self, least_side, "crop_size")
+        require_at_least(self, self.crop_size, "eval_short_side")
+        require(
+            self.second_view != "rgb", "--second-view is beside RGB. For RGB alone: --mode rgb."
+        )
+        metric = self.best_metric.rpartition("/")[2]
+        require(
+            metric.partition("_")[0] not in {"flow", "difference"} - set(self.modalities[1:]),
+            f"--best-metric {metric} is of a second view that this run lacks. Use recall_at_1.",
+        )
         require(
             self.long_clips + self.short_clips >= 2,
             "One clip has no other to predict it. Raise --long-clips or --short-clips.",
@@ -212,7 +231,10 @@ class Config(VideoConfig):
             **super().unused(),
             **unless(self.mode == "guided", "--mode guided", *of_guidance),
             **unless(self.learn_prototypes, "--learn-prototypes", *of_learning),
-            **unless("flow" in self.modalities, "flow", "separate_crops"),
+            **unless(
+                self.mode != "rgb", "a --mode with two views", "separate_crops", "second_view"
+            ),
+            **unless(self.backbone == "s3d", "--backbone s3d", "s3d_form"),
             **unless(self.queue_length, "--queue-length", "queue_epoch"),
             **unless(self.short_clips, "--short-clips", "short_frames"),
             **unless(self.optimizer == "larc", "--optimizer larc", "trust"),
@@ -220,7 +242,8 @@ class Config(VideoConfig):
 
     @property
     def modalities(self) -> tuple[str, ...]:
-        return (self.mode,) if self.mode in ("rgb", "flow") else ("rgb", "flow")
+        both = ("rgb", self.second_view)
+        return {"rgb": both[:1], "flow": both[1:]}.get(self.mode, both)
 
     @property
     def peak_lr(self) -> float:
@@ -242,7 +265,7 @@ class FinetuneConfig(VideoConfig):
     label_fraction: float = 1.0
     """Train on this share of each class's videos. --seed picks them."""
     modality: Modality | None = None
-    """The backbone to fine-tune. By default RGB's, if the checkpoint has it."""
+    """The view whose backbone is fine-tuned. By default RGB's, if the checkpoint has it."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
     """For adamw, also lower --lr."""
     backbone_lr_scale: float = 0.1

@@ -11,7 +11,7 @@ from common.formats.videos import Video
 from common.results import Metrics
 
 from .features import Features
-from .metrics import MODALITY_PREFIXES, RECALL_AT, nearest
+from .metrics import RECALL_AT, nearest
 
 _FRAMES, _SIDE, _MOST_QUERIES = 3, 96, 8
 
@@ -20,6 +20,8 @@ class Tile(NamedTuple):
     path: Path
     caption: str
     color: str = "black"
+    seconds: tuple[float, float] | None = None
+    """The part of the video that is shown."""
 
 
 def draw_contact_sheet(rows: Sequence[Sequence[Tile]], path: Path) -> None:
@@ -29,7 +31,7 @@ def draw_contact_sheet(rows: Sequence[Sequence[Tile]], path: Path) -> None:
     for row, tiles in enumerate(rows):
         for column, tile in enumerate(tiles):
             axes = figure.add_subplot(len(rows), columns, row * columns + column + 1)
-            axes.imshow(_strip(tile.path))
+            axes.imshow(_strip(tile.path, tile.seconds))
             name = tile.path.name if len(tile.path.name) <= 32 else f"…{tile.path.name[-31:]}"
             weight = "normal" if column else "bold"
             axes.set_title(
@@ -39,9 +41,12 @@ def draw_contact_sheet(rows: Sequence[Sequence[Tile]], path: Path) -> None:
     save_figure(figure, path)
 
 
-def _strip(path: Path) -> np.ndarray:
+def _strip(path: Path, seconds: tuple[float, float] | None) -> np.ndarray:
     video = Video(path, _SIDE)
-    frames = video.read(np.linspace(0, len(video) - 1, _FRAMES + 2)[1:-1].round())
+    first, end = (
+        np.searchsorted(video.times(), np.subtract(seconds, 1e-3)) if seconds else (0, len(video))
+    )
+    frames = video.read(np.linspace(first, min(end, len(video)) - 1, _FRAMES + 2)[1:-1].round())
     top, left = ((side - _SIDE) // 2 for side in frames.shape[1:3])
     squares = frames[:, top : top + _SIDE, left : left + _SIDE]
     return np.hstack(list(np.pad(squares, ((0, 0), (0, 0), (1, 1), (0, 0)), constant_values=255)))
@@ -69,8 +74,7 @@ def draw_recalls(results: Mapping[str, Metrics], path: Path) -> None:
     lines = {
         f"{name} {prefix.rstrip('_')}": [metrics[f"{prefix}recall_at_{k}"] for k in RECALL_AT]
         for name, metrics in results.items()
-        for prefix in MODALITY_PREFIXES
-        if f"{prefix}recall_at_1" in metrics
+        for prefix in (k.removesuffix("recall_at_1") for k in metrics if k.endswith("recall_at_1"))
     }
     if lines:
         figure = new_figure(5, 3.6)

@@ -10,6 +10,7 @@ from typing import Any
 from tyro.conf import Positional
 
 from common.config import answer_help, parse_flags
+from common.encoders import is_public
 from common.errors import require
 from common.logs import log
 from common.options import require_at_least, unless
@@ -25,21 +26,27 @@ _QUERIES_ON_A_SHEET = 10
 class Options(InferenceOptions):
     """Turn any videos into features, and find their nearest in a gallery.
 
-    --checkpoint may also be torchvision's r2plus1d_18 or s3d, or their file.
+    --checkpoint may also be torchvision's r2plus1d_18 or s3d, or their file, or an image encoder
+    as timm/NAME.
     """
 
     paths: Positional[tuple[Path, ...]]
     """Videos, or folders of them. They need no preparing and no flow."""
     gallery: Path | None = None
-    """A folder of videos to search."""
+    """A video, or a folder of them, to search. It is embedded once: a folder's is saved in it as
+    .gallery.npz, and a copy of that file works here too."""
+    window: float | None = None
+    """Give features for each stretch of so many seconds, and search the gallery's by time."""
+    window_step: float | None = None
+    """Seconds from one window to the next. By default a quarter of a window."""
     top: int = 5
     """Neighbours of each video."""
     plots: Path | None = None
     """Draw the videos beside their neighbours into this folder."""
     modality: Modality | None = None
-    """The backbone to use. By default RGB's, if the checkpoint has it."""
+    """The view to use. By default RGB's, if the checkpoint has it."""
     flow_checkpoint: Path | None = None
-    """A fine-tuned flow classifier, to average with the RGB classifier in --checkpoint."""
+    """A fine-tuned classifier of the second view, to average with RGB's in --checkpoint."""
     clips: int = 10
     """Evenly spaced clips of each video."""
     batch_size: int = 2
@@ -47,7 +54,8 @@ class Options(InferenceOptions):
 
     def unused(self) -> dict[str, str]:
         return {
-            "cfg": "weights that do not describe themselves",
+            **unless(is_public(str(self.checkpoint)), "an image encoder", "cfg"),
+            **unless(self.window, "--window", "window_step"),
             **unless(self.gallery, "--gallery", "top"),
         }
 
@@ -68,9 +76,10 @@ from common.scripts.predicting import Predictor, Row
 from .features import Features, class_logits, extract, mean_of_classifiers, views_of
 from .formats.catalogue import Catalogue
 from .formats.selection import find_videos
-from .metrics import nearest
+from .gallery import Gallery, span_of
 from .plots import Tile, draw_contact_sheet
 from .weights import Trained, choose_modality, load_flow_classifier, load_trained
+from .windows import Windows
 
 
 class VideoPredictor(Predictor):
@@ -78,15 +87,21 @@ class VideoPredictor(Predictor):
 
     def __init__(self, options: Options) -> None:
         require_at_least(options, 1, "top", "clips")
-        gallery = options.gallery and _videos_in([options.gallery])
-        self.options, self.trained = options, load_trained(options.checkpoint)
+        require_at_least(options, 0.001, "window", "window_step")
+        self.options, self.trained = options, load_trained(options.checkpoint, options.cfg)
         self._modality = choose_modality(self.trained, options.modality, options.checkpoint)
         second = options.flow_checkpoint
         self._flow = load_flow_classifier(second, self.trained) if second else None
         self._inference = Inference.of(options, pick_device(options.device))
         for each in filter(None, (self.trained, self._flow)):
             use_channels_last(each.model.to(self._inference.device))
-        self._gallery = self._extract(self.trained, self._modality, gallery) if gallery else None
+        views = views_of(self.trained.cfg, [self._modality], options.clips, flow=self.trained.flow)
+        self._windows = Windows(views, options.window, options.window_step)
+        self._gallery = None
+        if options.gallery:
+            self._gallery = Gallery(
+                options.gallery, self.trained.model, self._windows, self._inference
+            )
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
         model, classes = self.trained.model, self.trained.classes
@@ -98,16 +113,22 @@ class VideoPredictor(Predictor):
         if classes:
             chances = class_logits(model, queries).softmax(1)
             if self._flow:
-                of_flow = self._extract(self._flow, "flow", files)
+                of_flow = self._extract(self._flow, self._flow.model.modalities[0], files)
                 chances = mean_of_classifiers(model, queries, self._flow.model, of_flow)
             for row, own in zip(rows, chances, strict=True):
                 row |= {"class": classes[own.argmax()], "probability": float(own.max())}
         if self._gallery:
-            cosines, places = nearest(queries.unit(), self._gallery.unit(), self.options.top)
-            for row, its_cosines, its_places in zip(rows, cosines, places.tolist(), strict=True):
-                row["neighbours"] = [
-                    {"file": self._gallery.videos.names[place], "cosine": cosine}
-                    for place, cosine in zip(its_places, its_cosines.tolist(), strict=True)
+            for row, hits in zip(
+                rows, self._gallery.search(queries.unit(), self.options.top), strict=True
+            ):
+                row["neighbours"] = hits
+        if self.options.window:
+            embedded = dict(self._windows.embed(model, list(queries.videos.names), self._inference))
+            for row in rows:
+                own = embedded.get(row["file"], {"seconds": (), "directions": ()})
+                row["windows"] = [
+                    span_of(seconds) | {"features": features.tolist()}
+                    for seconds, features in zip(own["seconds"], own["directions"], strict=True)
                 ]
         return rows
 
@@ -136,7 +157,7 @@ def predict(options: Options) -> None:
     if options.plots:
         tiles = [
             [Tile(Path(record["file"]), record.get("class", "query"))]
-            + [Tile(Path(each["file"]), f"{each['cosine']:.3f}") for each in record["neighbours"]]
+            + [_tile(each) for each in record["neighbours"]]
             for record in records
         ]
         for number, start in enumerate(range(0, len(tiles), _QUERIES_ON_A_SHEET), 1):
@@ -145,12 +166,23 @@ def predict(options: Options) -> None:
         log.info(f"The contact sheets are in {options.plots}.")
 
 
+def _tile(hit: dict[str, Any]) -> Tile:
+    seconds = (hit["start"], hit["end"]) if "start" in hit else None
+    return Tile(Path(hit["file"]), f"{hit['cosine']:.3f}{_when(hit)}", seconds=seconds)
+
+
+def _when(hit: dict[str, Any]) -> str:
+    return f"  {hit['start']:.2f} to {hit['end']:.2f} s" if "start" in hit else ""
+
+
 def describe(record: dict[str, Any]) -> str:
     first = " ".join(f"{value:.3f}" for value in record["features"][:4])
     text = f"{record['file']}  {len(record['features'])} features: {first} …"
     if "class" in record:
         text += f"  {record['class']} {record['probability']:.3f}"
-    found = [f"\n  {each['cosine']:.3f}  {each['file']}" for each in record.get("neighbours", [])]
+    if "windows" in record:
+        text += f"  {len(record['windows']):,} windows"
+    found = [f"\n  {n['cosine']:.3f}  {n['file']}{_when(n)}" for n in record.get("neighbours", [])]
     return text + "".join(found)
 
 

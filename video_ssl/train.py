@@ -29,11 +29,11 @@ from .goca import SwappedPrediction
 from .larc import LARC
 from .prototypes import count_used, prototype_spread_loss, warn_of_collapse, warn_of_few_samples
 from .validation import Validator
-from .weights import build_network, init_network, small_clips
+from .weights import build_network, init_network, small_clips, with_network_values
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg) as run:
+    with Run(cfg := with_network_values(cfg)) as run:
         videos, validation_sets = open_data(cfg, cfg.modalities, "--mode")
         groups = [(cfg.long_clips, cfg.long_frames), (cfg.short_clips, cfg.short_frames)]
         cutting = (clip_shape(cfg), augmentation_of(cfg), DecodedVideos(cfg.cache_megabytes))
@@ -126,6 +126,7 @@ def build_criterion(cfg: Config, epoch: int) -> SwappedPrediction:
         cycles=cfg.cycles if epoch >= cfg.guidance_epoch else 0,
         iterations=cfg.sinkhorn_iterations,
         released_sign=cfg.released_sign,
+        scale=cfg.loss_scale,
     )
 
 

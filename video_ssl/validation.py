@@ -1,6 +1,7 @@
 """Watching the features during pretraining."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -49,7 +50,11 @@ class Validator:
                 loss = _loss(model, criterion, queries, batch)
             retrieval = metrics.get("recall_at_1", metrics["self_retrieval"])
             # The other recalls would crowd the log and the curves. evaluate.py has them.
-            shown = {k: v for k, v in metrics.items() if k in Config.METRICS or "recall" not in k}
+            shown = {
+                k: v
+                for k, v in metrics.items()
+                if k in Config.METRICS or not re.search(r"_at_(?!1$)", k)
+            }
             results[name] = {"loss": loss, "retrieval": retrieval, **shown}
         return join_sets(results)
 

@@ -1,5 +1,6 @@
 """Building a network from the options, and initialising and loading it."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,24 +8,37 @@ import torch
 from torch import Tensor, nn
 
 from common.checkpoint import check_checkpoint, is_ours, read_torch_file, validated_weights
-from common.config import config_from_checkpoint
+from common.config import config_from_checkpoint, config_from_recipe, options_at_start
+from common.encoders import describe, is_public
 from common.errors import require
 from common.weights import WeightsFile, load_exactly, load_matching, rename_keys
 
-from .backbones import Backbone
+from .backbones import Backbone, FrameEncoder
 from .formats import published
 from .formats.flow import FlowSettings
-from .model import STATISTICS, Classifier, ClusterNetwork, VideoNetwork
+from .model import Classifier, ClusterNetwork, VideoNetwork
 from .options import Config, FinetuneConfig, VideoConfig
 from .prototypes import read_prototypes, spread
+from .views import view_called
 
 _KINETICS = ((0.43216, 0.394666, 0.37645), (0.22803, 0.22145, 0.216989))
 
 
 def build_backbone(cfg: Config, modality: str) -> Backbone:
     is_kinetics = (modality, cfg.statistics) == ("rgb", "kinetics")
-    mean, std = _KINETICS if is_kinetics else STATISTICS[modality]
-    return Backbone(cfg.backbone, len(mean), cfg.pooling, cfg.pooling_grid, (mean, std))
+    mean, std = _KINETICS if is_kinetics else view_called(modality).statistics
+    shape = (len(mean), cfg.pooling, cfg.pooling_grid)
+    return Backbone(cfg.backbone, *shape, (mean, std), cfg.s3d_form)
+
+
+def with_network_values(cfg: Config) -> Config:
+    """An S3D keeps the form that its weights were trained in."""
+    if (cfg.backbone, cfg.s3d_form) != ("s3d", "auto"):
+        return cfg
+    form = options_at_start(cfg).get("s3d_form")
+    if not form and cfg.init and (theirs := load_trainable(cfg.init).cfg).backbone == "s3d":
+        form = theirs.s3d_form
+    return dataclasses.replace(cfg, s3d_form=form or "authors")
 
 
 def build_network(cfg: Config) -> ClusterNetwork:
@@ -42,7 +56,7 @@ def init_network(model: ClusterNetwork, init: Path | None, prototype_file: Path 
     if not prototype_file:
         prototypes.copy_(spread(prototypes))
     if init:
-        load_matching(model, load_trained(init).model.state_dict(), init)
+        load_matching(model, load_trainable(init).model.state_dict(), init)
     if prototype_file:
         prototypes.copy_(read_prototypes(prototype_file, *prototypes.shape))
 
@@ -57,8 +71,28 @@ class Trained(NamedTuple):
     """Empty unless the model is a classifier."""
 
 
-def load_trained(checkpoint: Path | str) -> Trained:
+def names_encoder(checkpoint: Path | str) -> bool:
+    return is_public(str(checkpoint)) and not Path(checkpoint).is_file()
+
+
+def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Trained:
+    """What `load_trainable` takes, or an image encoder, whose clips the recipe `cfg` may shape."""
+    if not names_encoder(checkpoint):
+        return load_trainable(checkpoint)
+    side = describe(str(checkpoint)).image_size
+    clips = Config(long_frames=2, stride=4, crop_size=side, short_side=(side, side))
+    clips = dataclasses.replace(config_from_recipe(Config, cfg) if cfg else clips, data=None)
+    model = VideoNetwork({"rgb": FrameEncoder(str(checkpoint), clips.crop_size)})
+    return Trained(model.eval(), clips, None, [])
+
+
+def load_trainable(checkpoint: Path | str) -> Trained:
     """A checkpoint, an export, or torchvision's r2plus1d_18 or s3d, in eval mode."""
+    require(
+        not names_encoder(checkpoint),
+        f"{checkpoint} is an image encoder, which only evaluate.py and predict.py take. "
+        "Give a checkpoint, or torchvision's r2plus1d_18 or s3d.",
+    )
     path = Path(checkpoint)
     stored = published.download(path) if published.is_name(path) else read_torch_file(path)
     if is_ours(stored):
@@ -93,13 +127,14 @@ def exported_part(model: VideoNetwork, modality: str) -> nn.Module:
 
 def small_clips(cfg: Config, modality: str) -> Tensor:
     frames, side = min(cfg.long_frames, 8), min(cfg.crop_size, 64)
-    channels = len(STATISTICS[modality][0])
+    channels = len(view_called(modality).statistics[0])
     return torch.empty(1, 1, frames, side, side, channels, dtype=torch.uint8)
 
 
 def training_runs(checkpoint: Path) -> list[VideoConfig]:
     """The options of its pretraining, and of its fine-tuning. Other people's weights have none."""
-    stored = None if published.is_name(checkpoint) else read_torch_file(checkpoint)
+    is_name = published.is_name(checkpoint) or names_encoder(checkpoint)
+    stored = None if is_name else read_torch_file(checkpoint)
     return _runs_of(stored, checkpoint) if is_ours(stored) else []
 
 
@@ -116,11 +151,11 @@ def load_flow_classifier(checkpoint: Path, beside: Trained) -> Trained:
     """The second of two classifiers whose probabilities are averaged."""
     flow = load_trained(checkpoint)
     require(
-        (beside.model.modalities, flow.model.modalities) == (("rgb",), ("flow",))
+        beside.model.modalities == ("rgb",) != flow.model.modalities
         and flow.classes
         and flow.classes == beside.classes,
         "--checkpoint and --flow-checkpoint must be classifiers of the same classes, from "
-        "finetune.py with --modality rgb and --modality flow.",
+        "finetune.py with --modality rgb and with the second view's.",
     )
     return flow
 
@@ -129,7 +164,7 @@ def choose_modality(trained: Trained, modality: str | None, path: Path | str) ->
     known = trained.model.modalities
     require(
         modality in (None, *known),
-        f"{path} has no {modality} backbone. Use --modality {known[0]}, or another checkpoint.",
+        f"{path} has no {modality} backbone. Use --modality {' or '.join(known)}, or another checkpoint.",
     )
     return modality or known[0]
 
@@ -139,7 +174,7 @@ def load_model(
 ) -> nn.Module:
     """A backbone in eval mode, by default RGB's: normalised (B, C, T, H, W) to features (B, F).
 
-    `cfg` is never needed: every file that this task reads describes itself.
+    Every file that this task reads describes itself, so `cfg` is only for an image encoder.
     """
-    trained = load_trained(checkpoint)
+    trained = load_trained(checkpoint, cfg)
     return trained.model.backbones[choose_modality(trained, modality, checkpoint)]

@@ -71,6 +71,16 @@ class Video:
         """The number of frames, counted in the file."""
         return self._length
 
+    def times(self) -> np.ndarray:
+        """The seconds at which each frame is shown, counted from the first, and at last the end."""
+        last = 1 / self.rate
+        if not self._timeline:
+            return np.arange(len(self) + 1) * float(last)
+        with self._stream() as stream:
+            stamps = np.array(self._timeline.stamps)
+            seconds = (stamps - stamps[0]) * float(stream.time_base or last)
+        return np.append(seconds, seconds[-1] + float(last))
+
     def frames(self, every: int = 1) -> Iterator[Frame]:
         """Decode from the start, and yield the first of each `every` frames."""
         with self._stream() as stream:

@@ -27,7 +27,7 @@ def readable(name: str) -> str:
 
 def synsets_of(names: Sequence[str]) -> list[str | None]:
     """Each name's ImageNet folder, if it is one or is its description, as on the model hub."""
-    by_name = {}
+    by_name: dict[str, str] = {}
     for number, (synset, words) in enumerate(imagenet_names().items()):
         by_name |= dict.fromkeys(
             (synset, words.casefold(), f"{words.casefold()} ({number})"), synset

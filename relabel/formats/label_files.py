@@ -66,9 +66,9 @@ def read_flat_folder(
     lacking = [image for image in images if image not in labels]
     require(not lacking, f"{label_file} has no label for {name_some(lacking)}. Add a row for each.")
 
-    indices, classes = number_labels([labels[image] for image in images])
-    warn_of_alike_labels(classes, label_file)
-    return LabelledFiles(folder, PackedStrings(images), indices, classes)
+    indices, found = number_labels([labels[image] for image in images])
+    warn_of_alike_labels(found, label_file)
+    return LabelledFiles(folder, PackedStrings(images), indices, found)
 
 
 def _by_name(lines: list[tuple[int, str]], images: list[str], path: Path) -> dict[str, str]:

@@ -18,6 +18,13 @@ FORMER_RECIPES = {
         **{"temperature": 0.1, "epsilon": 0.02, "optimizer": "larc", "lr": None},
         **{"warmup_lr": 0.3, "final_lr": 0.0006},
     },
-    "ucf101.py": {"precision": "auto", "clip_gap": 0, "separate_crops": False},
+    "ucf101.py": {
+        "precision": "auto",
+        "clip_gap": 0,
+        "separate_crops": False,
+        "loss_scale": 1.0,
+        "eval_short_side": None,
+    },
+    "ucf101_s3d.py": {"eval_short_side": None},
     "unlabelled.py": {"clip_gap": 0},
 }

@@ -3,5 +3,7 @@
 # The rest is in the defaults. On fewer GPUs, lower batch_size (the rate follows) and add a queue.
 clip_gap = 16
 separate_crops = True
+loss_scale = 0.5
+eval_short_side = 112
 keep_every = 100
 precision = "fp32"  # the authors report a loss of accuracy in half precision

@@ -3,3 +3,4 @@ base = "ucf101.py"
 backbone = "s3d"
 pooling_grid = 1
 crop_size, short_side = 128, (136, 190)
+eval_short_side = 128

@@ -12,6 +12,7 @@ from common.weights import bare_state, rename_keys
 from ..options import Config
 
 _AS_TRAINED: dict[str, Any] = {"mode": "rgb", "pooling_grid": 1, "statistics": "kinetics"}
+_AS_TRAINED |= {"s3d_form": "torchvision"}
 # They learnt from 15 frames a second: every second frame of most videos.
 _DESCRIPTIONS = {
     "r2plus1d_18": Config(long_frames=16, short_side=(128, 128), **_AS_TRAINED),
