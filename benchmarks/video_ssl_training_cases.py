@@ -53,7 +53,7 @@ def plain_loop(start: Start) -> PlainLoop:
         embeddings = F.normalize(torch.cat(rows).float())
         with torch.autocast(start.device.type, enabled=False):
             scores = embeddings.unflatten(0, stacked.shape[:3]) @ model.prototypes.detach().T
-            return {"loss": loss_of(scores)}
+            return {"loss": start.cfg.loss_scale * loss_of(scores)}
 
     return PlainLoop(model, plain.LARC(model.parameters(), 0.01, 0.9, fused=start.fused), metrics)
 

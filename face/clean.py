@@ -119,7 +119,7 @@ def _directions(faces: Faces, embed: Embedder) -> Tensor:
 
 def _embed_in_parts(faces: Faces, embed: Embedder, folder: Path) -> Parts:
     """The parts stay on disk, for as long as their images and the model do not change."""
-    model, paths = f"{embed.identity()} {embed.inference.skip_unreadable}", []
+    model, paths = embed.identity(), []
     for start in range(0, len(faces), _PART):
         some = SomeFaces(faces, np.arange(start, min(start + _PART, len(faces))))
         paths.append(path := folder / f"{start // _PART:05d}.npz")
@@ -129,7 +129,8 @@ def _embed_in_parts(faces: Faces, embed: Embedder, folder: Path) -> Parts:
                 map(some.name, range(len(some))) if isinstance(faces, FaceFiles) else faces.files()
             )
             stamp = stamp_of_files(files, f"{model} {start} {len(some)}")
-            is_done = bool(load_arrays(path, key=stamp, format_version=_SAVED_VERSION))
+            if saved := load_arrays(path, key=stamp, format_version=_SAVED_VERSION):
+                is_done = embed.inference.skip_unreadable or saved["directions"].any(1).all()
         if not object_from_main(is_done):
             log.info(f"Embedding images {start + 1:,} to {start + len(some):,} of {len(faces):,}.")
             directions = _directions(some, embed).half().cpu().numpy()

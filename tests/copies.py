@@ -24,7 +24,7 @@ def readme_edits(task):
     return [
         [
             (file, *("".join(re.findall(rf"(?m)^[{sign} ](.*\n)", lines)) for sign in "-+"))
-            for file, lines in re.findall(r"(?m)^--- (\S+)\n((?:[-+] .*\n| .*\n)+)", diff)
+            for file, lines in re.findall(r"(?m)^--- (\S+)\n((?:(?!--- )[-+ ].*\n)+)", diff)
         ]
         for diff in re.findall(r"```diff\n(.*?)```", section, re.S)
     ]

@@ -184,7 +184,10 @@ def losses():
 
 @pytest.mark.parametrize(
     "number",
-    [pytest.param(n, marks=[pytest.mark.slow] * (0 < n < 12)) for n in range(len(list(losses())))],
+    [
+        pytest.param(n, marks=[pytest.mark.slow] * (0 < n < 3 * len(MARGINS)))
+        for n in range(len(list(losses())))
+    ],
 )
 def test_a_loss_compiles_whole_to_the_same_value_and_gradient(number):
     torch.compiler.reset()

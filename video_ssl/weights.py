@@ -164,7 +164,7 @@ def choose_modality(trained: Trained, modality: str | None, path: Path | str) ->
     known = trained.model.modalities
     require(
         modality in (None, *known),
-        f"{path} has no {modality} backbone. Use --modality {' or '.join(known)}, or another checkpoint.",
+        f"{path} has no {modality} backbone. Use --modality {' or '.join(known)}.",
     )
     return modality or known[0]
 

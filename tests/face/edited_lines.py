@@ -52,13 +52,15 @@ def trained(names, **options):
         *names["MARGINS"].values(),
         names["Margin"],
         lambda: names["ArcFace"](8, 0.5, True),
+        lambda: names["CurricularFace"](fixed_t=0.5),
     ]:
         torch.manual_seed(0)
         results = []
-        head = names["Head"](120, 4, margin(), focal_gamma=1.0, block_size=16, **options)
+        shape = {"block_size": 16, "sub_centres": 2 if margin is names["Margin"] else 1}
+        head = names["Head"](120, 4, margin(), focal_gamma=1.0, **shape, **options)
         for _ in range(2):
             labels, mine = torch.randint(120, (24,)), share_of(24)
-            embeddings = torch.randn(24, 4, requires_grad=True)
+            embeddings = (9 * torch.randn(24, 4)).requires_grad_()
             output = head(embeddings[mine], labels[mine])
             output.loss.backward()
             results += [*output, embeddings.grad, head.centres.grad.to_dense().clone()]

@@ -20,12 +20,12 @@ from tests.reference import assert_matches
 def readme_margin():
     """The margin that face/README.md shows, as if it had been pasted into heads.py."""
     (code,) = re.findall(
-        r"```python\n(class MagFace.*?)```", (ROOT / "face/README.md").read_text(), re.S
+        r"```python\n(class Combined.*?)```", (ROOT / "face/README.md").read_text(), re.S
     )
     assert len(code.splitlines()) < 30
     names = vars(heads) | {"MARGINS": {}}
     exec(code, names)
-    return names["MARGINS"]["magface"]()
+    return names["MARGINS"]["combined"]()
 
 
 class Tangled(CurricularFace):
@@ -46,6 +46,9 @@ MARGINS = {
     "easy margin": lambda: ArcFace(easy_margin=True),
     "cosface": CosFace,
     "adaface": AdaFace,
+    "fixed t": lambda: CurricularFace(fixed_t=0.7),
+    "mv_arc": heads.MVArcSoftmax,
+    "magface": heads.MagFace,
     "tangled": Tangled,
     "readme": readme_margin,
 }

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch import nn
 
 from benchmarks.face_plain import PlainHead
@@ -112,6 +113,22 @@ def test_a_published_checkpoint_takes_rgb_where_it_took_bgr(published):
         assert not torch.allclose(ours, network(rgb), rtol=1e-3, atol=1e-3)
     init_head(head := Head(5, 16, AdaFace()), path)
     assert (head.margin.mean.item(), head.margin.std.item()) == (17, 3)
+
+
+@pytest.mark.parametrize(("name", "prefix"), [("a.pt", "net."), ("a.safetensors", "model.net.")])
+def test_cvlfaces_copies_take_rgb_unless_a_flag_says_otherwise(
+    published, name, prefix, tmp_path, caplog
+):
+    network, rgb, state = (
+        published[0],
+        torch.rand(1, 3, 112, 112),
+        published[0].state_dict(prefix=prefix),
+    )
+    (torch.save if name.endswith(".pt") else save_file)(state, tmp_path / name)
+    for colors, images in ((None, rgb), ("bgr", rgb.flip(1))):
+        ours = load_trained(tmp_path / name, colors=colors).model(rgb)
+        torch.testing.assert_close(ours, network(images), rtol=1e-4, atol=1e-4)
+        assert f"takes {(colors or 'rgb').upper()}" in caplog.records[-1].message
 
 
 def test_the_embedding_layer_starts_as_the_authors():

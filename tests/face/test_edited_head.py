@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.copies import copy_of, readme_edits
+from tests.copies import copy_of
 from tests.processes import ROOT, checkpoint, history, run
 
 every_way = pytest.mark.parametrize(
@@ -40,24 +40,9 @@ def test_a_curriculum_can_switch_off_after_step_3(ranks, rate, tmp_path):
 
 
 @every_way
-def test_sub_centres_work_behind_a_new_flag(ranks, rate, tmp_path):
-    sub_centres = [
-        (file, old, new.replace("3 *", "k *").replace("(3,", "(k,"))
-        for file, old, new in readme_edits("face")[1]
-    ]
-    option, last = "    focal_gamma: float", "        block_size: int | None = None,\n"
-    mine = copy_of(
-        "face",
-        tmp_path,
-        *sub_centres,
-        ("heads.py", last, last + "        k: int = 1,\n"),
-        ("options.py", option, "    sub_centres: int = 1\n" + option),
-        ("train.py", "cfg.sample_rate\n", "cfg.sample_rate, k=cfg.sub_centres\n"),
-    )
-    stock = losses(ROOT / "face", tmp_path / "stock", ranks, rate, "--head", "arcface")
-    one = losses(mine, tmp_path / "one", ranks, rate, "--head", "arcface")
-    assert one[0] == pytest.approx(stock[0], rel=1e-5)
-
+def test_all_sub_centres_train(ranks, rate, tmp_path):
+    mine = ROOT / "face"
+    stock = losses(mine, tmp_path / "stock", ranks, rate, "--head", "arcface")
     flags = ["--head", "arcface", "--sub-centres", 3, "--weight-decay", 0]
     losses(mine, tmp_path / "three", ranks, rate, *flags, "--max-steps", 0)
     before = checkpoint(tmp_path / "three")["head"]["centres"]

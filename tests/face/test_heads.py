@@ -63,6 +63,23 @@ def test_the_true_logits_follow_their_formulas(c):
     assert logit(ArcFace()) == pytest.approx(with_angle if c > math.cos(math.pi - 0.5) else beyond)
 
 
+@pytest.mark.parametrize("kind", ["fixed t", "mv_arc", "magface", "sub-centres"])
+def test_the_rivals_are_their_papers_formulas(kind):
+    margin = MARGINS.get(kind, ArcFace)()
+    head = Head(20, 4, margin, sub_centres=3 if kind == "sub-centres" else 1).double()
+    labels, centres = torch.randint(20, (50,)), F.normalize(head.centres.view(20, -1, 4), dim=2)
+    directions = F.normalize(centres[labels, 0] + 0.2 * torch.randn(50, 4))
+    lengths = torch.linspace(5, 120, 50).double()[:, None]
+    cosines, n = torch.einsum("bd,ckd->bck", directions, centres).amax(2), lengths.clamp(10, 110)
+    m = 0.45 + (0.8 - 0.45) * (n - 10) / 100 if kind == "magface" else 0.5
+    true = (cosines.gather(1, labels[:, None]).acos() + m).cos()
+    stressed = {"fixed t": cosines * (0.7 + cosines), "mv_arc": 1.2 * cosines + 0.2}
+    others = torch.where(cosines > true, stressed.get(kind, cosines), cosines)
+    expected = F.cross_entropy(64 * others.scatter(1, labels[:, None], true), labels)
+    expected += 35 * (1 / n + n / 110**2).mean() * (kind == "magface")
+    torch.testing.assert_close(head(directions * lengths, labels).loss, expected)
+
+
 def test_focal_loss_weighs_each_sample_and_accuracies_ignore_the_margin():
     head = Head(20, 4, CosFace(scale=4), focal_gamma=2.0)
     embeddings, labels = torch.randn(200, 4), torch.randint(20, (200,))

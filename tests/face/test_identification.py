@@ -119,6 +119,22 @@ def test_an_open_set_is_the_plain_formula(monkeypatch):
     assert "tpir_at_fpir_1e-3" not in metrics
 
 
+def test_each_distractor_is_one_more_entry_in_the_gallery():
+    rng = np.random.default_rng(0)
+    gallery, probes = crowd(rng, np.arange(20)), crowd(rng, rng.integers(20, size=200))
+    others = list(crowd(rng, rng.integers(20, 100, size=300)).faces)
+
+    class Rows(AsTheyAre):
+        def __call__(self, vectors):
+            return super().__call__(np.array(vectors))
+
+    metrics = identification.OpenSet(gallery, Rows(), others).score(probes, "probes")
+    index = NearestNeighbors(metric="cosine").fit(np.concatenate([gallery.faces, others]))
+    hits = index.kneighbors(probes.faces, 5)[1] == probes.labels[:, None]
+    assert (metrics["rank1"], metrics["rank5"]) == (hits[:, 0].mean(), hits.any(1).mean())
+    assert metrics["distractors"] == 300
+
+
 def split_people(people, tmp_path):
     for file in people.glob("*/*.jpg"):
         is_enrolled = file.stem.endswith("1") and file.parent.name not in ("p8", "p9")
@@ -135,6 +151,11 @@ def test_the_script_identifies_probes_and_refuses_those_in_the_gallery(trained, 
     assert [name for name in metrics if "tpir" in name] == ["tpir_at_fpir_1e-1"]
     with pytest.raises(UserError, match="would find itself"):
         scores(trained, tmp_path, "--data", known, "--gallery", known)
+    flags = ["--data", probes, "--gallery", known, "--distractors"]
+    more = scores(trained, tmp_path, *flags, people / "p0")
+    assert more["distractors"] == 5 and more["rank1"] < metrics["rank1"]
+    with pytest.raises(UserError, match="in --distractors too"):
+        scores(trained, tmp_path, *flags, probes / "p9")
 
 
 @pytest.mark.slow
@@ -280,13 +301,13 @@ def found(trained, tmp_path, *flags):
 
 @pytest.fixture
 def embedded(monkeypatch):
-    seen, directions = SimpleNamespace(count=0), Embedder.directions
+    seen, of_crops = SimpleNamespace(count=0), Embedder.of_crops
 
     def counted(self, crops):
         seen.count += len(crops)
-        return directions(self, crops)
+        return of_crops(self, crops)
 
-    monkeypatch.setattr(Embedder, "directions", counted)
+    monkeypatch.setattr(Embedder, "of_crops", counted)
     return seen
 
 
@@ -353,5 +374,13 @@ def test_each_person_in_a_real_picture_is_named(trained, real_data, tmp_path, ca
     rows.sort(key=lambda row: row["box"][0])
     assert [row["person"] for row in rows] == [video.stem for video in videos]
     assert [int(row["box"][0] // frames[0].shape[2]) for row in rows] == [0, 1, 2, 3]
+    for row in rows:
+        corner, points = np.array(row["box"][:2]), np.array(row["landmarks"])
+        assert points.shape == (5, 2) and (corner < points).all() and 0.7 <= row["score"] <= 1
+        assert (points < corner + row["box"][2:]).all() and row["length"] > 0 and row["embedding"]
+    write_image(wall := tmp_path / "wall.jpg", np.full((200, 300, 3), 128, np.uint8))
+    assert found(trained, tmp_path, "--all-faces", *flags[:-1], wall) == []
+    predictor = predict.load_predictor(trained, all_faces=True, detector=detector[1])
+    assert [len(row["faces"]) for row in predictor([wall, group])] == [0, 4]
     picture = read_image(tmp_path / "plots/group_faces.png")
     assert (picture == (255, 255, 0)).all(2).any()

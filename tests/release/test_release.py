@@ -13,6 +13,7 @@ import torch
 from common.options import CommonConfig
 from deepfake.options import Config as DeepfakeConfig
 from tests.processes import ROOT, TASKS, assert_same_bits, checkpoint, history, run, summary
+from video_ssl.views import VIEWS
 
 from .surface import broken_calls, flags_of, parameters_of, resolve
 
@@ -69,6 +70,8 @@ def test_every_flag_choice_and_recipe_is_still_there(release):
             for choice in [each for each in unlisted if each.startswith("--backbone ")]:
                 assert DeepfakeConfig(backbone=choice.split()[1]).input_size
                 unlisted.remove(choice)
+        if script.startswith("video_ssl/"):  # --modality takes any view's name now
+            unlisted -= {f"--modality {name}" for name in VIEWS}
         assert not unlisted, script
     assert [name for name in pinned(release, "recipe") if not (ROOT / name).is_file()] == []
 

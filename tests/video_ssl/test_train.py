@@ -18,10 +18,11 @@ STATE = ("model", "queue", "optimizer")
 
 
 @pytest.mark.guard
-def test_three_ranks_resume_exactly_with_the_queue_and_on_another_number(videos, tmp_path):
+@pytest.mark.parametrize("view", ["flow", "difference"])
+def test_three_ranks_resume_exactly_with_the_queue_and_on_another_number(view, videos, tmp_path):
     def flags(out, *more):
         options = ["--steps", 7, "--log-every", 1, "--queue-length", 20, "--learn-prototypes"]
-        data = ["--data", videos, "--val-data", videos, "--reverse", 0.5]
+        data = ["--data", videos, "--val-data", videos, "--reverse", 0.5, "--second-view", view]
         return [*SMALL, *data, *options, "--out", tmp_path / out, *more]
 
     run("video_ssl/train.py", *flags("straight"), ranks=3)

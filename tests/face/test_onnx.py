@@ -1,0 +1,119 @@
+"""ONNX files as checkpoints, and exports for other runtimes."""
+
+import cv2
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import TensorProto, helper, numpy_helper
+
+from common.config import parse_flags
+from common.errors import UserError
+from common.formats.images import read_image
+from face import export
+from face.predict import load_predictor
+from face.weights import load_trained
+
+from .test_identification import found, scores, split_people
+
+
+@pytest.fixture(scope="module")
+def exports(trained, tmp_path_factory):
+    """A checkpoint whose scaling is not InsightFace's, with both kinds of export."""
+    folder, stored = tmp_path_factory.mktemp("exports"), torch.load(trained)
+    stored["config"] |= {"mean": [0.4, 0.5, 0.6], "std": [0.4, 0.5, 0.7]}
+    torch.save(stored, folder / "net.pt")
+    for name, more in (("plain", []), ("drop_in", ["--drop-in"])):
+        flags = ["--checkpoint", folder / "net.pt", "--out", folder / f"{name}.onnx", *more]
+        export.export(parse_flags(export.Options, list(map(str, flags))))
+    return folder / "net.pt", folder / "plain.onnx", folder / "drop_in.onnx"
+
+
+def test_an_export_gives_its_checkpoints_figures_and_rows(exports, people, tmp_path):
+    known, probes = split_people(people, tmp_path)
+    expected, *others = (scores(each, tmp_path, "--data", people) for each in exports)
+    assert others == [pytest.approx(expected, abs=1e-5)] * 2
+    want, *rows = (found(each, tmp_path, "--gallery", known, probes / "p1")[0] for each in exports)
+    for row in rows:
+        assert (row["person"], row["threshold"]) == (want["person"], want["threshold"])
+        for key in ("length", "embedding"):
+            assert row[key] == pytest.approx(want[key], abs=1e-4)
+
+
+def test_without_the_mirror_a_row_is_the_networks_own_output(exports, people, tmp_path, caplog):
+    photo, (model, cfg, _) = people / "p0/p0_0001.jpg", load_trained(exports[0])
+    pixels = (read_image(photo) / 255 - cfg.mean) / cfg.std
+    own = model(torch.from_numpy(pixels).float().movedim(2, 0)[None])[0].detach().numpy()
+    for each in exports[:2]:
+        (row,) = found(each, tmp_path, "--no-flip", photo)
+        np.testing.assert_allclose(row["length"] * np.array(row["embedding"]), own, atol=1e-4)
+    found(exports[0], tmp_path, "--no-flip", "--compare", photo, people / "p0/p0_0002.jpg")
+    assert "measured with the mirror" in caplog.text
+    with pytest.raises(UserError, match="Drop --no-flip"):
+        found(exports[2], tmp_path, "--no-flip", photo)
+    for each in exports[:2]:
+        with pytest.raises(UserError, match="is ours"):
+            found(each, tmp_path, "--colors", "bgr", photo)
+
+
+def test_insightfaces_runtime_gives_our_embeddings(exports, people):
+    runtime = pytest.importorskip("insightface.model_zoo.arcface_onnx")
+    photo = people / "p0/p0_0001.jpg"
+    (theirs,) = runtime.ArcFaceONNX(str(exports[2])).get_feat(cv2.imread(str(photo)))
+    ours = load_predictor(exports[0], "cpu")(photo)
+    np.testing.assert_allclose(theirs, ours["length"] * np.array(ours["embedding"]), atol=1e-4)
+
+
+def write_colour_meter(path, shape, outputs=1):
+    """Its embedding is the mean of each channel."""
+    axes = numpy_helper.from_array(np.array([1, 2] if shape[-1] == 3 else [2, 3]), "axes")
+    names = [f"y{n}" for n in range(outputs)]
+    graph = helper.make_graph(
+        [helper.make_node("ReduceMean", ["x", "axes"], [name], keepdims=0) for name in names],
+        "meter",
+        [helper.make_tensor_value_info("x", TensorProto.FLOAT, shape)],
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [shape[0], 3]) for name in names],
+        [axes],
+    )
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9), path
+    )
+    return path
+
+
+@pytest.mark.parametrize("shape", [("n", 3, 112, 112), (1, 3, 112, 112), (2, 112, 112, 3)])
+def test_anothers_model_gets_the_input_that_the_flags_name(shape, tmp_path):
+    path = write_colour_meter(tmp_path / "Their Model.ONNX", shape)
+    faces = [np.full((112, 112, 3), (255, 51, blue), np.uint8) for blue in (0, 102, 255)]
+    for colors, span, expected in [
+        ("rgb", (0, 255), [255, 51, 102]),
+        ("bgr", (-1, 1), [-0.2, -0.6, 1]),
+    ]:
+        row = load_predictor(path, "cpu", colors=colors, input_range=span)(faces)[1]
+        assert row["length"] * np.array(row["embedding"]) == pytest.approx(expected, rel=1e-3)
+    for half in ({}, {"colors": "rgb"}, {"input_range": (-1, 1)}):
+        with pytest.raises(UserError, match="--colors rgb --input-range -1 1"):
+            load_predictor(path, "cpu", **half)
+
+
+def test_a_gallery_follows_the_colour_order(people, tmp_path):
+    model, (known, _) = (
+        write_colour_meter(tmp_path / "a.onnx", (1, 3, 112, 112)),
+        split_people(people, tmp_path),
+    )
+    for colors in ("rgb", "bgr"):
+        flags = ["--colors", colors, "--input-range", -1, 1, "--gallery", known]
+        (row,) = found(model, tmp_path, *flags, people / "p3/p3_0001.jpg")
+        assert row["matches"][0]["cosine"] == pytest.approx(1, abs=1e-6)
+
+
+def test_what_is_no_face_model_is_named(tmp_path):
+    (tmp_path / "cut.onnx").write_bytes(b"\x08\x09\x12")
+    for path, message in [
+        (write_colour_meter(tmp_path / "a.onnx", (1, 3, 224, 224)), "maps 112 × 112 faces"),
+        (write_colour_meter(tmp_path / "b.onnx", (1, 3, "h", "w"), 9), "9 output"),
+        (tmp_path / "cut.onnx", "cannot open"),
+        (tmp_path / "none.onnx", "No file"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            load_trained(path, None, "rgb", (-1, 1))
