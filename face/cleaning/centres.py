@@ -17,7 +17,7 @@ from common.logs import progress_bar
 
 Parts = Callable[[], Iterable[Tensor]]
 """Gives all unit embeddings in order, some at a time. That of an unreadable image is zero."""
-_COSINES_AT_ONCE = 1 << 24
+_COSINES_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
 _NEIGHBOURS, _ROUNDS = 4, 4
 _WHITENED_FROM = 0.1
 """A direction is damped if it holds about this share of all variance, or more."""
@@ -51,13 +51,16 @@ class Centres:
         self._mean, self._whitening = _whitening(parts)
         self.readable = torch.cat([part.any(1).cpu() for part in parts()]).numpy()
         self._weights = np.ones(len(labels), np.float32)
+        self.sums = self._sum_up()
+        # People are compared by all their images: under two names, two looks may be the largest.
+        self._means = F.normalize(self.sums)
         # Each round moves a centre towards the largest cluster among its person's images.
         for _ in range(_ROUNDS):
-            self.sums = self._sum_up()
             cosines = [
                 (x * F.normalize(self.sums[y])).sum(1).cpu() for _, x, y, _ in self._stream()
             ]
             self._weights = torch.cat(cosines).clamp_min(0).pow(3).numpy()
+            self.sums = self._sum_up()
         best = self._weights[best_in_each(labels, self._weights)]
         self._weights = (self._weights >= _CORE**3 * best[labels]).astype(np.float32)
         self.sums = self._sum_up()
@@ -94,8 +97,7 @@ class Centres:
 
     def alike_people(self, least: float) -> Pairs:
         """Each person with their nearest other, and with more down to the cosine `least`."""
-        centres = F.normalize(self.sums)
-        cosines, others = _nearest(centres, centres, _NEIGHBOURS, np.arange(len(centres)))
+        cosines, others = _nearest(self._means, self._means, _NEIGHBOURS, np.arange(self._people))
         first, rank = np.nonzero((cosines >= least) | (np.arange(cosines.shape[1]) == 0))
         pairs = np.sort(np.stack([first, others[first, rank]]), axis=0)
         pairs, once = np.unique(pairs, return_index=True, axis=1)
@@ -105,7 +107,7 @@ class Centres:
         """Each person with their nearest person of another set."""
         theirs = directions.new_zeros(int(labels.max()) + 1, directions.shape[1])
         theirs.index_add_(0, torch.tensor(labels).to(theirs.device), self.directions(directions))
-        cosines, others = _nearest(F.normalize(self.sums), F.normalize(theirs), 1)
+        cosines, others = _nearest(self._means, F.normalize(theirs), 1)
         return _ranked(np.arange(self._people), others[:, 0], cosines[:, 0])
 
     def fits(self, groups: np.ndarray) -> Fits:
@@ -158,7 +160,7 @@ def _nearest(
     known_groups: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """The highest cosines (Q, count) and their places. A query passes over its own group."""
-    size, results = max(1, _COSINES_AT_ONCE // len(known)), []
+    size, results = max(1, _COSINES_AT_ONCE[known.device.type] // len(known)), []
     theirs = query_groups if known_groups is None else known_groups
     for start in range(0, len(queries), size):
         cosines = queries[start : start + size] @ known.T
