@@ -69,9 +69,9 @@ find_python() {
 # One for each GPU that the interpreter $1 sees, unless the arguments after it choose the CPU.
 count_processes() {
     local count=0
-    if [[ " $* " != *" --device"[\ =]"cpu "* ]] && command -v nvidia-smi >/dev/null; then
-        count=$("$1" -c 'import torch; print(torch.cuda.device_count())') ||
-            count=$(nvidia-smi --list-gpus | wc -l) # a dry run, before anything is installed
+    if [[ " $* " != *" --device"[\ =]"cpu "* && -n ${CUDA_VISIBLE_DEVICES-all} ]]; then
+        count=$("$1" -c 'import torch; print(torch.cuda.device_count())' 2>/dev/null) ||
+            count=$(nvidia-smi --list-gpus 2>/dev/null | wc -l) || true # a dry run, before the install
     fi
     echo $((count > 0 ? count : 1))
 }
@@ -85,18 +85,20 @@ run_on_node() {
 
 # Sets $command to what starts the script and flags in $@ on every node.
 build_command() {
-    local nodes=1 meet srun=() processes=() gpus=() tasks first address
+    local nodes=1 meet srun=() processes=() gpus=() tasks first address each=${SLURM_GPUS_PER_TASK:-}
     [[ ${NPROC:-1} =~ ^[1-9][0-9]*$ ]] || fail "NPROC must be a positive number, not $NPROC."
     [[ -z ${NPROC:-} ]] || processes=(--nproc-per-node "$NPROC")
     if [[ -n $in_job ]]; then
         nodes=${SLURM_JOB_NUM_NODES:-${SLURM_NNODES:-1}}
-        if [[ -n ${SLURM_GPUS_PER_TASK:-} ]]; then # our one task would get one task's share
+        # From SLURM 23.11 on, only this variable has it: gres/gpu=N, or gres/gpu:TYPE=N.
+        [[ ! ${SLURM_TRES_PER_TASK:-} =~ gres[/:]gpu(:[^,=]+)?[=:]([0-9]+)(,|$) ]] || each=${BASH_REMATCH[2]}
+        if [[ -n $each ]]; then # our one task would get one task's share
             [[ ${SLURM_TASKS_PER_NODE:-1} != *,* ]] ||
                 fail "This job's nodes have unlike numbers of tasks ($SLURM_TASKS_PER_NODE)." \
                     "Add --ntasks-per-node, or ask for --gpus-per-node instead of --gpus-per-task."
             tasks=${SLURM_TASKS_PER_NODE:-1}
             tasks=${tasks%%[^0-9]*} # as in 8(x2)
-            gpus=(--gpus-per-node $((${SLURM_GPUS_PER_TASK##*:} * tasks)))
+            gpus=(--gpus-per-node $((${each##*:} * tasks)))
         fi
         # One task on each node, with all that the job has there. srun would read these as limits.
         unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK SLURM_CPUS_PER_GPU SLURM_TRES_BIND \
@@ -162,12 +164,26 @@ supervise() {
     elif [[ -e $notes/stop ]] || is_preempted; then
         status=interrupted
         echo "Interrupted before it could save. The same command continues the run." >&2
+    elif grep -qs Aborted "$notes"/crash*; then
+        echo "error: A rank has aborted. Most often NCCL lost the network, or waited too long: see" \
+            "its report above. The same command continues the run." >&2
+        ! may_retry || status=hung
     elif [[ -n $killed ]]; then
+        cat "$notes"/crash* >&2 2>/dev/null || true
         echo "error: Killed without a word: $killed. Most often memory ran out: ask for more," \
-            "or raise --accumulate. The same command continues the run." >&2
+            "or lower --workers. The same command continues the run." >&2
     else
         echo "error: The ranks did not start, or did not end cleanly. See the report above." >&2
     fi
+}
+
+# Unless the run has now aborted three times with no new checkpoint.
+may_retry() {
+    local last stamp
+    last=$(cat "$notes/checkpoint" 2>/dev/null) || return 1
+    stamp=$(stat -c %y "$last" 2>/dev/null || echo none)
+    mkdir -p "${last%/*}" && echo "$stamp" >>"${last%/*}/.aborts-1" || return 1
+    (($(grep -cxF "$stamp" "${last%/*}/.aborts-1") < 3))
 }
 
 interrupt() {
@@ -204,7 +220,7 @@ run_on_all_ranks() {
     finished | stopped) ;;
     interrupted | hung)
         # A job that no longer runs was cancelled, or is being requeued already.
-        if [[ -n $in_job && $(job_field JobState) == RUNNING* && $(job_field BatchFlag) == 1* ]]; then
+        if [[ -n $in_job && $(job_field JobState) == RUNNING* && $(job_field BatchFlag) == [1-9]* ]]; then
             echo "Requeuing job $job." >&2
             scontrol requeue "$job" || fail "SLURM refused. Submit the job again with --out."
         elif [[ $status == hung ]]; then

@@ -4,8 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torchvision.transforms.functional as T
-from PIL import Image
 from torch import Tensor
 
 from common.data import Draw, StepLoader
@@ -15,7 +13,14 @@ from deepfake.weights import build_network
 from experiments.scripts import ROOT
 
 from .deepfake_plain import PlainNetwork
-from .loaders import assert_same_pixels, decoding_case, loader_case, photo, training_loader
+from .loaders import (
+    assert_same_pixels,
+    decoding_case,
+    loader_case,
+    photo,
+    read_and_flip,
+    training_loader,
+)
 from .measure import Case
 from .plain_loop import PlainLoop, Start
 from .steps import StepCase
@@ -48,13 +53,12 @@ def deepfake_loader(device: torch.device, scratch: Path) -> Case:
     """180 face crops as prepare.py writes them, from videos of 100: decode, flip, and batch."""
     loader, files = _loader(scratch)
 
-    def plain_sample(draw: Draw) -> tuple[Tensor, int]:
+    def plain_sample(draw: Draw) -> tuple[np.ndarray, int]:
         file, label = files[draw.sample]
-        image = T.resize(Image.open(file).convert("RGB"), [380, 380])
-        return T.pil_to_tensor(T.hflip(image) if draw.rng.random() < 0.5 else image), label
+        return read_and_flip(file, draw.rng), label
 
     def check(expected: list[Tensor], actual: list[Tensor]) -> None:
-        assert_same_pixels(expected[0], actual[0].movedim(3, 1), levels=0.5)
+        assert_same_pixels(expected[0], actual[0], levels=0.5)
         assert actual[1].equal(expected[1])
 
     return loader_case(loader, plain_sample, check)
@@ -63,13 +67,14 @@ def deepfake_loader(device: torch.device, scratch: Path) -> Case:
 def deepfake_loader_limit(device: torch.device, scratch: Path) -> Case:
     """The same against OpenCV's decoding of those files, and nothing else."""
     loader, files = _loader(scratch)
-    return decoding_case(loader, [str(file) for file, _ in files])
+    return decoding_case(loader, [file for file, _ in files])
 
 
-def _loader(scratch: Path) -> tuple[StepLoader, list[tuple[Path, int]]]:
+def _loader(scratch: Path) -> tuple[StepLoader, list[tuple[str, int]]]:
     flags = [*_write_crops(scratch, 100), "--frames-per-video", 45, "--batch-size", 15]
     loader = training_loader("deepfake", scratch, *flags)
-    return loader, [loader.dataset.locate(n, 0) for n in range(len(loader.dataset))]  # type: ignore[attr-defined]
+    located = (loader.dataset.locate(n, 0) for n in range(len(loader.dataset)))  # type: ignore[attr-defined]
+    return loader, [(str(file), label) for file, label in located]
 
 
 def _write_crops(folder: Path, frames: int) -> list[object]:

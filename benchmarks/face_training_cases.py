@@ -4,8 +4,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torchvision.transforms.functional as T
-from PIL import Image
 from torch import Tensor, nn
 
 from common.data import Draw, StepLoader
@@ -19,7 +17,14 @@ from face.options import Config
 
 from .face_cases import CLASSES, EMBEDDING_SIZE
 from .face_plain import PlainHead
-from .loaders import assert_same_pixels, decoding_case, loader_case, photo, training_loader
+from .loaders import (
+    assert_same_pixels,
+    decoding_case,
+    loader_case,
+    photo,
+    read_and_flip,
+    training_loader,
+)
 from .measure import Case
 from .plain_loop import PlainLoop, Start
 from .steps import StepCase
@@ -73,13 +78,12 @@ def face_loader(device: torch.device, scratch: Path) -> Case:
     """2,048 aligned JPEG files: decode, flip, and batch."""
     loader, rows = _loader(scratch)
 
-    def plain_sample(draw: Draw) -> tuple[Tensor, int]:
+    def plain_sample(draw: Draw) -> tuple[np.ndarray, int]:
         name, label = rows[draw.sample]
-        image = Image.open(name).convert("RGB")
-        return T.pil_to_tensor(T.hflip(image) if draw.rng.random() < 0.5 else image), label
+        return read_and_flip(name, draw.rng), label
 
     def check(expected: list[Tensor], actual: list[Tensor]) -> None:
-        assert_same_pixels(expected[0], actual[0].movedim(3, 1), levels=0.01)
+        assert_same_pixels(expected[0], actual[0], levels=0.01)
         assert actual[1].equal(expected[1])
 
     return loader_case(loader, plain_sample, check)

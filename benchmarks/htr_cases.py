@@ -9,12 +9,11 @@ from torch import Tensor, nn
 
 from htr.augmentation import draw_corner_moves, warp
 from htr.ctc import ctc_losses
-from htr.formats.published import rename
 from htr.model import OrigamiNet
 from htr.options import Config
 from htr.rendering import bundled_fonts, draw_text, load_font
 
-from .htr_plain import PlainNet, plain_warp
+from .htr_plain import plain_warp
 from .measure import Case
 
 CLASSES, CHARACTERS = 80, 400
@@ -22,14 +21,12 @@ Result = tuple[Tensor, dict[str, Tensor]]
 
 
 def htr_checkpointing(device: torch.device, scratch: Path) -> Case:
-    """One page's forward pass, CTC and backward pass, against torch's stock layers.
-
-    Ours computes each block again in the backward pass, to save memory.
-    """
+    """One page's forward pass, CTC and backward pass, with activation checkpointing and without."""
     cfg = Config()
-    plain = PlainNet(cfg.gated_layout, CLASSES).to(device)
-    ours = OrigamiNet(cfg.gated_layout, CLASSES, "blocks").to(device)
-    ours.load_state_dict(rename(plain.state_dict()))
+    plain, ours = (
+        OrigamiNet(cfg.gated_layout, CLASSES, how).to(device) for how in ("none", "blocks")
+    )
+    ours.load_state_dict(plain.state_dict())
     page = torch.from_numpy(_page(cfg)).to(device)[None, None] / 255
     target = torch.randint(1, CLASSES, (CHARACTERS,), device=device)
 
@@ -43,13 +40,13 @@ def htr_checkpointing(device: torch.device, scratch: Path) -> Case:
         return run
 
     def check(expected: Result, actual: Result) -> None:
-        assert (actual[0] - expected[0]).abs() <= 1e-4 * expected[0]
+        # On a GPU, sums come in any order, and cuDNN may choose another kernel for the second run.
+        tolerance = 0 if device.type == "cpu" else 0.05
+        assert (actual[0] - expected[0]).abs() <= tolerance * expected[0]
         want, got = (
-            torch.cat([gradients[name].flatten() for name in actual[1]])
-            for gradients in (rename(expected[1]), actual[1])
+            torch.cat([g.flatten() for g in side[1].values()]) for side in (expected, actual)
         )
-        # Rounding decides near ties in max pooling, which sends some gradient another way.
-        assert (got - want).norm() <= 0.05 * want.norm(), (got - want).norm() / want.norm()
+        assert (got - want).norm() <= tolerance * want.norm(), (got - want).norm() / want.norm()
 
     repeats = 1 if device.type == "cpu" else 5
     return Case(step(plain), step(ours), check, repeats)

@@ -1,12 +1,11 @@
 """The htr task's whole step and its loader, at the sizes of IAM's pages."""
 
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 import torch
-import torchvision.transforms.functional as T
-from PIL import Image
 from torch import Tensor
 
 from common.data import Draw
@@ -78,14 +77,17 @@ def _loader_case(scratch: Path, ending: str) -> Case:
     loader = training_loader("htr", scratch, "--cfg", RECIPE, "--data", scratch / "pages")
 
     def plain_sample(draw: Draw) -> tuple[Tensor, Tensor]:
-        scan = Image.open(scratch / f"pages/{draw.sample:02d}.{ending}").convert("L")
-        page = scan.resize((cfg.width, cfg.height), Image.Resampling.BILINEAR)
+        # OpenCV can decode a JPEG at half its size, which is still more than is needed.
+        mode = cv2.IMREAD_REDUCED_GRAYSCALE_2 if ending == "jpg" else cv2.IMREAD_GRAYSCALE
+        scan: Any = cv2.imread(f"{scratch}/pages/{draw.sample:02d}.{ending}", mode)
+        page = cv2.resize(scan, size := (cfg.width, cfg.height), interpolation=cv2.INTER_AREA)
         corners = np.array([(0, 0), (cfg.width, 0), (cfg.width, cfg.height), (0, cfg.height)])
         moved = corners + draw_corner_moves(draw.rng, cfg.height, cfg.width, cfg.warp)
         moved = (moved - moved.min(0)) / np.ptp(moved, axis=0) * corners[2]
-        page = T.perspective(page, corners.tolist(), moved.tolist(), fill=255)
+        matrix = cv2.getPerspectiveTransform(corners.astype(np.float32), moved.astype(np.float32))
+        page = cv2.warpPerspective(page, matrix, size, borderValue=255)
         target = [ALPHABET.index(character) + 1 for character in texts[draw.sample]]
-        return T.pil_to_tensor(page), torch.tensor(target)
+        return torch.from_numpy(page)[None], torch.tensor(target)
 
     def check(expected: list[Tensor], actual: list[Stack]) -> None:
         assert_same_pixels(expected[0], actual[0].pixels.movedim(3, 1), levels=2)

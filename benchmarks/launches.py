@@ -8,10 +8,12 @@ if not __package__:  # started by path
 
 import importlib
 import logging
+import re
 import tempfile
 from pathlib import Path
 
 from common.logs import log
+from experiments.scripts import ROOT
 from tests.pretend_gpu.audit import Audit, audit, count_step
 
 from .face_cases import CLASSES
@@ -28,15 +30,34 @@ RECIPES = [
 """Each on its own number of ranks, and on 64 where its batch allows."""
 
 
-def compare(task: str, recipe: str, ranks: int, scratch: Path) -> tuple[Audit, float]:
-    """Our step, and the plain loop's launches. Both leave DDP's own work out."""
+def _audit(task: str, recipe: str, ranks: int, scratch: Path) -> Audit:
     flags: list[object] = ["--no-pretrained", "--methods"] if task == "deepfake" else []
     if task == "face":  # a head of the real size
-        flags = ["--data", write_people(scratch, CLASSES)]
-    ours = audit(task, ranks, scratch, "--cfg", recipe, *flags)
+        flags = ["--data", write_people(scratch, 2_000_000 if "webface" in recipe else CLASSES)]
+    return audit(task, ranks, scratch, "--cfg", recipe, *flags)
+
+
+def compare(task: str, recipe: str, ranks: int, scratch: Path) -> tuple[Audit, float]:
+    """Our step, and the plain loop's launches. Both leave DDP's own work out."""
+    ours = _audit(task, recipe, ranks, scratch)
     plain_loop = importlib.import_module(f"benchmarks.{task}_training_cases").plain_loop
     start = Start(ours.cfg, ours.device, ours.states, ours.batch)
     return ours, count_step(ranks, lambda: PlainSteps(plain_loop, start).take)["launches"]
+
+
+def held_gb(task: str, recipe: str, ranks: int, scratch: Path) -> float:
+    return _audit(task, recipe, ranks, scratch).peak_bytes / 1e9
+
+
+def recipe_headers() -> list[tuple[str, str, int, float]]:
+    """Each recipe that says what it holds: its task and name, the ranks, and the GB."""
+    pattern = r"Its tensors hold ([\d.]+) GB on (?:each of )?(\d+|one) GPU"
+    texts = {path: path.read_text() for path in sorted(ROOT.glob("*/configs/*.py"))}
+    return [
+        (path.parts[-3], path.stem, 1 if ranks == "one" else int(ranks), float(size))
+        for path, text in texts.items()
+        for size, ranks in re.findall(pattern, text)
+    ]
 
 
 def main() -> None:

@@ -29,6 +29,8 @@ class Case:
     """Both sides' memory, if they keep track of it themselves. Else each is called once more."""
     keeps_memory: bool = False
     """Both sides keep their freed memory, as a run on a CPU does. Else neither does."""
+    authors: Callable[[], Any] | None = None
+    """A second baseline, which is only timed."""
 
 
 def measure(case: Case, device: torch.device) -> dict[str, float]:
@@ -57,6 +59,10 @@ def measure(case: Case, device: torch.device) -> dict[str, float]:
         case.peaks_mb() if case.peaks_mb else [_peak_mb(s, case, device) for s in sides.values()]
     )
     case.settle()
+    if case.authors:  # last, so that its memory counts for neither side
+        case.authors()
+        times = [_time(case.authors, device)[0] for _ in range(case.repeats)]
+        row["authors_s"] = statistics.median(times)
     return row | dict(zip(("baseline_mb", "ours_mb"), peaks, strict=True))
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from common.distributed import world_size
 from common.precision import Precision, use_channels_last
+from common.recompute import recompute_activations
 from common.seeds import Stream, seed_globals
 from common.workers import to_device
 
@@ -31,6 +32,7 @@ class Start:
         if getattr(self.cfg, "sync_bn", False) and world_size() > 1:
             model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
         model.to(self.device)
+        recompute_activations(model, self.cfg.activation_checkpointing if self.fair else "none")
         if self.fair and channels_last:
             use_channels_last(model)
         if self.fair and self.cfg.compile:

@@ -1,11 +1,10 @@
 """ReLabel's targets and crops, written the plain way."""
 
-from pathlib import Path
+from typing import Any
 
+import cv2
 import numpy as np
 import torch
-import torchvision.transforms.functional as T
-from PIL import Image
 from torch import Tensor
 from torchvision.ops import roi_align
 
@@ -21,15 +20,19 @@ def pool_densely(maps: Tensor, boxes: Tensor, classes: int) -> Tensor:
     return roi_align(dense, regions, output_size=1).flatten(1).softmax(1)
 
 
-def training_crop(path: Path, rng: np.random.Generator, size: int = 224) -> tuple[Tensor, ...]:
-    """uint8 RGB, its light and its box. It draws from `rng` as ours does, to make the same crop."""
-    image = Image.open(path).convert("RGB")
-    box = random_box(*image.size, 0.08, rng)
-    crop = image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
-    if rng.random() < 0.5:
-        crop = T.hflip(crop)
-    for which in rng.permutation(3):
-        adjust = (T.adjust_brightness, T.adjust_contrast, T.adjust_saturation)[which]
-        crop = adjust(crop, 1 + rng.uniform(-0.4, 0.4))
-    light = torch.from_numpy(draw_light(0.1, rng))
-    return T.pil_to_tensor(crop), light, torch.tensor(box) / torch.tensor(image.size * 2)
+def cropped(file: str, rng: np.random.Generator, size: int = 224) -> tuple[np.ndarray, Any]:
+    """uint8 RGB and its box. It draws from `rng` as ours does, to make the same crop."""
+    image: Any = cv2.imread(file, cv2.IMREAD_COLOR_RGB)
+    left, top, right, bottom = box = random_box(*image.shape[1::-1], 0.08, rng)
+    # Shrinking needs a filter, or fine detail turns into false patterns.
+    way = cv2.INTER_AREA if min(right - left, bottom - top) > size else cv2.INTER_LINEAR
+    crop = cv2.resize(image[top:bottom, left:right], (size, size), interpolation=way)
+    return crop, np.array(box, np.float32) / (image.shape[1::-1] * 2)
+
+
+def training_crop(file: str, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """The crop, its light, its box, and the kinds and factors of its jitter, for the device."""
+    crop, box = cropped(file, rng)
+    crop = cv2.flip(crop, 1) if rng.random() < 0.5 else crop
+    kinds, factors = rng.permutation(3), 1 + rng.uniform(-0.4, 0.4, 3)
+    return crop, draw_light(0.1, rng), box, kinds, factors

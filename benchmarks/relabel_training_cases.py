@@ -1,5 +1,6 @@
 """The relabel task's whole step and its loader, at ImageNet's sizes."""
 
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from common.data import Draw
 from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.lists import LabelledFiles, scan_class_folders
+from common.jitter import blend
 from common.normalize import Normalize
 from experiments.scripts import ROOT
 from relabel.dataset import Batch
@@ -21,7 +23,7 @@ from .loaders import assert_same_pixels, loader_case, photo, training_loader
 from .measure import Case
 from .plain_loop import PlainLoop, Start
 from .relabel_cases import BATCH, CLASSES, random_maps
-from .relabel_plain import pool_densely, training_crop
+from .relabel_plain import cropped, pool_densely, training_crop
 from .steps import StepCase
 
 RECIPE = ROOT / "relabel/configs/imagenet_resnet50.py"
@@ -40,8 +42,10 @@ def plain_loop(start: Start) -> PlainLoop:
     normalize = Normalize(*Config().scaling).to(start.device)
     pool = start.compile(pool_densely)
 
-    def metrics(batch: Batch) -> dict[str, Tensor]:
-        logits = model(start.laid_out(normalize(batch.pixels + 255 * batch.light[:, None, None])))
+    def metrics(loaded: tuple[Batch, Tensor]) -> dict[str, Tensor]:
+        batch, jitter = loaded
+        pixels = blend(batch.pixels.float(), jitter) + 255 * batch.light[:, None, None]
+        logits = model(start.laid_out(normalize(pixels)))
         targets = pool(batch.maps, batch.boxes, classes)
         hits = (logits.topk(5).indices == batch.labels[:, None]).float().mean(0)
         return {"loss": F.cross_entropy(logits, targets), "top1": hits[0], "top5": hits.sum()}
@@ -53,27 +57,41 @@ def plain_loop(start: Start) -> PlainLoop:
 
 
 def relabel_loader(device: torch.device, scratch: Path) -> Case:
-    """256 JPEG files of 500 × 375 with their maps: crop, flip, jitter, and batch."""
+    """256 JPEG files of 500 × 375 with their maps: crop, flip, and batch."""
     files, flags = _write_images(scratch, BATCH)
     loader = training_loader("relabel", scratch, *flags, "--batch-size", 64)
-    for sample, maps in enumerate(loader.dataset.maps.read(np.arange(BATCH))):  # type: ignore[attr-defined]
-        torch.save(maps.clone(), scratch / f"{sample}.pt")
+    np.save(scratch / "dense.npy", loader.dataset.crops.maps.read(np.arange(BATCH)))  # type: ignore[attr-defined]
+    maps, names = np.load(scratch / "dense.npy", mmap_mode="r"), list(files.full_paths())
 
-    def plain_sample(draw: Draw) -> Batch:
-        pixels, light, box = training_crop(files.path(draw.sample), draw.rng)
-        maps = torch.load(scratch / f"{draw.sample}.pt", weights_only=True)
-        return Batch(pixels, light, files.labels[draw.sample], box, maps)
+    def plain_sample(draw: Draw) -> tuple:
+        pixels, light, box, *jitter = training_crop(names[draw.sample], draw.rng)
+        return Batch(
+            pixels, light, files.labels[draw.sample], box, maps[draw.sample].copy()
+        ), *jitter  # type: ignore[arg-type]
 
-    def check(expected: Batch, actual: Batch) -> None:
-        # Pillow rounds down after each of three colour changes.
-        assert_same_pixels(expected.pixels, actual.pixels.movedim(3, 1), levels=3)
-        torch.testing.assert_close(expected[1:], actual[1:], check_dtype=False)
+    def check(expected: tuple, actual: tuple[Batch, Tensor]) -> None:
+        assert_same_pixels(expected[0].pixels, actual[0].pixels, levels=3)  # the filters differ
+        torch.testing.assert_close(expected[0][1:], actual[0][1:], check_dtype=False)
+        torch.testing.assert_close(expected[2].float(), actual[1][..., 0])
 
     return loader_case(loader, plain_sample, check)
 
 
+def relabel_loader_limit(device: torch.device, scratch: Path) -> Case:
+    """The same against OpenCV's decoding and cropping, and nothing else."""
+    files, flags = _write_images(scratch, BATCH)
+    loader = training_loader("relabel", scratch, *flags, "--batch-size", 64, "--no-flip")
+    names, rng = list(files.full_paths()), np.random.default_rng(0)
+    case = loader_case(
+        loader,
+        lambda draw: cropped(names[draw.sample], draw.rng)[0],
+        lambda expected, actual: assert_same_pixels(expected, actual[0].pixels, levels=3),
+    )
+    return dataclasses.replace(case, baseline=lambda: [cropped(n, rng)[0].shape for n in names])
+
+
 def relabel_loader_peer(device: torch.device, scratch: Path) -> Case:
-    """The same against timm's loader, which reads no maps and also leaves its batches in uint8."""
+    """The same against timm's loader, which reads no maps, and leaves out the colours too."""
     from timm.data import create_dataset, create_transform
     from timm.data.loader import fast_collate
 
@@ -81,7 +99,9 @@ def relabel_loader_peer(device: torch.device, scratch: Path) -> Case:
         "relabel", scratch, *_write_images(scratch, BATCH)[1], "--batch-size", 64
     )
     images = create_dataset("", str(scratch / "train"), search_split=False)
-    images.transform = create_transform(224, is_training=True, use_prefetcher=True)
+    images.transform = create_transform(
+        224, is_training=True, use_prefetcher=True, color_jitter=None
+    )
     # timm's create_loader puts these parts together, but cannot work without a worker process.
     peer = torch.utils.data.DataLoader(images, 64, shuffle=True, collate_fn=fast_collate)
 
@@ -92,7 +112,7 @@ def relabel_loader_peer(device: torch.device, scratch: Path) -> Case:
         assert ours.shape == pixels.shape and abs(ours.float().mean() - pixels.float().mean()) < 8
         assert torch.cat([batch.labels for batch in actual]).sort()[0].equal(labels.sort()[0])
 
-    return Case(lambda: list(peer), lambda: [step[0] for step in loader.steps(0, 4)], check, 7)
+    return Case(lambda: list(peer), lambda: [step[0][0] for step in loader.steps(0, 4)], check, 7)
 
 
 def _write_images(folder: Path, classes: int) -> tuple[LabelledFiles, list[object]]:
@@ -110,4 +130,4 @@ def _write_images(folder: Path, classes: int) -> tuple[LabelledFiles, list[objec
 
 
 CASES = [relabel_step]
-CPU_CASES = [relabel_loader, relabel_loader_peer]
+CPU_CASES = [relabel_loader, relabel_loader_limit, relabel_loader_peer]

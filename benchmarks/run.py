@@ -9,6 +9,7 @@ import logging
 import multiprocessing
 import resource
 import tempfile
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -52,6 +53,8 @@ class Options:
     """train.py's flag, for both sides of the whole steps."""
     fair: bool = True
     """With --no-fair, the whole steps' baselines run as the papers' code does: eager float32."""
+    authors: bool = False
+    """Time the whole steps that way too, beside the fair baselines."""
     memory_gb: float = 14
     """On a CPU, a case fails if one of its processes asks for more."""
 
@@ -66,7 +69,12 @@ def find_cases(*lists: str) -> dict[str, Builder]:
 
 def run_case(build: Builder, device: torch.device, options: Options) -> dict[str, Any]:
     if device.type == "cpu":  # CUDA reserves far more addresses than it uses
-        resource.setrlimit(resource.RLIMIT_DATA, (int(options.memory_gb * 1e9),) * 2)
+        limits = [
+            n for n in resource.getrlimit(resource.RLIMIT_DATA) if n != resource.RLIM_INFINITY
+        ]
+        resource.setrlimit(
+            resource.RLIMIT_DATA, (min([int(options.memory_gb * 1e9), *limits]),) * 2
+        )
     log.setLevel(logging.ERROR)
     torch.manual_seed(0)
     row: dict[str, Any] = {"name": build.__name__, "device": device.type}
@@ -76,7 +84,7 @@ def run_case(build: Builder, device: torch.device, options: Options) -> dict[str
             flags = ["--precision", options.precision] if options.precision else []
             flags += ["--compile", "--compile-mode", options.compile_mode] * options.compile
             row |= {"flags": flags, "fair": options.fair}
-            case = case.start(device, Path(scratch), flags, options.fair)
+            case = case.start(device, Path(scratch), flags, options.fair, options.authors)
         with keeping_freed_memory() if case.keeps_memory else contextlib.nullcontext():
             return row | measure(case, device)
 
@@ -88,7 +96,7 @@ def main(options: Options) -> None:
         require(name in known, f"No case {name}.{suggest(name, known)} Known: {', '.join(known)}.")
     usual = [name for name in known if device.type == "cpu" or name not in cpu_only]
     print(f"{'':24}{'baseline s':>17}{'ours s':>17}{'ratio':>8}{'first s':>9}{'MB':>8}{'ours':>7}")
-    rows = []
+    rows, failed = [], []
     for name in options.names or usual:
         where = torch.device("cpu") if name in cpu_only else device
         # A process for each case, so that none inherits another's memory or threads.
@@ -100,9 +108,14 @@ def main(options: Options) -> None:
                 require(not options.names, advice)
                 log.warning(advice)
                 continue
+            except Exception:  # the others are still worth their time
+                traceback.print_exc()
+                failed.append(name)
+                continue
         print(format_row(rows[-1]), flush=True)
         if options.json:
             write_json(options.json, rows)
+    require(not failed, f"{', '.join(failed)} failed. See above.")
 
 
 def format_row(row: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import multiprocessing
 import runpy
@@ -23,6 +24,7 @@ from common.workers import to_device
 from .measure import Case, synchronize, watch_memory
 from .plain_loop import PlainLoop, PlainSteps, Start, gradient_norm
 
+STEPS_IN_A_CALL = {"cpu": 1, "cuda": 10}
 _ENDLESS = 1_000_000
 
 
@@ -35,8 +37,16 @@ class StepCase:
     plain_loop: Callable[[Start], PlainLoop]
     repeats: int = 5
 
-    def start(self, device: torch.device, scratch: Path, more: Sequence[str], fair: bool) -> Case:
-        steps = 1 if device.type == "cpu" else 10
+    def start(
+        self,
+        device: torch.device,
+        scratch: Path,
+        more: Sequence[str],
+        fair: bool,
+        both: bool = False,
+    ) -> Case:
+        """With `both`, the authors' way is timed too."""
+        steps = STEPS_IN_A_CALL[device.type]
         # These do not validate, and log once in each call.
         flags = [*self.flags, *more, "--device", device.type, "--out", scratch / "run"]
         flags += ["--steps", _ENDLESS, "--checkpoint-every", _ENDLESS, "--log-every", steps]
@@ -52,6 +62,8 @@ class StepCase:
         batch = _pinned(start.batch, device)
         plain = PlainSteps(self.plain_loop, dataclasses.replace(start, batch=batch, fair=fair))
         torch.backends.cudnn.benchmark = True
+        unfair = dataclasses.replace(start, batch=batch, fair=False)
+        authors = functools.cache(lambda: PlainSteps(self.plain_loop, unfair))
         plain_peak_mb = watch_memory(device)
 
         def ask(request: int | None) -> Any:
@@ -70,7 +82,8 @@ class StepCase:
             return peaks
 
         sides = (lambda: plain.take(steps), lambda: ask(steps))
-        return Case(*sides, check, self.repeats, peaks_mb=peaks_mb, keeps_memory=True)
+        case = Case(*sides, check, self.repeats, peaks_mb=peaks_mb, keeps_memory=True)
+        return dataclasses.replace(case, authors=(lambda: authors().take(steps)) if both else None)
 
 
 def _pinned(batch: Any, device: torch.device) -> Any:

@@ -6,58 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.data import Draw
-from video_ssl.augmentation import Augmentation
-from video_ssl.dataset import TrainingClips
-from video_ssl.features import clip_shape
-from video_ssl.formats.catalogue import Catalogue
 from video_ssl.goca import SwappedPrediction
 from video_ssl.metrics import nearest
-from video_ssl.options import Config
-from video_ssl.prepare import Preparation
 
 from . import video_ssl_plain as plain
-from .loaders import film, use_one_core
 from .measure import Case
-
-
-def video_clips(device: torch.device, scratch: Path) -> Case:
-    """Six augmented RGB clips from a prepared 10-second video, eight times, on one core."""
-    use_one_core()
-    rng, cfg, length = np.random.default_rng(0), Config(), 250
-    path = Preparation(scratch, 256, None).add_video("film", film(rng, length, 256, 340), 25)
-    shape, chances, groups = clip_shape(cfg), Augmentation(), [(2, 32), (4, 16)]
-    clips = TrainingClips(
-        Catalogue.of(path.parent, {path.name: ""}), ["rgb"], groups, shape, chances
-    )
-
-    def load_plainly(rng: np.random.Generator) -> list[Tensor]:
-        video = plain.decode_whole(path)
-        drawn = [chances.draw_clip(shape, n, len(video), rng) for c, n in groups for _ in range(c)]
-        cut = (plain.cut(video, clip, cfg.crop_size) for clip in drawn)
-        return [plain.recolor(frames, chances, rng) for frames in cut]
-
-    def load(rng: np.random.Generator) -> list[np.ndarray]:
-        return [clip for group in clips.load(Draw(0, 0, rng))[0]["rgb"] for clip in group]
-
-    def check(expected: list[list[Tensor]], actual: list[list[np.ndarray]]) -> None:
-        for one, other in zip(expected, actual, strict=True):
-            for want, got in zip(one, other, strict=True):
-                # The windows lie up to half a pixel apart.
-                assert np.abs(want.movedim(1, 3).float().numpy() - got).mean() < 8
-
-    return Case(
-        lambda: [load_plainly(np.random.default_rng(seed)) for seed in range(8)],
-        lambda: [load(np.random.default_rng(seed)) for seed in range(8)],
-        check,
-        repeats=3,
-    )
 
 
 def _assign(batched: bool, scores: Tensor) -> Tensor:
@@ -135,4 +93,4 @@ def video_retrieval(device: torch.device, scratch: Path) -> Case:
 
 
 CASES = [video_sinkhorn_peer, video_retrieval]
-CPU_CASES = [video_clips, video_sinkhorn]
+CPU_CASES = [video_sinkhorn]

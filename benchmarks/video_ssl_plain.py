@@ -1,18 +1,16 @@
 """GOCA's assignment, loss, optimizer and clip loading, written the plain way."""
 
-import math
 from pathlib import Path
 from typing import Any
 
 import av
+import cv2
 import numpy as np
 import torch
-import torchvision.transforms.v2.functional as T
 from av.video.reformatter import VideoReformatter
 from torch import Tensor
 
 from common.distributed import sum_in_place, world_size
-from video_ssl.augmentation import Augmentation
 from video_ssl.clips import Clip, ClipShape
 
 
@@ -62,41 +60,44 @@ class LARC(torch.optim.SGD):
         return super().step(closure)
 
 
-def decode_whole(path: Path) -> Tensor:
-    """uint8 (T, 3, H, W)."""
+def decode(path: Path, wanted: np.ndarray, short_side: int) -> dict[int, np.ndarray]:
+    """Seek to the first of these frames, stop after the last, and convert only those."""
+    frames, numbers = {}, set(wanted.tolist())
     with av.open(path) as container:
-        container.streams.video[0].codec_context.thread_count = 1
+        stream: Any = container.streams.video[0]
+        stream.codec_context.thread_count = 1
         convert = VideoReformatter().reformat  # one for all frames, or each builds its own tables
-        frames = [convert(each, format="rgb24").to_ndarray() for each in container.decode(video=0)]
-    return torch.from_numpy(np.stack(frames)).movedim(3, 1)
-
-
-def cut(video: Tensor, clip: Clip, size: int) -> Tensor:
-    """Only the window is scaled, and in uint8, as torchvision advises."""
-    side = round(min(video.shape[2:]) * size / clip.short_side)
-    top, left = (round(at * (n - side)) for at, n in zip(clip.place, video.shape[2:], strict=True))
-    frames = T.resize(T.crop(video, top, left, side, side)[clip.numbers], [size, size])
-    return T.horizontal_flip(frames) if clip.flipped else frames
-
-
-def cut_flow(flow: Tensor, clip: Clip, shape: ClipShape) -> Tensor:
-    """Scaling and mirroring a frame do the same to its motion."""
-    clip = clip._replace(numbers=np.minimum(clip.numbers, len(flow) - 1))
-    factors = torch.tensor([-1 if clip.flipped else 1, 1]) * clip.short_side / shape.short_side[0]
-    motion = cut(flow, clip, shape.crop_size)[:, :2] - 127.5
-    return (motion * factors[:, None, None] + 127.5).round().clamp(0, 255).byte()
-
-
-def recolor(frames: Tensor, chances: Augmentation, rng: np.random.Generator) -> Tensor:
-    """It draws from `rng` as ours does, so that both make the same clip."""
-    if rng.random() < chances.color_jitter:
-        changes = [T.adjust_brightness, T.adjust_contrast, T.adjust_saturation, T.adjust_hue]
-        for index in rng.permutation(4):
-            reach = (0.4, 0.4, 0.2, 0.1)[index]
-            frames = changes[index](frames, (index < 3) + rng.uniform(-reach, reach))
-    if rng.random() < chances.grey:
-        frames = T.rgb_to_grayscale(frames, 3)
-    if rng.random() < chances.blur:
-        sigma = rng.uniform(0.1, 2)
-        frames = T.gaussian_blur(frames, [2 * math.ceil(3 * sigma) + 1] * 2, [sigma] * 2)
+        scale = short_side / min(stream.width, stream.height)
+        size = round(scale * stream.width), round(scale * stream.height)
+        ticks = 1 / (stream.average_rate * stream.time_base)
+        container.seek(int(min(numbers) * ticks), stream=stream)
+        for frame in container.decode(stream):
+            if (number := round(frame.pts / ticks)) in numbers:
+                frames[number] = convert(frame, *size, "rgb24", threads=1).to_ndarray()
+            if len(frames) == len(numbers):
+                break
     return frames
+
+
+def cut(path: Path, clips: list[Clip], shape: ClipShape) -> list[np.ndarray]:
+    """uint8 (T, S, S, 3) for each clip. Only its window is scaled."""
+    frames = decode(path, np.concatenate([clip.numbers for clip in clips]), shape.short_side[1])
+    sides, size, cuts = next(iter(frames.values())).shape[:2], shape.crop_size, []
+    for clip in clips:
+        side = round(min(sides) * size / clip.short_side)
+        top, left = (round(at * (n - side)) for at, n in zip(clip.place, sides, strict=True))
+        windows = (frames[n][top : top + side, left : left + side] for n in clip.numbers)
+        scaled = [cv2.resize(window, (size, size)) for window in windows]
+        cuts.append(np.stack([cv2.flip(each, 1) for each in scaled] if clip.flipped else scaled))
+    return cuts
+
+
+def cut_flow(path: Path, length: int, clips: list[Clip], shape: ClipShape) -> list[np.ndarray]:
+    """Scaling and mirroring a frame do the same to its motion."""
+    clips = [clip._replace(numbers=np.minimum(clip.numbers, length - 2)) for clip in clips]
+    turned = []
+    for clip, pixels in zip(clips, cut(path, clips, shape), strict=True):
+        factors = np.array([-1 if clip.flipped else 1, 1]) * clip.short_side / shape.short_side[0]
+        matrix = np.column_stack([np.eye(2, 3) * factors[:, None], 127.5 * (1 - factors)])
+        turned.append(cv2.transform(np.vstack(pixels), matrix).reshape(*pixels.shape[:3], 2))  # type: ignore[call-overload]
+    return turned

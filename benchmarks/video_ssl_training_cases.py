@@ -10,6 +10,7 @@ from torch import Tensor
 from common.data import Draw
 from experiments.scripts import ROOT
 from video_ssl.augmentation import Augmentation
+from video_ssl.dataset import augmentation_of
 from video_ssl.features import clip_shape
 from video_ssl.options import Config
 from video_ssl.prepare import Preparation
@@ -47,7 +48,8 @@ def plain_loop(start: Start) -> PlainLoop:
         return backbones[name](clips).unflatten(0, group.shape[:2])
 
     def metrics(batch: tuple[Clips, Tensor]) -> dict[str, Tensor]:
-        both = [torch.cat([features(n, group) for group in batch[0][n]], dim=1) for n in backbones]
+        clips = augmentation_of(start.cfg).recolor_batch(batch[0])
+        both = [torch.cat([features(n, group) for group in clips[n]], dim=1) for n in backbones]
         stacked = torch.stack(both).transpose(1, 2)
         rows = [model.heads[0](modality.flatten(0, 1)) for modality in stacked]
         embeddings = F.normalize(torch.cat(rows).float())
@@ -65,25 +67,23 @@ def video_ssl_loader(device: torch.device, scratch: Path) -> Case:
     loader, chances = training_loader("video_ssl", scratch, *flags), Augmentation()
     shape = clip_shape(Config())
 
-    def plain_sample(draw: Draw) -> Clips:
-        video = plain.decode_whole(scratch / f"data/videos/{draw.sample}.mp4")
-        flow = plain.decode_whole(scratch / f"data/videos_flow/{draw.sample}.mp4")
-        drawn = [
-            [chances.draw_clip(shape, n, len(video), draw.rng) for _ in range(c)] for c, n in GROUPS
-        ]
+    def plain_sample(draw: Draw) -> dict:
+        drawn = [chances.draw_clip(shape, n, 180, draw.rng) for c, n in GROUPS for _ in range(c)]
+        video, flow = (
+            scratch / f"data/{kind}/{draw.sample}.mp4" for kind in ("videos", "videos_flow")
+        )
         cut = {
-            "rgb": lambda clip: plain.recolor(
-                plain.cut(video, clip, shape.crop_size), chances, draw.rng
-            ),
-            "flow": lambda clip: plain.cut_flow(flow, clip, shape),
+            "rgb": plain.cut(video, drawn, shape),
+            "flow": plain.cut_flow(flow, 180, drawn, shape),
         }
-        return {name: [torch.stack(list(map(cut[name], group))) for group in drawn] for name in cut}
+        cut["colors"] = [chances.draw_colors(draw.rng) for _ in drawn]
+        long = Config.long_clips
+        return {name: [np.stack(each[:long]), np.stack(each[long:])] for name, each in cut.items()}
 
     def check(expected: Clips, actual: tuple[Clips, Tensor]) -> None:
         for name, groups in actual[0].items():
             for want, got in zip(expected[name], groups, strict=True):
-                # The windows lie up to half a pixel apart.
-                assert_same_pixels(want, got.movedim(-1, -3), levels=8)
+                assert_same_pixels(want, got, levels=0)
 
     return loader_case(loader, plain_sample, check)
 

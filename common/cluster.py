@@ -1,11 +1,13 @@
 """What surrounds a process: its rank, its SLURM job, signals and launch.sh. It needs no torch."""
 
 import contextlib
+import faulthandler
 import os
 import re
 import signal
 import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from typing import Literal
 from .errors import require
 
 DeviceName = Literal["auto", "cpu", "cuda"]
+_CGROUP = Path("/sys/fs/cgroup")
 
 
 def _variable(name: str, default: int) -> int:
@@ -45,7 +48,7 @@ def may_see_only_its_own_gpu() -> bool:
 
 def cores_per_rank() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    cores = cores or 1
+    cores = min(cores or 1, _cpu_quota())
     # Without cgroups, a job sees the node's other cores too.
     of_job = int(os.environ.get("SLURM_CPUS_ON_NODE", cores))
     if not started_by_srun():
@@ -53,6 +56,16 @@ def cores_per_rank() -> int:
     if given := os.environ.get("SLURM_CPUS_PER_TASK"):
         return int(given)
     return max(1, min(cores, of_job // local_world_size()))  # srun may bind a task to its share
+
+
+def _cpu_quota() -> int:
+    """The cores' worth of time that a container may use, however many cores it sees."""
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):  # no limit is "max", or -1
+            quota, period = map(int, " ".join((_CGROUP / n).read_text() for n in names).split())
+            if quota > 0:
+                return -(-quota // period)
+    return sys.maxsize
 
 
 def is_frozen(pid: int) -> bool:
@@ -80,6 +93,16 @@ def has_gpus() -> bool:
     # Of --gres, salloc's shell on a login node has no variable.
     fields = {} if "SLURMD_NODENAME" in os.environ else _fields("job", job)
     return bool(re.search(r"\bgpu\b(?!:0)", fields.get("TresPerNode", "")))
+
+
+def gpus_of_job() -> int:
+    """On all its nodes, whether this process sees them or not. 0 outside a job."""
+    if not (job := job_name()):
+        return 0
+    fields = _fields("job", job)
+    if held := re.search(r"gres/gpu=(\d+)", fields.get("AllocTRES", fields.get("TRES", ""))):
+        return int(held[1])
+    return int(os.environ.get("SLURM_GPUS_ON_NODE", 0))
 
 
 def started_by_srun() -> bool:
@@ -139,9 +162,8 @@ def requeue(warned: bool) -> bool:
         return False
     fields = _fields("job", job)
     preempted = fields.get("PreemptTime", "None") != "None"
-    if (fields.get("JobState"), fields.get("BatchFlag")) == ("RUNNING", "1") and (
-        warned or preempted
-    ):
+    is_batch = fields.get("BatchFlag", "0") != "0"  # it counts up after a failed launch
+    if fields.get("JobState") == "RUNNING" and is_batch and (warned or preempted):
         return subprocess.run(["scontrol", "requeue", job]).returncode == 0
     return False
 
@@ -227,6 +249,14 @@ def send_status(status: str) -> None:
 def register_rank() -> None:
     """A rank that stays registered was killed, and the launcher names it."""
     _write(f"rank{launched_rank()}", f"rank {launched_rank()} on {socket.gethostname()}")
+    if has_launcher():  # NCCL answers a network error with SIGABRT, which no Python code sees
+        with contextlib.suppress(OSError):
+            faulthandler.enable(_file(f"crash{launched_rank()}").open("w"), all_threads=False)
+
+
+def send_checkpoint_path(path: Path) -> None:
+    """By it the launcher tells whether a run that keeps aborting gets any further."""
+    _write("checkpoint", str(path.absolute()))
 
 
 def unregister_rank() -> None:

@@ -12,6 +12,7 @@ from .errors import require, suggest
 from .results import name_sets
 
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
+Checkpointing = Literal["none", "blocks", "segments"]
 TuneMode = Literal["all", "norms", "none"]
 Rgb = tuple[float, float, float]
 CompileMode = Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"]
@@ -193,6 +194,15 @@ class CommonConfig:
         """Whether these options give up speed for memory, so that the run should too."""
         return False
 
+    @property
+    def shapes_vary(self) -> bool:
+        """Whether batches differ in size, so that a search for each one's kernels cannot pay."""
+        return False
+
+    @property
+    def memory_advice(self) -> str:
+        return "Raise --accumulate, which a resume may change."
+
     def check_best_metric_set(self) -> None:
         """Refuse a SET/METRIC whose set is not validated, before an epoch is spent on it."""
         wanted, _, metric = self.best_metric.rpartition("/")
@@ -208,6 +218,12 @@ class CommonConfig:
 class RecipeConfig(CommonConfig):
     """Further options, for a train.py that applies them as ours do."""
 
+    FREE_ON_RESUME = CommonConfig.FREE_ON_RESUME | {"activation_checkpointing"}
+    LESS_MEMORY: ClassVar[str] = "raise --accumulate, which a resume may change."
+    """What suits the task if activation checkpointing is not enough."""
+
+    activation_checkpointing: Checkpointing = "none"
+    """Save memory by computing blocks, or runs of them, again in the backward pass."""
     clip_norm: float | None = None
     """Scale the network's gradient down to this norm, if it is larger."""
     decay_norm_bias: bool = True
@@ -222,6 +238,15 @@ class RecipeConfig(CommonConfig):
             f"--clip-norm must be positive, such as 5, not {self.clip_norm}. None turns it off.",
         )
         require_share(self, "ema", one=False)
+
+    @property
+    def saves_memory(self) -> bool:
+        return self.activation_checkpointing != "none"
+
+    @property
+    def memory_advice(self) -> str:
+        first = "" if self.saves_memory else "pass --activation-checkpointing blocks, or "
+        return f"To need less, {first}{self.LESS_MEMORY}"
 
 
 @dataclass(frozen=True, kw_only=True)

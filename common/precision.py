@@ -29,10 +29,10 @@ class Precision:
         return torch.autocast(self.device.type, _DTYPES[self.name])
 
 
-def choose_algorithms(device: torch.device, deterministic: bool) -> None:
+def choose_algorithms(device: torch.device, deterministic: bool, shapes_vary: bool = False) -> None:
     """Let cuDNN search for its fastest kernels, or hold everything to repeatable ones."""
-    if device.type == "cuda":
-        torch.backends.cudnn.benchmark = not deterministic
+    if device.type == "cuda":  # the search starts again for every new shape
+        torch.backends.cudnn.benchmark = not (deterministic or shapes_vary)
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             # Some kernels have no repeatable version; torch then names them.
@@ -51,18 +51,3 @@ def use_channels_last(model: nn.Module) -> None:
     for parameter in model.parameters():
         if parameter.ndim in layouts:
             parameter.data = parameter.data.to(memory_format=layouts[parameter.ndim])
-
-
-def synchronise_batch_norm(model: nn.Module) -> nn.Module:
-    """Every BN as a `SyncBatchNorm`. torch's converter would drop the activations inside timm's."""
-    from timm.layers import BatchNormAct2d, convert_sync_batchnorm
-
-    stock = nn.modules.batchnorm._BatchNorm
-    known = (stock, nn.SyncBatchNorm, BatchNormAct2d)
-    for name, layer in model.named_modules():
-        require(
-            not isinstance(layer, stock) or type(layer).forward in [k.forward for k in known],
-            f"--sync-bn would replace {name}, a {type(layer).__name__}, and lose its own forward. "
-            "Write it as a stock BN inside a module of yours, or pass --no-sync-bn.",
-        )
-    return convert_sync_batchnorm(model)

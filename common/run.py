@@ -1,6 +1,7 @@
 """`Run` does a training script's chores, so that the script can show just its step."""
 
 import contextlib
+import gc
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,8 +22,9 @@ from .errors import Diverged, Hang, UserError, require
 from .logs import log
 from .meters import Averager
 from .optimizers import match_layouts
-from .options import CommonConfig
-from .precision import Precision, choose_algorithms, synchronise_batch_norm, use_channels_last
+from .options import Checkpointing, CommonConfig
+from .precision import Precision, choose_algorithms, use_channels_last
+from .recompute import recompute_activations
 from .runtime.allocator import freezing_live_objects, keeping_freed_memory
 from .runtime.checkpointer import Checkpointer
 from .runtime.exchange import Exchange
@@ -39,6 +41,7 @@ from .runtime.watchdog import Watchdog
 from .script import has_timed_out, share_error
 from .seeds import Stream, seed_globals
 from .shards import Stateful, is_sharded
+from .sync_bn import synchronise_batch_norm
 
 Network = TypeVar("Network", bound=nn.Module)
 _Arguments = ParamSpec("_Arguments")
@@ -115,7 +118,7 @@ class Run:
             self.micro_batch_size = cfg.batch_size // cfg.accumulate // distributed.world_size()
             if self.device.type == "cpu":
                 stack.enter_context(keeping_freed_memory(large_blocks=not cfg.saves_memory))
-            choose_algorithms(self.device, cfg.deterministic)
+            choose_algorithms(self.device, cfg.deterministic, cfg.shapes_vary)
             self._precision = Precision(cfg.precision, self.device)
             self._exchange = None
             if distributed.world_size() > 1:
@@ -162,6 +165,8 @@ class Run:
     def __exit__(self, *error: Any) -> None:
         self._watchdog.advance(self.step, "ending", is_timed=False)
         if any(error):
+            if isinstance(error[1], torch.OutOfMemoryError):
+                error[1].add_note(self.cfg.memory_advice)
             if self._is_validating and self._order.step_is_done:
                 self._save_after_failed_validation(error[1])
             if has_timed_out(error[1]) and distributed.is_first_to("time out"):
@@ -171,6 +176,10 @@ class Run:
         with self._stack:
             if self._order.in_loop:
                 self._end_after_break()
+            if self.cfg.uses_cuda_graphs and self.device.type == "cuda":
+                torch.cuda.synchronize()
+                torch.compiler.reset()  # NCCL cannot end while a graph holds its collectives
+                gc.collect()
             requeues = self._status == "interrupted" and distributed.is_main()
         warned = self._stop_request.is_warning
         if requeues and not cluster.has_launcher() and cluster.requeue(warned):
@@ -196,7 +205,12 @@ class Run:
         return self.cfg.steps or self.cfg.epochs * loader.steps_per_epoch
 
     def prepare(
-        self, model: Network, *, sync_bn: bool = False, channels_last: bool = True
+        self,
+        model: Network,
+        *,
+        sync_bn: bool = False,
+        channels_last: bool = True,
+        recompute: Checkpointing = "none",
     ) -> Network:
         """Put a network on the device, equal on all ranks, and compile it if that was asked."""
         if sync_bn and distributed.world_size() > 1:
@@ -205,6 +219,7 @@ class Run:
             else:
                 log.info("Synchronised BN needs GPUs, so each rank keeps its own statistics.")
         model.to(self.device)
+        recompute_activations(model, recompute)
         if channels_last:
             use_channels_last(model)
         for optimizer in self._optimizers():  # one that was restored first must follow its weights

@@ -87,6 +87,9 @@ def _explain(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, MemoryError):
         return "There is too little memory. Ask for more. The same command continues the work."
+    if type(error).__name__ == "OutOfMemoryError":  # torch's, which this module does not import
+        advice = " ".join(getattr(error, "__notes__", ["Lower --batch-size."]))
+        return f"The GPU is full ({' '.join(str(error).split())[:200]}). {advice}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
     if has_timed_out(error):

@@ -23,11 +23,14 @@ from .cluster import STOP_SIGNALS, cores_per_rank, is_frozen
 from .errors import Hang, UserError
 
 _LONGEST_TMPDIR = 60
+_MOST_WORKERS = 16
+"""By default. Each keeps two batches in pinned memory."""
 
 
 def default_workers(device: torch.device) -> int:
     """On a CPU the network needs the cores; beside a GPU all but one are spare."""
-    return cores_per_rank() - 1 if device.type == "cuda" else cores_per_rank() // 4
+    spare = cores_per_rank() - 1 if device.type == "cuda" else cores_per_rank() // 4
+    return min(spare, _MOST_WORKERS)
 
 
 def load_in_workers(

@@ -54,7 +54,7 @@ def train(cfg: Config) -> None:
             init_network(model, cfg.backbone, cfg.pretrained, cfg.init)
         if isinstance(model, MultiAttentionNetwork):
             log.info("The textures come from {}, and the attention from {}.".format(*model.taps))
-        model = run.prepare(model, sync_bn=cfg.sync_bn)
+        model = run.prepare(model, sync_bn=cfg.sync_bn, recompute=cfg.activation_checkpointing)
         encoder_of(model).tune(cfg.tune)
         freeze(groups_of(model), cfg.freeze)
         average = start_average(model, cfg.ema)

@@ -29,6 +29,7 @@ class Config(EncoderConfig):
         **{f"tar_at_far_1e-{digits}": "max" for digits in range(1, 7)},
     }
     FREE_ON_RESUME = EncoderConfig.FREE_ON_RESUME | {"image_root", "sharded", "skip_unreadable"}
+    LESS_MEMORY = "raise --accumulate. With very many people, start anew with --sample-rate 0.1."
     STARTING_FILES = ("init", "init_head")
     OF_ENCODER = ("mean", "std")
 

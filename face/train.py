@@ -58,7 +58,7 @@ def train(cfg: Config) -> None:
         )
         if cfg.init and not run.resumed:
             init_backbone(model, cfg.init, cfg.init_colors)
-        model = run.prepare(model, sync_bn=cfg.sync_bn)
+        model = run.prepare(model, sync_bn=cfg.sync_bn, recompute=cfg.activation_checkpointing)
         encoder_of(model).tune(cfg.tune)
         freeze(groups_of(model), cfg.freeze)
         average = start_average(model, cfg.ema)

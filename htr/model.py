@@ -1,17 +1,16 @@
 """OrigamiNet: gated convolutions that stretch a page into one column, for CTC to read."""
 
 import math
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+
+from common.options import Checkpointing
+from common.recompute import in_segments
 
 from .functional import conv2d, elu, instance_norm, layer_norm
 from .layout import Layout, Resize
-
-Checkpointing = Literal["none", "blocks", "segments"]
 
 
 class _NormedConv(nn.Module):
@@ -115,17 +114,7 @@ class OrigamiNet(nn.Module):
 
     def _features(self, images: Tensor) -> Tensor:
         parts = [self.stem, *self.body]
+        if self.checkpointing == "none":
+            return self.body(self.stem(images))
         length = math.ceil(math.sqrt(len(parts))) if self.checkpointing == "segments" else 1
-        x = images
-        for start in range(0, len(parts), length):
-            if self.checkpointing != "none" and torch.is_grad_enabled():
-                x = checkpoint(_apply, parts[start : start + length], x, use_reentrant=False)
-            else:
-                x = _apply(parts[start : start + length], x)
-        return x
-
-
-def _apply(parts: list[nn.Module], x: Tensor) -> Tensor:
-    for part in parts:
-        x = part(x)
-    return x
+        return in_segments(parts, images, length)

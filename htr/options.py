@@ -26,7 +26,7 @@ class Config(RecipeConfig):
     }
     FORMERLY: ClassVar = {"cut": "outline"}
     FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
-        *("image_root", "skip_unreadable", "activation_checkpointing", "init_alphabet")
+        *("image_root", "skip_unreadable", "init_alphabet")
     }
 
     lr: float = 0.01
@@ -109,8 +109,6 @@ class Config(RecipeConfig):
     """The layers that halve its width only."""
     unfold: tuple[tuple[int, int, int], ...] = ((10, 450, 15), (11, 1100, 8))
     """Triples of a layer and the height and width it stretches to. With none, lines are read."""
-    activation_checkpointing: Literal["none", "blocks", "segments"] = "none"
-    """Save memory by computing each block, or each run of blocks, again in the backward pass."""
 
     optimizer: Literal["adam", "adamw", "sgd", "muon"] = "adam"
     """The paper's is adam."""
@@ -160,9 +158,7 @@ class Config(RecipeConfig):
             **unless(has_lists, "a list as --data or --val-data", "image_root"),
             **unless(self.schedule == "exponential", "--schedule exponential", "decay_steps"),
             **unless(self.optimizer in ("sgd", "muon"), "--optimizer sgd or muon", "momentum"),
-            **unless(
-                self.encoder == "gated", "--encoder gated", *_GATED, "activation_checkpointing"
-            ),
+            **unless(self.encoder == "gated", "--encoder gated", *_GATED),
             **unless(self.encoder == "residual", "--encoder residual", *_RESIDUAL, "dropout"),
             **unless(self.weight_decay, "--weight-decay", "decay_norm_bias"),
             **unless(self.init, "--init", "keep_alphabet", "network_of_init"),
@@ -174,8 +170,8 @@ class Config(RecipeConfig):
         return self.average_decay if self.ema is None else self.ema
 
     @property
-    def saves_memory(self) -> bool:
-        return self.activation_checkpointing != "none"
+    def shapes_vary(self) -> bool:
+        return self.pad_multiple is not None
 
     @property
     def layout(self) -> AnyLayout:

@@ -39,7 +39,9 @@ def train(cfg: Config) -> None:
         model = build_network(cfg, alphabet.classes)
         if cfg.init and not run.resumed:
             init_weights(model, alphabet, cfg)
-        model = run.prepare(model, channels_last=has_bn)  # instance norm would undo it
+        # Instance norm would undo channels_last, and the gated network recomputes by itself.
+        recompute = cfg.activation_checkpointing if has_bn else "none"
+        model = run.prepare(model, channels_last=has_bn, recompute=recompute)
         average = averaged_copy(model)
 
         optimizer = build_optimizer(cfg, model)

@@ -44,7 +44,7 @@ def train_finder(cfg: FinderConfig) -> None:
         model = BaselineNet(cfg.channels)
         if cfg.init and not run.resumed:
             load_matching(model, open_weights(cfg.init, cfg.TASK).state(), cfg.init)
-        model = run.prepare(model, channels_last=True)
+        model = run.prepare(model, channels_last=True, recompute=cfg.activation_checkpointing)
         average = start_average(model, cfg.ema)
         groups = muon_groups(decay_groups(model, cfg.decay_norm_bias))
         optimizer = Muon(groups, cfg.weight_decay, 0.9, torch.float32)

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 
-from common.colors import brighten, contrast, saturate
 from common.formats.images import StoredImage
+from common.jitter import blend, blend_weights
 
 # The principal components of ImageNet's colours, as columns, and their eigenvalues.
 _COLOR_AXES = np.array(
@@ -21,7 +21,6 @@ _COLOR_AXES = np.array(
 )
 _COLOR_EIGENVALUES = np.array([0.2175, 0.0188, 0.0045])
 _WIDEST = 4 / 3
-_JITTERS = (brighten, contrast, saturate)
 
 
 class Crop(NamedTuple):
@@ -48,6 +47,13 @@ class Augmentation:
     """Nothing turns, shears or shifts the crop, so that its box says what it shows."""
 
     def __call__(self, stored: StoredImage, rng: np.random.Generator) -> Crop:
+        """With its colours jittered here. Training leaves that to the device."""
+        crop, jitter = self.draw(stored, rng)
+        pixels = blend(torch.from_numpy(crop.pixels)[None].float(), torch.from_numpy(jitter)[None])
+        return crop._replace(pixels=pixels[0].round().byte().numpy())
+
+    def draw(self, stored: StoredImage, rng: np.random.Generator) -> tuple[Crop, np.ndarray]:
+        """The crop, and the weights (N, 3) of its colour jitter, for `blend`."""
         size = stored.size
         left, top, right, bottom = box = random_box(*size, self.min_area, rng)
         image = stored.decode(scale=self.size / min(right - left, bottom - top))
@@ -55,15 +61,18 @@ class Augmentation:
         pixels = _resize(image.crop(tuple(np.array(box) / reduction)), self.size)
         if self.flip and rng.random() < 0.5:
             pixels = cv2.flip(pixels, 1)
-        for which in rng.permutation(3) if self.color_jitter else ():
-            pixels = _JITTERS[which](pixels, 1 + rng.uniform(-self.color_jitter, self.color_jitter))
+        jitter = [
+            blend_weights(kind, 1 + rng.uniform(-self.color_jitter, self.color_jitter))
+            for kind in (rng.permutation(3).tolist() if self.color_jitter else ())
+        ]
         if self.rand_augment:
             change = _rand_augment(self.rand_augment, self.rand_augment_ops, self.keeps_geometry)
             pixels = np.array(change(Image.fromarray(pixels)))
         if self.erase and rng.random() < self.erase:
             _erase(pixels, rng)
         fractions = np.array(box) / (size * 2)
-        return Crop(pixels, fractions.astype(np.float32), draw_light(self.lighting, rng))
+        crop = Crop(pixels, fractions.astype(np.float32), draw_light(self.lighting, rng))
+        return crop, np.array(jitter, np.float32).reshape(-1, 3)
 
 
 @functools.cache

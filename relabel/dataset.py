@@ -67,6 +67,26 @@ class Batch(NamedTuple):
     maps: Tensor | None
 
 
+class LateJitter:
+    """The same crops, as pairs of a batch and the colour jitter that the device is to apply."""
+
+    def __init__(self, crops: "TrainingCrops") -> None:
+        self.crops, self.fingerprint = crops, crops.fingerprint
+
+    def __len__(self) -> int:
+        return len(self.crops)
+
+    def load(self, draw: Draw) -> tuple[int, Crop, np.ndarray]:
+        sample = int(self.crops.samples[draw.sample])
+        return sample, *self.crops.augment.draw(
+            StoredImage(self.crops.files.path(sample)), draw.rng
+        )
+
+    def collate(self, loaded: list[tuple[int, Crop, np.ndarray]]) -> tuple[Batch, Tensor]:
+        jitter = torch.from_numpy(np.stack([each[2] for each in loaded]))
+        return self.crops.collate([each[:2] for each in loaded]), jitter
+
+
 class TrainingCrops:
     """Random crops of the images `samples`, with their maps if there are any."""
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from common import schedules
 from common.averaging import start_average, update_average
 from common.inference import Inference
+from common.jitter import blend
 from common.logs import log
 from common.normalize import Normalize
 from common.results import join_sets
@@ -25,7 +26,7 @@ from common.run import Run
 from common.script import run_script
 
 from .cutmix import cutmix, mixup
-from .dataset import Batch, open_data
+from .dataset import Batch, LateJitter, open_data
 from .demo import demo_data
 from .formats.label_files import has_labels
 from .label_pooling import pool_labels, whole_images
@@ -37,11 +38,15 @@ from .weights import encoder_of, new_model, with_network_values
 def train(cfg: Config) -> None:
     with Run(cfg := with_network_values(cfg)) as run:
         crops, validation_sets = open_data(cfg, run.attached("classes"))
-        loader = run.loader(crops, crops.collate)
+        loader = run.loader(samples := LateJitter(crops), samples.collate)
         classes, is_labelled = crops.files.classes, has_labels(crops.files)
         run.check_classes("classes", classes)
 
-        model = run.prepare(new_model(cfg, len(classes), run.resumed), sync_bn=cfg.sync_bn)
+        model = run.prepare(
+            new_model(cfg, len(classes), run.resumed),
+            sync_bn=cfg.sync_bn,
+            recompute=cfg.activation_checkpointing,
+        )
         encoder_of(model).tune(cfg.tune)
         scales = encoder_of(model).rate_scales(cfg.layer_decay)
         optimizer = build_optimizer(
@@ -65,8 +70,10 @@ def train(cfg: Config) -> None:
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
-            for batch in step.micro_batches():
-                images = normalize(batch.pixels + 255 * batch.light[:, None, None])
+            for batch, jitter in step.micro_batches():
+                images = normalize(
+                    blend(batch.pixels.float(), jitter) + 255 * batch.light[:, None, None]
+                )
                 targets = targets_of(batch, len(classes), *pooling)
                 cuts = step.index < cutmix_ends and np.random.random() < cfg.cutmix
                 if cfg.mixup and (not cuts or np.random.random() < 0.5):

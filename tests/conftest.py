@@ -24,6 +24,9 @@ settings.load_profile("seeded")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
+HAS_CARD = torch.cuda.is_available()
+
+
 def pytest_collection_finish():
     gc.freeze()  # or every full collection visits all of torch
 
@@ -40,8 +43,18 @@ def pytest_collection_modifyitems(config, items):
         is_slow = item.get_closest_marker("slow") or item.get_closest_marker("guard")
         if is_slow and not (config.getoption("--slow") or config.getoption("--guard")):
             item.add_marker(pytest.mark.skip(reason="slow: run ./launch.sh test --slow"))
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        if item.get_closest_marker("gpu") and not HAS_CARD:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Only a test marked gpu sees a card, or TF32 would upset the others, and their fixtures."""
+    with pytest.MonkeyPatch.context() as patch:
+        if HAS_CARD and not item.get_closest_marker("gpu"):
+            patch.setenv("CUDA_VISIBLE_DEVICES", "")
+            patch.setattr(torch.cuda, "is_available", lambda: False)
+        return (yield)
 
 
 @pytest.fixture(scope="session", autouse=True)

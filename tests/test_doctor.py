@@ -65,6 +65,17 @@ def test_half_precision_is_compared_with_float32_from_the_same_state(examine, pr
     assert "Use --precision fp32" not in report["advice"]
 
 
+def test_a_gradient_that_turns_gets_advice_though_the_losses_agree(examine, monkeypatch):
+    backward = trial_run.TrialRun.backward
+
+    def turned(run, loss):
+        backward(run, loss if run._tried.name == "fp32" else 2 * loss.detach() - loss)
+
+    monkeypatch.setattr(trial_run.TrialRun, "backward", turned)
+    report = examine("relabel", "--batch-size", 4, "--lr", 1e-6, "--precision", "bf16")
+    assert "the gradient points elsewhere" in report["advice"] and "is far" not in report["advice"]
+
+
 @pytest.mark.skipif(not torch.version.cuda or torch.cuda.is_available(), reason="a pretend GPU")
 def test_on_gpus_it_reports_the_card_its_memory_and_half_precision(examine):
     with pretend_gpu(ranks=2):

@@ -1,11 +1,16 @@
 """The GPU path, on a pretend GPU."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
-from benchmarks.launches import RECIPES, compare
+from benchmarks.launches import RECIPES, compare, held_gb, recipe_headers
+from common import distributed
 from common.run import Run
 from common.runtime.progress import TrainingProgress
+from common.script import describe_error
 
 from .pretend_gpu import pretend_gpu
 from .pretend_gpu.audit import audit
@@ -14,7 +19,7 @@ from .processes import TASKS, checkpoint, summary
 pytestmark = pytest.mark.skipif(
     not torch.version.cuda or torch.cuda.is_available(), reason="needs torch for CUDA, and no GPU"
 )
-TORCHS_OWN = ("nn/modules/_functions.py", "torch's ctc_loss")  # the first is SyncBatchNorm
+TORCHS_OWN = "torch's ctc_loss"
 
 
 def our_waits(found):
@@ -38,7 +43,14 @@ def test_a_papers_step_never_waits_and_launches_no_more_than_the_plain_loop(
     assert ours.counts["gradient MB"] > 10
     assert [cause for cause in ours.slow if "larc.py" not in cause] == []
     assert bool(ours.not_repeatable) == (task in ("htr", "deepfake"))  # as docs/training.md says
-    assert (ours.cfg.precision == "fp32") == (task == "video_ssl")
+    assert (ours.cfg.precision == "fp32") == (task in ("video_ssl", "htr"))
+    assert ours.peak_bytes < 32e9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "recipe", "ranks", "stated"), recipe_headers())
+def test_a_recipe_holds_what_its_header_says(task, recipe, ranks, stated, tmp_path):
+    assert held_gb(task, recipe, ranks, tmp_path) == pytest.approx(stated, rel=0.1) and stated < 32
 
 
 @pytest.mark.parametrize(
@@ -69,7 +81,7 @@ def test_sync_bn_keeps_timms_activations_in_a_run(tmp_path, monkeypatch):
         Run, "prepare", lambda *a, **k: prepared.append(prepare(*a, **k)) or prepared[-1]
     )
     audit("relabel", 2, tmp_path, "--model", "timm/test_efficientnet", "--sync-bn")
-    assert type(prepared[0].bn1).__name__ == "SyncBatchNormAct"
+    assert type(prepared[0].bn1).__name__ == "SyncedBatchNormAct"
 
 
 @pytest.mark.parametrize(("share", "warnings"), [(0.5, 1), (0.05, 0)])
@@ -82,6 +94,38 @@ def test_a_run_says_once_that_its_gpus_wait_for_data(
     assert caplog.text.count("The GPUs wait for data: rank 0 spent 50%") == warnings
     assert "core(s) and 0 loader worker(s)" in caplog.text
     assert "Without loader workers" in caplog.text
+
+
+def test_a_run_with_cuda_graphs_drops_them_before_nccl_ends(tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(torch.compiler, "reset", lambda: calls.append("reset"))
+    group = distributed.process_group
+
+    @contextlib.contextmanager
+    def watched(*arguments):
+        with group(*arguments) as device:
+            yield device
+            calls.append("end")
+
+    monkeypatch.setattr(distributed, "process_group", watched)
+    flags = ["--compile", "--compile-mode", "reduce-overhead", "--val-data"]
+    audit("relabel", 2, tmp_path, *flags, whole=True)
+    assert calls == ["reset", "end"]
+
+
+@pytest.mark.parametrize(
+    ("task", "advice"), [("relabel", "--accumulate"), ("video_ssl", "--queue-length")]
+)
+def test_a_full_gpu_gets_advice_that_suits_the_task(task, advice, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        Run, "prepare", mock.Mock(side_effect=torch.OutOfMemoryError("Tried 2 GiB"))
+    )
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        audit(task, 1, tmp_path)
+    message = describe_error(caught.value)
+    assert advice in message and "--activation-checkpointing" in message and "2 GiB" in message
+    assert ("--accumulate" in message) == (task == "relabel")
 
 
 def test_the_pretend_gpu_catches_what_a_real_one_would():

@@ -115,6 +115,9 @@ class TrialRun(Run):
             return distributed.object_from_main((time_when_idle(self.device) - began) / count)
 
         yield from take(_WARM_UP_STEPS)  # they compile, and search for kernels
+        if self.device.type == "cuda":  # the search tries workspaces that no step needs
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats(self.device)
         roughly = yield from take(1)
         seconds = yield from take(max(2, min(_ENOUGH_STEPS, round(_SECONDS / roughly))))
         self._findings.advise(
@@ -133,7 +136,9 @@ class TrialRun(Run):
             total = torch.cuda.get_device_properties(self.device).total_memory
             peak = max(distributed.gather_objects(torch.cuda.max_memory_reserved(self.device)))
             fact = f"{peak / 1e9:.1f} of {total / 1e9:.0f} GB on a GPU, and {fact}"
-            self._findings.advise(peak > 0.95 * total, "A GPU is nearly full. Raise --accumulate.")
+            self._findings.advise(
+                peak > 0.95 * total, f"A GPU is nearly full. {self.cfg.memory_advice}"
+            )
         self._findings.say("peak memory", fact)
 
     def _check_exchange(self, stepping: float) -> None:
@@ -181,16 +186,21 @@ class TrialRun(Run):
 
         (exact_loss, exact), (loss, gradient), name = *results, self._tried.name
         length = float(gradient.norm() / exact.norm())
+        cosine = float(torch.cosine_similarity(gradient, exact, dim=0))
         self._findings.say(
             "precision",
             f"the loss is {loss:.4f} in {name} and {exact_loss:.4f} in fp32. The gradient is "
-            f"{length:.2f} times as long, at a cosine of "
-            f"{float(torch.cosine_similarity(gradient, exact, dim=0)):.3f}",
+            f"{length:.2f} times as long, at a cosine of {cosine:.3f}",
         )
-        # A young network's gradient turns with any rounding, so the cosine decides nothing.
         self._findings.advise(
             not (math.isclose(loss, exact_loss, rel_tol=0.05, abs_tol=0.01) and 0.5 < length < 2),
             f"A step in {name} is far from the same step in float32. Use --precision fp32.",
+        )
+        self._findings.advise(
+            cosine < 0.9,
+            f"In {name}, the gradient points elsewhere than in float32. A young network's turns "
+            "easily, so ask again with a trained checkpoint as --init. If it stays so, or to be "
+            "safe, use --precision fp32.",
         )
 
 

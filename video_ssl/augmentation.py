@@ -1,17 +1,20 @@
-"""Random clips and their colours. One draw serves all frames of a clip, and all stays uint8."""
+"""Random clips and their colours. One draw serves all frames of a clip."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import cv2
 import numpy as np
+import torch
+from torch import Tensor
 
-from common.colors import brighten, contrast, saturate, turn_hue
+from common.jitter import SATURATION, UNCHANGED, blend, blend_weights, blur_squares, turn_hues
 
 from .clips import Clip, ClipShape
 
-_BLUR_SIDE = 112
+_HUE, _REACH = 3, (0.4, 0.4, 0.2, 0.1)
+"""Of brightness, contrast, saturation and hue."""
+_WIDEST_BLUR, _BLUR_SIDE = 2, 112
 """The range of sigma is meant for crops of this side. Smaller crops get less."""
 
 
@@ -62,19 +65,54 @@ class Augmentation:
             backwards=rng.random() < self.reverse,
         )
 
-    def recolor(self, clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """For RGB (T, S, S, 3), which it may overwrite. Other views are not recoloured."""
-        image = clip.reshape(-1, *clip.shape[2:])  # all frames as one tall image
-        if rng.random() < self.color_jitter:
-            for index in rng.permutation(len(_JITTERS)):
-                change, neutral, reach = _JITTERS[index]
-                image = change(image, neutral + rng.uniform(-reach, reach))
+    @property
+    def recolors(self) -> bool:
+        return bool(self.color_jitter or self.grey or self.blur)
+
+    def draw_colors(self, rng: np.random.Generator) -> np.ndarray:
+        """For one RGB clip: seven `blend_weights`, then the hue's turn and the blur's sigma.
+
+        The hue turns after the third blend, so those that come before it lie in the first three.
+        """
+        blends, place, turn, sigma = [UNCHANGED] * 7, 0, 0.0, 0.0
+        for kind in rng.permutation(4).tolist() if rng.random() < self.color_jitter else ():
+            amount = rng.uniform(-_REACH[kind], _REACH[kind])
+            if kind == _HUE:
+                place, turn = 3, amount
+            else:
+                blends[place], place = blend_weights(kind, 1 + amount), place + 1
         if rng.random() < self.grey:
-            image = saturate(image, 0)
-        clip = image.reshape(clip.shape)
+            blends[6] = blend_weights(SATURATION, 0)
         if rng.random() < self.blur:
-            blur(clip, rng.uniform(0.1, 2) * min(1, len(clip[0]) / _BLUR_SIDE))
-        return clip
+            sigma = rng.uniform(0.1, _WIDEST_BLUR)
+        return np.append(blends, (turn, sigma)).astype(np.float32)
+
+    def apply_colors(self, clips: Tensor, drawn: Tensor) -> Tensor:
+        """uint8 (N, T, S, S, 3) and each one's `draw_colors`, to floats from 0 to 255."""
+        clips, blends = clips.float(), drawn[:, :-2].unflatten(1, (7, 3))
+        if self.color_jitter:
+            clips = blend(turn_hues(blend(clips, blends[:, :3]), drawn[:, -2]), blends[:, 3:6])
+        if self.grey:
+            clips = blend(clips, blends[:, 6:])
+        if self.blur:
+            scale = min(1, clips.shape[2] / _BLUR_SIDE)
+            clips = blur_squares(clips, scale * drawn[:, -1], math.ceil(3 * scale * _WIDEST_BLUR))
+        return clips
+
+    def recolor_batch(self, clips: dict[str, list[Tensor]]) -> dict[str, list[Tensor]]:
+        """On the device, for a batch whose `colors` were drawn by the loader."""
+        if "colors" not in clips:
+            return clips
+        rgb = [
+            self.apply_colors(group.flatten(0, 1), drawn.flatten(0, 1)).view(group.shape)
+            for group, drawn in zip(clips["rgb"], clips["colors"], strict=True)
+        ]
+        return clips | {"rgb": rgb}
+
+    def recolor(self, clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        """The same at once, for one uint8 clip (T, S, S, 3)."""
+        pixels, drawn = (torch.from_numpy(each)[None] for each in (clip, self.draw_colors(rng)))
+        return self.apply_colors(pixels, drawn)[0].round().byte().numpy()
 
 
 def draw_starts(latest: np.ndarray, gap: int, rng: np.random.Generator) -> np.ndarray:
@@ -85,12 +123,3 @@ def draw_starts(latest: np.ndarray, gap: int, rng: np.random.Generator) -> np.nd
     slack = np.minimum.accumulate((latest[order] - gap * places)[::-1])[::-1]
     starts = (np.sort(rng.random(len(latest))) * (slack + 1)).astype(int) + gap * places
     return starts[order.argsort()]
-
-
-def blur(clip: np.ndarray, sigma: float) -> None:
-    taps = 2 * math.ceil(3 * sigma) + 1
-    for frame in clip:
-        cv2.GaussianBlur(frame, (taps, taps), sigma, frame)
-
-
-_JITTERS = ((brighten, 1, 0.4), (contrast, 1, 0.4), (saturate, 1, 0.2), (turn_hue, 0, 0.1))

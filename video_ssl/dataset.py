@@ -29,6 +29,8 @@ class TrainingClips:
     shape: ClipShape
     augmentation: Augmentation
     open_video: OpenVideo = Video
+    draws_colors_only: bool = False
+    """RGB keeps its colours, and a sample gains the `colors` for `recolor_batch`."""
 
     @property
     def fingerprint(self) -> str:
@@ -43,16 +45,24 @@ class TrainingClips:
         recording = Recording(path, self.shape, flow, self.open_video)
         lengths = [frames for count, frames in self.groups for _ in range(count)]
         clips = self.augmentation.draw_clips(self.shape, lengths, len(recording), draw.rng)
-        sample = {}
+        cut = {}
         for modality in self.modalities:
             if modality != "rgb":
                 clips = [self.augmentation.for_flow(clip, self.shape, draw.rng) for clip in clips]
-            pixels = iter(recording.cut(modality, clips))
-            if modality == "rgb":
-                pixels = (self.augmentation.recolor(clip, draw.rng) for clip in pixels)
-            sample[modality] = [
-                np.stack([next(pixels) for _ in range(count)]) for count, _ in self.groups if count
+            cut[modality] = recording.cut(modality, clips)
+            if modality == "rgb" and self.draws_colors_only:
+                colors = [self.augmentation.draw_colors(draw.rng) for _ in clips]
+                cut |= {"colors": colors} if self.augmentation.recolors else {}
+            elif modality == "rgb":
+                cut["rgb"] = [self.augmentation.recolor(clip, draw.rng) for clip in cut["rgb"]]
+        counts = [count for count, _ in self.groups if count]
+        sample = {
+            name: [
+                np.stack(each[end - n : end])
+                for n, end in zip(counts, np.cumsum(counts), strict=True)
             ]
+            for name, each in cut.items()
+        }
         return sample, int(self.videos.labels[draw.sample])
 
 

@@ -57,15 +57,18 @@ def finetune(cfg: FinetuneConfig) -> None:
             each.labels_among(videos.classes, "the training set")
         for each in validation_sets.values():
             refuse_shared_sources(videos, each)
-        cutting = (clip_shape(start.cfg), augmentation_of(cfg), DecodedVideos(cfg.cache_megabytes))
+        augmentation = augmentation_of(cfg)
+        cutting = (clip_shape(start.cfg), augmentation, DecodedVideos(cfg.cache_megabytes))
         loader = run.loader(
-            TrainingClips(videos, [modality], [(1, start.cfg.long_frames)], *cutting)
+            TrainingClips(
+                videos, [modality], [(1, start.cfg.long_frames)], *cutting, draws_colors_only=True
+            )
         )
 
         backbone = build_backbone(start.cfg, modality)
         backbone.load_state_dict(start.model.backbones[modality].state_dict())
         model = Classifier(modality, backbone, len(videos.classes), cfg.dropout)
-        model = run.prepare(model, sync_bn=cfg.sync_bn)
+        model = run.prepare(model, sync_bn=cfg.sync_bn, recompute=cfg.activation_checkpointing)
         average = start_average(model, cfg.ema)
         lr_scale = cfg.backbone_lr_scale if cfg.init else 1.0
         parts = decay_groups(model.backbones, cfg.decay_norm_bias, lr_scale=lr_scale)
@@ -90,6 +93,7 @@ def finetune(cfg: FinetuneConfig) -> None:
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
             for clips, labels in step.micro_batches():
+                clips = augmentation.recolor_batch(clips)
                 with run.autocast():
                     logits = model(*clips[modality])
                 loss = cross_entropy(logits.float(), labels)

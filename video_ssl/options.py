@@ -93,6 +93,10 @@ class Config(VideoConfig):
         **{f"{view}_recall_at_1": "max" for view in ("flow", "difference", "both")},
     }
     FORMERLY: ClassVar = VideoConfig.FORMERLY | {"s3d_form": "torchvision"}
+    # The assignment sees one micro-batch, so accumulating would change the method.
+    LESS_MEMORY = (
+        "start a new run with a lower --batch-size, and a --queue-length to make up for it."
+    )
     STARTING_FILES = (*RecipeConfig.STARTING_FILES, "prototype_file")
 
     lr: float | None = None  # type: ignore[assignment]

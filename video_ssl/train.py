@@ -36,13 +36,16 @@ def train(cfg: Config) -> None:
     with Run(cfg := with_network_values(cfg)) as run:
         videos, validation_sets = open_data(cfg, cfg.modalities, "--mode")
         groups = [(cfg.long_clips, cfg.long_frames), (cfg.short_clips, cfg.short_frames)]
-        cutting = (clip_shape(cfg), augmentation_of(cfg), DecodedVideos(cfg.cache_megabytes))
-        loader = run.loader(TrainingClips(videos, cfg.modalities, groups, *cutting))
+        augmentation = augmentation_of(cfg)
+        cutting = (clip_shape(cfg), augmentation, DecodedVideos(cfg.cache_megabytes))
+        loader = run.loader(
+            TrainingClips(videos, cfg.modalities, groups, *cutting, draws_colors_only=True)
+        )
 
         model = build_network(cfg)
         if not run.resumed:
             init_network(model, cfg.init, cfg.prototype_file)
-        model = run.prepare(model, sync_bn=cfg.sync_bn)
+        model = run.prepare(model, sync_bn=cfg.sync_bn, recompute=cfg.activation_checkpointing)
         slots = cfg.queue_length // cfg.batch_size * cfg.batch_size
         shape = (model.streams, cfg.long_clips, slots, cfg.embedding_size)
         queue = EmbeddingQueue(torch.zeros(shape, device=run.device))
@@ -69,6 +72,7 @@ def train(cfg: Config) -> None:
             learns = cfg.learn_prototypes and step.epoch >= cfg.frozen_prototype_epochs
             prototypes = model.prototypes.requires_grad_(learns)
             for clips, _ in step.micro_batches():
+                clips = augmentation.recolor_batch(clips)
                 with run.autocast():
                     embeddings = model(clips)
                 loss, spread, scores = loss_of(

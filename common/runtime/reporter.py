@@ -156,6 +156,7 @@ class Reporter:
         self._owns_summary, self._drawn_at = True, time.monotonic()
         log.info(f"{total_steps:,} steps, {steps_per_epoch:,} in each epoch.")
         if is_main():
+            cluster.send_checkpoint_path(self._folder.last)
             record_provenance(self._folder, self._cfg, self.step)
             project, config = self._cfg.wandb, plain_values(self._cfg)
             wandb = WandbLogger(project, self._folder, config) if project else None

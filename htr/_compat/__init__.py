@@ -27,5 +27,6 @@ MOVED = {
 # What corrected recipes said before. A run that began with these values keeps them.
 FORMER_RECIPES = {
     "finetune.py": {"steps": 600, "network_of_init": False},
+    "iam_pages.py": {"precision": "auto"},
     "icdar2017.py": {"normalization": "NFC", "delete_characters": ""},
 }

@@ -11,3 +11,4 @@ warp = 125
 batch_size = 8
 lr = 0.01
 steps = 300_000
+precision = "fp32"  # in bf16, its first gradients have a cosine of 0.3 with these

@@ -1,6 +1,8 @@
 """launch.sh, and what a process makes of srun's variables."""
 
 import contextlib
+import os
+import re
 import shlex
 import shutil
 import signal
@@ -71,6 +73,57 @@ def test_a_signal_to_the_launcher_saves_the_run(name, tmp_path):
     assert output.splitlines()[-1].startswith(
         f"Interrupted at step {checkpoint(tmp_path / 'run')['step']} "
     )
+
+
+def write_programs(folder, **scripts):
+    for name, text in scripts.items():
+        (folder / name).write_text(f"#!/bin/bash\n{text}\n")
+        (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+def test_any_makers_gpus_get_a_process_each(tmp_path):
+    env = write_programs(tmp_path, torch_with_4="[[ $* != *device_count* ]] || echo 4")
+    env |= {"PYTHON": "torch_with_4", "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+    assert "--nproc-per-node 4 " in run_command([ROOT / "launch.sh", "face", "--dry-run"], env=env)
+
+
+@pytest.mark.parametrize(
+    ("asked", "gpus"),
+    [("cpu=8,gres/gpu=1", 8), ("gres/gpu:a100=2,cpu=4", 16), ("gres:gpu:2", 16), ("cpu=8", None)],
+)
+def test_gpus_per_task_is_read_as_newer_slurms_export_it(asked, gpus):
+    job = {"SLURM_JOB_ID": "7", "SLURM_TASKS_PER_NODE": "8", "SLURM_TRES_PER_TASK": asked}
+    output = run_command([ROOT / "launch.sh", "face", "--dry-run"], env=HERE | job)
+    assert re.findall(r"--gpus-per-node (\d+)", output) == [str(gpus)] * bool(gpus)
+
+
+ABORTING = """import os, pathlib
+from common import cluster
+cluster.register_rank()
+cluster.send_checkpoint_path(pathlib.Path("run/last.pt"))
+os.abort()
+"""
+
+
+def test_an_abort_as_nccls_is_named_and_requeued_while_the_run_gets_further(tmp_path):
+    (tmp_path / "train.py").write_text(ABORTING)
+    env = write_programs(
+        tmp_path,
+        srun=f"ulimit -c 0; PYTHONPATH={ROOT} exec {sys.executable} train.py",
+        scontrol='[[ $1 != show ]] || printf "JobState=RUNNING\\nBatchFlag=2\\n"',
+    )
+
+    def is_requeued():
+        job = HERE | env | {"SLURM_JOB_ID": "7"}
+        output = run_command([ROOT / "launch.sh", "."], succeeds=False, cwd=tmp_path, env=job)
+        (error,) = our_errors(output)
+        assert "NCCL" in error and "memory" not in error
+        return "Requeuing job 7" in output
+
+    assert [is_requeued() for _ in range(3)] == [True, True, False]
+    (tmp_path / "run/last.pt").touch()
+    assert is_requeued()
 
 
 def test_unmet_requirements_are_seen(tmp_path):

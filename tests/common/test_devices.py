@@ -15,15 +15,15 @@ from common import cluster, distributed
 from common.errors import UserError
 from common.formats.images import read_image, read_square, write_image
 from common.formats.videos import Video, write_video
-from common.precision import synchronise_batch_norm
 from common.runtime import devices
+from common.sync_bn import synchronise_batch_norm
 from common.workers import default_workers, load_in_workers
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     def become(usable=0, counted=None, drivers=(), cores=64, **variables):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
         monkeypatch.setattr(torch.cuda, "is_available", lambda: usable > 0)
@@ -31,6 +31,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
         monkeypatch.setattr(devices, "ask_driver", lambda _: list(drivers))
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cores), raising=False)
+        monkeypatch.setattr(cluster, "_CGROUP", tmp_path)
         for name, value in variables.items():
             monkeypatch.setenv(name, str(value))
 
@@ -135,6 +136,7 @@ def test_ranks_on_one_gpu_or_on_gpus_that_cannot_connect_are_refused(monkeypatch
     ("setup", "workers"),
     [
         ({"cores": 128, "LOCAL_WORLD_SIZE": 8}, 15),
+        ({"cores": 224}, 16),
         (JOB | {"cores": 128, "SLURM_CPUS_ON_NODE": 1}, 0),
         (SRUN | {"cores": 12, "SLURM_CPUS_ON_NODE": 48}, 11),
         (SRUN | {"SLURM_CPUS_PER_TASK": 6}, 5),
@@ -143,6 +145,43 @@ def test_ranks_on_one_gpu_or_on_gpus_that_cannot_connect_are_refused(monkeypatch
 def test_a_gpus_workers_are_the_spare_cores_that_the_job_has(machine, setup, workers):
     machine(**setup)
     assert default_workers(GPU) == workers
+
+
+@pytest.mark.parametrize(
+    ("files", "workers"),
+    [
+        ({"cpu.max": "450000 100000\n"}, 4),
+        ({"cpu.max": "max 100000\n"}, 11),
+        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 1),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 11),
+    ],
+)
+def test_a_containers_quota_limits_the_workers(machine, files, workers, tmp_path):
+    machine(cores=12)
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert default_workers(GPU) == workers
+
+
+@pytest.mark.parametrize(
+    ("held", "warns"), [("cpu=8,gres/gpu=8,gres/gpu:a100=8", True), ("cpu=8", False)]
+)
+def test_a_job_is_told_of_gpus_that_it_does_not_use(machine, monkeypatch, caplog, held, warns):
+    machine(**JOB)
+    monkeypatch.setattr(cluster, "_scontrol", lambda *_: f"JobId=7\n   AllocTRES={held}")
+    with distributed.process_group("cpu"):
+        assert ("holds 8 GPU(s), and this uses 0" in caplog.text) == warns
+
+
+@pytest.mark.parametrize(("flag", "requeues"), [(0, False), (1, True), (2, True)])
+def test_a_batch_job_requeues_itself_after_a_failed_launch_too(
+    machine, monkeypatch, flag, requeues
+):
+    machine(**JOB)
+    monkeypatch.setattr(cluster, "_scontrol", lambda *_: f"JobState=RUNNING BatchFlag={flag}")
+    monkeypatch.setattr("subprocess.run", lambda _: types.SimpleNamespace(returncode=0))
+    assert cluster.requeue(warned=True) == requeues
 
 
 def threads_of_decoders(folder):

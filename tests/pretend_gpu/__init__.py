@@ -2,7 +2,8 @@
 
 Tensors on "cuda" are fake: they have a shape, strides, a dtype and a device, but no values. Those
 on the CPU are real, so loaders, metrics and checkpoints run as they are. What is read from the GPU
-is random. It needs a CUDA build of torch, and no driver.
+is random. With `computes`, they have real values instead, and nothing is counted.
+It needs a CUDA build of torch, and no driver.
 """
 
 import contextlib
@@ -19,16 +20,21 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from common import inference, shards, workers
 from common.runtime import exchange
 
-from .autograd import backward
-from .device import PretendDevice, on_gpu
+from .autograd import backward, gradients
+from .computing import ComputingDevice, OnCard
+from .device import PretendDevice
 
 MEMORY = 80e9
 
 
 @contextlib.contextmanager
-def pretend_gpu(ranks=1):
-    """Inside, torch believes in one H100 and in so many ranks. It yields the `PretendDevice`."""
-    device = PretendDevice()
+def pretend_gpu(ranks=1, computes=False, tf32=True):
+    """Inside, torch believes in one H100 and in so many ranks. It yields the device.
+
+    One that `computes` has no pretend ranks, but works in a real group of gloo's.
+    """
+    assert ranks == 1 or not computes
+    device = ComputingDevice() if computes else PretendDevice()
     with contextlib.ExitStack() as stack:
 
         def patch(owner, **values):
@@ -36,6 +42,9 @@ def pretend_gpu(ranks=1):
 
         _patch_cuda(patch, device)
         _patch_tensors(patch, device)
+        if computes:
+            _patch_for_values(patch, tf32)
+            stack.enter_context(torch.backends.cudnn.flags(enabled=False))
         torch._C._ensureCUDADeviceGuardSet()
         stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
         torch._C._set_only_lift_cpu_tensors(True)
@@ -71,7 +80,7 @@ def _patch_tensors(patch, device):
 
     def run_backward(loss):
         device.note_memory()
-        return backward(loss) if on_gpu(loss) else real_backward(loss)
+        return backward(loss, device.note_memory) if loss.is_cuda else real_backward(loss)
 
     def move(module, *arguments):
         """A real GPU keeps each Parameter, and so the attributes that it was given."""
@@ -87,6 +96,35 @@ def _patch_tensors(patch, device):
     patch(FakeTensor, record_stream=lambda *_: None)
     patch(torch.Tensor, backward=run_backward)
     patch(torch.nn.Module, _apply=move)
+
+
+def _patch_for_values(patch, tf32):
+    real_grad = torch.autograd.grad
+
+    def grad(output, inputs, *more, **options):
+        on_card = isinstance(output, OnCard)
+        return gradients(output, inputs) if on_card else real_grad(output, inputs, *more, **options)
+
+    def move(module, change, recurse=True):
+        """A tensor cannot become a wrapper in place, so a Parameter is replaced by its twin."""
+        for layer in module.modules():
+            for name, old in layer._parameters.items():
+                with torch.no_grad():
+                    new = old if old is None else change(old)
+                if new is not old:
+                    layer._parameters[name] = new = torch.nn.Parameter(
+                        new.detach(), old.requires_grad
+                    )
+                    vars(new).update(vars(old) | vars(new))
+            layer._buffers.update(
+                {n: change(b) for n, b in layer._buffers.items() if b is not None}
+            )
+        return module
+
+    patch(OnCard, rounds_to_tf32=tf32)
+    patch(torch.autograd, grad=grad)
+    patch(torch.nn.Module, _apply=move)
+    patch(workers, default_workers=lambda _: 0)
 
 
 def _patch_ranks(patch, device):

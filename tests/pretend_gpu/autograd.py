@@ -1,19 +1,33 @@
 """The backward pass for fake CUDA tensors. torch's engine would ask the driver for streams."""
 
 from collections import Counter
+from unittest import mock
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
 
-@torch.no_grad()
-def backward(loss):
+def gradients(output, inputs):
+    """`torch.autograd.grad`, for leaves."""
+    found = {}
+    backward(output, arrive=found.__setitem__)
+    by_identity = {id(leaf): gradient for leaf, gradient in found.items()}
+    return tuple(by_identity[id(x)] for x in ([inputs] if torch.is_tensor(inputs) else inputs))
+
+
+def backward(loss, after_node=lambda: None, arrive=None):
+    # Outside the engine, a checkpoint would run again for each tensor that is asked of it.
+    with mock.patch.object(torch._C, "_current_graph_task_id", return_value=0), torch.no_grad():
+        _run_graph(loss, after_node, arrive or _accumulate)
+
+
+def _run_graph(loss, after_node, arrive):
     """Run each node of the graph once all nodes that feed it a gradient have run."""
     feeders, gradients = _count_feeders(loss.grad_fn), {loss.grad_fn: {0: torch.ones_like(loss)}}
     ready = [loss.grad_fn]
     while ready:
         node = ready.pop()
-        for (parent, slot), gradient in _apply(node, gradients.pop(node, {})):
+        for (parent, slot), gradient in _apply(node, gradients.pop(node, {}), arrive):
             if gradient is not None:
                 like, sums = parent._input_metadata[slot], gradients.setdefault(parent, {})
                 gradient = gradient.sum_to_size(like.shape).to(like.dtype)
@@ -21,6 +35,7 @@ def backward(loss):
             feeders[parent] -= 1
             if not feeders[parent]:
                 ready.append(parent)
+        after_node()
 
 
 def _count_feeders(root):
@@ -33,11 +48,12 @@ def _count_feeders(root):
     return feeders
 
 
-def _apply(node, given):
+def _apply(node, given, arrive):
     """Each of the node's edges, with the gradient that it sends along it."""
     inputs = [given.get(slot) for slot in range(len(node._input_metadata))]
     if hasattr(node, "variable"):
-        return _accumulate(node.variable, *inputs)
+        arrive(node.variable, *inputs)
+        return []
     is_custom = isinstance(node, BackwardCFunction)
     outputs = node.apply(*inputs) if is_custom else node(*inputs)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
@@ -55,7 +71,6 @@ def _accumulate(weight, gradient):
     elif gradient is not None:
         fits = gradient.is_sparse or layout(gradient) == layout(weight)
         weight.grad = gradient if fits else torch.empty_like(weight).copy_(gradient)
-    return []
 
 
 def layout(tensor):

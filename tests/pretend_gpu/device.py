@@ -34,7 +34,7 @@ class PretendDevice(TorchDispatchMode):
         self.counts, self.waits, self.slow = Counter(), Counter(), Counter()
         self.not_repeatable, self.peak_bytes = set(), 0
         self._fake = FakeTensorMode(allow_non_fake_inputs=True)
-        self._storages = weakref.WeakSet()
+        self._storages, self._held = weakref.WeakSet(), 0
 
     def clear(self):
         for counter in (self.counts, self.waits, self.slow):
@@ -44,7 +44,16 @@ class PretendDevice(TorchDispatchMode):
         self.waits[f"{_caller()}: {why}"] += 1
 
     def note_memory(self):
-        self.peak_bytes = max(self.peak_bytes, sum(each.nbytes() for each in self._storages))
+        self.peak_bytes = max(self.peak_bytes, self._held)
+
+    def _hold(self, storage):
+        def release(size):
+            self._held -= size
+
+        if storage not in self._storages:
+            self._storages.add(storage)
+            self._held += storage.nbytes()
+            weakref.finalize(storage, release, storage.nbytes()).atexit = False
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, operation.overloadpacket.__name__
@@ -72,7 +81,9 @@ class PretendDevice(TorchDispatchMode):
             if result is NotImplemented:
                 result = operation(*args, **kwargs | ({"device": _GPU} if target == "cuda" else {}))
         outputs = _tensors(result)
-        self._storages.update(t.untyped_storage() for t in outputs if not t.is_sparse)
+        for output in outputs:
+            if not output.is_sparse:
+                self._hold(output.untyped_storage())
         if not (operation.is_view or name.startswith(_NO_KERNEL) or operation.namespace == "c10d"):
             self.counts["launches"] += self._launches(name, args)
             dense = {id(t): t for t in tensors + outputs if not t.is_sparse}

@@ -8,7 +8,6 @@ from common.data import Draw
 from common.errors import UnreadableSample
 from common.formats.videos import write_video
 from tests.common.test_videos import decoded
-from video_ssl import augmentation
 from video_ssl.augmentation import Augmentation
 from video_ssl.clips import Clip, ClipShape, Recording
 from video_ssl.dataset import TrainingClips
@@ -94,20 +93,23 @@ def test_clips_reach_both_ends_of_a_video_and_loop_in_a_short_one():
     assert [c.place[1] for c in shape.evenly_spaced(1, 3, 9, crops=3)] == [0, 0.5, 1]
 
 
-@pytest.mark.parametrize(
-    ("ours", "theirs", "amounts", "tolerance"),
-    [
-        (augmentation.brighten, T.adjust_brightness, (0.6, 1.4), 0.6),
-        (augmentation.contrast, T.adjust_contrast, (0.6, 1.4), 0.6),
-        (augmentation.saturate, T.adjust_saturation, (0, 0.8, 1.2), 0.9),  # 10-bit weights
-        (augmentation.turn_hue, T.adjust_hue, (-0.1, 0.07), 12),  # hue has 256 steps
-    ],
-)
-def test_colours_change_as_torchvisions_do(ours, theirs, amounts, tolerance):
-    image = np.random.default_rng(0).integers(256, size=(20, 30, 3), dtype=np.uint8)
-    for amount in amounts:
-        expected = 255 * theirs(torch.from_numpy(image).movedim(2, 0) / 255, amount).movedim(0, 2)
-        assert np.abs(ours(image, amount) - expected.numpy()).max() <= tolerance
+@pytest.mark.parametrize("seed", range(12))
+def test_each_clip_of_a_batch_gets_its_own_draws_as_torchvision_applies_them(seed):
+    clips = torch.randint(256, (3, 1, 112, 112, 3), dtype=torch.uint8)
+    chances, rng = Augmentation(grey=0.3), np.random.default_rng(seed)
+    drawn = torch.from_numpy(np.stack([chances.draw_colors(rng) for _ in clips]))
+    changes = [T.adjust_brightness, T.adjust_contrast, T.adjust_saturation, T.adjust_hue]
+    rng = np.random.default_rng(seed)
+    for clip, ours in zip(clips, chances.apply_colors(clips, drawn), strict=True):
+        frames = clip.movedim(3, 1) / 255
+        for kind in rng.permutation(4) if rng.random() < 0.8 else ():
+            reach = (0.4, 0.4, 0.2, 0.1)[kind]
+            frames = changes[kind](frames, (kind < 3) + rng.uniform(-reach, reach))
+        frames = T.rgb_to_grayscale(frames, 3) if rng.random() < 0.3 else frames
+        if rng.random() < 0.5:
+            sigma = rng.uniform(0.1, 2)
+            frames = T.gaussian_blur(frames, [2 * int(np.ceil(3 * sigma)) + 1] * 2, [sigma] * 2)
+        torch.testing.assert_close(ours, 255 * frames.movedim(1, 3), atol=0.1, rtol=0)
 
 
 def test_one_draw_serves_all_frames_and_the_blur_is_applied():

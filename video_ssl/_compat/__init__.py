@@ -4,6 +4,7 @@ MOVED = {
     **{n: f"formats.{n}" for n in ("catalogue", "flow", "selection", "split_files")},
     **dict.fromkeys(("model", "networks"), "model weights"),
     **dict.fromkeys(("probe", "retrieval"), "metrics"),
+    "augmentation": "augmentation _compat.retired",
     "evaluation": "evaluate",
     "preparation": "prepare",
     "training_data": "dataset",

@@ -7,3 +7,4 @@ loss_scale = 0.5
 eval_short_side = 112
 keep_every = 100
 precision = "fp32"  # the authors report a loss of accuracy in half precision
+activation_checkpointing = "blocks"

@@ -5,3 +5,4 @@ prototypes = 300
 queue_length, queue_epoch = 960, 10  # it stands in for the paper's large batch
 epochs = 200
 clip_gap = 16
+activation_checkpointing = "blocks"
