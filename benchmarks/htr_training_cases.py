@@ -84,7 +84,9 @@ def _loader_case(scratch: Path, ending: str) -> Case:
         corners = np.array([(0, 0), (cfg.width, 0), (cfg.width, cfg.height), (0, cfg.height)])
         moved = corners + draw_corner_moves(draw.rng, cfg.height, cfg.width, cfg.warp)
         moved = (moved - moved.min(0)) / np.ptp(moved, axis=0) * corners[2]
-        matrix = cv2.getPerspectiveTransform(corners.astype(np.float32), moved.astype(np.float32))
+        matrix = cv2.getPerspectiveTransform(
+            *((x - 0.5).astype(np.float32) for x in (corners, moved))
+        )
         page = cv2.warpPerspective(page, matrix, size, borderValue=255)
         target = [ALPHABET.index(character) + 1 for character in texts[draw.sample]]
         return torch.from_numpy(page)[None], torch.tensor(target)

@@ -23,14 +23,14 @@ def pool_densely(maps: Tensor, boxes: Tensor, classes: int) -> Tensor:
 def cropped(file: str, rng: np.random.Generator, size: int = 224) -> tuple[np.ndarray, Any]:
     """uint8 RGB and its box. It draws from `rng` as ours does, to make the same crop."""
     image: Any = cv2.imread(file, cv2.IMREAD_COLOR_RGB)
-    left, top, right, bottom = box = random_box(*image.shape[1::-1], 0.08, rng)
+    left, top, right, bottom = box = random_box(image.shape[1], len(image), 0.08, rng)
     # Shrinking needs a filter, or fine detail turns into false patterns.
     way = cv2.INTER_AREA if min(right - left, bottom - top) > size else cv2.INTER_LINEAR
     crop = cv2.resize(image[top:bottom, left:right], (size, size), interpolation=way)
     return crop, np.array(box, np.float32) / (image.shape[1::-1] * 2)
 
 
-def training_crop(file: str, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def training_crop(file: str, rng: np.random.Generator) -> tuple[Any, ...]:
     """The crop, its light, its box, and the kinds and factors of its jitter, for the device."""
     crop, box = cropped(file, rng)
     crop = cv2.flip(crop, 1) if rng.random() < 0.5 else crop

@@ -67,7 +67,7 @@ def relabel_loader(device: torch.device, scratch: Path) -> Case:
         pixels, light, box, *jitter = training_crop(names[draw.sample], draw.rng)
         return Batch(
             pixels, light, files.labels[draw.sample], box, maps[draw.sample].copy()
-        ), *jitter  # type: ignore[arg-type]
+        ), *jitter
 
     def check(expected: tuple, actual: tuple[Batch, Tensor]) -> None:
         assert_same_pixels(expected[0].pixels, actual[0].pixels, levels=3)  # the filters differ
@@ -100,7 +100,7 @@ def relabel_loader_peer(device: torch.device, scratch: Path) -> Case:
     )
     images = create_dataset("", str(scratch / "train"), search_split=False)
     images.transform = create_transform(
-        224, is_training=True, use_prefetcher=True, color_jitter=None
+        224, is_training=True, use_prefetcher=True, color_jitter=0.0
     )
     # timm's create_loader puts these parts together, but cannot work without a worker process.
     peer = torch.utils.data.DataLoader(images, 64, shuffle=True, collate_fn=fast_collate)

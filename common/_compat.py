@@ -31,7 +31,6 @@ MOVED = {
     **dict.fromkeys(("flags", "recipes"), "config"),
     **dict.fromkeys(("launcher", "ranks", "slurm", "stopping"), "cluster"),
     **dict.fromkeys(("checkpoint", "weights", "timm_models"), "checkpoint weights tuning encoders"),
-    "colors": "_compat",
     "precision": "precision sync_bn",
     "formats.ledger": "formats.source_records",
     "optimizers": "optimizers weights tuning",
@@ -164,36 +163,3 @@ class OldPlaces(Moves):
             k.replace(".", ":"): ":".join(v.rsplit(".", 1)) for k, v in table.items() if "." in k
         }
         super().__init__(package, {k: v for k, v in table.items() if "." not in k} | names)
-
-
-# Colour changes for uint8 RGB (H, W, 3), which training now makes on the device.
-
-_LUMA = (0.299, 0.587, 0.114)
-
-
-def brighten(image: Any, factor: float) -> Any:
-    import cv2
-
-    return cv2.convertScaleAbs(image, alpha=factor)
-
-
-def contrast(image: Any, factor: float) -> Any:
-    import cv2
-
-    mean = sum(share * each for share, each in zip(_LUMA, cv2.mean(image), strict=False))
-    return cv2.addWeighted(image, factor, image, 0, mean * (1 - factor))
-
-
-def saturate(image: Any, factor: float) -> Any:
-    import cv2
-    import numpy as np
-
-    return cv2.transform(image, factor * np.eye(3) + (1 - factor) * np.array(_LUMA))
-
-
-def turn_hue(image: Any, turns: float) -> Any:
-    import cv2
-
-    hsv: Any = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
-    hsv[..., 0] += round(256 * turns) % 256  # a byte wraps around, as hue does
-    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)

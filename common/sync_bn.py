@@ -92,7 +92,10 @@ def synchronise_batch_norm(model: nn.Module) -> nn.Module:
     from timm.layers import BatchNormAct2d, SyncBatchNormAct, convert_sync_batchnorm
 
     stock = nn.modules.batchnorm._BatchNorm
-    ours = {nn.SyncBatchNorm: SyncedBatchNorm, SyncBatchNormAct: SyncedBatchNormAct}
+    ours: dict[type, type] = {
+        nn.SyncBatchNorm: SyncedBatchNorm,
+        SyncBatchNormAct: SyncedBatchNormAct,
+    }
     known = [kind.forward for kind in (stock, nn.SyncBatchNorm, BatchNormAct2d, SyncedBatchNorm)]
     for name, layer in model.named_modules():
         require(

@@ -130,7 +130,7 @@ def _embed_in_parts(faces: Faces, embed: Embedder, folder: Path) -> Parts:
             )
             stamp = stamp_of_files(files, f"{model} {start} {len(some)}")
             if saved := load_arrays(path, key=stamp, format_version=_SAVED_VERSION):
-                is_done = embed.inference.skip_unreadable or saved["directions"].any(1).all()
+                is_done = embed.inference.skip_unreadable or bool(saved["directions"].any(1).all())
         if not object_from_main(is_done):
             log.info(f"Embedding images {start + 1:,} to {start + len(some):,} of {len(faces):,}.")
             directions = _directions(some, embed).half().cpu().numpy()

@@ -101,7 +101,8 @@ def _erase(pixels: np.ndarray, rng: np.random.Generator) -> None:
 
 def _resize(image: Image.Image, size: int) -> np.ndarray:
     """Pillow's bilinear filter, in torch's vectorised kernel for bytes."""
-    batch = torch.from_numpy(np.array(image)[None]).movedim(3, 1)
+    # NumPy's new axis would have a stride of 0, which hides the layout from torch.
+    batch = torch.from_numpy(np.array(image)).unsqueeze(0).movedim(3, 1)
     resized = F.interpolate(batch, (size, size), mode="bilinear", antialias=True)
     return resized.movedim(1, 3).contiguous()[0].numpy()
 

@@ -64,7 +64,7 @@ def test_it_trains_resumes_evaluates_and_predicts(task, precision, tmp_path):
             for p in data.rglob("*")
             if p.suffix in (".jpg", ".png", ".mp4") and "flow" not in str(p)
         )
-        more = ["--crops"] * (task == "deepfake")
+        more = ["--crop", "never"] * (task == "deepfake")
         call(task, "predict", sample, *model, *more, "--json", tmp_path / "rows.json")
     assert [row["step"] for row in history(tmp_path, "train")] == [1, 2, 3]
     assert summary(tmp_path)["status"] == "finished" and math.isfinite(
