@@ -18,7 +18,6 @@ from torch import Tensor
 from . import cluster
 from .cluster import DeviceName, launched_rank, launched_world_size
 from .errors import UserError, require
-from .logs import log
 from .runtime.devices import pick_device, require_working
 
 Value = TypeVar("Value")
@@ -56,12 +55,6 @@ def process_group(
     )
     device = pick_device(device_name)
     require_working(device)
-    used = launched_world_size() * (device.type == "cuda")
-    if launched_rank() == 0 and (held := cluster.gpus_of_job()) > used:
-        log.warning(
-            f"SLURM job {cluster.job_name()} holds {held} GPU(s), and this uses {used}. "
-            "Start a process for each, as launch.sh does with --gpus-per-node, or ask for fewer."
-        )
     joins = launched_world_size() > 1 and not dist.is_initialized()
     if joins:
         if cluster.started_by_srun() and "OMP_NUM_THREADS" not in os.environ:

@@ -1,9 +1,12 @@
 """Packing folders as people do, with the standard library."""
 
 import io
+import json
 import random
 import tarfile
 import zipfile
+
+import pytest
 
 
 def files_in(folder, prefix=""):
@@ -41,3 +44,13 @@ def write_files(folder, files):
 
 def class_tars(folder):
     return {f"{each.name}.tar": packed(files_in(each)) for each in folder.iterdir()}
+
+
+def write_table(path, images, column, values, names=None):
+    pyarrow, parquet = (pytest.importorskip(name) for name in ("pyarrow", "pyarrow.parquet"))
+    table = pyarrow.table({"image": [{"bytes": i, "path": "../x"} for i in images], column: values})
+    features = {column: {"names": names, "_type": "ClassLabel"}} if names else {}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    parquet.write_table(table.replace_schema_metadata(metadata), path, row_group_size=3)
+    return path

@@ -239,7 +239,9 @@ def test_a_diverging_run_saves_nothing_that_is_not_finite(tmp_path):
 def test_a_file_of_another_kind_is_called_what_it_is(task, data, tmp_path):
     (onnx := tmp_path / "net.onnx").write_bytes(b"\x08\x0a\x12\x07pytorch" + bytes(99))
     for last, kind in ((onnx, "an ONNX network"), (samples_in(data)[0], "an image|a video")):
-        with pytest.raises(UserError, match=f"is ({kind}), not a file of weights"):
+        runs_it = (task, last) == ("face", onnx)
+        message = "onnxruntime cannot open" if runs_it else f"is ({kind}), not a file of weights"
+        with pytest.raises(UserError, match=message):
             evaluate(task, last=last)
     for kind, message in (("tar", "a tar"), ("gztar", "a compressed"), ("zip", "a zip")):
         archive = Path(shutil.make_archive(tmp_path / "data", kind, data)).rename(tmp_path / kind)

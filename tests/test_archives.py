@@ -20,7 +20,7 @@ from face.formats.recordio import write_recordio
 from htr.formats.samples import open_samples
 from relabel.dataset import open_images
 
-from .archives import class_tars, files_in, write_archive, write_files
+from .archives import class_tars, files_in, write_archive, write_files, write_table
 from .processes import TASKS, assert_same_bits, checkpoint, run
 from .test_accidents import call, evaluate, few_resamples, predict, train  # noqa: F401
 from .test_formats import STORED
@@ -268,16 +268,6 @@ def test_a_transcript_beside_the_packs_corrects_theirs_for_good(task, prepare, d
 
 
 # Parquet
-
-
-def write_table(path, images, column, values, names=None):
-    pyarrow, parquet = (pytest.importorskip(name) for name in ("pyarrow", "pyarrow.parquet"))
-    table = pyarrow.table({"image": [{"bytes": i, "path": "../x"} for i in images], column: values})
-    features = {column: {"names": names, "_type": "ClassLabel"}} if names else {}
-    metadata = {"huggingface": json.dumps({"info": {"features": features}})}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    parquet.write_table(table.replace_schema_metadata(metadata), path, row_group_size=3)
-    return path
 
 
 def convert(task, table, out, *more):

@@ -177,7 +177,7 @@ def test_a_copy_of_an_unfinished_gallery_is_refused(tmp_path):
     (known / "z.jpg").write_text("broken")
     with pytest.raises(UserError, match=r"z\.jpg"):
         predictor("face", gallery=known, batch_size=1)(photo)
-    with pytest.raises(UserError, match="lacks people"):
+    with pytest.raises(UserError, match="lacks photos"):
         predictor("face", gallery=shutil.copy(known / ".gallery.npz", tmp_path / "a.npz"))(photo)
     (known / "z.jpg").unlink()
     person = predictor("face", gallery=known)(photo)["person"]

@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -13,18 +12,7 @@ from common.errors import UnreadableSample
 from common.formats.videos import Video
 
 from .formats.flow import FlowSettings, flow_estimator
-from .views import VIEWS
-
-
-class Clip(NamedTuple):
-    numbers: np.ndarray
-    """The frames, in the video's order."""
-    short_side: int
-    """The frames are scaled to this, and then cropped."""
-    place: tuple[float, float] = (0.5, 0.5)
-    """From 0 to 1: where the crop lies between top and bottom, and between left and right."""
-    flipped: bool = False
-    backwards: bool = False
+from .views import VIEWS, Clip
 
 
 @dataclass(frozen=True)

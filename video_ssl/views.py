@@ -1,14 +1,30 @@
 """What a backbone sees of a video. For a view of your own, add a class like these to VIEWS."""
 
-from typing import TYPE_CHECKING
+from typing import NamedTuple, Protocol
 
 import cv2
 import numpy as np
 
 from common.errors import require, suggest
 
-if TYPE_CHECKING:
-    from .clips import Clip, Recording
+
+class Clip(NamedTuple):
+    numbers: np.ndarray
+    """The frames, in the video's order."""
+    short_side: int
+    """The frames are scaled to this, and then cropped."""
+    place: tuple[float, float] = (0.5, 0.5)
+    """From 0 to 1: where the crop lies between top and bottom, and between left and right."""
+    flipped: bool = False
+    backwards: bool = False
+
+
+class Source(Protocol):
+    """A video, whose frames or flow come as uint8 (T, H, W, C)."""
+
+    def frames(self, numbers: np.ndarray) -> np.ndarray: ...
+
+    def flow(self, numbers: np.ndarray) -> np.ndarray: ...
 
 
 class View:
@@ -17,15 +33,15 @@ class View:
     statistics: tuple[tuple[float, ...], ...] = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     """The mean and the deviation of each of its channels, for values from 0 to 1."""
 
-    def numbers(self, clip: "Clip") -> np.ndarray:
+    def numbers(self, clip: Clip) -> np.ndarray:
         """The frames that a clip needs, in the video's order."""
         return clip.numbers
 
-    def read(self, recording: "Recording", numbers: np.ndarray) -> np.ndarray:
+    def read(self, recording: Source, numbers: np.ndarray) -> np.ndarray:
         """uint8 (T, H, W, C)."""
         return recording.frames(numbers)
 
-    def finish(self, pixels: np.ndarray, clip: "Clip", zoom: float) -> np.ndarray:
+    def finish(self, pixels: np.ndarray, clip: Clip, zoom: float) -> np.ndarray:
         """From the cut pictures to uint8 (T, S, S, channels). Here values may follow the cut."""
         return pixels
 
@@ -33,14 +49,14 @@ class View:
 class Flow(View):
     statistics = ((0.5, 0.5), (0.226, 0.226))  # no motion is 0
 
-    def numbers(self, clip: "Clip") -> np.ndarray:
+    def numbers(self, clip: Clip) -> np.ndarray:
         """Played backwards, a frame moves against the flow that led to it."""
         return np.maximum(clip.numbers - clip.backwards, 0)
 
-    def read(self, recording: "Recording", numbers: np.ndarray) -> np.ndarray:
+    def read(self, recording: Source, numbers: np.ndarray) -> np.ndarray:
         return recording.flow(numbers)
 
-    def finish(self, pixels: np.ndarray, clip: "Clip", zoom: float) -> np.ndarray:
+    def finish(self, pixels: np.ndarray, clip: Clip, zoom: float) -> np.ndarray:
         """Give x and y, the first two channels, the motion that the altered clip shows."""
         factors = zoom * np.array([-1 if clip.flipped else 1, 1]) * (-1 if clip.backwards else 1)
         scaling = np.eye(2, pixels.shape[3]) * factors[:, None]
@@ -54,7 +70,7 @@ class Difference(View):
 
     statistics = ((128 / 255,) * 3, (0.05,) * 3)  # no change is 0
 
-    def finish(self, pixels: np.ndarray, clip: "Clip", zoom: float) -> np.ndarray:
+    def finish(self, pixels: np.ndarray, clip: Clip, zoom: float) -> np.ndarray:
         rows = pixels.reshape(len(pixels), -1)
         changes = cv2.addWeighted(rows[1:], 1, rows[:-1], -1, 128)  # it saturates
         loops = np.diff(clip.numbers) < 0  # a short video starts again, and that is no motion

@@ -138,6 +138,12 @@ class Reporter:
             f"{cfg.accumulate} micro-batch(es) of {cfg.batch_size // cfg.accumulate}, "
             f"{cfg.batch_size // cfg.accumulate // world_size()} on each rank."
         )
+        used = world_size() * (device.type == "cuda")
+        if is_main() and (held := cluster.gpus_of_job()) > used:
+            log.warning(
+                f"SLURM job {cluster.job_name()} holds {held} GPU(s), and this run uses {used}. "
+                "Start a process for each, as launch.sh does, or ask for fewer."
+            )
         cores = cores_per_rank()
         workers = default_workers(device) if cfg.workers is None else cfg.workers
         log.info(f"Each rank has {cores} core(s) and {workers} loader worker(s).")

@@ -1,4 +1,4 @@
-# The OrigamiNet paper on IAM's paragraphs. These are also the options' defaults.
+# The OrigamiNet paper on IAM's paragraphs.
 #   ./launch.sh htr --cfg htr/configs/iam_pages.py --data iam/train --val-data iam/val
 # The authors report a CER of 4.85%, and 4.7% with multiplier = 1.5. The number of steps is our
 # choice. We have not run this recipe at full scale.

@@ -15,9 +15,12 @@ from common import cluster, distributed
 from common.errors import UserError
 from common.formats.images import read_image, read_square, write_image
 from common.formats.videos import Video, write_video
+from common.run import Run
 from common.runtime import devices
 from common.sync_bn import synchronise_batch_norm
 from common.workers import default_workers, load_in_workers
+
+from . import toy
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -167,11 +170,13 @@ def test_a_containers_quota_limits_the_workers(machine, files, workers, tmp_path
 @pytest.mark.parametrize(
     ("held", "warns"), [("cpu=8,gres/gpu=8,gres/gpu:a100=8", True), ("cpu=8", False)]
 )
-def test_a_job_is_told_of_gpus_that_it_does_not_use(machine, monkeypatch, caplog, held, warns):
+def test_a_job_is_told_of_gpus_that_it_does_not_use(
+    machine, monkeypatch, caplog, held, warns, tmp_path
+):
     machine(**JOB)
     monkeypatch.setattr(cluster, "_scontrol", lambda *_: f"JobId=7\n   AllocTRES={held}")
-    with distributed.process_group("cpu"):
-        assert ("holds 8 GPU(s), and this uses 0" in caplog.text) == warns
+    with Run(toy.Config(out=tmp_path / "run", device="cpu")):
+        assert ("holds 8 GPU(s), and this run uses 0" in caplog.text) == warns
 
 
 @pytest.mark.parametrize(("flag", "requeues"), [(0, False), (1, True), (2, True)])

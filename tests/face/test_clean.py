@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 from common.config import parse_flags
 from common.errors import UserError
-from experiments import face_cleaning
 from face import clean
 from face.cleaning import centres
 from face.formats.people import open_people
@@ -125,6 +124,7 @@ def test_three_ranks_clean_as_one_does(trained, dirty, tmp_path):
 
 @pytest.fixture(scope="module")
 def plantings(real_data, tmp_path_factory):
+    face_cleaning = pytest.importorskip("experiments.face_cleaning")
     out = tmp_path_factory.mktemp("planted")
     face_cleaning.main(face_cleaning.Options(data=real_data / "face/orl", out=out))
     return json.loads((out / "result.json").read_text())

@@ -25,7 +25,8 @@ def losses(folder, out, ranks, rate, *flags):
 @every_way
 def test_a_curriculum_can_switch_off_after_step_3(ranks, rate, tmp_path):
     buffer = '        self.register_buffer("t", torch.zeros(1))\n'
-    update, hard = "        self.t.copy_(", "        hard = cosines > "
+    update = "        if self.fixed_t is None:"
+    hard = "        return self.scale * torch.where(hard, cosines * "
     mine = copy_of(
         "face",
         tmp_path,
@@ -39,7 +40,8 @@ def test_a_curriculum_can_switch_off_after_step_3(ranks, rate, tmp_path):
     assert abs(edited[3] - stock[3]) > 1
 
 
-@every_way
+@pytest.mark.guard
+@pytest.mark.parametrize(("ranks", "rate"), [(1, 1), (3, 1), (3, 0.5)])
 def test_all_sub_centres_train(ranks, rate, tmp_path):
     mine = ROOT / "face"
     stock = losses(mine, tmp_path / "stock", ranks, rate, "--head", "arcface")

@@ -129,7 +129,7 @@ def test_the_papers_page_recipes_have_their_maps():
     iam, icdar = (
         config_from_recipe(Config, RECIPES / f"{name}.py") for name in ("iam_pages", "icdar2017")
     )
-    assert iam == Config()
+    assert iam == Config(precision="fp32")
     assert iam.layout.map_sizes((750, 750))[-3:] == [(93, 23), (450, 15), (1100, 8)]
     assert icdar.layout.map_sizes((1400, 1000))[-3:] == [(350, 31), (3500, 31), (7200, 15)]
 

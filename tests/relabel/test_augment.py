@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
+import torchvision.transforms.functional as T
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from scipy.stats import ks_2samp
 from torchvision import transforms
 
-from benchmarks.relabel_plain import training_crop
 from common.data import Draw
 from common.formats.images import StoredImage, write_image
 from common.seeds import Stream, seeded_globals
@@ -67,6 +67,18 @@ def test_cutmix_pastes_what_a_clipped_box_covers_on_average():
     pasted = [1 - cutmix(images, torch.eye(50))[1].diag().min() for _ in range(600)]
     # A side s keeps s − s²/4 after clipping, and s² is uniform: the mean area is 0.3208.
     assert np.mean(pasted) == pytest.approx(1 / 2 - 1 / 5 + 1 / 48, abs=0.02)
+
+
+def training_crop(path, rng, size):
+    """With Pillow and torchvision. It draws from `rng` as ours does."""
+    image = Image.open(path).convert("RGB")
+    box = random_box(*image.size, 0.08, rng)
+    crop = image.crop(box).resize((size, size), Image.Resampling.BILINEAR)
+    crop = T.hflip(crop) if rng.random() < 0.5 else crop
+    for which in rng.permutation(3):
+        adjust = (T.adjust_brightness, T.adjust_contrast, T.adjust_saturation)[which]
+        crop = adjust(crop, 1 + rng.uniform(-0.4, 0.4))
+    return T.pil_to_tensor(crop), draw_light(0.1, rng), np.array(box) / (image.size * 2)
 
 
 @pytest.mark.parametrize("name", ["large.jpg", "small.png"])

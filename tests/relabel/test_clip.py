@@ -11,7 +11,6 @@ import torch
 from PIL import Image
 
 from common.errors import UserError
-from experiments.collages import collage
 from relabel import evaluate
 from relabel.crop_teacher import CropTeacher
 from relabel.dataset import open_images
@@ -22,9 +21,9 @@ from relabel.label_pooling import pool_labels
 from relabel.predict import load_predictor
 from relabel.teacher import square
 from relabel.weights import load_trained
+from tests.archives import write_table
 from tests.processes import checkpoint, history
 from tests.saved_as import WAYS, every_way
-from tests.test_archives import write_table
 
 from .conftest import COLORS, train_here
 from .test_prepare import make
@@ -176,6 +175,7 @@ def test_imagenet_from_the_hub_matches_synsets_both_ways(machine, tmp_path):
 
 @pytest.mark.slow
 def test_clip_labels_the_photos_of_real_collages(real_data):
+    collage = pytest.importorskip("experiments.collages").collage
     photos, hits = open_images(real_data / "relabel/imagenet_sample/val"), []
     try:
         classifier = load_trained("clip", None, prompts_for(photos.classes))

@@ -73,6 +73,7 @@ def transformer(quarters, tmp_path_factory):
     return str(out / "checkpoints/last.pt")
 
 
+@pytest.mark.guard
 def test_a_transformer_gets_crops_and_a_folder_keeps_its_method(
     quarters, transformer, trained, tmp_path, caplog
 ):

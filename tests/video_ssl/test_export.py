@@ -30,7 +30,7 @@ def test_a_fine_tuned_model_exports_its_classifier_behind_max_pooling(videos, tm
     finetune(load_config(FinetuneConfig, args=list(map(str, flags))))
     model = load_trained(last := tmp_path / "b/checkpoints/last.pt").model
     metadata, _ = exported(export, last, tmp_path, nn.Sequential(model.backbones.rgb, model.head))
-    assert metadata["classes"] == sorted(path.name for path in videos.glob("videos/train/*"))
+    assert metadata["classes"] == sorted(path.name for path in videos.glob("videos/train/[!.]*"))
 
 
 @pytest.mark.parametrize("grid", [1, 2, 3])

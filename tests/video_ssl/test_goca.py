@@ -1,3 +1,5 @@
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -146,7 +148,7 @@ def test_the_backbones_are_torchvisions(name, grid, size):
 
     cfg, clips = Config(backbone=name, pooling_grid=grid), torch.randn(1, 3, 8, 32, 32)
     torch.manual_seed(0)
-    ours = build_backbone(cfg, "rgb").eval()
+    ours = build_backbone(dataclasses.replace(cfg, s3d_form="torchvision"), "rgb").eval()
     torch.manual_seed(0)
     theirs, seen = getattr(video, name)().eval(), []
     last = theirs.layer4 if name == "r2plus1d_18" else theirs.features

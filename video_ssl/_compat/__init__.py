@@ -5,6 +5,7 @@ MOVED = {
     **dict.fromkeys(("model", "networks"), "model weights"),
     **dict.fromkeys(("probe", "retrieval"), "metrics"),
     "augmentation": "augmentation _compat.retired",
+    "clips": "clips views",
     "evaluation": "evaluate",
     "preparation": "prepare",
     "training_data": "dataset",

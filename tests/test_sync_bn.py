@@ -13,8 +13,11 @@ from common.config import config_from_recipe
 from common.distributed import process_group, rank, sum_in_place
 from common.recompute import recompute_activations
 from common.sync_bn import synchronise_batch_norm
+from deepfake.backbones import build_backbone
 from tests.pretend_gpu import pretend_gpu
 from tests.processes import run
+from video_ssl.options import Config
+from video_ssl.weights import build_network
 
 LAYERS = [
     (lambda: nn.BatchNorm1d(4), (4,)),
@@ -56,10 +59,6 @@ def check_against_the_whole_batch(device):
 
 
 def check_compiling():
-    from deepfake.backbones import build_backbone
-    from video_ssl.options import Config
-    from video_ssl.weights import build_network
-
     clips = {n: [torch.zeros(2, 1, 4, 16, 16, c)] for n, c in (("rgb", 3), ("flow", 2))}
     for model, inputs in [
         (build_backbone("efficientnet_b0").cut_after("b2"), (torch.randn(2, 3, 32, 32), ["b2"])),
@@ -78,7 +77,7 @@ def check_compiling():
 def test_on_three_ranks(form):
     if form == "fused" and not torch.version.cuda:
         pytest.skip("needs torch for CUDA")
-    assert run("-m", "tests.common.test_sync_bn", form, ranks=3).count("It holds.") == 3
+    assert run("-m", "tests.test_sync_bn", form, ranks=3).count("It holds.") == 3
 
 
 if __name__ == "__main__":
