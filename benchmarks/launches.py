@@ -30,7 +30,7 @@ RECIPES = [
 """Each on its own number of ranks, and on 64 where its batch allows."""
 
 
-def _audit(task: str, recipe: str, ranks: int, scratch: Path) -> Audit:
+def audit_recipe(task: str, recipe: str, ranks: int, scratch: Path) -> Audit:
     flags: list[object] = ["--no-pretrained", "--methods"] if task == "deepfake" else []
     if task == "face":  # a head of the real size
         flags = ["--data", write_people(scratch, 2_000_000 if "webface" in recipe else CLASSES)]
@@ -39,14 +39,10 @@ def _audit(task: str, recipe: str, ranks: int, scratch: Path) -> Audit:
 
 def compare(task: str, recipe: str, ranks: int, scratch: Path) -> tuple[Audit, float]:
     """Our step, and the plain loop's launches. Both leave DDP's own work out."""
-    ours = _audit(task, recipe, ranks, scratch)
+    ours = audit_recipe(task, recipe, ranks, scratch)
     plain_loop = importlib.import_module(f"benchmarks.{task}_training_cases").plain_loop
     start = Start(ours.cfg, ours.device, ours.states, ours.batch)
     return ours, count_step(ranks, lambda: PlainSteps(plain_loop, start).take)["launches"]
-
-
-def held_gb(task: str, recipe: str, ranks: int, scratch: Path) -> float:
-    return _audit(task, recipe, ranks, scratch).peak_bytes / 1e9
 
 
 def recipe_headers() -> list[tuple[str, str, int, float]]:

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.launches import RECIPES, compare, held_gb, recipe_headers
+from benchmarks.launches import RECIPES, audit_recipe, compare, recipe_headers
 from common import distributed
 from common.run import Run
 from common.runtime.progress import TrainingProgress
@@ -49,8 +49,10 @@ def test_a_papers_step_never_waits_and_launches_no_more_than_the_plain_loop(
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("task", "recipe", "ranks", "stated"), recipe_headers())
-def test_a_recipe_holds_what_its_header_says(task, recipe, ranks, stated, tmp_path):
-    assert held_gb(task, recipe, ranks, tmp_path) == pytest.approx(stated, rel=0.1) and stated < 32
+def test_a_recipe_never_waits_and_holds_what_its_header_says(task, recipe, ranks, stated, tmp_path):
+    found = audit_recipe(task, recipe, ranks, tmp_path)
+    assert found.peak_bytes / 1e9 == pytest.approx(stated, rel=0.1) and stated < 32
+    assert our_waits(found) == []
 
 
 @pytest.mark.parametrize(
@@ -61,6 +63,7 @@ def test_a_recipe_holds_what_its_header_says(task, recipe, ranks, stated, tmp_pa
         "face --head adaface --optimizer adamw --sample-rate 0.5 --ema 0.9 --clip-norm 5",
         "relabel --cutmix 1 --cutmix-off-epochs 0 --optimizer adamw --sync-bn --mixup 1 "
         "--own-label 0.1",
+        "relabel --optimizer adamp --activation-checkpointing blocks",
         slow_if(True, "deepfake --self-blend"),
         slow_if(True, "deepfake --agda pointwise --precision fp16"),
         slow_if(True, "video_ssl --queue-length 24 --precision fp16"),

@@ -4,6 +4,7 @@
 #       --init runs/deepfake/ffpp_efficientnet_b4_backbone/checkpoints/last.pt
 # The batch is 15 images on each of four GPUs. The paper reports an AUC of 99.29%.
 # We have not run this recipe at full scale.
+# Its tensors hold 11.8 GB on each of 4 GPUs, by the count in docs/speed.md.
 backbone = "efficientnet_b4"
 feature_layer = "b2"
 attention_layer = "b5"

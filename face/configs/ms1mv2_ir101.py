@@ -2,6 +2,7 @@
 #   ./launch.sh face --cfg face/configs/ms1mv2_ir101.py --data faces_emore \
 #       --val-data faces_emore/{lfw,cfp_fp,agedb_30}.bin
 # The authors' model scores 99.80% on LFW. We have not run this recipe at full scale.
+# Its tensors hold 4.3 GB on each of 8 GPUs, by the count in docs/speed.md.
 backbone = "ir_101"
 head = "curricularface"
 epochs = 24

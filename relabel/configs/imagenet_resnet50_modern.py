@@ -1,5 +1,6 @@
 # ReLabel with the parts of today's recipes, at values that are usual with timm.
 # It is not the paper's, and we have not run it in full.
+# Its tensors hold 6.7 GB on each of 8 GPUs, by the count in docs/speed.md.
 base = "imagenet_resnet50.py"
 model = "timm/resnet50"
 optimizer = "adamw"

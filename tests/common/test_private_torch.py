@@ -16,7 +16,7 @@ from tests.processes import ROOT, TASKS
 OF_PYTHON = {"_asdict", "_replace", "_fields", "_exit", "_getframe", "_current_frames"}
 OF_TORCH = {
     torch: "_foreach_add_ _foreach_copy_ _foreach_lerp_ _foreach_mul_ _foreach_norm "
-    "_disable_dynamo _dynamo",
+    "_foreach_mul _foreach_sqrt _foreach_div _foreach_lerp _disable_dynamo _dynamo",
     torch.Tensor: "_indices _values _version",
     nn.modules.batchnorm: "_BatchNorm",
     DistributedDataParallel: "_remove_autograd_hooks",

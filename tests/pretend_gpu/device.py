@@ -17,7 +17,7 @@ _GPU = torch.device("cuda", 0)
 _ROOT = Path(__file__).resolve().parents[2]
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "record_stream", "lift_fresh", "is_pinned")
 _NOT_REPEATABLE = ("_ctc_loss_backward", "_adaptive_avg_pool2d_backward")
-_LIBRARY_CODE = ("nn/modules/_functions.py", "timm/optim/adamp.py")
+_LIBRARY_CODE = ("nn/modules/_functions.py",)
 _TENSORS_IN_A_FUSED_LAUNCH = 48
 _LONG_ROW = 100_000
 

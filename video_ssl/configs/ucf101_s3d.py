@@ -1,4 +1,5 @@
 # The paper's pretraining of S3D on UCF101. We have not run it.
+# Its tensors hold 12.4 GB on each of 64 GPUs, by the count in docs/speed.md.
 base = "ucf101.py"
 backbone = "s3d"
 pooling_grid = 1
