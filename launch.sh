@@ -267,8 +267,9 @@ run_script() {
     shift $(($# < 2 ? $# : 2))
     find_task "$name" "$task"
     [[ -f $folder/$name.py ]] || fail "$task has no $name.py. See --help."
-    [[ $* != *.onnx* || ($name != export && $* != *--checkpoint[=\ ]*.onnx*) ]] ||
+    if [[ ($name == export && $* == *.onnx*) || $* =~ --checkpoint[=\ ][^\ ]*\.onnx ]]; then
         requirements="requirements-export.txt"
+    fi
     find_python "$root/$requirements"
     if asks_for_help "$@" || [[ $name =~ ^(predict|export|demo)$ ]]; then
         run_alone "$folder/$name.py" "$@"

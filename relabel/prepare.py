@@ -9,7 +9,7 @@ from typing import Literal
 
 from common.cluster import DeviceName
 from common.config import answer_help, parse_flags
-from common.errors import require
+from common.errors import name_some, require
 from common.logs import log
 from common.options import PrecisionName, has_list, require_at_least, unless
 from common.script import run_script
@@ -165,6 +165,8 @@ def prepare(options: Options) -> None:
             *(options.data, options.image_root, options.label_file, are_composed(made)),
             (lambda: list(read_descriptions(listed, None))) if listed else None,
         )
+        if not has_labels(files):
+            log.info(f"The {len(files.classes):,} classes are {name_some(files.classes, 10)}.")
         sharpness = (make_maps if options.teacher else pack_maps)(options, files, device)
         if is_main():
             maps = open_label_maps(options.out)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from common.errors import name_some, require
@@ -14,8 +14,11 @@ from .classes import imagenet_names, synsets_of
 
 Prompts = dict[str, list[str]]
 _SEPARATOR = r"\s*(?:[\t,;|]|:\s)\s*"
-_NAME_COLUMN = ("class", "classes", "classname", "name", "label", "folder")
-_DESCRIPTION_COLUMN = ("description", "prompt", "text", "caption")
+_COLUMNS = (
+    ("class", "classes", "classname", "name", "label", "folder"),
+    ("description", "prompt", "text", "caption"),
+)
+_MOST_TITLE_LINES = 5
 
 
 def prompts_for(classes: Sequence[str] | None, file: Path | None = None) -> Prompts:
@@ -62,12 +65,11 @@ def _words(names: list[str]) -> list[str]:
 
 def read_descriptions(path: Path, classes: Sequence[str] | None) -> Prompts:
     """Rows of `class` or `class, description`. A class may have several."""
-    rows = [(n, _unquoted(line)) for n, line in read_table_lines(path) if not is_comment(line)]
     known = {composed(name).casefold(): name for name in classes or ()}
     known |= {composed(name): name for name in classes or ()}
     described: Prompts = {name: [] for name in classes or ()}
     listed, unused = set(), []
-    for number, line in _below_header(rows, known):
+    for number, line in _rows(path, known):
         name, description = _split_known(line, known) if classes else _split_new(line)
         require(
             classes or not re.match(rf"\d+(?:{_SEPARATOR}| )\D", line),
@@ -91,18 +93,28 @@ def read_descriptions(path: Path, classes: Sequence[str] | None) -> Prompts:
     return described if classes else dict(sorted(described.items()))
 
 
-def _unquoted(line: str) -> str:
-    return composed("\t".join(split_fields(line)) if '"' in line else line)
-
-
-def _below_header(rows: list[tuple[int, str]], known: dict[str, str]) -> list[tuple[int, str]]:
-    """A header may put the description first."""
-    columns = [re.sub("[^a-z]", "", c.lower()) for _, line in rows[:1] for c in split_fields(line)]
-    if not columns or columns[0] in known or set(columns) - {*_NAME_COLUMN, *_DESCRIPTION_COLUMN}:
-        return rows
-    if columns[0] in _DESCRIPTION_COLUMN and len(columns) == 2:
-        return [(n, "\t".join(split_fields(line)[::-1])) for n, line in rows[1:]]
-    return rows[1:]
+def _rows(path: Path, known: dict[str, str]) -> Iterator[tuple[int, str]]:
+    """A header, below any title, may put the two columns anywhere among others."""
+    rows = [(n, composed(line)) for n, line in read_table_lines(path) if not is_comment(line)]
+    places: list[int] = []
+    for above, (_, line) in enumerate(rows[:_MOST_TITLE_LINES]):
+        columns = [re.sub("[^a-z]", "", cell.lower()) for cell in split_fields(line)]
+        name, text = ([columns.index(c) for c in kind if c in columns][:1] for kind in _COLUMNS)
+        is_lone = len(columns) == 1 and not above and columns[0] not in known
+        if name and (text or is_lone):
+            rows = rows[above + 1 :]
+            if text and (name + text, len(columns)) != ([0, 1], 2):
+                places = name + text
+            break
+    for number, line in rows:
+        require(
+            line.count('"') % 2 == 0,
+            f"{path}, line {number}: a quote is left open. Write each row on one line.",
+        )
+        cells = split_fields(line)
+        if places:
+            cells = [cells[place] for place in places if place < len(cells)]
+        yield number, "\t".join(cells) if places or '"' in line else line
 
 
 def _split_known(line: str, known: dict[str, str]) -> tuple[str | None, str]:

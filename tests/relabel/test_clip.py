@@ -132,6 +132,8 @@ def test_a_list_of_classes_reads_the_same_however_it_was_saved(way, tmp_path):
         ("text,class\nfast,car\nslow,van", None, {"car": ["fast"], "van": ["slow"]}),
         ("n01443537 a fish, red\nb", None, {"b": [], "n01443537": ["a fish, red"]}),
         ("a, b: one\na\ttwo, three", ["a", "a, b"], {"a": ["two, three"], "a, b": ["one"]}),
+        ("My list\nid,class,prompt,ok\n1,a,one,y\n2,b,,n", None, {"a": ["one"], "b": []}),
+        ('a,"one\ntwo"\nb,three', None, "line 1: a quote is left open"),
         ("cat\ndgo\n", ["cat", "dog"], "no row for the class dog"),
         ("0,cat\n1,dog\n", None, "line 1: .* starts with a number"),
         ("0 cat\n1 dog\n", None, "line 1: .* starts with a number"),
