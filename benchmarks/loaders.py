@@ -69,7 +69,7 @@ def loader_case(
         draws = (Draw(i, 0, generator(0, Stream.SAMPLE, 0, at)) for _, at, i in batches[0])
         check(default_collate(list(map(plain_sample, draws))), next(loader.steps(0, 1))[0])
 
-    return Case(plain, ours, check_first_batch, repeats=15)
+    return Case(plain, ours, check_first_batch, repeats=21)
 
 
 def read_and_flip(file: str, rng: np.random.Generator) -> Any:

@@ -39,7 +39,7 @@ class Canvas:
         stored = StoredImage(path)
         size = shape or stored.size[::-1]
         return self.fit(
-            np.array(stored.decode_for(self.scaled_width(size), self.height, self.mode)), size
+            np.asarray(stored.decode_for(self.scaled_width(size), self.height, self.mode)), size
         )
 
     def scaled_width(self, image: Size) -> int:

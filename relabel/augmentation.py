@@ -56,9 +56,10 @@ class Augmentation:
         """The crop, and the weights (N, 3) of its colour jitter, for `blend`."""
         size = stored.size
         left, top, right, bottom = box = random_box(*size, self.min_area, rng)
-        image = stored.decode(scale=self.size / min(right - left, bottom - top))
-        reduction = round(size[0] / image.width)
-        pixels = _resize(image.crop(tuple(np.array(box) / reduction)), self.size)
+        image = stored.rgb_pixels(scale=self.size / min(right - left, bottom - top))
+        reduction = round(size[0] / image.shape[1])
+        left, top, right, bottom = (round(edge / reduction) for edge in box)
+        pixels = _resize(image[top:bottom, left:right], self.size)
         if self.flip and rng.random() < 0.5:
             pixels = cv2.flip(pixels, 1)
         jitter = [
@@ -99,10 +100,10 @@ def _erase(pixels: np.ndarray, rng: np.random.Generator) -> None:
         pixels[top : top + height, left : left + width] = noise
 
 
-def _resize(image: Image.Image, size: int) -> np.ndarray:
+def _resize(pixels: np.ndarray, size: int) -> np.ndarray:
     """Pillow's bilinear filter, in torch's vectorised kernel for bytes."""
     # NumPy's new axis would have a stride of 0, which hides the layout from torch.
-    batch = torch.from_numpy(np.array(image)).unsqueeze(0).movedim(3, 1)
+    batch = torch.from_numpy(np.ascontiguousarray(pixels)).unsqueeze(0).movedim(3, 1)
     resized = F.interpolate(batch, (size, size), mode="bilinear", antialias=True)
     return resized.movedim(1, 3).contiguous()[0].numpy()
 

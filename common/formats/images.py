@@ -94,6 +94,17 @@ class StoredImage:
             turn, plain = _UPRIGHT.get(self._orientation()), to_8_bits(image, mode)
             return plain if turn is None else plain.transpose(turn)
 
+    def rgb_pixels(self, scale: float = 1.0) -> np.ndarray:
+        """`decode` as an array. OpenCV is quicker with a plain JPEG."""
+        image: Any = self._image
+        if scale > 0.5 and (image.format, image.mode, self._orientation()) == ("JPEG", "RGB", 1):
+            with self._reading():
+                image.fp.seek(0)
+                if (pixels := _decode_jpeg(image.fp.read())) is not None:
+                    image.close()
+                    return pixels
+        return np.array(self.decode(scale=scale))
+
     def decode_for(self, width: int, height: int, mode: Mode = "RGB") -> Image.Image:
         """`decode`, for an image that will be resized to this."""
         if max(self._image.size) < 2 * min(width, height):
@@ -160,20 +171,28 @@ def read_square(source: Path | str | bytes, side: int, name: str | None = None) 
 
 def _decode_small_jpeg(source: Path | str | bytes) -> np.ndarray | None:
     """On a face crop, Pillow's Python takes longer than the decoding. None for any other file."""
-    import cv2
-
-    try:
-        if not isinstance(source, bytes):
+    if not isinstance(source, bytes):
+        try:
             file = os.open(source, os.O_RDONLY)  # three calls to the file system; open() makes more
             try:
                 source = os.read(file, _SMALL_FILE)
             finally:
                 os.close(file)
-        if len(source) < _SMALL_FILE and source[:2] == b"\xff\xd8" and source[-2:] == b"\xff\xd9":
-            return cv2.imdecode(np.frombuffer(source, np.uint8), cv2.IMREAD_COLOR_RGB)
-    except (OSError, cv2.error):
-        pass
-    return None
+        except OSError:
+            return None
+    return _decode_jpeg(source) if len(source) < _SMALL_FILE else None
+
+
+def _decode_jpeg(content: bytes) -> np.ndarray | None:
+    """None unless it is whole. OpenCV would fill in the rest, where Pillow names the fault."""
+    import cv2
+
+    if content[:2] != b"\xff\xd8" or content[-2:] != b"\xff\xd9":
+        return None
+    try:
+        return cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB)
+    except cv2.error:
+        return None
 
 
 def to_square(image: Image.Image, side: int) -> np.ndarray:

@@ -4,7 +4,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Iterator
 
-_BLOCK = 64
+_BLOCK = 32
 
 
 class PackedStrings:

@@ -149,3 +149,18 @@ def test_a_16_bit_scan_needs_no_float_for_each_pixel():
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert (pixels == 7).all() and peak < 6 * pixels.size
+
+
+@pytest.mark.parametrize("kind", ["plain", "progressive", "turned", "grey", "cmyk", "cut"])
+def test_the_quick_way_to_an_array_gives_what_decoding_does(kind, tmp_path):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 60, 3), dtype="u1"))
+    (exif := Image.Exif())[0x0112] = 6 if kind == "turned" else 1
+    image = image.convert({"grey": "L", "cmyk": "CMYK"}.get(kind, "RGB"))
+    image.save(path := tmp_path / "a.jpg", exif=exif, progressive=kind == "progressive")
+    if kind == "cut":
+        path.write_bytes(path.read_bytes()[:-200])
+        with pytest.raises(UnreadableSample, match="truncated"):
+            StoredImage(path).rgb_pixels()
+    else:
+        difference = StoredImage(path).rgb_pixels().astype(int) - read_image(path)
+        assert np.abs(difference).max() <= 1  # the two builds of libjpeg may round apart
