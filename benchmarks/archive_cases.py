@@ -63,7 +63,7 @@ def video_from_tar(device: torch.device, scratch: Path) -> Case:
     for number in range(8):  # above a megabyte, a member is read in pieces
         frames, options = film(rng, 250, 256, 340), SEEKABLE_H264 | {"crf": "20"}
         write_video(scratch / f"data/{number}.mp4", frames, options=options)
-    flags = "--cfg", "small", "--mode", "rgb", "--batch-size", 4
+    flags = "--cfg", "small", "--mode", "rgb", "--batch-size", 4, "--cache-megabytes", 0
     return _case("video_ssl", scratch, "tar", 21, *flags)
 
 
