@@ -9,6 +9,7 @@ if not __package__:  # started by path
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -69,8 +70,10 @@ def main(options: Options) -> None:
     out.mkdir(parents=True, exist_ok=True)
     tests = ["-m", "pytest", "-q", "-m", "gpu", "-k", "not compile", "-n", min(6, cores_per_rank())]
     outcomes = [run_for(20 * options.minutes, out / "tests.log", *tests)]
+    said = (out / "tests.log").read_text(errors="replace").strip().rpartition("\n")[2]
+    counts = ", ".join(re.findall(r"\d+ (?:passed|failed|skipped|errors?)", said))
     lines = [
-        f"{name}, torch {torch.__version__}. The GPU tests {outcomes[0]}.\n",
+        f"{name}, torch {torch.__version__}. The GPU tests: {counts or outcomes[0]}.\n",
         "| step | authors' way, ms | fair baseline, ms | ours, ms | × authors' | × fair |",
         "|---|---|---|---|---|---|",
     ]

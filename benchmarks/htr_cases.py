@@ -49,7 +49,7 @@ def htr_checkpointing(device: torch.device, scratch: Path) -> Case:
         assert (got - want).norm() <= tolerance * want.norm(), (got - want).norm() / want.norm()
 
     repeats = 1 if device.type == "cpu" else 5
-    return Case(step(plain), step(ours), check, repeats)
+    return Case(step(plain), step(ours), check, repeats, keeps_memory=True)
 
 
 def htr_augment(device: torch.device, scratch: Path) -> Case:
