@@ -42,10 +42,10 @@ class AdamP(torch.optim.Optimizer):
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                self._step(weights, group["lr"], *group["betas"], group["weight_decay"])
+                self._step(weights, group["lr"], group["weight_decay"], *group["betas"])
 
     def _step(
-        self, weights: list[Any], lr: float, beta1: float, beta2: float, decay: float
+        self, weights: list[Any], lr: float, decay: float, beta1: float, beta2: float
     ) -> None:
         states, gradients = [self.state[w] for w in weights], [w.grad for w in weights]
         for weight, state in zip(weights, states, strict=True):

@@ -5,6 +5,7 @@ import fcntl
 import importlib
 import inspect
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -330,6 +331,9 @@ def test_a_folder_that_a_release_prepared_does_too(
     after = contents(prepare(data, out))
     if task == "htr":
         del after["origins.json"]  # the one file that it gains
+    if task == "relabel":  # its report gains the locality
+        then, now = (json.loads(each.pop("report.json")) for each in (before[0], after))
+        assert then.items() < now.items()
     assert (after, samples(out)) == before
     put(task, data, "real/a", 9)
     move(data, "real/b", "fake/e")

@@ -142,12 +142,15 @@ def test_a_released_run_continues_under_its_command_and_its_export_loads(
     assert "loss" in run("tools/compare.py", out, "--plot", tmp_path / "compare.png")
 
 
+# Without colour changes, which that release rounded to bytes after each one.
 OTHER_PATHS = {
     "face": "--sample-rate 0.5 --focal-gamma 2 --shift 0.1 --ema 0.5 --lr 0.0001",
-    "relabel": "--cutmix 1 --cutmix-off-epochs 0 --mixup 0.5 --own-label 0.2 --clip-norm 1",
+    "relabel": "--cutmix 1 --cutmix-off-epochs 0 --mixup 0.5 --own-label 0.2 --clip-norm 1 "
+    "--color-jitter 0",
     "htr": "--warp 2",
     "deepfake": "--agda mix --augmentation dfdc",
-    "video_ssl": "--queue-length 12 --queue-epoch 0 --learn-prototypes --spread-weight 1",
+    "video_ssl": "--queue-length 12 --queue-epoch 0 --learn-prototypes --spread-weight 1 "
+    "--color-jitter 0 --grey 0 --blur 0",
 }
 
 
