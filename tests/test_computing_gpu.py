@@ -31,6 +31,7 @@ def call(task, name, *flags):
     getattr(script, name)(parse_flags(script.Options, list(map(str, flags))))
 
 
+@pytest.mark.guard
 @pytest.mark.parametrize("task", TASKS)
 def test_the_first_float32_loss_is_the_cpus(task, tmp_path):
     flags = [

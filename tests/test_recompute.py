@@ -11,13 +11,8 @@ from .processes import TASKS, assert_same_bits, checkpoint
 from .test_steps import train_demo
 
 
-@pytest.mark.parametrize(
-    "demo",
-    [
-        pytest.param(d, marks=[pytest.mark.slow] * d.startswith("htr"))
-        for d in (*TASKS, "htr --cfg quick --demo --steps 9")
-    ],
-)
+@pytest.mark.parametrize("demo", [*TASKS, "htr --cfg quick --demo --steps 9"])
+@pytest.mark.guard
 def test_a_run_ends_with_the_same_weights_and_statistics(demo, tmp_path):
     task, *flags = demo.split()
     for mode in ("none", "blocks", "segments"):

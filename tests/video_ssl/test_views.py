@@ -42,7 +42,14 @@ def test_differences_are_those_of_the_altered_clip(flipped, backwards, tmp_path,
     assert np.array_equal(changes.astype(int) - 128, expected[[0, 1, 2, 3, 3]]) and expected.any()
 
 
-@pytest.mark.parametrize("mode", ["flow", "average", "mixed", "independent", "guided"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "flow",
+        "guided",
+        *(pytest.param(m, marks=pytest.mark.guard) for m in ("average", "mixed", "independent")),
+    ],
+)
 def test_every_mode_trains_on_raw_videos(mode, raw, tmp_path):
     flags = ["--data", raw, "--val-data", raw, "--mode", mode, "--steps", 1, "--out", tmp_path]
     with pytest.raises(UserError, match="--second-view difference"):
