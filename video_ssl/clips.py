@@ -22,6 +22,10 @@ class ClipShape:
     short_side: tuple[int, int]
     eval_short_side: int | None = None
 
+    @property
+    def side_in_evaluation(self) -> int:
+        return self.eval_short_side or self.short_side[0]
+
     def spare_frames(self, frames: int, length: int) -> int:
         """The last start from which a clip fits into a video; negative if it must loop."""
         return length - 1 - (frames - 1) * self.stride
@@ -31,7 +35,7 @@ class ClipShape:
 
     def evenly_spaced(self, count: int, frames: int, length: int, crops: int = 1) -> list[Clip]:
         """`count` times, each with `crops` windows along the frame's diagonal."""
-        spare, side = self.spare_frames(frames, length), self.eval_short_side or self.short_side[0]
+        spare, side = self.spare_frames(frames, length), self.side_in_evaluation
         starts = _spaced(count) * (spare if spare >= 0 else length // 2)
         return [
             Clip(self.numbers(round(start), frames, length), side, (place, place))

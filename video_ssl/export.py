@@ -27,6 +27,7 @@ if __name__ == "__main__":
 
 from common.scripts.export import Exportable, write_export
 
+from .features import clip_shape
 from .formats.flow import LIMIT, UNIT_SIDE
 from .weights import choose_modality, exported_part, load_trainable, small_clips
 
@@ -49,7 +50,7 @@ def export(options: Options) -> None:
         mean=mean,
         std=std,
         preprocessing={
-            "short_side": cfg.eval_short_side or cfg.short_side[0],
+            "short_side": clip_shape(cfg).side_in_evaluation,
             "frame_stride": cfg.stride,
         }
         | {"flow": flow, "difference": difference}.get(modality, {"colors": "RGB"}),

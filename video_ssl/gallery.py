@@ -33,7 +33,7 @@ class Gallery:
         """A folder of videos, one video, or a copy of a saved gallery."""
         views, root = windows.views, Path()
         backbone, shape = model.backbones[views.modalities[0]], views.shape
-        side = shape.eval_short_side or shape.short_side[0]
+        side = shape.side_in_evaluation
         clip = (views.modalities[0], views.frames, shape.stride, shape.crop_size, side)
         identity = identity_of(backbone, settings=repr(clip))
         if path.suffix.lower() == ".npz":
