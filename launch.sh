@@ -6,6 +6,7 @@
 #   ./launch.sh doctor [TASK flags]    in a few minutes: will this job work here, and how fast?
 #   ./launch.sh compare RUN...         the options that differ, the best metrics and the curves
 #   ./launch.sh new TASK DIR           write a starting point that stands alone
+#   ./launch.sh experiment [NAME ...]  measure a table of docs/results.md; with no name, list them
 #   ./launch.sh test [--slow]          other arguments go to pytest
 #   sbatch launch.sh TASK [flags]      on one node or many; see docs/clusters.md
 #
@@ -298,6 +299,19 @@ run_doctor() {
     run_on_all_ranks "$root/tools/doctor.py" "${script[@]}" "$@"
 }
 
+run_experiment() {
+    local script=$root/experiments/${1:-}.py
+    [[ -d $root/experiments ]] || fail "The experiments run in a clone of the repository."
+    if [[ ${1:--} == -* ]]; then
+        python=${PYTHON:-python3}
+        run_alone "$root/experiments/catalogue.py"
+        return
+    fi
+    grep -qs '^Data: ' "$script" || fail "There is no experiment $1. To list them, run: $0 experiment"
+    find_python "$root/requirements-test.txt" # the baselines need its scikit-learn
+    run_alone "$script" "${@:2}"
+}
+
 [[ ${1:-} != --on-node ]] || run_on_node "${@:2}"
 
 in_job='' dry_run='' warned='' arguments=()
@@ -314,7 +328,7 @@ case ${1:---help} in
 -h | --help)
     usage=$(sed -n '2,/^$/s/^# \{0,1\}//p' "${BASH_SOURCE[0]}")
     if [[ -n ${VISION_RECIPES_INSTALLED:-} ]]; then
-        usage=$(grep -v 'sbatch\|pytest\|^PYTHON' <<<"${usage//.\/launch.sh/vision-recipes}")
+        usage=$(grep -v 'experiment\|sbatch\|pytest\|^PYTHON' <<<"${usage//.\/launch.sh/vision-recipes}")
     fi
     echo "$usage"
     ;;
@@ -329,6 +343,7 @@ compare | new)
     find_tool "$1"
     run_alone "$root/tools/$1.py" "${@:2}"
     ;;
+experiment) run_experiment "${@:2}" ;;
 doctor) run_doctor "${@:2}" ;;
 train | train_finder | finetune | evaluate | predict | prepare | clean | export | demo) run_script "$@" ;;
 *) run_script train "$@" ;;

@@ -80,13 +80,18 @@ _SMALL_ARRAY = 100_000
 """Bytes. For larger ones it matters more that torch stacks straight into shared memory."""
 
 
-class Draw(NamedTuple):
-    """A request for one training sample."""
-
+class _Draw(NamedTuple):
     sample: int
     epoch: int
     rng: np.random.Generator
     """For the augmentation. Unlike the global generators, it ignores how a batch is shared out."""
+
+
+class Draw(_Draw):
+    """A request for one training sample."""
+
+    step: int = 0
+    """For a curriculum. It is no field, so that a draw still unpacks into three."""
 
 
 class TrainingSet(Protocol):
@@ -199,12 +204,15 @@ class StepLoader:
             Draw(sample, epoch, generator(self.sampler.seed, Stream.SAMPLE, epoch, position))
             for epoch, position, sample in slots
         ]
+        epoch, position, _ = slots[0]
+        step = epoch * self.steps_per_epoch + position // self.sampler.batch_size
         # torchvision's and timm's transforms draw from the global generators.
-        with seeded_globals(self.sampler.seed, Stream.TRANSFORMS, *slots[0][:2]):
-            return self.collate([self._sample(draw, failures) for draw in draws]), failures
+        with seeded_globals(self.sampler.seed, Stream.TRANSFORMS, epoch, position):
+            return self.collate([self._sample(draw, step, failures) for draw in draws]), failures
 
-    def _sample(self, draw: Draw, failures: dict[int, str]) -> Any:
+    def _sample(self, draw: Draw, step: int, failures: dict[int, str]) -> Any:
         for _ in range(_REPLACEMENT_TRIES):
+            draw.step = step
             try:
                 return self.dataset.load(draw)
             except UnreadableSample as error:

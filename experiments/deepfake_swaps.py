@@ -1,5 +1,8 @@
 """Real face swaps: finetune.py beside simpler methods, and without each of the paper's ideas.
 
+Time: 50 minutes with --other-seeds 1.
+Data: SDFVD's videos_real/ and videos_fake/, from https://doi.org/10.17632/bcmkfgct2s.1
+
 The networks train through train.py, one on each core. Their last checkpoints are scored on the test
 videos as they are, and under strong JPEG compression. It needs scikit-learn.
 """
@@ -8,9 +11,8 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 import json
-import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -29,7 +31,6 @@ from common.logs import log
 from common.normalize import Normalize
 from common.roc import Roc
 from common.script import run_script
-from common.scripts.outputs import format_columns
 from deepfake.dataset import EvaluationFrames
 from deepfake.evidence import evidence_maps
 from deepfake.formats.selection import Selection
@@ -39,7 +40,8 @@ from deepfake.perturbations import Perturbation
 from deepfake.self_blend import self_blend
 from deepfake.weights import load_trained
 
-from .scripts import over_seeds, run
+from .downloads import sdfvd
+from .scripts import over_seeds, print_table, run
 
 RECIPES: dict[str, list[object]] = {
     "finetune.py": ["finetune"],
@@ -59,13 +61,15 @@ class Options:
     """Train six networks with several seeds, and three linear classifiers."""
 
     data: Path
-    """A folder with train/ and test/, each with real/ and fake/ and a folder of crops a video."""
+    """SDFVD, unpacked; or crops in train/ and test/, each with real/ and fake/."""
     out: Path = Path("runs/deepfake_swaps")
     """The folder for the runs and result.json. The same command continues it."""
     seeds: int = 3
     """Runs of finetune.py."""
     other_seeds: int = 3
     """Runs of each other network."""
+    detector: Path | None = None
+    """prepare.py's flag, for an offline machine."""
 
 
 def frames_of(folder: Path, size: int) -> EvaluationFrames:
@@ -156,6 +160,8 @@ def measure_linear(
 
 
 def main(options: Options) -> None:
+    detector = ["--detector", options.detector] if options.detector else []
+    options = replace(options, data=sdfvd(options.data, options.out / "data", *detector))
     if not (saved := options.out / "linear.json").exists():
         energies = measure_linear(options.data, laplacian_energies, 378)
         write_json(saved, energies | measure_linear(options.data, frozen_encoder(), 224))
@@ -164,16 +170,7 @@ def main(options: Options) -> None:
     measure, (ours, *others) = partial(measure_network, options), RECIPES
     result |= over_seeds(measure, [ours], options.seeds)
     result |= over_seeds(measure, others, options.other_seeds, least=1)
-    write_json(options.out / "result.json", result)
-
-    def cell(runs: list[Figures], name: str) -> str:
-        values = [each[name] for each in runs if name in each]
-        mean = f"{statistics.mean(values):.3f}" if values else "-"
-        return f"{mean} ± {statistics.stdev(values):.3f}" if len(values) > 1 else mean
-
-    names = ("video_auc", "under_jpeg", "evidence_in_mask", "mask_area")
-    rows = [[kind, *(cell(runs, name) for name in names)] for kind, runs in result.items()]
-    print(format_columns([["", *names], *rows]))
+    print_table("model", result, options.out / "result.json")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """The face papers' claim, in small: does the kind of margin matter?
 
+Time: 35 minutes, with the encoder in bf16.
+Data: att_faces.zip, from https://www.cl.cam.ac.uk/research/dtg/attarchive/facedatabase.html
+
 Each head trains small.py on the same people with the same augmentation, through train.py.
 Its last checkpoint is scored on a list of pairs of other people, and on all their pairs.
 """
@@ -7,8 +10,7 @@ Its last checkpoint is scored on a list of pairs of other people, and on all the
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +20,7 @@ import torch
 from torch import nn
 
 from common.config import parse_flags
-from common.files import write_csv, write_json
+from common.files import write_csv
 from common.inference import Inference
 from common.normalize import Normalize
 from common.options import PrecisionName
@@ -29,7 +31,8 @@ from face.formats.people import People, open_people
 from face.identification import score_all_pairs
 from face.weights import load_trained
 
-from .scripts import over_seeds, run
+from .downloads import orl
+from .scripts import over_seeds, print_table, run
 
 KINDS = {
     **{head: f"--head {head}" for head in ("cosface", "arcface", "curricularface", "adaface")},
@@ -43,10 +46,10 @@ CPU = Inference(torch.device("cpu"), workers=0)
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Train one network with each margin and several seeds, beside two other kinds of model."""
+    """Train one network with each margin and several seeds, beside three other kinds of model."""
 
     data: Path
-    """A folder with train/ and test/, each with a folder for each person, and test/pairs.txt."""
+    """att_faces.zip of the ORL Database of Faces, or its folder."""
     out: Path = Path("runs/face_claim")
     """The folder for the runs and result.json. The same command continues it."""
     seeds: int = 3
@@ -120,18 +123,15 @@ def fisherfaces(people: People, components: int = 60) -> Embedder:
 
 
 def main(options: Options) -> None:
-    test = options.data / "test"
-    result = {"fisherfaces": [score(fisherfaces(open_people(options.data / "train")), test)]}
+    options = replace(options, data=orl(options.data, options.out / "data"))
+    test, pixels = options.data / "test", Normalize((0.5,) * 3, (0.5,) * 3)
+    result = {
+        "raw pixels": [score(Embedder(nn.Flatten(), pixels, CPU), test)],
+        "Fisherfaces": [score(fisherfaces(open_people(options.data / "train")), test)],
+    }
     for kind, runs in over_seeds(partial(train, options), KINDS, options.seeds).items():
         result[kind] = [score(Embedder.of(load_trained(each), CPU), test) for each in runs]
-    for kind, rows in result.items():
-        columns = {name: [row[name] for row in rows] for name in rows[0]}
-        cells = [
-            f"{name} {statistics.mean(v):.3f}" + (f" ± {statistics.stdev(v):.3f}" if v[1:] else "")
-            for name, v in columns.items()
-        ]
-        print(f"{kind}: {', '.join(cells)}")
-    write_json(options.out / "result.json", result)
+    print_table("model", result, options.out / "result.json")
 
 
 if __name__ == "__main__":

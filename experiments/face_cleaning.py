@@ -1,6 +1,9 @@
 """Does clean.py find what was planted? A tenth of the labels are swapped, and three people split.
 
-The model is small.py's, trained on other people.
+Time: 6 minutes.
+Data: att_faces.zip, from https://www.cl.cam.ac.uk/research/dtg/attarchive/facedatabase.html
+
+The model is small.py's, trained on other people. The baseline ranks images by their raw pixels.
 """
 
 if not __package__:  # started by path
@@ -11,14 +14,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from scipy.spatial.distance import pdist, squareform
 
 from common.config import parse_flags
 from common.files import write_json
 from common.script import run_script
-from face.formats.people import open_people
+from face.formats.people import People, open_people
 
+from .downloads import orl
 from .face_claim import swap_labels, write_list
-from .scripts import run
+from .scripts import print_table, run
 
 SPLIT = 3
 
@@ -28,7 +33,7 @@ class Options:
     """Plant faults among the test people, and count those that clean.py ranks first."""
 
     data: Path
-    """A folder with train/ and test/, each with a folder for each person."""
+    """att_faces.zip of the ORL Database of Faces, or its folder."""
     out: Path = Path("runs/face_cleaning")
     """The folder for the model, the suspects and result.json. The same command continues it."""
     plantings: int = 5
@@ -39,6 +44,15 @@ class Options:
 def rows_of(path: Path) -> list[dict[str, str]]:
     with path.open(encoding="utf-8-sig") as file:
         return list(csv.DictReader(file))
+
+
+def odd_pixels(people: People, names: list[str]) -> list[int]:
+    """The images, by how much nearer they are to another name's image than to one of their own."""
+    pixels = np.stack([people.faces[image].ravel() for image in range(len(names))]).astype("f4")
+    distances = squareform(pdist(pixels)) + np.diag(np.full(len(names), np.inf))
+    is_own = np.equal.outer(names, names)
+    own, other = (np.where(mask, distances, np.inf).min(1) for mask in (is_own, ~is_own))
+    return np.argsort(other - own).tolist()
 
 
 def plant_and_clean(test: Path, checkpoint: Path, out: Path, seed: int) -> dict[str, int]:
@@ -61,6 +75,7 @@ def plant_and_clean(test: Path, checkpoint: Path, out: Path, seed: int) -> dict[
     return {
         "swaps": len(wrong),
         "swaps_first": sum(row["file"] in wrong for row in images[: len(wrong)]),
+        "swaps_first_by_pixels": len(set(swapped) & set(odd_pixels(people, names)[: len(wrong)])),
         "swaps_removed": sum(r["removed"] == "yes" and r["file"] in wrong for r in images),
         "good_images_removed": sum(
             r["removed"] == "yes" and r["file"] not in wrong for r in images
@@ -78,22 +93,13 @@ def plant_and_clean(test: Path, checkpoint: Path, out: Path, seed: int) -> dict[
 
 def main(options: Options) -> None:
     out, checkpoint = options.out, options.checkpoint or options.out / "model/checkpoints/last.pt"
+    data = orl(options.data, out / "data")
     if not options.checkpoint:
-        run(
-            "face/train.py",
-            "--cfg",
-            "small",
-            "--data",
-            options.data / "train",
-            "--out",
-            out / "model",
-        )
-    rows = [
-        plant_and_clean(options.data / "test", checkpoint, out, n) for n in range(options.plantings)
-    ]
-    for name in rows[0]:
-        print(f"{name}: {sum(row[name] for row in rows)} {[row[name] for row in rows]}")
+        run("face/train.py", "--cfg", "small", "--data", data / "train", "--out", out / "model")
+    rows = [plant_and_clean(data / "test", checkpoint, out, n) for n in range(options.plantings)]
     write_json(out / "result.json", rows)
+    totals = {name: [{"count": sum(row[name] for row in rows)}] for name in rows[0]}
+    print_table("all plantings", totals, out / "totals.json")
 
 
 if __name__ == "__main__":

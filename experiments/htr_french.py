@@ -1,12 +1,14 @@
 """Train the reader and the line finder that htr/trained/ ships, from public French manuscripts.
 
-Clone `SETS` and `TEST` into one folder. Every part continues where it was stopped.
+Time: three hours, in bf16.
+Data: a folder with clones of the repositories in `SETS`, which htr/trained/README.md lists too.
+
+Every part continues where it was stopped. htr_new_hands.py scores the shipped files.
 """
 
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-import json
 import os
 import random
 from collections import Counter
@@ -29,6 +31,7 @@ from htr.formats.samples import Sample, open_samples
 from htr.options import FinderConfig
 from htr.weights import load_trained
 
+from .downloads import BRONOD_TEST
 from .scripts import ROOT, run
 
 
@@ -63,10 +66,7 @@ SETS = (
     Set("alix-tz/dataset-celestine-doniau-danest", "645616d", times=0),
     Set("PSL-Chartes-HTR-Students/TNAH-2021-Projet-Correspondance-Berlioz", "45a01c3", times=0),
 )
-TEST = Set("HTR-United/CREMMA-MSS-19", "d8f466d")
 HELD_OUT = ("journal-mme-de-genlis", "candide-ou-l-optismime-par-voltaire")
-BRONOD_TEST = ("0006", "0026", "0046", "0066", "0086")
-"""The pages that quick.py's figure is measured on."""
 RAREST = 20
 """A line with a character that occurs less often is left out."""
 
@@ -79,13 +79,11 @@ class Options:
     """The folder of the clones."""
     out: Path = Path("runs/htr_french")
     """The folder for the lines, the runs and the two files."""
-    parts: tuple[Literal["lines", "reader", "finder", "ship", "score", "adapt"], ...] = (
+    parts: tuple[Literal["lines", "reader", "finder", "ship"], ...] = (
         "lines",
         "reader",
         "finder",
         "ship",
-        "score",
-        "adapt",
     )
     """What to do."""
     precision: Literal["fp32", "bf16"] = "bf16"
@@ -201,41 +199,8 @@ def ship(options: Options) -> None:
     log.info(f"To ship them, copy both into {ROOT / 'htr/trained'}.")
 
 
-def cer_of(checkpoint: object, data: Path, out: Path, *flags: object) -> dict[str, float]:
-    run("htr/evaluate.py", "--checkpoint", checkpoint, "--data", data, "--json", out, *flags)
-    return json.loads(out.read_text())
-
-
-def score(options: Options) -> None:
-    """The shipped files on the test set."""
-    test = options.data / TEST.name
-    for mode in ("never", "always"):
-        figures = cer_of("french", test, options.out / f"{mode}.json", "--find-lines", mode)
-        shown = {n: round(v, 3) for n, v in figures.items() if not n.startswith("cer_of_page")}
-        print(f"--find-lines {mode}: {shown}")
-
-
-def adapt(options: Options) -> None:
-    """Fine-tune on the first 100 lines of the test set's four largest hands. Score other pages."""
-    lines = options.out / "lines" / TEST.name
-    run("htr/prepare.py", "--data", options.data / TEST.name, "--out", lines, "--max-height", 64)
-    images = [sample.image for sample in open_samples(lines)]
-    pairs = sorted(zip(find_origins(images, lines), images, strict=True))
-    for folder, _ in Counter(origin.folder for origin, _ in pairs).most_common(4):
-        own = [(origin.page, image) for origin, image in pairs if origin.folder == folder]
-        seen, out = {page for page, _ in own[:100]}, options.out / "adapt" / Path(folder).name
-        for name, some in (("train", own[:100]), ("test", [o for o in own if o[0] not in seen])):
-            write_text(out / f"{name}.txt", "".join(f"{image.resolve()}\n" for _, image in some))
-        flags = ["--init", "french", "--data", out / "train.txt", "--out", out / "run"]
-        run("htr/train.py", "--cfg", "finetune", *flags)
-        models = ("french", out / "run/checkpoints/last.pt")
-        before, after = (cer_of(model, out / "test.txt", out / "scores.json") for model in models)
-        print(f"{folder}: CER {before['cer']:.3f} to {after['cer']:.3f} on {after['count']} lines")
-
-
 def main(options: Options) -> None:
     work = {"lines": cut_lines, "reader": train_reader, "finder": train_finder, "ship": ship}
-    work |= {"score": score, "adapt": adapt}
     for part in options.parts:
         work[part](options)
 

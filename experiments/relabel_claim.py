@@ -1,4 +1,7 @@
-"""The ReLabel paper's claim, in small: do pooled labels train a better classifier than single ones?
+"""ReLabel's claim, in small: do pooled labels train a better classifier than single ones?
+
+Time: 30 minutes.
+Data: the four .gz files of https://github.com/zalandoresearch/fashion-mnist
 
 Collages hold four Fashion-MNIST items of equal size, and are labelled with one. A teacher learns
 from other items, alone, and another from the collages. The same student then trains on the collages
@@ -15,17 +18,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
 
 from common.cluster import cores_per_rank
 from common.config import parse_flags
 from common.errors import require
 from common.files import write_text
-from common.formats.images import write_image
+from common.formats.images import read_image, write_image
 from common.logs import log
 from common.script import run_script
 
-from .fashion import DEBIAN_FOLDER, ITEMS, read_fashion
-from .scripts import compare_over_seeds, run
+from .downloads import DEBIAN_FOLDER, ITEMS, read_fashion
+from .scripts import over_seeds, print_table, run
 
 COLLAGES, TEACHERS_ITEMS, TEST_ITEMS = 4000, 8000, 2000
 STUDENT = """model = "tiny"
@@ -69,6 +73,20 @@ def write_collages(images: np.ndarray, labels: np.ndarray, folder: Path, maps: P
         torch.save(torch.stack([torch.full(cells.shape, 10.0), cells]), maps / f"{name}.pt")
 
 
+def linear_baseline(collages: Path, test: Path) -> dict[str, float]:
+    """Logistic regression on pixels. It is told the grid: each quarter gets its collage's label."""
+
+    def items(folder: Path) -> tuple[np.ndarray, np.ndarray]:
+        files = sorted(folder.glob("*/*.png"))
+        pixels = np.stack([read_image(file, "L") for file in files]) / 255
+        side = pixels.shape[1] // 28
+        rows = pixels.reshape(-1, side, 28, side, 28).swapaxes(2, 3).reshape(-1, 28 * 28)
+        return rows, np.repeat([file.parent.name for file in files], side**2)
+
+    fitted = LogisticRegression(C=0.01, max_iter=1000).fit(*items(collages))
+    return {"top-1": fitted.score(*items(test))}
+
+
 def main(options: Options) -> None:
     require(options.seeds >= 2, "--seeds must be at least 2, to give a spread.")
     out, cores = options.out, cores_per_rank()
@@ -80,17 +98,20 @@ def main(options: Options) -> None:
     write_text(out / "student.py", STUDENT)
     write_text(out / "teacher.py", TEACHER)
 
-    def train(name: str, recipe: str, data: str, *flags: object, threads: int = 1) -> float:
+    def train(
+        name: str, recipe: str, data: str, *flags: object, threads: int = 1
+    ) -> dict[str, float]:
         sets = ["--data", out / data, "--val-data", out / "test", "--validate-every", 10**9]
         flags = ("--cfg", out / recipe, *sets, "--out", out / name, *flags)
         run("relabel/train.py", *flags, threads=threads)
         top1 = json.loads((out / name / "summary.json").read_text())["last"]["top1"]
         log.info(f"{name}: top-1 {top1:.4f}")
-        return top1
+        return {"top-1": top1}
 
-    train("teacher", "teacher.py", "lone", threads=cores)
+    teachers = {"teacher": [train("teacher", "teacher.py", "lone", threads=cores)]}
     # At 56 pixels, each item of a collage is as large as a lone one.
-    train("own_teacher", "teacher.py", "train", "--image-size", 56, threads=cores)
+    own = train("own_teacher", "teacher.py", "train", "--image-size", 56, threads=cores)
+    teachers["own_teacher"] = [own]
     for teacher, maps in (("teacher", "maps"), ("own_teacher", "own_maps")):
         flags = [
             "--teacher",
@@ -115,10 +136,12 @@ def main(options: Options) -> None:
         "exact": ["--label-maps", out / "exact_maps"],
     }
 
-    def student(kind: str, seed: int) -> float:
+    def student(kind: str, seed: int) -> dict[str, float]:
         return train(f"{kind}{seed}", "student.py", "train", "--seed", seed, *kinds[kind])
 
-    compare_over_seeds("top-1", student, kinds, options.seeds, out / "result.json")
+    table = {"linear": [linear_baseline(out / "train", out / "test")]} | teachers
+    table |= over_seeds(student, kinds, options.seeds)
+    print_table("model", table, out / "result.json")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """What does CLIP give without training? It labels collages, finds wrong labels, and teaches.
 
+Time: 25 minutes, in bf16.
+Data: a clone of https://github.com/ajschumacher/imagen, and Fashion-MNIST as --fashion.
+
 Every map comes from relabel/prepare.py, with its default crops unless a part says otherwise.
 """
 
@@ -19,7 +22,7 @@ import torch
 from common.cluster import cores_per_rank
 from common.config import parse_flags
 from common.errors import require
-from common.files import write_json, write_text
+from common.files import write_text
 from common.formats.images import write_image
 from common.formats.lists import LabelledFiles
 from common.options import PrecisionName
@@ -29,9 +32,9 @@ from relabel.formats.label_maps import open_label_maps
 from relabel.label_pooling import pool_labels
 
 from .collages import collage
-from .fashion import DEBIAN_FOLDER, ITEMS, read_fashion
+from .downloads import DEBIAN_FOLDER, ITEMS, imagenet_sample, read_fashion
 from .relabel_claim import STUDENT, write_items
-from .scripts import compare_over_seeds, run
+from .scripts import over_seeds, print_table, run
 
 VIT = "timm/vit_small_patch16_224.augreg_in21k_ft_in1k"
 TEACHERS: dict[str, list[object]] = {
@@ -49,7 +52,7 @@ class Options:
     """Score CLIP's maps on collages and on swapped labels, and train a student without labels."""
 
     data: Path | None = None
-    """For collages and suspects: real photos, in folders named as ImageNet's."""
+    """For collages and suspects: a clone of ajschumacher/imagen, which samples ImageNet."""
     fashion: Path = DEBIAN_FOLDER
     """For the student: Fashion-MNIST's four .gz files."""
     out: Path = Path("runs/relabel_clip")
@@ -91,11 +94,9 @@ def label_collages(options: Options, photos: LabelledFiles) -> None:
             ).tolist()
         seconds = re.findall(r"about (\S+) s", said)[0]
         locality = json.loads((out / name / "report.json").read_text())["locality"]
-        print(
-            f"{name}: {sum(hits)} of {len(hits)} photos, locality {locality:.2f}, {seconds} s each"
-        )
-        result[name] = {"right": np.mean(hits), "locality": locality, "seconds": float(seconds)}
-    write_json(out / "collages.json", result)
+        figures = {"right": np.mean(hits), "locality": locality, "seconds": float(seconds)}
+        result[name] = [{"photos": len(hits), **figures}]
+    print_table("teacher", result, out / "collages.json")
 
 
 def find_swaps(options: Options, photos: LabelledFiles) -> None:
@@ -108,8 +109,8 @@ def find_swaps(options: Options, photos: LabelledFiles) -> None:
     with (out / "swapped/suspects.csv").open(encoding="utf-8-sig") as file:
         suspects = [row["file"] for row in csv.DictReader(file)]
     found = sum(str(photos.path(int(i)).resolve()) in suspects[: len(swapped)] for i in swapped)
-    print(f"{found} of {len(swapped)} swapped labels come first among {len(suspects)} suspects.")
-    write_json(out / "suspects.json", {"planted": len(swapped), "found": found})
+    table = {"clip": [{"swapped": len(swapped), "among as many first suspects": found}]}
+    print_table("teacher", table, out / "suspects.json")
 
 
 def teach_student(options: Options) -> None:
@@ -128,26 +129,27 @@ def teach_student(options: Options) -> None:
     # CLIP itself is scored through the same maps' report.
     prepare(options, out / "test", out / "test_maps", *teacher)
     report = json.loads((out / "test_maps/report.json").read_text())
-    print(f"CLIP itself: top-1 {report['agreement']:.3f}")
     kinds: dict[str, list[object]] = {
         "no_labels": ["--data", out / "unlabelled", "--label-maps", out / "item_maps"],
         "true_labels": ["--data", out / "labelled"],
     }
 
-    def student(kind: str, seed: int) -> float:
+    def student(kind: str, seed: int) -> dict[str, float]:
         flags = ["--val-data", out / "test", "--validate-every", 10**9, "--seed", seed]
         folder = out / f"{kind}{seed}"
         run("relabel/train.py", "--cfg", out / "student.py", *kinds[kind], *flags, "--out", folder)
-        return json.loads((folder / "summary.json").read_text())["last"]["top1"]
+        return {"top-1": json.loads((folder / "summary.json").read_text())["last"]["top1"]}
 
-    compare_over_seeds("top-1", student, kinds, 3, out / "student.json")
+    table = {"CLIP itself": [{"top-1": report["agreement"]}]} | over_seeds(student, kinds, 3)
+    print_table("model", table, out / "student.json")
 
 
 def main(options: Options) -> None:
     for name, part in (("collages", label_collages), ("suspects", find_swaps)):
         if name in options.parts:
             require(options.data, f"--parts {name} needs photos. Pass --data.")
-            part(options, open_images(options.data or Path()))
+            photos = imagenet_sample(options.data or Path(), options.out / "photos")
+            part(options, open_images(photos))
     if "student" in options.parts:
         teach_student(options)
 

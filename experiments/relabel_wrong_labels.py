@@ -1,6 +1,10 @@
 """Do the README's steps find wrong labels? A tenth of some Fashion-MNIST items get another one.
 
-The figure is the share of those among as many top suspects.
+Time: 10 minutes.
+Data: the four .gz files of https://github.com/zalandoresearch/fashion-mnist
+
+The figure is the share of those among as many top suspects. The baseline suspects an image if few
+of its 20 nearest neighbours, by raw pixels, have its label.
 """
 
 if not __package__:  # started by path
@@ -12,15 +16,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from sklearn.neighbors import kneighbors_graph
 
 from common.cluster import cores_per_rank
 from common.config import parse_flags
-from common.files import write_json
 from common.script import run_script
 
-from .fashion import DEBIAN_FOLDER, ITEMS, read_fashion
+from .downloads import DEBIAN_FOLDER, ITEMS, read_fashion
 from .relabel_claim import write_items
-from .scripts import run
+from .scripts import print_table, run
 
 FOLDS = 3
 FOR_A_CPU = "--model tiny --no-pretrained --image-size 28 --crop-fraction 1 --lr 0.005"
@@ -61,9 +65,14 @@ def main(options: Options) -> None:
 
     with (out / "maps/suspects.csv").open(encoding="utf-8-sig") as file:
         top = [int(Path(row["file"]).stem) for row in csv.DictReader(file)][:wrong]
-    found = sum(number < wrong for number in top)
-    print(f"{found} of {wrong} wrong labels are among the first {wrong} suspects.")
-    write_json(out / "result.json", {"planted": wrong, "found": found})
+    neighbours = kneighbors_graph(images[chosen].reshape(options.count, -1) / 255, 20).indices
+    agreeing = (labels[neighbours.reshape(-1, 20)] == labels[:, None]).sum(1)
+    nearest = np.lexsort((rng.random(options.count), agreeing))[:wrong]  # ties fall at random
+    suspects = {"a teacher for each fold": np.array(top), "nearest neighbours": nearest}
+    table = {
+        name: [{"found": float(np.mean(np.less(own, wrong)))}] for name, own in suspects.items()
+    }
+    print_table("suspects", table, out / "result.json")
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
-"""Starting the product's own scripts, as a user would."""
+"""Starting the product's own scripts, as a user would, and printing what they measure."""
 
+import json
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterable
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -36,14 +38,34 @@ def over_seeds(
     return {kind: [each.result() for each in futures] for kind, futures in runs.items()}
 
 
-def print_mean(kind: str, metric: str, values: list[float]) -> None:
-    print(f"{kind}: {metric} {statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}")
+def evaluate(task: str, checkpoint: object, data: Path, *flags: object) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        flags = (
+            "--checkpoint",
+            checkpoint,
+            "--data",
+            data,
+            "--json",
+            f"{scratch}/all.json",
+            *flags,
+        )
+        run(f"{task}/evaluate.py", *flags)
+        return json.loads(Path(scratch, "all.json").read_bytes())
 
 
-def compare_over_seeds(
-    metric: str, measure: Callable[[str, int], float], kinds: Iterable[str], seeds: int, out: Path
-) -> None:
-    result = over_seeds(measure, kinds, seeds)
-    for kind, values in result.items():
-        print_mean(kind, metric, values)
-    write_json(out, result)
+def print_table(title: str, rows: Mapping[str, Sequence[Mapping[str, float]]], out: Path) -> None:
+    """As docs/results.md has it. A row with several runs gets their mean and standard deviation."""
+
+    def cell(values: list[float]) -> str:
+        if len(values) > 1:
+            return f"{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}"
+        return "".join(
+            f"{value:,}" if isinstance(value, int) else f"{value:.3f}" for value in values
+        )
+
+    write_json(out, rows)
+    names = list(dict.fromkeys(name for runs in rows.values() for run in runs for name in run))
+    print(f"\n| {' | '.join([title, *names])} |\n{'|---' * (1 + len(names))}|")
+    for kind, runs in rows.items():
+        cells = (cell([run[name] for run in runs if name in run]) for name in names)
+        print(f"| {' | '.join([kind, *cells])} |", flush=True)

@@ -1,5 +1,8 @@
 """Does pretraining help on real video? Lip reading of GRID's ten digits, with three seeds.
 
+Time: 80 minutes.
+Data: clips of talker 1 in https://zenodo.org/records/3625687. Our exact cut cannot be rebuilt.
+
 It compares RGB's retrieval after each kind of pretraining with what needs no pretraining, searches
 one long video by time, and fine-tunes on a tenth of the labels.
 """
@@ -19,14 +22,13 @@ import torch.nn.functional as F
 
 from common.config import parse_flags
 from common.errors import require
-from common.files import write_json, write_text
+from common.files import write_text
 from common.formats.videos import Video, write_video
 from common.script import run_script
 from video_ssl.formats.prepared import write_seekable
 from video_ssl.metrics import recalls
 
-from .scripts import compare_over_seeds, run
-from .video_ssl_claim import pretrain_and_retrieve
+from .scripts import evaluate, over_seeds, print_table, run
 
 # Each kind's data and flags. The differences come straight from the raw clips.
 KINDS = {
@@ -90,23 +92,19 @@ def pretrain(options: Options) -> None:
     out = options.out
     folders = {"raw": options.data, "prepared": out / "prepared", "noisy": out / "noisy"}
     if {KINDS[kind][0] for kind in options.kinds} != {"raw"}:
-        run(
-            "video_ssl/prepare.py",
-            "--data",
-            options.data,
-            "--out",
-            out / "prepared",
-            "--short-side",
-            64,
-        )
+        paths = ["--data", options.data, "--out", out / "prepared"]
+        run("video_ssl/prepare.py", *paths, "--short-side", 64)
         with_noisy_flow(out / "prepared", out / "noisy")
 
-    def recall(kind: str, seed: int) -> float:
-        data, flags = KINDS[kind]
-        recipe: list[object] = ["--cfg", "grid_digits", "--seed", seed, *flags.split()]
-        return pretrain_and_retrieve(recipe, folders[data], out / f"{kind}{seed}")
+    def recall(kind: str, seed: int) -> dict[str, float]:
+        data, folder = folders[KINDS[kind][0]], out / f"{kind}{seed}"
+        flags = ["--seed", seed, *KINDS[kind][1].split(), "--data", data, "--out", folder]
+        run("video_ssl/train.py", "--cfg", "grid_digits", *flags)
+        found = evaluate("video_ssl", folder / "checkpoints/last.pt", data, "--modality", "rgb")
+        return {"recall at 1": found["recall_at_1"]}
 
-    compare_over_seeds("recall at 1", recall, options.kinds, options.seeds, out / "retrieval.json")
+    table = over_seeds(recall, options.kinds, options.seeds)
+    print_table("pretraining", table, out / "retrieval.json")
 
 
 def score_baselines(options: Options) -> None:
@@ -124,11 +122,10 @@ def score_baselines(options: Options) -> None:
         asked, searched = (F.normalize((x - train.mean(0)).flatten(1)) for x in (test, train))
         result[name] = recalls(asked, labels[0], searched, labels[1])["recall_at_1"]
     write_text(out / "encoder.py", ENCODERS_CLIPS)
-    model = ["--checkpoint", ENCODER, "--cfg", out / "encoder.py", "--clips", 2, "--batch-size", 8]
-    run("video_ssl/evaluate.py", *model, "--data", options.data, "--json", out / "encoder.json")
-    result["encoder"] = json.loads((out / "encoder.json").read_text())["recall_at_1"]
-    print(*(f"{name}: recall at 1 {value:.3f}" for name, value in result.items()), sep="\n")
-    write_json(out / "baselines.json", result)
+    flags = ["--cfg", out / "encoder.py", "--clips", 2, "--batch-size", 8]
+    result["encoder"] = evaluate("video_ssl", ENCODER, options.data, *flags)["recall_at_1"]
+    table = {name: [{"recall at 1": value}] for name, value in result.items()}
+    print_table("features", table, out / "baselines.json")
 
 
 def find_moments(options: Options) -> None:
@@ -144,7 +141,7 @@ def find_moments(options: Options) -> None:
         "moments": ["--gallery", out / "long.mp4", "--window", 0.4],
     }
 
-    def found(kind: str, seed: int) -> float:
+    def found(kind: str, seed: int) -> dict[str, float]:
         model, hits = (
             out / f"difference_guided{seed}/checkpoints/last.pt",
             out / f"{kind}{seed}.json",
@@ -158,26 +155,25 @@ def find_moments(options: Options) -> None:
             return digit_at[int((hit["start"] + hit["end"]) / 2 * rate)]
 
         rows = json.loads(hits.read_text())
-        return float(
-            np.mean([digit(r["neighbours"][0]) == Path(r["file"]).parent.name for r in rows])
-        )
+        right = [digit(row["neighbours"][0]) == Path(row["file"]).parent.name for row in rows]
+        return {"right digit": float(np.mean(right))}
 
-    compare_over_seeds("right digit", found, kinds, options.seeds, out / "moments.json")
+    print_table("gallery", over_seeds(found, kinds, options.seeds), out / "moments.json")
 
 
 def finetune(options: Options) -> None:
     out, data = options.out, options.out / "prepared"
 
-    def top1(kind: str, seed: int) -> float:
+    def top1(kind: str, seed: int) -> dict[str, float]:
         folder, pretrained = out / f"{kind}{seed}", out / f"guided{seed}/checkpoints/last.pt"
         start = ["--scratch", "grid_digits"] if kind == "scratch" else ["--init", pretrained]
         flags = [*FINETUNING.split(), "--backbone-lr-scale", 1, "--seed", seed, "--out", folder]
         run("video_ssl/finetune.py", *start, *flags, "--data", data)
-        last = ["--checkpoint", folder / "checkpoints/last.pt", "--clips", 3, "--crops", 1]
-        run("video_ssl/evaluate.py", *last, "--data", data, "--json", folder / "test.json")
-        return json.loads((folder / "test.json").read_text())["top1"]
+        last = folder / "checkpoints/last.pt"
+        return {"top-1": evaluate("video_ssl", last, data, "--clips", 3, "--crops", 1)["top1"]}
 
-    compare_over_seeds("top-1", top1, ["scratch", "pretrained"], options.seeds, out / "top1.json")
+    table = over_seeds(top1, ["scratch", "pretrained"], options.seeds)
+    print_table("start", table, out / "top1.json")
 
 
 def main(options: Options) -> None:

@@ -17,10 +17,16 @@ class Augmentation:
     blur: float = 0.0
     erase: float = 0.0
     distort: float = 0.0
+    line_height: int | None = None
+    """Of the lines, if the images are pages."""
 
     def __call__(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if self.distort:
-            pixels = _vary_strokes(distort(pixels, self.distort, rng), self.distort, rng)
+            if self.line_height:
+                pixels = distort_page(pixels, self.distort, self.line_height, rng)
+            else:
+                pixels = distort(pixels, self.distort, rng)
+            pixels = _vary_strokes(pixels, self.distort, rng)
         height, width, _ = shape = pixels.shape
         if self.warp or self.shear:
             moves = draw_corner_moves(rng, height, width, self.warp)
@@ -55,6 +61,30 @@ def distort(pixels: np.ndarray, strength: float, rng: np.random.Generator) -> np
     moves[..., 1] += rows / high + (height - 1) / 2 + rise * height
     moved = cv2.remap(pixels, moves, None, cv2.INTER_LINEAR, borderValue=(WHITE,) * 3)
     return moved.reshape(height, new_width, -1)
+
+
+def distort_page(
+    pixels: np.ndarray, strength: float, line_height: int, rng: np.random.Generator
+) -> np.ndarray:
+    """`distort` for a page: one size for all of it, and a slant that changes from line to line."""
+    scales = np.exp(strength * rng.uniform(-0.15, 0.15, 2))
+    width, height = size = np.ceil(pixels.shape[1::-1] * scales).astype(int).tolist()
+    height = size[1] = max(height, line_height)
+
+    def noise(across: float, down: float) -> np.ndarray:
+        cells = (2 + int(down * height / line_height), 2 + int(across * width / line_height), 2)
+        return cv2.resize(
+            rng.standard_normal(cells, np.float32), size, interpolation=cv2.INTER_CUBIC
+        )
+
+    moves = (
+        strength
+        * line_height
+        * (noise(3, 2) / 28 + noise(0.1, 0.7) * np.array([0.2, 0.04], np.float32))
+    )
+    moves += np.dstack(np.meshgrid(np.arange(width), np.arange(height))) / scales
+    moved = cv2.remap(pixels, moves, None, cv2.INTER_LINEAR, borderValue=(WHITE,) * 3)
+    return moved.reshape(height, width, -1)
 
 
 def _vary_strokes(pixels: np.ndarray, strength: float, rng: np.random.Generator) -> np.ndarray:

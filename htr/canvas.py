@@ -50,13 +50,16 @@ class Canvas:
         multiple = self.pad_multiple or self.width
         return min(self.width, -(-self.scaled_width(image) // multiple) * multiple)
 
+    def padded(self, image: Size) -> Size:
+        return self.height, self.padded_width(image)
+
     def fit(self, pixels: np.ndarray, full_size: Size | None = None) -> np.ndarray:
         """Scale to the height, squeeze if too wide, and pad with white: uint8 (H, W, colours)."""
         size = full_size or (pixels.shape[0], pixels.shape[1])
         scaled = resize(pixels, self.height, self.scaled_width(size))
         if self.stretch_contrast:
             scaled = stretch_contrast(scaled)
-        shape = (self.height, self.padded_width(size), 3 if self.colour else 1)
+        shape = (*self.padded(size), 3 if self.colour else 1)
         fitted = np.full(shape, WHITE, np.uint8)
         fitted[:, : scaled.shape[1]] = np.atleast_3d(scaled)
         return fitted

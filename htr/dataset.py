@@ -1,12 +1,13 @@
 """The training set, its batches of unlike widths, and whether the network has room for it."""
 
+import dataclasses
 import functools
 import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,11 +30,13 @@ from .formats.samples import Sample, open_samples, split_by_folder, split_by_pag
 from .formats.transcripts import Spelling
 from .layout import AnyLayout, Layout, Size
 from .options import Config
+from .pages.composing import Composer, is_line, line_canvas
+from .pages.framing import Frame, PageCanvas, canvas_of
 from .weights import starting_characters
 
 
 class Stack(NamedTuple):
-    """The samples of a batch that have one width."""
+    """The samples of a batch that have one size."""
 
     places: list[int]
     """Where they stood in the batch."""
@@ -50,8 +53,8 @@ class Stack(NamedTuple):
 def stack_by_width(batch: Sequence[tuple[np.ndarray, list[int]]]) -> list[Stack]:
     """Padding to the batch's widest image would make a sample's result depend on the others."""
     stacks = []
-    for width in sorted({pixels.shape[1] for pixels, _ in batch}):
-        places = [place for place, (pixels, _) in enumerate(batch) if pixels.shape[1] == width]
+    for shape in sorted({pixels.shape for pixels, _ in batch}):
+        places = [place for place, (pixels, _) in enumerate(batch) if pixels.shape == shape]
         images, targets = zip(*(batch[place] for place in places), strict=True)
         joined = torch.tensor([number for target in targets for number in target], dtype=torch.long)
         pixels = torch.from_numpy(np.stack(images))
@@ -62,9 +65,12 @@ def stack_by_width(batch: Sequence[tuple[np.ndarray, list[int]]]) -> list[Stack]
 def stack_together(batch: Sequence[tuple[np.ndarray, list[int]]]) -> list[Stack]:
     """One stack, for BN in training. Few widths come about, since each costs a kernel's search."""
     width = -(-max(pixels.shape[1] for pixels, _ in batch) // 32) * 32
+    heights = {len(pixels) for pixels, _ in batch}
+    height = -(-max(heights) // 16) * 16 if len(heights) > 1 else max(heights)
 
     def padded(pixels: np.ndarray) -> np.ndarray:
-        return np.pad(pixels, ((0, 0), (0, width - pixels.shape[1]), (0, 0)), constant_values=WHITE)
+        more = ((0, height - len(pixels)), (0, width - pixels.shape[1]), (0, 0))
+        return np.pad(pixels, more, constant_values=WHITE)
 
     return stack_by_width([(padded(pixels), target) for pixels, target in batch])
 
@@ -74,19 +80,26 @@ def measure_images(samples: Sequence[Sample], canvas: Canvas) -> list[Size]:
     whole = (canvas.height, canvas.width)
     if not canvas.pad_multiple:
         return [whole] * len(samples)
-    sizes = []
+    return _measure_each(samples, lambda image: StoredImage(image).size[::-1], whole)
+
+
+def _measure_each(
+    samples: Sequence[Sample], measure: Callable[[Path], Any], usual: Any
+) -> list[Any]:
+    found = []
     for index in progress_bar(share_of(len(samples)), unit="image"):
         try:
-            sizes.append(StoredImage(samples[index].image).size[::-1])
+            found.append(measure(samples[index].image))
         except UnreadableSample:  # the loader names it
-            sizes.append(whole)
-    return [size for theirs in gather_objects(sizes) for size in theirs]
+            found.append(usual)
+    return [each for theirs in gather_objects(found) for each in theirs]
 
 
 class TrainingImages:
     """Samples of uint8 pixels (H, W, colours) and their transcript's classes.
 
-    `augment` takes the place of the bare warp. `widened` has the shapes of some cramped lines.
+    `augment` takes the place of the bare warp. `widened` has the shapes of some cramped lines, or
+    the frames of scans. Each of the `composer`'s lines begins a new page.
     """
 
     def __init__(
@@ -96,10 +109,12 @@ class TrainingImages:
         canvas: Canvas,
         warp: float,
         augment: Augmentation | None = None,
-        widened: Mapping[Path, Size] | None = None,
+        widened: Mapping[Path, Any] | None = None,
+        composer: Composer | None = None,
     ) -> None:
         self.samples, self.alphabet, self.canvas, self.warp = samples, alphabet, canvas, warp
         self._augment, self._widened = augment, widened or {}
+        self._composer, self._lines = composer, set(composer.lines if composer else ())
         checksum = zlib.crc32("\0".join(sample.text for sample in samples).encode())
         self.fingerprint = f"{len(samples):,} samples with text checksum {checksum:08x}"
 
@@ -107,10 +122,16 @@ class TrainingImages:
         return len(self.samples)
 
     def load(self, draw: Draw) -> tuple[np.ndarray, list[int]]:
-        image, text = self.samples[draw.sample]
-        pixels = self.canvas.load(image, self._widened.get(image))
+        image, text = sample = self.samples[draw.sample]
         augment = self._augment or Augmentation(self.warp)
-        return augment(pixels, draw.rng), self.alphabet.target(text)
+        if self._composer and sample in self._lines:
+            of_lines = dataclasses.replace(augment, line_height=None)
+            pixels, text = self._composer.draw(sample, draw.step, of_lines, draw.rng)
+            if not isinstance(self.canvas, PageCanvas):
+                pixels = self.canvas.fit(pixels)
+        else:
+            pixels = augment(self.canvas.load(image, self._widened.get(image)), draw.rng)
+        return pixels, self.alphabet.target(text)
 
 
 def order_by_width(widths: np.ndarray, batch_size: int, rng: np.random.Generator) -> np.ndarray:
@@ -176,12 +197,16 @@ def keep_those_that_fit(
 
 
 def _positions(image: Size, canvas: Canvas, layout: AnyLayout) -> int:
-    return layout.positions((canvas.height, canvas.padded_width(image)))
+    return layout.positions(canvas.padded(image))
 
 
 def _setting_that_fits(longest: int, canvas: Canvas, layout: AnyLayout) -> str:
-    if isinstance(layout, Layout) and layout.reads_pages:
-        resizes = sorted(layout.resizes.items())
+    if isinstance(canvas, PageCanvas):
+        return f"--writing-size {2 * (canvas.writing_size or canvas.height):g}"
+    if layout.unfolds:
+        resizes = sorted(
+            (layout.resizes if isinstance(layout, Layout) else layout.stretches).items()
+        )
         unfolds = [[layer, *resize] for layer, resize in resizes if isinstance(resize, tuple)]
         pools = sum(layer > unfolds[-1][0] and resize == "pool" for layer, resize in resizes)
         unfolds[-1][1] = longest * 2**pools
@@ -205,7 +230,7 @@ class TrainingData(NamedTuple):
 
 def open_data(cfg: Config, resumed_alphabet: str | None = None) -> TrainingData:
     assert cfg.data is not None
-    canvas, layout = Canvas.of(cfg), cfg.layout
+    canvas, layout = canvas_of(cfg), cfg.layout
     spelling = Spelling(cfg.normalization, cfg.delete_characters)
     reading = (cfg.image_root, cfg.keep_line_breaks, cfg.skip_unreadable, spelling)
     samples = open_samples(cfg.data, *reading)
@@ -219,26 +244,70 @@ def open_data(cfg: Config, resumed_alphabet: str | None = None) -> TrainingData:
     if cfg.val_folders or cfg.val_fraction:
         log.info(f"{len(sets['unseen']):,} images are kept back for validation.")
 
-    sizes = measure_images(samples, canvas)
-    widened = {} if cfg.skip_too_long else widen_cramped(samples, sizes, canvas, layout)
-    sizes = [widened.get(sample.image, size) for sample, size in zip(samples, sizes, strict=True)]
-    kept = keep_those_that_fit(samples, sizes, canvas, layout, cfg.skip_too_long)
-    samples = [samples[index] for index in kept]
-    widths = np.array([canvas.padded_width(sizes[index]) for index in kept])
+    lines, whole = _lines_and_others(samples, cfg)
+    sizes, shapes = _shapes(whole, canvas, cfg)
+    kept = keep_those_that_fit(whole, sizes, canvas, layout, cfg.skip_too_long)
+    samples, padded = [whole[i] for i in kept] + lines, [canvas.padded(sizes[i]) for i in kept]
     alphabet = _alphabet([sample.text for sample in samples], cfg, resumed_alphabet)
-    _describe(samples, alphabet, layout, (canvas.height, int(widths.max())))
+    _describe(samples, len(lines), alphabet, layout, max(padded, default=(cfg.height, cfg.width)))
+    if lines and cfg.unfold:
+        longest = cfg.page_lines * (1 + max(positions_needed(line.text) for line in lines))
+        require(
+            longest <= layout.positions((cfg.height, cfg.width)),
+            f"A page of {cfg.page_lines} lines may need {longest:,} positions. Lower --page-lines, "
+            f"or use {_setting_that_fits(longest, canvas, layout)}.",
+        )
+    sets = {name: _validation_set(name, some, alphabet, cfg) for name, some in sets.items()}
 
-    for name, some in sets.items():
-        warn_of_unknown_characters(name, some, alphabet)
-        if too_long := find_too_long(some, measure_images(some, canvas), canvas, layout):
-            log.warning(
-                f"{name} has transcripts that are too long for the network, so it cannot read "
-                f"them in full: {name_some([some[index].image for index in too_long], 20)}."
-            )
-    order = functools.partial(order_by_width, widths, cfg.batch_size) if cfg.pad_multiple else None
-    augment = Augmentation(cfg.warp, cfg.shear, cfg.blur, cfg.erase, cfg.distort)
-    images = TrainingImages(samples, alphabet, canvas, cfg.warp, augment, widened)
-    return TrainingData(images, order, sets)
+    by_width = functools.partial(order_by_width, np.array([w for _, w in padded]), cfg.batch_size)
+    line_height = cfg.height if cfg.join_rows else None
+    augment = Augmentation(cfg.warp, cfg.shear, cfg.blur, cfg.erase, cfg.distort, line_height)
+    composer = Composer(lines, cfg) if lines else None
+    images = TrainingImages(samples, alphabet, canvas, cfg.warp, augment, shapes, composer)
+    return TrainingData(images, by_width if cfg.pad_multiple and not cfg.join_rows else None, sets)
+
+
+def _shapes(
+    samples: list[Sample], canvas: Canvas, cfg: Config
+) -> tuple[list[Size], dict[Path, Any]]:
+    """The size that each image counts as, and what the canvas needs to load some at that size."""
+    if not isinstance(canvas, PageCanvas):
+        sizes = measure_images(samples, canvas)
+        wider = {} if cfg.skip_too_long else widen_cramped(samples, sizes, canvas, cfg.layout)
+        return [wider.get(one.image, size) for one, size in zip(samples, sizes, strict=True)], wider
+    unread = Frame(1.0, np.zeros(2), (canvas.width, canvas.width))
+    frames = _measure_each(samples, lambda image: canvas.frame(canvas.read(image)), unread)
+    pairs = list(zip(samples, frames, strict=True))
+    if unscaled := [one.image for one, frame in pairs if one.text and frame.sag is None]:
+        log.warning(
+            f"No lines were found to take the scale from, in {name_some(unscaled)}. Check that "
+            f"they are upright, or scale them until a line is {cfg.height} pixels high."
+        )
+    return [frame.size for frame in frames], {one.image: frame for one, frame in pairs}
+
+
+def _validation_set(name: str, samples: list[Sample], alphabet: Alphabet, cfg: Config) -> list[Any]:
+    """A page model gets its lines as passages, whose `image` is their pixels."""
+    warn_of_unknown_characters(name, samples, alphabet)
+    (lines, whole), canvas = _lines_and_others(samples, cfg), Canvas.of(cfg)
+    sizes = [] if cfg.join_rows else measure_images(whole, canvas)  # joined rows grow with a page
+    if too_long := find_too_long(whole if sizes else [], sizes, canvas, cfg.layout):
+        log.warning(
+            f"{name} has transcripts that are too long for the network, so it cannot read "
+            f"them in full: {name_some([whole[index].image for index in too_long], 20)}."
+        )
+    return whole + list(map(Sample._make, Composer(lines, cfg).passages() if lines else ()))
+
+
+def _lines_and_others(samples: list[Sample], cfg: Config) -> tuple[list[Sample], list[Sample]]:
+    """The lines that pages are composed of, and the images that are taken whole."""
+    if not (cfg.page_lines and cfg.layout.reads_pages):
+        return [], samples
+    sizes = measure_images(samples, line_canvas(cfg))
+    kinds: dict[bool, list[Sample]] = {True: [], False: []}
+    for sample, size in zip(samples, sizes, strict=True):
+        kinds[is_line(size, sample.text, cfg)].append(sample)
+    return kinds[True], kinds[False]
 
 
 def _alphabet(texts: list[str], cfg: Config, resumed: str | None) -> Alphabet:
@@ -253,15 +322,20 @@ def _alphabet(texts: list[str], cfg: Config, resumed: str | None) -> Alphabet:
         direction = "rtl" if right_to_left else "ltr"
         log.info(f"Lines that mix directions run as --direction {direction}.")
     inherited = resumed or (starting_characters(cfg) if cfg.init and cfg.keep_alphabet else "")
+    if cfg.join_rows or cfg.page_lines:  # what ends a line sorts first, and so is class 1
+        inherited = inherited.replace("\n", "") + cfg.line_end
     return Alphabet.of(texts, right_to_left, inherited)
 
 
 def _describe(
-    samples: Sequence[Sample], alphabet: Alphabet, layout: AnyLayout, largest: Size
+    samples: Sequence[Sample], lines: int, alphabet: Alphabet, layout: AnyLayout, largest: Size
 ) -> None:
+    counts = {"lines": lines, "pages": len(samples) - lines}
+    counts = counts if layout.reads_pages else {"lines": len(samples)}
+    kinds = " and ".join(f"{count:,} {kind}" for kind, count in counts.items() if count)
     lengths = [len(sample.text) for sample in samples]
     log.info(
-        f"Training on {len(samples):,} {'pages' if layout.reads_pages else 'lines'} of "
+        f"Training on {kinds} of "
         f"{min(lengths):,} to {max(lengths):,} characters (median {median(lengths):,.0f})."
     )
     log.info(f"The alphabet has {alphabet.classes - 1} characters: {alphabet.characters!r}")

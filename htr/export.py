@@ -41,7 +41,7 @@ def export(options: Options) -> None:
 def exportable(trained: Trained) -> Exportable:
     alphabet = trained.alphabet
     assert alphabet is not None
-    canvas, colours = Canvas.of(trained.cfg), trained.model.layout.colours
+    canvas, colours = Canvas.of(cfg := trained.cfg), trained.model.layout.colours
     padding = "pad on the right to exactly `width`."
     if canvas.pad_multiple:
         padding = (
@@ -49,10 +49,17 @@ def exportable(trained: Trained) -> Exportable:
             "is a limit: padding up to it, or to a batch's widest line, spoils the reading."
         )
     rule = f"Scale to `height`, squeeze to `width` if it is wider, and {padding}"
+    shape = (colours, canvas.height, canvas.width)
+    if cfg.join_rows:
+        shape = (colours, 4 * canvas.height, min(canvas.width, 512))
+        rule = (
+            f"Level the page, and scale it until the middle three quarters of a line's strokes are "
+            f"{cfg.writing_size} pixels high. It may have any width, and any height above `height`."
+        )
     return Exportable(
         model=trained.model,
         cfg=trained.cfg,
-        shape=(colours, canvas.height, canvas.width),
+        shape=shape,
         mean=[0.0] * colours,
         std=[1.0] * colours,
         preprocessing={
@@ -67,7 +74,8 @@ def exportable(trained: Trained) -> Exportable:
             "blank": 0,
             "right_to_left": alphabet.right_to_left,
         },
-        free_width=bool(canvas.pad_multiple),
+        free_width=cfg.shapes_vary,
+        free_height=cfg.join_rows,
         example=small_input(trained.cfg),
     )
 

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 from common.errors import require
 from common.options import RecipeConfig, flag, has_list, require_at_least, require_share, unless
 
 from .layout import AnyLayout, Layout, ResidualLayout, Resize
 
-_GATED = ("stem_channels", "layers", "channels", "multiplier", "pool", "narrow", "unfold")
+_GATED = ("stem_channels", "channels", "multiplier", "pool", "narrow")
 _RESIDUAL = ("stages", "context_channels", "context_layers")
-SHAPING = ("encoder", "height", "colour", *_GATED, *_RESIDUAL)
+SHAPING = ("encoder", "height", "colour", "layers", "unfold", *_GATED, *_RESIDUAL)
 """The options that weights depend on."""
 
 
@@ -64,7 +64,7 @@ class Config(RecipeConfig):
     """For --init with the authors' weights: their training list, or a file of their characters."""
 
     height: int = 750
-    """Images are scaled to this height."""
+    """Images are scaled to this height. With --join-rows, it is that of a line."""
     width: int = 750
     """A wider image is then squeezed to this width, and a narrower one padded."""
     pad_multiple: int | None = None
@@ -84,8 +84,19 @@ class Config(RecipeConfig):
     erase: float = 0.0
     """Augmentation: white out small boxes, over up to this share of the image."""
 
+    join_rows: bool = False
+    """Read pages of any height: a line model reads each row, and the rows are joined end to end."""
+    writing_size: float | None = None
+    """With it, scans are scaled until their writing is this high. By default as in the lines."""
+    page_lines: int = 0
+    """Train a page model on lines too, by composing pages of up to this many."""
+    grow_every: int = 800
+    """Those pages begin with one line, and gain one in this many steps."""
+    line_height: int = 32
+    """With --unfold: the height of a composed page's lines, and of the residual encoder's rows."""
+
     encoder: Literal["gated", "residual"] = "gated"
-    """The paper's gate blocks, or a plain residual network, which reads lines and learns faster."""
+    """The paper's gate blocks, or a plain residual network, which learns faster."""
     stages: tuple[int, ...] = (24, 64, 96)
     """Residual: each stage's width. A stage halves the height, and the first two also the width."""
     context_channels: int = 192
@@ -98,7 +109,7 @@ class Config(RecipeConfig):
     stem_channels: int = 33
     """The stem's width."""
     layers: int = 12
-    """The number of gate blocks."""
+    """The number of gate blocks; or of the residual blocks that --unfold adds."""
     channels: tuple[tuple[int, int], ...] = ((0, 128), (2, 256), (4, 512), (11, 256))
     """Pairs of a layer, counted from 0, and the width that it changes to."""
     multiplier: float = 1.0
@@ -128,13 +139,18 @@ class Config(RecipeConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_at_least(self, 0, "warp", "warmup_steps", "momentum", "weight_decay")
-        require_at_least(self, 0, "shear", "blur", "distort", "context_layers")
+        require_at_least(self, 0, "shear", "blur", "distort", "context_layers", "page_lines")
+        require_at_least(self, 1, "grow_every", "line_height", "writing_size")
         require_at_least(self, 1, "height", "width", "pad_multiple", "layers", "decay_steps")
         require_at_least(self, 2, "stem_channels", "context_channels")
         require_share(self, "erase", "dropout", "average_decay", one=False)
         require(
             not (self.unfold and self.pad_multiple),
             "--pad-multiple is for lines, and --unfold for pages. Keep one.",
+        )
+        require(
+            not (self.unfold and self.join_rows),
+            "--unfold and --join-rows both unfold a page. For the second, use --cfg pages.",
         )
         require(self.init or not self.init_alphabet, "--init-alphabet needs --init.")
         require(
@@ -145,7 +161,10 @@ class Config(RecipeConfig):
             self._check_layout()
         else:
             require(min(self.stages, default=0) >= 1, "--stages needs widths, such as 24 64 96.")
-            require(not self.unfold, "--encoder residual reads lines. Start from --cfg quick.")
+            require(
+                all(0 <= n < self.layers and min(size) >= 1 for n, *size in self.unfold),
+                f"--unfold needs layers from 0 to {self.layers - 1}, and sizes above 0.",
+            )
 
     @property
     def validates(self) -> bool:
@@ -159,6 +178,11 @@ class Config(RecipeConfig):
             **unless(self.schedule == "exponential", "--schedule exponential", "decay_steps"),
             **unless(self.optimizer in ("sgd", "muon"), "--optimizer sgd or muon", "momentum"),
             **unless(self.encoder == "gated", "--encoder gated", *_GATED),
+            **unless(self.encoder == "gated" or self.unfold, "--unfold", "layers"),
+            **unless(self.join_rows, "--join-rows", "writing_size"),
+            **unless(self.layout.reads_pages, "--join-rows or --unfold", "page_lines"),
+            **unless(self.page_lines, "--page-lines", "grow_every"),
+            **unless(self.unfold, "--unfold", "line_height"),
             **unless(self.encoder == "residual", "--encoder residual", *_RESIDUAL, "dropout"),
             **unless(self.weight_decay, "--weight-decay", "decay_norm_bias"),
             **unless(self.init, "--init", "keep_alphabet", "network_of_init"),
@@ -171,14 +195,32 @@ class Config(RecipeConfig):
 
     @property
     def shapes_vary(self) -> bool:
-        return self.pad_multiple is not None
+        return self.pad_multiple is not None or self.join_rows
+
+    @property
+    def row_height(self) -> int:
+        return self.line_height if self.unfold else self.height
+
+    @property
+    def line_stride(self) -> int:
+        """The pixels that a character needs in a line."""
+        return 4 if self.unfold else self.layout.stride
+
+    @property
+    def line_end(self) -> str:
+        return "\n" if self.keep_line_breaks else " "
 
     @property
     def layout(self) -> AnyLayout:
         if self.encoder == "gated":
             return self.gated_layout
-        context = (self.context_channels, self.context_layers)
-        return ResidualLayout(3 if self.colour else 1, self.height, self.stages, *context)
+        shape = (self.row_height, self.stages, self.context_channels, self.context_layers)
+        stretches = {layer: (height, width) for layer, height, width in self.unfold}
+        return ResidualLayout(3 if self.colour else 1, *shape, self.layers, stretches, **self._rows)
+
+    @property
+    def _rows(self) -> dict[str, Any]:
+        return {"joins_rows": self.join_rows, "row_height": self.row_height}
 
     @property
     def gated_layout(self) -> Layout:
@@ -186,7 +228,8 @@ class Config(RecipeConfig):
         resizes.update((layer, "narrow") for layer in self.narrow)
         resizes.update((layer, (height, width)) for layer, height, width in self.unfold)
         colours, channels = 3 if self.colour else 1, dict(self.channels)
-        return Layout(colours, self.stem_channels, self.layers, channels, self.multiplier, resizes)
+        shape = (self.stem_channels, self.layers, channels, self.multiplier, resizes)
+        return Layout(colours, *shape, **self._rows)
 
     def _check_layout(self) -> None:
         layout = self.gated_layout

@@ -48,12 +48,12 @@ from common.distributed import pick_device
 from common.inference import Inference
 from common.scripts.predicting import Predictor, Row
 
-from .canvas import Canvas
 from .finder.cutting import LineCutter
 from .formats.scans import Cut
 from .formats.transcripts import Spelling
 from .jobs import Job, find_jobs
 from .language_model import BeamSearch, read_language_model
+from .pages.framing import canvas_of
 from .reader import Reader, mean_confidence
 from .transcriber import Transcriber
 from .weights import Trained, choose_alphabet, load_trained
@@ -118,7 +118,9 @@ def build_reader(
         spelling = Spelling(cfg.normalization, cfg.delete_characters)
         grams = read_language_model(options.language_model, alphabet, spelling, options.lm_order)
         search = BeamSearch(grams, options.lm_weight, options.lm_bonus, options.beam)
-    return Reader(trained.model.to(inference.device), alphabet, Canvas.of(cfg), inference, search)
+    finder = options.finder if options else ReadingOptions.finder
+    canvas = canvas_of(cfg, None if options and options.find_lines == "never" else finder)
+    return Reader(trained.model.to(inference.device), alphabet, canvas, inference, search)
 
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> TextPredictor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -58,7 +58,12 @@ class Reader:
     ) -> dict[int, Reading]:
         """Each image's reading by its index, with the loss for its text."""
         located = self._read(images, list(map(self.alphabet.target, texts))) if images else {}
-        return {index: reading for index, (reading, _) in located.items()}
+        return {index: self._spelled(reading) for index, (reading, _) in located.items()}
+
+    def _spelled(self, reading: Reading) -> Reading:
+        """As the transcripts are, which have line breaks only if the alphabet has."""
+        has_breaks = "\n" in self.alphabet.class_of
+        return reading if has_breaks else reading._replace(text=reading.text.replace("\n", " "))
 
     def read_files(self, images: Sequence[Path]) -> dict[int, Reading]:
         """Each file's reading, by its index. Those that were skipped are absent."""
@@ -86,18 +91,21 @@ class Reader:
             logits = torch.cat([self.model(images) for images in stack.images().split(at_once)])
             losses = ctc_losses(logits, stack.targets, stack.lengths).tolist()
             for place, scores, loss in zip(stack.places, logits.cpu(), losses, strict=True):
-                readings[place] = self._decode(scores, loss, widths[place])
+                readings[place] = self._decode(scores, loss, widths[place], stack.pixels.shape[1:3])
         return [readings[place] for place in sorted(readings)]
 
-    def _decode(self, logits: Tensor, loss: float, width: int) -> Located:
+    def _decode(self, logits: Tensor, loss: float, width: int, size: Any) -> Located:
         classes, positions, confidence = (self.search or decode)(logits)
         kept = without_spare_spaces(self.alphabet.decode(classes))
         classes, positions = [classes[at] for at in kept], [positions[at] for at in kept]
-        text, places = to_logical(self.alphabet.decode(classes), self.alphabet.right_to_left)
+        shown, layout = self.alphabet.decode(classes), self.model.layout
+        if layout.joins_rows:
+            shown = with_line_breaks(shown, [at // layout.rows(size)[1] for at in positions])
+        text, places = to_logical(shown, self.alphabet.right_to_left)
         if not classes:
             return Reading(text, confidence, loss), []
         shares = certainties(logits, bounded=isinstance(self.model, OrigamiNet))
-        confidences, words, layout = shares[positions, classes].tolist(), [], self.model.layout
+        confidences, words = shares[positions, classes].tolist(), []
         if not layout.reads_pages:
             centres = [(position + 0.5) * layout.stride / width for position in positions]
             words = find_words(text, places, centres, confidences)
@@ -107,6 +115,11 @@ class Reader:
 def mean_confidence(lines: Sequence[tuple[str, float]]) -> float:
     """Over the characters of several texts, each with its own confidence."""
     return sum(len(text) * sure for text, sure in lines) / max(1, sum(len(t) for t, _ in lines))
+
+
+def with_line_breaks(text: str, rows: Sequence[int]) -> str:
+    """A space between characters of different rows becomes a line break."""
+    return re.sub(" ", lambda at: " \n"[rows[at.start() - 1] != rows[at.end()]], text)
 
 
 def without_spare_spaces(text: str) -> list[int]:

@@ -17,7 +17,7 @@ class ReadingOptions(InferenceOptions):
     batch_size: int = 16
     """Images loaded at once, on each rank. Large pages pass through the network one by one."""
     find_lines: Literal["auto", "always", "never"] = "auto"
-    """For a line model. auto finds the lines of a page that has no XML; always ignores the XML."""
+    """auto finds the lines of a page that has no XML, or its scale; always ignores the XML."""
     finder: Path = Path("finder")
     """A checkpoint of train_finder.py. By default the shipped one."""
     language_model: Path | None = None

@@ -37,7 +37,7 @@ class ResidualNet(nn.Module):
             inputs = width
 
         # From here on a column of the map is one vector, and the layers look along the line.
-        rows = layout.map_sizes((layout.height, 1))[-1][0]
+        self.window = rows = layout.map_sizes((layout.height, 1))[len(layout.stages)][0]
         self.context = nn.Sequential(nn.Sequential(*conv_norm(rows * inputs, self.channels, 1)))
         for layer in range(layout.context_layers):
             along = conv_norm(self.channels, self.channels, (1, 3), dilation=(1, 2 ** (layer % 3)))
@@ -45,7 +45,12 @@ class ResidualNet(nn.Module):
         self.output = nn.Linear(self.channels, classes)
 
     def forward(self, images: Tensor) -> Tensor:
+        return self.output(self.row_features(images)[:, :, 0].transpose(1, 2))
+
+    def row_features(self, images: Tensor) -> Tensor:
+        """(B, channels, rows, W): a row for each window of a line's height. A line has just one."""
         ink = (1 - images).contiguous(memory_format=torch.channels_last)  # so that padding is paper
-        columns = self.body(ink).permute(0, 3, 2, 1).flatten(2)
-        features = self.context(columns[:, None].permute(0, 3, 1, 2))
-        return self.output(features[:, :, 0].transpose(1, 2))
+        maps = self.body(ink).movedim(1, 3)
+        count = maps.shape[1] - self.window + 1
+        windows = torch.cat([maps[:, top : top + count] for top in range(self.window)], 3)
+        return self.context(windows.movedim(3, 1))

@@ -104,8 +104,8 @@ class Scorer:
         return items, list(map(str, notes))
 
     @property
-    def _tallest(self) -> int:
-        return max(64, self.reader.canvas.height)
+    def _tallest(self) -> int | None:
+        return None if self.reader.model.layout.joins_rows else max(64, self.reader.canvas.height)
 
     def _lines_of(self, image: Path) -> list[np.ndarray] | None:
         try:

@@ -25,12 +25,13 @@ from .ctc import ctc_losses
 from .dataset import open_data, stack_by_width, stack_together
 from .demo import demo_data
 from .muon import Muon, muon_groups
+from .pages.composing import with_writing_size
 from .reader import Reader, score_readings
 from .weights import build_network, init_weights, small_input, with_network_values
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg := with_network_values(cfg)) as run:
+    with Run(cfg := with_writing_size(with_network_values(cfg))) as run:
         images, order, validation_sets = open_data(cfg, run.attached("alphabet"))
         alphabet = images.alphabet
         has_bn = cfg.encoder == "residual"

@@ -22,16 +22,20 @@ from .layout import Layout
 from .model import OrigamiNet
 from .options import SHAPING, Config
 from .residual import ResidualNet
+from .unfolding import GatedRows, ResidualOrigami, ResidualRows
 
 Network = OrigamiNet | ResidualNet
-_OF_INIT = (*SHAPING, "width", "pad_multiple", "stretch_contrast", "normalization")
+_PAGES = ("join_rows", "line_height", "page_lines")
+_OF_INIT = (*SHAPING, "width", "pad_multiple", "stretch_contrast", "normalization", *_PAGES)
 _OF_ITS_TRAINING = ("optimizer", "lr", "clip_norm", "average_decay", "dropout", "warp", "distort")
 
 
 def build_network(cfg: Config, classes: int) -> Network:
     if isinstance(layout := cfg.layout, Layout):
-        return OrigamiNet(layout, classes, cfg.activation_checkpointing)
-    return ResidualNet(layout, classes, cfg.dropout)
+        gated = GatedRows if cfg.join_rows else OrigamiNet
+        return gated(layout, classes, cfg.activation_checkpointing)
+    residual = ResidualRows if cfg.join_rows else ResidualOrigami if cfg.unfold else ResidualNet
+    return residual(layout, classes, cfg.dropout)
 
 
 def with_network_values(cfg: Config) -> Config:
@@ -150,6 +154,7 @@ def init_weights(model: Network, alphabet: Alphabet, cfg: Config) -> None:
         "finetune, which takes the network from it.",
     )
     state |= {name: own[name].cpu().clone() for name in rows}
+    state = {n: own[n] for n in own if n.startswith("votes.")} | state  # a line model has none
     if theirs and fits:
         shared = "".join(c for c in alphabet.characters if c in theirs.class_of)
         for name in rows:
@@ -179,4 +184,7 @@ def _other_shape(before: Config, now: Config) -> list[str]:
 
 
 def small_input(cfg: Config) -> Tensor:
-    return torch.empty(1, cfg.layout.colours, min(cfg.height, 128), min(cfg.width, 256))
+    """Some rows of a page; or a line, which only the gated network takes at any height."""
+    least = cfg.row_height if cfg.encoder == "residual" else 0
+    height = 3 * cfg.height if cfg.join_rows else max(min(cfg.height, 128), least)
+    return torch.empty(1, cfg.layout.colours, height, min(cfg.width, 256))

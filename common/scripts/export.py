@@ -44,6 +44,7 @@ class Exportable:
     traceable: nn.Module | None = None
     """The same function in layers that ONNX has, if the model has others."""
     free_width: bool = False
+    free_height: bool = False
     example: Tensor | None = None
     """A batch for the fingerprint, if one sample of `shape` would take long."""
 
@@ -94,6 +95,7 @@ def _write_onnx(network: Exportable, out: Path) -> float:
         logging.getLogger(chatty).setLevel(logging.ERROR)
 
     free = {0: "batch"} | ({len(network.shape): "width"} if network.free_width else {})
+    free |= {len(network.shape) - 1: "height"} if network.free_height else {}
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             (network.traceable or network.model).eval(),
@@ -136,6 +138,8 @@ def _compare_with_onnxruntime(network: Exportable, path: Path) -> float:
         inputs = _random_input(network, batch)
         if network.free_width and batch == 1:
             inputs = torch.cat([inputs, inputs[..., 5:]], dim=-1)
+        if network.free_height and batch == 1:
+            inputs = torch.cat([inputs, inputs[..., 5:, :]], dim=-2)
         expected, (actual,) = network.model(inputs), session.run(None, {"input": inputs.numpy()})
         errors.append((torch.from_numpy(actual) - expected).abs().max() / expected.abs().max())
     return float(torch.stack(errors).max())

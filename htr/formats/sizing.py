@@ -77,12 +77,16 @@ def measure_writing(strip: Strip, near: tuple[float, float] | None = None) -> Wr
     return Writing(middle, high - low, length)
 
 
+def usual_size(lines: Sequence[Writing | None]) -> float | None:
+    """The median, in which long lines count more."""
+    sizes = [line.size for line in lines if line for _ in range(1 + int(line.length / 50))]
+    return float(np.median(sizes)) if sizes else None
+
+
 def even_heights(lines: Sequence[Writing | None]) -> list[float | None]:
     """The page's usual height, unless a line is clearly written larger or smaller."""
-    if not (written := [line for line in lines if line]):
+    if (usual := usual_size(lines)) is None:
         return [None] * len(lines)
-    sizes = np.array([line.size for line in written])
-    usual = float(np.median(sizes.repeat([1 + int(line.length / 50) for line in written])))
 
     def size_of(line: Writing | None) -> float:
         is_odd = line and line.length > 6 * line.size and not 0.7 < line.size / usual < 1.4

@@ -87,10 +87,10 @@ def test_maps_of_the_released_default_size_are_continued(quarters, trained, tmp_
 
 @pytest.mark.slow
 def test_planted_labels_lead_the_suspects_of_fashion_mnist(tmp_path):
-    from experiments.fashion import DEBIAN_FOLDER
+    from experiments.downloads import DEBIAN_FOLDER
 
     if not DEBIAN_FOLDER.exists():
         pytest.skip("needs Debian's dataset-fashion-mnist")
-    run("benchmarks/relabel_wrong_labels.py", "--out", tmp_path, timeout=900)
+    run("experiments/relabel_wrong_labels.py", "--out", tmp_path, timeout=900)
     result = json.loads((tmp_path / "result.json").read_text())
-    assert result["found"] >= 0.8 * result["planted"]
+    assert result["a teacher for each fold"][0]["found"] >= 0.8

@@ -1,0 +1,119 @@
+"""Finding a scan's scale and slope, and bringing its writing to the size that a model knows."""
+
+import functools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from numpy.polynomial.polynomial import polygrid2d, polyvander2d
+
+from common.formats.images import StoredImage
+
+from ..canvas import WHITE, Canvas, resize, stretch_contrast
+from ..finder.cutting import is_surely_line
+from ..finder.finding import load_finder
+from ..formats.scans import line_spacing
+from ..formats.sizing import HEIGHT, measure_along, usual_size
+from ..formats.strips import is_baseline, resample
+from ..layout import Size
+from ..options import Config
+
+_MARGINS = (1, 2)
+"""Beside the lines that were found, and above and below them, in line heights."""
+_DEGREES = (3, 2)
+_finder = functools.cache(load_finder)
+
+
+class Frame(NamedTuple):
+    """The part of a scan that is read."""
+
+    scale: float
+    corner: np.ndarray
+    """Its left and top, in the scaled scan."""
+    size: Size
+    sag: np.ndarray | None = None
+    """How far a level line sinks: a polynomial of x and y, which run from −1 to 1 in the frame.
+    None if no writing was found."""
+
+
+def fit_sag(baselines: list[np.ndarray]) -> np.ndarray:
+    """The polynomial that leaves each baseline most nearly level, once it is subtracted."""
+    each = [polyvander2d(line[:, 0], line[:, 1], _DEGREES) for line in baselines]
+    terms = np.concatenate([own - own.mean(0) for own in each])
+    drops = np.concatenate([line[:, 1] - line[:, 1].mean() for line in baselines])
+    terms[:, : _DEGREES[1] + 1] = 0  # those without x would squash the page
+    ridge = 1e-3 * len(terms) * np.eye(terms.shape[1])
+    return np.linalg.solve(terms.T @ terms + ridge, terms.T @ drops).reshape(np.add(_DEGREES, 1))
+
+
+@dataclass(frozen=True)
+class PageCanvas(Canvas):
+    """For a model that joins rows. `height` is that of a line, and a page may have any."""
+
+    writing_size: float | None = None
+    finder: Path | None = None
+    """Without one, an image is taken to be level, and at the right scale."""
+
+    def frame(self, pixels: np.ndarray) -> Frame:
+        with torch.autocast("cpu", enabled=False):  # as in a loader's worker
+            found = _finder(self.finder)(pixels) if self.finder else []
+        baselines, sides = list(filter(is_baseline, found)), np.array(pixels.shape[1::-1])
+        spacing, first, last = line_spacing(baselines, max(pixels.shape)), np.zeros(2), sides
+        if usual := usual_size(measure_along(pixels, baselines, spacing)):
+            scale = (self.writing_size or self.height / HEIGHT) / usual
+            points, margins = np.concatenate(baselines), np.multiply(_MARGINS, self.height / scale)
+            first, last = np.clip([points.min(0) - margins, points.max(0) + margins], 0, sides)
+        else:
+            is_line = self.finder and is_surely_line((len(pixels), pixels.shape[1]))
+            scale = self.height / len(pixels) if is_line else 1.0
+        scale = min(scale, *(self.width * np.array([1, 2]) / (last - first)))  # to bound memory
+        width, height = np.ceil(scale * (last - first)).astype(int).tolist()
+        within = [2 * (resample(line)[::4] - first) / (last - first) - 1 for line in baselines]
+        sag = fit_sag(within) * height / 2 if usual else None
+        return Frame(scale, np.floor(scale * first), (height, width), sag)
+
+    def load(self, path: Path, shape: Size | Frame | None = None) -> np.ndarray:
+        if not isinstance(shape, Frame):
+            return self.fit(self.read(path))
+        stored = StoredImage(path)
+        size = stored.size[::-1]
+        return self._cut(np.asarray(stored.decode(self.mode, shape.scale)), size, shape)
+
+    def fit(self, pixels: np.ndarray, full_size: Size | None = None) -> np.ndarray:
+        return self._cut(pixels, pixels.shape[:2], self.frame(pixels))
+
+    def padded(self, image: Size) -> Size:
+        """Of a frame. Half a line above and below lets a row lie on the first and the last."""
+        multiple = self.pad_multiple or 1
+        return max(image[0], self.height) + self.height // 2, math.ceil(
+            image[1] / multiple
+        ) * multiple
+
+    def _cut(self, pixels: np.ndarray, size: tuple[int, ...], frame: Frame) -> np.ndarray:
+        scaled = resize(pixels, *(max(1, round(side * frame.scale)) for side in size))
+        height, width = frame.size
+        columns, rows = np.meshgrid(
+            *(frame.corner[n] + np.arange(frame.size[1 - n]) for n in (0, 1))
+        )
+        if frame.sag is not None:
+            rows += polygrid2d(np.linspace(-1, 1, width), np.linspace(-1, 1, height), frame.sag).T
+        places, edge = np.dstack([columns, rows]).astype(np.float32), cv2.BORDER_REPLICATE
+        page = cv2.remap(scaled, places, None, cv2.INTER_CUBIC, borderMode=edge)
+        if self.stretch_contrast:  # a page has shadows and stains, which a line is too small for
+            paper = cv2.medianBlur(page, self.height | 1)
+            page = stretch_contrast(cv2.addWeighted(page, 1, paper, -1, float(np.median(paper))))
+        fitted = np.full((*self.padded(frame.size), 3 if self.colour else 1), WHITE, np.uint8)
+        top = (len(fitted) - height) // 2
+        fitted[top : top + height, :width] = np.atleast_3d(page)
+        return fitted
+
+
+def canvas_of(cfg: Config, finder: Path | None = Path("finder")) -> Canvas:
+    canvas = Canvas.of(cfg)
+    if not cfg.join_rows:
+        return canvas
+    return PageCanvas(**vars(canvas), writing_size=cfg.writing_size, finder=finder)
