@@ -1,4 +1,4 @@
-"""The chores that every task shares. Each module works alone; `run.Run` ties them together."""
+"""The chores that every task shares. `run.Run` runs the loop, with `runtime/` as its inside."""
 
 import os
 

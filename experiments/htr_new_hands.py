@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Literal
 
 import numpy as np
@@ -56,6 +57,13 @@ class Options:
     """Of the fine-tuning."""
 
 
+def tesseract_cer(scans: Path) -> float:
+    samples = open_samples(scans)
+    commands = (["tesseract", str(one.image), "-", "-l", "fra"] for one in samples)
+    texts = [subprocess.run(each, capture_output=True, check=True).stdout for each in commands]
+    return score_texts([one.text for one in samples], [clean(t.decode()) for t in texts])["cer"]
+
+
 def score_reader(options: Options, writers: Writers) -> None:
     pages = [page for own in writers.values() for page in own]
     scans, table = copy_pages(pages, options.out / "scans", with_xml=False), {}
@@ -63,12 +71,6 @@ def score_reader(options: Options, writers: Writers) -> None:
         found = evaluate("htr", "french", data)
         each = [cer for key, cer in found.items() if key.startswith("cer_of_folder")]
         table[name] = [{"all": found["cer"], "best writer": min(each), "worst writer": max(each)}]
-    if shutil.which("tesseract"):
-        samples = open_samples(scans)
-        commands = (["tesseract", str(one.image), "-", "-l", "fra"] for one in samples)
-        texts = [subprocess.run(c, capture_output=True, check=True).stdout for c in commands]
-        scores = score_texts([one.text for one in samples], [clean(t.decode()) for t in texts])
-        table["Tesseract, on bare scans"] = [{"all": scores["cer"]}]
     print_table("CER", table, options.out / "reader.json")
 
 
@@ -128,7 +130,9 @@ def adapt(options: Options, writers: Writers) -> None:
             "from marked lines": tuned("finetune", out / "lines"),
         }
         cers = {kind: evaluate("htr", model, test)["cer"] for kind, model in models.items()}
+        cers |= {"Tesseract": tesseract_cer(test)} if shutil.which("tesseract") else {}
         table[name] = [{"pages read": len(writers[name]) - TAUGHT, **cers}]
+    table["mean of the four"] = [{k: fmean(row[k] for (row,) in table.values()) for k in cers}]
     print_table("CER", table, options.out / "adapt.json")
 
 

@@ -276,7 +276,7 @@ def _shapes(
         wider = {} if cfg.skip_too_long else widen_cramped(samples, sizes, canvas, cfg.layout)
         return [wider.get(one.image, size) for one, size in zip(samples, sizes, strict=True)], wider
     unread = Frame(1.0, np.zeros(2), (canvas.width, canvas.width))
-    frames = _measure_each(samples, lambda image: canvas.frame(canvas.read(image)), unread)
+    frames = _measure_each(samples, lambda image: canvas.frame(canvas.read(image), image), unread)
     pairs = list(zip(samples, frames, strict=True))
     if unscaled := [one.image for one, frame in pairs if one.text and frame.sag is None]:
         log.warning(

@@ -121,6 +121,8 @@ class Config(RecipeConfig):
     unfold: tuple[tuple[int, int, int], ...] = ((10, 450, 15), (11, 1100, 8))
     """Triples of a layer and the height and width it stretches to. With none, lines are read."""
 
+    freeze: tuple[str, ...] = ()
+    """Layers that stay as they are, with their BN statistics, such as body or body.0."""
     optimizer: Literal["adam", "adamw", "sgd", "muon"] = "adam"
     """The paper's is adam."""
     momentum: float = 0.9

@@ -15,11 +15,13 @@ from torch import nn
 
 from common import schedules
 from common.averaging import averaged_copy, update_average
+from common.errors import require
 from common.inference import Inference
 from common.optimizers import decay_groups, fused_optimizer
 from common.results import join_sets
 from common.run import Run
 from common.script import run_script
+from common.tuning import freeze
 
 from .ctc import ctc_losses
 from .dataset import open_data, stack_by_width, stack_together
@@ -40,6 +42,7 @@ def train(cfg: Config) -> None:
         model = build_network(cfg, alphabet.classes)
         if cfg.init and not run.resumed:
             init_weights(model, alphabet, cfg)
+        freeze({name: [layer] for name, layer in model.named_modules() if name}, cfg.freeze)
         # Instance norm would undo channels_last, and the gated network recomputes by itself.
         recompute = cfg.activation_checkpointing if has_bn else "none"
         model = run.prepare(model, channels_last=has_bn, recompute=recompute)
@@ -77,7 +80,8 @@ def train(cfg: Config) -> None:
 
 
 def build_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-    groups = decay_groups(model, cfg.decay_norm_bias)
+    groups = decay_groups(model, cfg.decay_norm_bias, only_trained=True)
+    require(groups, "--freeze leaves nothing to train. Drop one of its layers.")
     if cfg.optimizer != "muon":
         return fused_optimizer(cfg.optimizer, groups, cfg.weight_decay, cfg.momentum)
     dtype = torch.bfloat16 if cfg.precision == "bf16" else torch.float32

@@ -71,7 +71,7 @@ class Stretch(nn.Module):
 
     def __init__(self, channels: int, size: Size) -> None:
         super().__init__()
-        self.size, self.places = size, nn.Parameter(0.1 * torch.randn(channels, 1, size[1]))
+        self.size, self.places = size, nn.Parameter(0.5 * torch.randn(channels, 1, size[1]))
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.adaptive_avg_pool2d(x, (x.shape[2], self.size[1]))
@@ -83,16 +83,21 @@ class ResidualOrigami(ResidualNet):
 
     def __init__(self, layout: ResidualLayout, classes: int, dropout: float = 0.0) -> None:
         super().__init__(layout, classes, dropout)
-        self.unfold, inner = nn.Sequential(), self.channels // 3
+        width, inner = self.channels // 2, max(1, self.channels // 4)
+        self.unfold = nn.Sequential(nn.Sequential(*conv_norm(self.channels, width, 1)))
         for layer in range(layout.layers):
-            widen = nn.Conv2d(inner, self.channels, 1)
-            nn.init.zeros_(widen.weight)  # or new layers would hide what a line model knows
             # A gate, as in the paper's blocks, can pass one column of a row and shut the others.
-            conv, norm, _ = conv_norm(inner, 2 * inner, (3, 1), dilation=(2 ** min(layer, 4), 1))
-            narrow = conv_norm(self.channels, inner, (1, 3))
+            conv, norm, _ = conv_norm(inner, 2 * inner, (3, 1), dilation=(1 + layer % 3, 1))
+            nn.init.zeros_(
+                (widen := nn.Conv2d(inner, width, 1)).weight
+            )  # it hides nothing at first
+            narrow = conv_norm(width, inner, (1, 3))
             self.unfold.append(Residual(*narrow, conv, norm, nn.GLU(1), widen))
             if size := layout.stretches.get(layer):
-                self.unfold.append(Stretch(self.channels, size))
+                self.unfold.append(Stretch(width, size))
+        # Averaging the columns leaves one character's signal faint, and a norm brings it back.
+        self.norm, self.output = nn.BatchNorm1d(width), nn.Linear(width, classes)
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.output(self.unfold(self.row_features(images)).mean(3).transpose(1, 2))
+        column = self.unfold(self.row_features(images)).mean(3)
+        return self.output(self.norm(column).transpose(1, 2))

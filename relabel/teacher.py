@@ -41,7 +41,7 @@ class Teacher:
         self._outputs = torch.tensor([row + [-1] * (most - len(row)) for row in outputs]).to(device)
         # Of fewer than ten classes, the fifth lies below the mean, where a dropped one would count.
         self.top_k = min(top_k or (5 if len(outputs) >= 10 else 10), len(outputs))
-        # A larger image gives a finer grid, but flatter targets: see the README.
+        # A larger image gives a finer grid, but flatter targets.
         self.size = size or classifier.preprocessing.size
 
     def describe(self) -> dict[str, Any]:

@@ -9,7 +9,11 @@ import pytest
 
 from .processes import ROOT, TASKS, run_command
 
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *(ROOT / t / "README.md" for t in TASKS)]
+PAGES = [
+    ROOT / "README.md",
+    *ROOT.glob("docs/*.md"),
+    *(p for t in TASKS for p in (ROOT / t).rglob("*.md")),
+]
 
 
 @pytest.mark.slow
@@ -29,17 +33,26 @@ def test_the_demos_commands_work_for_a_few_steps(task, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for file, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text().lower())
+            assert anchor in [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_a_tasks_readme_names_each_of_its_files(task):
-    listed = (ROOT / task / "README.md").read_text().partition("## Files")[2]
+def test_a_tasks_readme_is_read_in_five_minutes(task):
+    assert len((ROOT / task / "README.md").read_text().split()) <= 1400
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_tasks_reference_names_each_of_its_files(task):
+    listed = (ROOT / task / "reference.md").read_text().partition("## Files")[2]
     paths = [
         p
-        for folder in (".", "formats", "finder", "cleaning")
+        for folder in (".", "formats", "finder", "cleaning", "pages")
         for p in (ROOT / task / folder).glob("*.py")
     ]
     assert set(re.findall(r"`(\w+\.py)`", listed)) == {p.name for p in paths} - {"__init__.py"}

@@ -20,14 +20,20 @@ ROOT = Path(__file__).resolve().parents[1]
 _SHARED = (
     *("launch.sh", "requirements*.txt", "LICENSE", "common/**/*.py"),
     *("tools/__init__.py", "tools/_start.py", "tools/compare.py", "tools/doctor.py"),
-    *("tools/machines.py", "tools/trial_run.py", "docs/*.md", "docs/pictures/compare.png"),
+    *(
+        "tools/machines.py",
+        "tools/trial_run.py",
+        "docs/*.md",
+        "docs/pictures/compare.png",
+        "docs/pictures/results.png",
+    ),
     *("tests/__init__.py", "tests/conftest.py", "tests/processes.py", "tests/saved_as.py"),
     *("tests/forked.py", "tests/mutations.py", "tests/exports.py", "tests/archives.py"),
     *("tests/copies.py", "tests/faults.py", "tests/common/*.py", "tests/reference/*.py"),
     *("benchmarks/__init__.py", "benchmarks/measure.py"),
 )
 _OF_A_TASK = (
-    *("{}/**/*.py", "{}/README.md", "{}/trained/*", "docs/pictures/{}_*"),
+    *("{}/**/*.py", "{}/*.md", "{}/trained/*", "docs/pictures/{}_*"),
     *("tests/{}/*.py", "tests/reference/{}.npz", "tests/reference/keys/{}-*"),
     "benchmarks/{}_plain.py",  # the tests' oracles
 )

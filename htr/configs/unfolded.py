@@ -4,11 +4,12 @@
 base = "quick.py"
 network_of_init = False
 height, width, pad_multiple = 112, 672, None
+freeze = ("body", "context")
+dropout = distort = weight_decay = 0
 layers = 6
-unfold = ((0, 22, 168), (2, 56, 84), (3, 168, 28), (4, 504, 8))
+unfold = ((2, 44, 84), (3, 132, 42), (4, 440, 14))
 page_lines = 3
-grow_every = 500
+grow_every = 700
 batch_size = 4
-steps = 5000
-lr = 0.006
-validate_every = checkpoint_every = 500
+steps = 7000
+validate_every = checkpoint_every = 1000

@@ -12,10 +12,12 @@ import torch
 from numpy.polynomial.polynomial import polygrid2d, polyvander2d
 
 from common.formats.images import StoredImage
+from common.logs import log
 
 from ..canvas import WHITE, Canvas, resize, stretch_contrast
 from ..finder.cutting import is_surely_line
 from ..finder.finding import load_finder
+from ..finder.order import reading_order
 from ..formats.scans import line_spacing
 from ..formats.sizing import HEIGHT, measure_along, usual_size
 from ..formats.strips import is_baseline, resample
@@ -24,6 +26,8 @@ from ..options import Config
 
 _MARGINS = (1, 2)
 """Beside the lines that were found, and above and below them, in line heights."""
+_FULLEST = 5.5
+"""An image of two lines is over this many times as high as its writing."""
 _DEGREES = (3, 2)
 _finder = functools.cache(load_finder)
 
@@ -37,7 +41,7 @@ class Frame(NamedTuple):
     size: Size
     sag: np.ndarray | None = None
     """How far a level line sinks: a polynomial of x and y, which run from −1 to 1 in the frame.
-    None if no writing was found."""
+    None if the scale is not from lines that were found."""
 
 
 def fit_sag(baselines: list[np.ndarray]) -> np.ndarray:
@@ -58,18 +62,24 @@ class PageCanvas(Canvas):
     finder: Path | None = None
     """Without one, an image is taken to be level, and at the right scale."""
 
-    def frame(self, pixels: np.ndarray) -> Frame:
+    def frame(self, pixels: np.ndarray, name: object = "A page") -> Frame:
         with torch.autocast("cpu", enabled=False):  # as in a loader's worker
             found = _finder(self.finder)(pixels) if self.finder else []
         baselines, sides = list(filter(is_baseline, found)), np.array(pixels.shape[1::-1])
         spacing, first, last = line_spacing(baselines, max(pixels.shape)), np.zeros(2), sides
-        if usual := usual_size(measure_along(pixels, baselines, spacing)):
+        if len(reading_order(baselines, spacing)) > 1:
+            log.warning(
+                f"{name} seems to have columns or facing pages, which this model reads straight "
+                "across. Cut them apart, or use a line model."
+            )
+        usual, scale = usual_size(measure_along(pixels, baselines, spacing)), 1.0
+        fills_it = not usual or usual > len(pixels) / _FULLEST
+        if self.finder and is_surely_line((len(pixels), pixels.shape[1])) and fills_it:
+            usual, scale = None, self.height / len(pixels)  # one line's size is too uncertain
+        if usual:
             scale = (self.writing_size or self.height / HEIGHT) / usual
             points, margins = np.concatenate(baselines), np.multiply(_MARGINS, self.height / scale)
             first, last = np.clip([points.min(0) - margins, points.max(0) + margins], 0, sides)
-        else:
-            is_line = self.finder and is_surely_line((len(pixels), pixels.shape[1]))
-            scale = self.height / len(pixels) if is_line else 1.0
         scale = min(scale, *(self.width * np.array([1, 2]) / (last - first)))  # to bound memory
         width, height = np.ceil(scale * (last - first)).astype(int).tolist()
         within = [2 * (resample(line)[::4] - first) / (last - first) - 1 for line in baselines]
@@ -78,7 +88,7 @@ class PageCanvas(Canvas):
 
     def load(self, path: Path, shape: Size | Frame | None = None) -> np.ndarray:
         if not isinstance(shape, Frame):
-            return self.fit(self.read(path))
+            return self._cut(pixels := self.read(path), pixels.shape[:2], self.frame(pixels, path))
         stored = StoredImage(path)
         size = stored.size[::-1]
         return self._cut(np.asarray(stored.decode(self.mode, shape.scale)), size, shape)

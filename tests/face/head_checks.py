@@ -18,9 +18,9 @@ from tests.reference import assert_matches
 
 
 def readme_margin():
-    """The margin that face/README.md shows, as if it had been pasted into heads.py."""
+    """The margin that face/reference.md shows, as if it had been pasted into heads.py."""
     (code,) = re.findall(
-        r"```python\n(class Combined.*?)```", (ROOT / "face/README.md").read_text(), re.S
+        r"```python\n(class Combined.*?)```", (ROOT / "face/reference.md").read_text(), re.S
     )
     assert len(code.splitlines()) < 30
     names = vars(heads) | {"MARGINS": {}}

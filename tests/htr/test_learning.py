@@ -1,4 +1,4 @@
-"""The learning runs that the README's figures come from."""
+"""The recipes learn."""
 
 import json
 import re

@@ -169,7 +169,7 @@ def test_a_page_that_the_unfolding_has_no_room_for_is_refused_with_a_size_that_f
     )
 
 
-def test_a_real_scan_gets_one_size_and_level_lines_at_any_resolution_and_slope(real_data):
+def test_a_real_scan_gets_one_size_and_level_lines_at_any_resolution_and_slope(real_data, caplog):
     scan = read_image(real_data / "htr/bronod_page/0006.jpg", "L")
     canvas, sharpness, scales = PageCanvas(32, 2048, 32, False, True, None, "finder"), [], []
     for zoom, degrees in ((1, 0), (0.4, 0), (0.7, 3)):
@@ -179,6 +179,7 @@ def test_a_real_scan_gets_one_size_and_level_lines_at_any_resolution_and_slope(r
         scales.append(zoom * canvas.frame(small).scale)
         sharpness.append(np.diff(canvas.fit(small).mean((1, 2))).std())
     assert max(scales) < 1.08 * min(scales) and min(sharpness) > 0.8 * sharpness[0]
+    assert "columns or facing pages" in caplog.text
 
 
 @pytest.mark.guard
