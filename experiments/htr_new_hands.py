@@ -41,11 +41,13 @@ from .scripts import evaluate, print_table, run
 Find = Callable[[np.ndarray], list[np.ndarray]]
 Writers = dict[str, list[Source]]
 TAUGHT = 5
+ONE_HAND = ("louise-michel", "boudreau-tessier", "sand-fadette", "rviven")
+"""The folders with more pages than that, but for two that collect many people's writing."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Score the shipped weights, and fine-tune on five pages of each of the four largest hands."""
+    """Score the shipped weights, and fine-tune on five pages of each of four hands."""
 
     data: Path
     """A clone of HTR-United/CREMMA-MSS-19."""
@@ -108,18 +110,14 @@ def score_finders(options: Options, writers: Writers) -> None:
 def adapt(options: Options, writers: Writers) -> None:
     """A writer's first pages teach, as texts alone or with marked lines. The rest are read bare."""
 
-    def characters(name: str) -> int:
-        scans = copy_pages(writers[name], options.out / "scans", with_xml=False)
-        return sum(len(one.text) for one in open_samples(scans / name))
-
     def tuned(recipe: str, data: Path) -> Path:
         out = data.with_name(recipe)
         flags = ["--init", "french", "--data", data, "--precision", options.precision, "--out", out]
         run("htr/train.py", "--cfg", recipe, *flags, threads=cores_per_rank())
         return out / "checkpoints/last.pt"
 
-    table, enough = {}, [name for name, own in writers.items() if len(own) > TAUGHT]
-    for name in sorted(enough, key=characters, reverse=True)[:4]:
+    table = {}
+    for name in (name for name in writers if name.endswith(ONE_HAND)):
         out, taught = options.out / name, writers[name][:TAUGHT]
         test = copy_pages(writers[name][TAUGHT:], out / "test", with_xml=False)
         export = copy_pages(taught, out / "export", with_xml=True)

@@ -122,7 +122,7 @@ class Config(RecipeConfig):
     """Triples of a layer and the height and width it stretches to. With none, lines are read."""
 
     freeze: tuple[str, ...] = ()
-    """Layers that stay as they are, with their BN statistics, such as body or body.0."""
+    """Layers to keep fixed, with their BN statistics: such as body.0, or norms for every BN."""
     optimizer: Literal["adam", "adamw", "sgd", "muon"] = "adam"
     """The paper's is adam."""
     momentum: float = 0.9

@@ -5,7 +5,8 @@ init = "french"
 grow_every = 1
 batch_size = 1
 steps = 100
-lr = 0.002
+lr = 0.001
+freeze = ("norms",)  # one page is no batch to take statistics from
 warmup_steps = 10
 average_decay = 0.9
 validate_every = checkpoint_every = 50
