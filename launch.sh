@@ -300,16 +300,16 @@ run_doctor() {
 }
 
 run_experiment() {
-    local script=$root/experiments/${1:-}.py
+    local file=$root/experiments/${1:-}.py
     [[ -d $root/experiments ]] || fail "The experiments run in a clone of the repository."
     if [[ ${1:--} == -* ]]; then
         python=${PYTHON:-python3}
         run_alone "$root/experiments/catalogue.py"
         return
     fi
-    grep -qs '^Data: ' "$script" || fail "There is no experiment $1. To list them, run: $0 experiment"
+    grep -qs '^Data: ' "$file" || fail "There is no experiment $1. To list them, run: $0 experiment"
     find_python "$root/requirements-test.txt" # the baselines need its scikit-learn
-    run_alone "$script" "${@:2}"
+    run_alone "$file" "${@:2}"
 }
 
 [[ ${1:-} != --on-node ]] || run_on_node "${@:2}"

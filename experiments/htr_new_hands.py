@@ -1,6 +1,6 @@
 """How well do the shipped reader and finder do on new writers, and what do five pages gain?
 
-Time: 45 minutes.
+Time: 45 minutes, in bf16.
 Data: a clone of https://github.com/HTR-United/CREMMA-MSS-19, at d8f466d.
 
 Tesseract (with its French data) and kraken's segmenter are compared, if they are installed.
@@ -72,7 +72,7 @@ def score_reader(options: Options, writers: Writers) -> None:
     for name, data in (("french, on marked lines", options.data), ("french, on bare scans", scans)):
         found = evaluate("htr", "french", data)
         each = [cer for key, cer in found.items() if key.startswith("cer_of_folder")]
-        table[name] = [{"all": found["cer"], "best writer": min(each), "worst writer": max(each)}]
+        table[name] = [{"all": found["cer"], "best folder": min(each), "worst folder": max(each)}]
     print_table("CER", table, options.out / "reader.json")
 
 

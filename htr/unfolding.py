@@ -29,7 +29,7 @@ def join_rows(logits: Tensor, votes: Tensor, decided: bool) -> Tensor:
     end = F.pad(torch.full_like(characters[:, :, :1, :1], 0.51), (0, characters.shape[3] - 1))
     characters = torch.cat([characters, end], 2).flatten(1, 2)
     blank = (1 - characters.sum(2, keepdim=True)).clamp(1e-6)
-    return (torch.cat([blank, characters], 2) + 1e-20).log()
+    return torch.cat([blank, characters], 2).clamp(1e-20).log()
 
 
 class _Votes(nn.Linear):

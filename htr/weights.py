@@ -158,6 +158,8 @@ def init_weights(model: Network, alphabet: Alphabet, cfg: Config) -> None:
     if theirs and fits:
         shared = "".join(c for c in alphabet.characters if c in theirs.class_of)
         for name in rows:
+            if cfg.encoder == "residual":  # with no norm after it, a random row outbids all others
+                state[name][:] = output[name][1:].mean(0)
             state[name][[0, *alphabet.encode(shared)]] = output[name][[0, *theirs.encode(shared)]]
         new = "".join(c for c in alphabet.characters if c not in theirs.class_of)
         log.info(f"{len(shared)} characters keep their output rows; {len(new)} start anew: {new!r}")

@@ -1,6 +1,7 @@
 # The paper's unfolding on the residual encoder, for passages of three lines. It starts from a
 # model of quick.py, and trains on pages that it composes from lines.
 #   ./launch.sh htr --cfg unfolded --init runs/htr/quick/checkpoints/last.pt --data LINES
+# It takes an hour on one core in bf16. pages.py learns faster and better: see docs/results.md.
 base = "quick.py"
 network_of_init = False
 height, width, pad_multiple = 112, 672, None

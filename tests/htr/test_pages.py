@@ -139,6 +139,7 @@ def rows_model(lines, tmp_path_factory):
     return out / "checkpoints/last.pt"
 
 
+@pytest.mark.guard
 def test_from_lines_alone_it_reads_a_taller_page_with_its_line_breaks(rows_model, tmp_path):
     texts = random_texts(8, seed=5)
     write_image(tmp_path / "pages/a.png", stacked(texts, [3, 37, 80, 113, 190, 229, 266, 311]))
@@ -149,6 +150,7 @@ def test_from_lines_alone_it_reads_a_taller_page_with_its_line_breaks(rows_model
     assert results(evaluate, rows_model, tmp_path, *flags)["cer"] < 0.1
 
 
+@pytest.mark.guard
 def test_a_gated_line_model_starts_one_on_lines_and_pages_together(line_model, lines, tmp_path):
     write_image(tmp_path / "page.png", np.tile(stacked(["xo", "ox"], [5, 45]), (6, 1)))
     (tmp_path / "page.txt").write_text("xo\nox\n" * 6)
@@ -169,6 +171,7 @@ def test_a_page_that_the_unfolding_has_no_room_for_is_refused_with_a_size_that_f
     )
 
 
+@pytest.mark.guard
 def test_a_real_scan_gets_one_size_and_level_lines_at_any_resolution_and_slope(real_data, caplog):
     scan = read_image(real_data / "htr/bronod_page/0006.jpg", "L")
     canvas, sharpness, scales = PageCanvas(32, 2048, 32, False, True, None, "finder"), [], []

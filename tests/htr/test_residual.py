@@ -12,12 +12,13 @@ from htr.export import Options, export
 from htr.layout import ResidualLayout
 from htr.muon import Muon, muon_groups, orthogonalise
 from htr.options import Config
+from htr.predict import load_predictor
 from htr.reader import without_spare_spaces
 from htr.residual import ResidualNet
 from htr.weights import with_network_values
 from tests.processes import assert_same_bits, checkpoint, run
 
-from .conftest import train_here
+from .conftest import train_here, write_lines
 from .test_reading import results
 
 TINY = ["--cfg", "quick", "--stages", 8, 16, "--context-channels", 32, "--context-layers", 1]
@@ -75,6 +76,15 @@ def test_it_learns_and_fine_tuning_takes_its_network(lines, tmp_path):
         for each in (flags, flags[:4] + flags[6:])
     ]
     assert rates == [0.005, second["config"]["lr"]] and rates[0] != rates[1]
+
+
+def test_a_new_character_leaves_the_shipped_reader_s_readings_as_they_were(tmp_path):
+    data = write_lines(tmp_path / "lines", ["le prix", "un $ de plus"])
+    flags = ["--init", "french", "--data", data, "--max-steps", 0, "--out", tmp_path / "run"]
+    train_here("--cfg", "finetune", *flags)
+    before, after = map(load_predictor, ("french", tmp_path / "run/checkpoints/last.pt"))
+    for image in data.glob("*.png"):
+        assert after(image)["text"] == before(image)["text"] != ""
 
 
 @pytest.mark.guard
