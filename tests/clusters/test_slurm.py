@@ -258,7 +258,9 @@ def test_a_hung_job_is_requeued_but_not_for_ever(slurm, tmp_path):
     flags = ["--fault", "rank stops", "--checkpoint-every", 4, "--hang-minutes", 0.1]
     job = slurm.submit(LAUNCH, tmp_path, "--out", tmp_path / "run", *flags)
     assert slurm.outcome(job) == ("FAILED", 2), slurm.output(job)
-    assert slurm.output(job).count("error: No progress for 0.1 minute(s): rank 1 on") == 3
+    # These steps are so quick that rank 1 may last have been heard in its first, which gets longer.
+    said = r"error: No progress for 0\.(?:1|75) minute\(s\): rank 1 on"
+    assert len(re.findall(said, slurm.output(job))) == 3
     assert "hung 3 times with no new checkpoint" in slurm.output(job)
 
 
