@@ -73,15 +73,11 @@ def distort_page(
 
     def noise(across: float, down: float) -> np.ndarray:
         cells = (2 + int(down * height / line_height), 2 + int(across * width / line_height), 2)
-        return cv2.resize(
-            rng.standard_normal(cells, np.float32), size, interpolation=cv2.INTER_CUBIC
-        )
+        coarse = rng.standard_normal(cells, np.float32)
+        return cv2.resize(coarse, size, interpolation=cv2.INTER_CUBIC)
 
-    moves = (
-        strength
-        * line_height
-        * (noise(3, 2) / 28 + noise(0.1, 0.7) * np.array([0.2, 0.04], np.float32))
-    )
+    of_letters, of_lines = noise(3, 2) / 28, noise(0.1, 0.7) * np.array([0.2, 0.04], np.float32)
+    moves = strength * line_height * (of_letters + of_lines)
     moves += np.dstack(np.meshgrid(np.arange(width), np.arange(height))) / scales
     moved = cv2.remap(pixels, moves, None, cv2.INTER_LINEAR, borderValue=(WHITE,) * 3)
     return moved.reshape(height, width, -1)

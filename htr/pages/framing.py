@@ -99,16 +99,14 @@ class PageCanvas(Canvas):
     def padded(self, image: Size) -> Size:
         """Of a frame. Half a line above and below lets a row lie on the first and the last."""
         multiple = self.pad_multiple or 1
-        return max(image[0], self.height) + self.height // 2, math.ceil(
-            image[1] / multiple
-        ) * multiple
+        width = math.ceil(image[1] / multiple) * multiple
+        return max(image[0], self.height) + self.height // 2, width
 
     def _cut(self, pixels: np.ndarray, size: tuple[int, ...], frame: Frame) -> np.ndarray:
         scaled = resize(pixels, *(max(1, round(side * frame.scale)) for side in size))
         height, width = frame.size
-        columns, rows = np.meshgrid(
-            *(frame.corner[n] + np.arange(frame.size[1 - n]) for n in (0, 1))
-        )
+        left, top = frame.corner
+        columns, rows = np.meshgrid(left + np.arange(width), top + np.arange(height))
         if frame.sag is not None:
             rows += polygrid2d(np.linspace(-1, 1, width), np.linspace(-1, 1, height), frame.sag).T
         places, edge = np.dstack([columns, rows]).astype(np.float32), cv2.BORDER_REPLICATE
@@ -117,8 +115,8 @@ class PageCanvas(Canvas):
             paper = cv2.medianBlur(page, self.height | 1)
             page = stretch_contrast(cv2.addWeighted(page, 1, paper, -1, float(np.median(paper))))
         fitted = np.full((*self.padded(frame.size), 3 if self.colour else 1), WHITE, np.uint8)
-        top = (len(fitted) - height) // 2
-        fitted[top : top + height, :width] = np.atleast_3d(page)
+        above = (len(fitted) - height) // 2
+        fitted[above : above + height, :width] = np.atleast_3d(page)
         return fitted
 
 
