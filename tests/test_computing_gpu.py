@@ -9,6 +9,8 @@ import torch
 
 from common.config import load_config, parse_flags
 
+from .htr.conftest import random_texts, write_lines
+from .htr.test_pages import ROWS, UNFOLDED
 from .pretend_gpu import pretend_gpu
 from .processes import TASKS, checkpoint, history, summary
 
@@ -83,3 +85,22 @@ def test_tf32_rounds_a_convolution_to_ten_bits():
             assert (
                 torch.conv2d(x.to("cuda"), torch.ones(1, 1, 1, 1, device="cuda")).item() == expected
             )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", [ROWS, UNFOLDED], ids=["rows", "unfolded"])
+def test_htr_s_page_models_train_on_lines_and_validate(recipe, tmp_path):
+    lines = write_lines(tmp_path / "lines", random_texts(12, seed=0))
+    with pretend_gpu(computes=True):
+        train(
+            "htr",
+            tmp_path / "run",
+            *recipe,
+            "--data",
+            lines,
+            "--val-data",
+            lines,
+            "--device",
+            "cuda",
+        )
+    assert math.isfinite(summary(tmp_path / "run")["last"]["loss"])

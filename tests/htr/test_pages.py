@@ -25,8 +25,7 @@ from htr.pages.framing import PageCanvas, fit_sag
 from htr.predict import load_predictor
 from htr.unfolding import join_rows
 from htr.weights import build_network
-from tests.pretend_gpu import pretend_gpu
-from tests.processes import assert_same_bits, checkpoint, run, summary
+from tests.processes import assert_same_bits, checkpoint, run
 
 from .conftest import draw_line, random_texts, train_here
 from .test_reading import results
@@ -198,16 +197,6 @@ def test_it_resumes_exactly_on_three_ranks_and_exports(recipe, lines, tmp_path):
     assert_same_bits(checkpoint(tmp_path / "resumed"), checkpoint(tmp_path / "straight"), *parts)
     export(Options(checkpoint=tmp_path / "resumed/checkpoints/last.pt", out=tmp_path / "a.onnx"))
     assert (tmp_path / "a.onnx").is_file()  # only once onnxruntime agrees with torch
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not torch.version.cuda or torch.cuda.is_available(), reason="pretends a GPU")
-@pytest.mark.parametrize("recipe", [ROWS, UNFOLDED], ids=["rows", "unfolded"])
-def test_it_trains_and_validates_on_the_computing_gpu(recipe, lines, tmp_path):
-    flags = ["--data", lines, "--val-fraction", 0.05, "--steps", 4, "--workers", 0]
-    with pretend_gpu(computes=True):
-        train_here(*recipe, *flags, "--device", "cuda", "--out", tmp_path)
-    assert np.isfinite(summary(tmp_path)["last"]["loss"])
 
 
 @pytest.mark.slow
