@@ -4,9 +4,11 @@ import pytest
 from common.config import load_config
 from common.formats.images import write_image
 from htr.demo import write_pages
+from htr.export import Options, export
 from htr.options import Config
 from htr.rendering import bundled_fonts, draw_text, load_font
 from htr.train import train
+from tests.processes import assert_same_bits, checkpoint, run
 
 TINY_LINE_RECIPE = """
 height, width, pad_multiple, warp = 24, 256, 32, 1
@@ -74,3 +76,14 @@ def page_model(pages, tmp_path_factory):
     out = tmp_path_factory.mktemp("page_model")
     train_here("--data", pages, "--out", out, "--max-steps", 0, "--keep-line-breaks")
     return out / "checkpoints/last.pt"
+
+
+def assert_resumes_on_three_ranks_and_exports(recipe, lines, out):
+    flags = ["htr/train.py", *recipe, "--data", lines, "--steps", 6, "--batch-size", 6, "--out"]
+    run(*flags, out / "straight", ranks=3)
+    run(*flags, out / "resumed", "--max-steps", 3, ranks=3)
+    run(*flags, out / "resumed", ranks=3)
+    parts = ("model", "average", "optimizer")
+    assert_same_bits(checkpoint(out / "resumed"), checkpoint(out / "straight"), *parts)
+    export(Options(checkpoint=out / "resumed/checkpoints/last.pt", out=out / "a.onnx"))
+    assert (out / "a.onnx").is_file()  # only once onnxruntime agrees with torch

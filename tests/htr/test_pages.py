@@ -17,7 +17,6 @@ from common.formats.images import read_image, write_image
 from htr import evaluate
 from htr.ctc import decode
 from htr.dataset import open_data
-from htr.export import Options, export
 from htr.formats.scans import read_document
 from htr.options import Config
 from htr.pages.composing import compose, is_line
@@ -25,9 +24,9 @@ from htr.pages.framing import PageCanvas, fit_sag
 from htr.predict import load_predictor
 from htr.unfolding import join_rows
 from htr.weights import build_network
-from tests.processes import assert_same_bits, checkpoint, run
+from tests.processes import checkpoint
 
-from .conftest import draw_line, random_texts, train_here
+from .conftest import assert_resumes_on_three_ranks_and_exports, draw_line, random_texts, train_here
 from .test_reading import results
 
 TINY = ["--stages", 8, 16, 16, "--context-channels", 32, "--context-layers", 1]
@@ -188,15 +187,7 @@ def test_a_real_scan_gets_one_size_and_level_lines_at_any_resolution_and_slope(r
 @pytest.mark.guard
 @pytest.mark.parametrize("recipe", [ROWS, UNFOLDED], ids=["rows", "unfolded"])
 def test_it_resumes_exactly_on_three_ranks_and_exports(recipe, lines, tmp_path):
-    flags = ["htr/train.py", *recipe, "--grow-every", 2, "--data", lines, "--steps", 6]
-    flags += ["--batch-size", 6, "--out"]
-    run(*flags, tmp_path / "straight", ranks=3)
-    run(*flags, tmp_path / "resumed", "--max-steps", 3, ranks=3)
-    run(*flags, tmp_path / "resumed", ranks=3)
-    parts = ("model", "average", "optimizer")
-    assert_same_bits(checkpoint(tmp_path / "resumed"), checkpoint(tmp_path / "straight"), *parts)
-    export(Options(checkpoint=tmp_path / "resumed/checkpoints/last.pt", out=tmp_path / "a.onnx"))
-    assert (tmp_path / "a.onnx").is_file()  # only once onnxruntime agrees with torch
+    assert_resumes_on_three_ranks_and_exports([*recipe, "--grow-every", 2], lines, tmp_path)
 
 
 @pytest.mark.slow

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from common.config import load_config
 from common.errors import UserError
 from htr import evaluate
-from htr.export import Options, export
 from htr.layout import ResidualLayout
 from htr.muon import Muon, muon_groups, orthogonalise
 from htr.options import Config
@@ -16,9 +15,9 @@ from htr.predict import load_predictor
 from htr.reader import without_spare_spaces
 from htr.residual import ResidualNet
 from htr.weights import with_network_values
-from tests.processes import assert_same_bits, checkpoint, run
+from tests.processes import checkpoint
 
-from .conftest import train_here, write_lines
+from .conftest import assert_resumes_on_three_ranks_and_exports, train_here, write_lines
 from .test_reading import results
 
 TINY = ["--cfg", "quick", "--stages", 8, 16, "--context-channels", 32, "--context-layers", 1]
@@ -89,14 +88,7 @@ def test_a_new_character_leaves_the_shipped_reader_s_readings_as_they_were(tmp_p
 
 @pytest.mark.guard
 def test_it_resumes_exactly_on_three_ranks_and_exports(lines, tmp_path):
-    flags = ["htr/train.py", *TINY, "--data", lines, "--steps", 6, "--batch-size", 6, "--out"]
-    run(*flags, tmp_path / "straight", ranks=3)
-    run(*flags, tmp_path / "resumed", "--max-steps", 3, ranks=3)
-    run(*flags, tmp_path / "resumed", ranks=3)
-    parts = ("model", "average", "optimizer")
-    assert_same_bits(checkpoint(tmp_path / "resumed"), checkpoint(tmp_path / "straight"), *parts)
-    export(Options(checkpoint=tmp_path / "resumed/checkpoints/last.pt", out=tmp_path / "a.onnx"))
-    assert (tmp_path / "a.onnx").is_file()  # only once onnxruntime agrees with torch
+    assert_resumes_on_three_ranks_and_exports(TINY, lines, tmp_path)
 
 
 def test_an_arpa_file_is_no_text(line_model, lines, tmp_path):
