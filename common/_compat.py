@@ -41,6 +41,8 @@ MOVED = {
     "runtime.feeds": "runtime.loaders",
     "runtime.moved": "_compat",
     "sampler": "data",
+    "colors:turn_hue": "_compat:turn_hue",
+    "encoders:timm_model": "_compat:timm_model",
     "cluster:leave_last_words": "cluster:send_exit_message",
     "cluster:leave_status": "cluster:send_status",
     "cluster:sign_in": "cluster:register_rank",
@@ -163,3 +165,16 @@ class OldPlaces(Moves):
             k.replace(".", ":"): ":".join(v.rsplit(".", 1)) for k, v in table.items() if "." in k
         }
         super().__init__(package, {k: v for k, v in table.items() if "." not in k} | names)
+
+
+def turn_hue(image: Any, turns: float) -> Any:
+    cv2 = importlib.import_module("cv2")  # every script loads this file, even for --help
+    hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
+    hsv[..., 0] += round(256 * turns) % 256  # a byte wraps around, as hue does
+    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)
+
+
+def timm_model(name: str, pretrained: bool, size: int | None = None, **options: Any) -> Any:
+    from .encoders import build_encoder
+
+    return build_encoder(f"timm/{name}", pretrained, size, **options)

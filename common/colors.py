@@ -17,9 +17,3 @@ def contrast(image: np.ndarray, factor: float) -> np.ndarray:
 
 def saturate(image: np.ndarray, factor: float) -> np.ndarray:
     return cv2.transform(image, factor * np.eye(3) + (1 - factor) * _LUMA)
-
-
-def turn_hue(image: np.ndarray, turns: float) -> np.ndarray:
-    hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
-    hsv[..., 0] += np.uint8(round(256 * turns) % 256)  # a byte wraps around, as hue does
-    return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL)

@@ -74,11 +74,6 @@ def build_encoder(
     return model
 
 
-def timm_model(name: str, pretrained: bool, size: int | None = None, **options: Any) -> Any:
-    """By timm's bare name."""
-    return build_encoder(f"timm/{name}", pretrained, size, **options)
-
-
 def how_to_name(name: str) -> str:
     """Advice for a name that may be another library's, such as facebook/dinov2-small."""
     import timm

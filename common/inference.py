@@ -86,6 +86,12 @@ class Inference:
         return result
 
 
+def map_on_ranks(function: Callable[[Any], Output], items: Samples, unit: str) -> list[Output]:
+    """Each item's result, in order, on every rank. The ranks share the work, without workers."""
+    mine = [function(items[index]) for index in progress_bar(share_of(len(items)), unit=unit)]
+    return [result for theirs in gather_objects(mine) for result in theirs]
+
+
 def skip_or_refuse(error: UserError, skip_unreadable: bool) -> None:
     """For a sample that is read outside `Inference.map`."""
     require(skip_unreadable, f"{error} {HOW_TO_SKIP}")

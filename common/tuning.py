@@ -66,6 +66,13 @@ def split_by_rate(
     return split
 
 
+def named_layers(model: nn.Module) -> dict[str, list[nn.Module]]:
+    """Groups for `freeze`: each layer by its own name, and all norms together."""
+    kinds = nn.modules.batchnorm._BatchNorm, nn.LayerNorm, nn.GroupNorm
+    norms: list[Any] = [layer for layer in model.modules() if isinstance(layer, kinds)]
+    return {name: [layer] for name, layer in model.named_modules() if name} | {"norms": norms}
+
+
 def freeze(groups: Mapping[str, Iterable[nn.Module]], names: Iterable[str]) -> None:
     """Freeze the groups of layers that --freeze names. Call it on a network in training mode."""
     for name in names:

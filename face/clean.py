@@ -67,7 +67,7 @@ from common.results import name_sets
 
 from .cleaning.centres import Parts
 from .cleaning.review import review
-from .embedding import Embedder, unit_length
+from .embedding import Embedder
 from .formats.faces import FaceFiles, Faces, SomeFaces
 from .formats.people import People, open_faces, open_people
 from .weights import load_trained
@@ -112,9 +112,7 @@ def _open_test(path: Path, image_root: Path | None) -> People:
 
 
 def _directions(faces: Faces, embed: Embedder) -> Tensor:
-    vectors = embed(faces).vectors
-    require(np.isfinite(vectors).all(), "The network gives NaN. Use an earlier checkpoint.")
-    return torch.from_numpy(unit_length(vectors)).to(embed.inference.device)
+    return torch.from_numpy(embed(faces).directions()).to(embed.inference.device)
 
 
 def _embed_in_parts(faces: Faces, embed: Embedder, folder: Path) -> Parts:

@@ -22,6 +22,12 @@ class Embeddings(NamedTuple):
     readable: np.ndarray
     """(N,): False for a face that was skipped. Its vector is zero."""
 
+    def directions(self) -> np.ndarray:
+        require(
+            np.isfinite(self.vectors).all(), "The network gives NaN. Use an earlier checkpoint."
+        )
+        return unit_length(self.vectors)
+
 
 class Embedder:
     """Embeds a set of faces, sharing the work among the ranks."""

@@ -18,13 +18,12 @@ from common.formats.folders import (
 from common.formats.images import IMAGE_SUFFIXES
 from common.inference import skip_or_refuse
 from common.logs import log, progress_bar
+from common.neighbours import nearest_rows
 from common.scripts.gallery import FORMAT_VERSION as FORMAT_VERSION
 from common.scripts.gallery import names_in, read_gallery, update_gallery
 
 from .embedding import Embedder, unit_length
 from .photos import Photos
-
-_QUERIES_AT_ONCE = 128
 
 
 class Face(NamedTuple):
@@ -90,11 +89,10 @@ class Gallery(NamedTuple):
 
     def nearest(self, directions: np.ndarray, top: int) -> Iterator[list[tuple[int, float]]]:
         """For each query, the positions and cosines of its nearest faces, the nearest first."""
-        known = torch.from_numpy(self.directions)
-        for queries in torch.from_numpy(directions).split(_QUERIES_AT_ONCE):
-            cosines, positions = (queries @ known.T).topk(min(top, len(known)))
-            for row in map(zip, positions.tolist(), cosines.tolist()):
-                yield sorted(row, key=lambda match: (-match[1], match[0]))
+        queries, known = torch.from_numpy(directions), torch.from_numpy(self.directions)
+        cosines, positions = nearest_rows(queries, known, top)
+        for row in map(zip, positions.tolist(), cosines.tolist()):
+            yield sorted(row, key=lambda match: (-match[1], match[0]))
 
 
 def _update(folder: Path, embed: Embedder, photos_of: Callable[[list[str]], Photos]) -> Arrays:

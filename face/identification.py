@@ -12,7 +12,7 @@ from common.logs import log, progress_bar
 from common.results import Metrics
 from common.roc import Roc
 
-from .embedding import Embedder, unit_length
+from .embedding import Embedder
 from .formats.faces import Faces
 from .formats.people import People
 from .metrics import Comparisons, finest_rate
@@ -25,9 +25,8 @@ _LEVELS = 1 << 23
 
 def _embed(people: People, embed: Embedder) -> tuple[Tensor, Tensor, np.ndarray]:
     """The readable faces' directions, their labels, and their positions among the set's faces."""
-    vectors, readable = embed(people.faces)
-    require(np.isfinite(vectors).all(), "The network gives NaN. Use an earlier checkpoint.")
-    arrays = unit_length(vectors[readable]), people.labels[readable].astype(np.int64)
+    _, readable = embeddings = embed(people.faces)
+    arrays = embeddings.directions()[readable], people.labels[readable].astype(np.int64)
     directions, labels = (torch.from_numpy(each).to(embed.inference.device) for each in arrays)
     return directions, labels, np.flatnonzero(readable)
 

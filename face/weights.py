@@ -13,7 +13,7 @@ from common.errors import UserError, require, suggest
 from common.logs import log
 from common.results import mean_over_sets
 from common.shards import load_whole_state
-from common.tuning import Encoder
+from common.tuning import Encoder, named_layers
 from common.weights import (
     WeightsFile,
     load_exactly,
@@ -164,6 +164,4 @@ def encoder_of(model: Any) -> Encoder:
 
 def groups_of(model: nn.Module) -> dict[str, list[nn.Module]]:
     """What --freeze can name."""
-    kinds = nn.modules.batchnorm._BatchNorm, nn.LayerNorm, nn.GroupNorm
-    norms: list[Any] = [layer for layer in model.modules() if isinstance(layer, kinds)]
-    return {name or "backbone": [layer] for name, layer in model.named_modules()} | {"norms": norms}
+    return {"backbone": [model], **named_layers(model)}

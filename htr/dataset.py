@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from common.data import Draw, Order
-from common.distributed import gather_objects, share_of
 from common.errors import UnreadableSample, name_some, require
 from common.formats.images import StoredImage
 from common.formats.splits import warn_of_shared_files
-from common.logs import log, progress_bar
+from common.inference import map_on_ranks
+from common.logs import log
 from common.results import name_sets
 
 from .alphabet import Alphabet, describe_characters
@@ -86,13 +86,13 @@ def measure_images(samples: Sequence[Sample], canvas: Canvas) -> list[Size]:
 def _measure_each(
     samples: Sequence[Sample], measure: Callable[[Path], Any], usual: Any
 ) -> list[Any]:
-    found = []
-    for index in progress_bar(share_of(len(samples)), unit="image"):
+    def measured(sample: Sample) -> Any:
         try:
-            found.append(measure(samples[index].image))
+            return measure(sample.image)
         except UnreadableSample:  # the loader names it
-            found.append(usual)
-    return [each for theirs in gather_objects(found) for each in theirs]
+            return usual
+
+    return map_on_ranks(measured, samples, "image")
 
 
 class TrainingImages:

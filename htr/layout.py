@@ -33,7 +33,7 @@ class _Plan:
     @property
     def window(self) -> tuple[int, int]:
         """How many rows of the map a line covers, and the step from one such window to the next."""
-        return self.map_sizes((self.row_height, self.row_height))[-1][0], 1
+        raise NotImplementedError
 
     def rows(self, image: Size) -> Size:
         """If it joins rows: how many there are, and the positions of each."""
@@ -67,7 +67,7 @@ class Layout(_Plan):
 
     @property
     def window(self) -> tuple[int, int]:
-        rows, _ = super().window
+        rows = self.map_sizes((self.row_height, self.row_height))[-1][0]
         return rows, max(1, rows // 4)  # its map is finer than the residual one
 
     def channels_after(self, layer: int) -> int | None:
@@ -110,6 +110,10 @@ class ResidualLayout(_Plan):
     @property
     def stride(self) -> int:
         return math.prod(across for _, across in self.strides)
+
+    @property
+    def window(self) -> tuple[int, int]:
+        return self.map_sizes((self.height, 1))[len(self.stages)][0], 1
 
     def map_sizes(self, image: Size) -> list[Size]:
         sizes = [image]

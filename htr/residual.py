@@ -37,7 +37,7 @@ class ResidualNet(nn.Module):
             inputs = width
 
         # From here on a column of the map is one vector, and the layers look along the line.
-        self.window = rows = layout.map_sizes((layout.height, 1))[len(layout.stages)][0]
+        self.window = rows = layout.window[0]
         self.context = nn.Sequential(nn.Sequential(*conv_norm(rows * inputs, self.channels, 1)))
         for layer in range(layout.context_layers):
             along = conv_norm(self.channels, self.channels, (1, 3), dilation=(1, 2 ** (layer % 3)))

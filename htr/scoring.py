@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.distributed import gather_objects, share_of
 from common.errors import UnreadableSample, UserError, name_some, require
 from common.formats.folders import is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES, StoredImage
-from common.logs import log, progress_bar
+from common.inference import map_on_ranks
+from common.logs import log
 
 from .canvas import no_taller
 from .finder.cutting import FoundLine, LineCutter
@@ -77,9 +77,7 @@ class Scorer:
             return items, len(unusable)
         samples = open_samples(path, self.image_root, self.keep_line_breaks, skips, self.spelling)
         origins = find_origins([sample.image for sample in samples], path)
-        share = progress_bar(share_of(len(samples)), unit="image")
-        mine = [self._lines_of(samples[index].image) for index in share]
-        lines = [each for theirs in gather_objects(mine) for each in theirs]
+        lines = map_on_ranks(self._lines_of, [sample.image for sample in samples], "image")
         items = [Item(s, o, None, own) for s, o, own in zip(samples, origins, lines, strict=True)]
         return items, (len(find_images(path, self.image_root)) - len(items)) if skips else 0
 

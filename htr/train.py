@@ -21,7 +21,7 @@ from common.optimizers import decay_groups, fused_optimizer
 from common.results import join_sets
 from common.run import Run
 from common.script import run_script
-from common.tuning import freeze
+from common.tuning import freeze, named_layers
 
 from .ctc import ctc_losses
 from .dataset import open_data, stack_by_width, stack_together
@@ -29,7 +29,7 @@ from .demo import demo_data
 from .muon import Muon, muon_groups
 from .pages.composing import with_writing_size
 from .reader import Reader, score_readings
-from .weights import build_network, groups_of, init_weights, small_input, with_network_values
+from .weights import build_network, init_weights, small_input, with_network_values
 
 
 def train(cfg: Config) -> None:
@@ -42,7 +42,7 @@ def train(cfg: Config) -> None:
         model = build_network(cfg, alphabet.classes)
         if cfg.init and not run.resumed:
             init_weights(model, alphabet, cfg)
-        freeze(groups_of(model), cfg.freeze)
+        freeze(named_layers(model), cfg.freeze)
         # Instance norm would undo channels_last, and the gated network recomputes by itself.
         recompute = cfg.activation_checkpointing if has_bn else "none"
         model = run.prepare(model, channels_last=has_bn, recompute=recompute)

@@ -17,10 +17,9 @@ import torch.nn.functional as F
 
 from common import schedules
 from common.averaging import start_average, update_average
-from common.distributed import gather_objects, share_of
-from common.errors import require
 from common.formats.images import read_image
 from common.formats.splits import warn_of_shared_files
+from common.inference import map_on_ranks
 from common.logs import log
 from common.optimizers import decay_groups
 from common.results import Metrics, join_sets, name_sets
@@ -33,6 +32,7 @@ from .finder.dataset import Page, TrainingPieces, open_pages
 from .finder.finding import Finder
 from .finder.metrics import count_matches, score_matches
 from .finder.model import BaselineNet
+from .formats.samples import split_off
 from .muon import Muon, muon_groups
 
 
@@ -83,21 +83,19 @@ def open_data(cfg: FinderConfig) -> tuple[list[Page], dict[str, list[Page]]]:
     for name, some in sets.items():
         warn_of_shared_files(name, [one.image for one in some], (one.image for one in pages))
     if cfg.val_fraction:
-        pairs = list(zip(pages, held_out(len(pages), cfg.val_fraction), strict=True))
-        sets["unseen"] = [page for page, held in pairs if held]
-        pages = [page for page, held in pairs if not held]
-        require(pages, f"--val-fraction {cfg.val_fraction} leaves nothing to train on. Lower it.")
+        held = held_out(len(pages), cfg.val_fraction)
+        pages, sets["unseen"] = split_off(pages, held, f"--val-fraction {cfg.val_fraction}")
     lines = sum(len(page.baselines) for page in pages)
     log.info(f"Training on {len(pages):,} pages with {lines:,} baselines.")
     return pages, sets
 
 
 def score(finder: Finder, pages: Sequence[Page]) -> Metrics:
-    counts = []
-    for index in share_of(len(pages)):
-        scan = read_image(pages[index].image, "L")
-        counts.append(count_matches(finder(scan), pages[index].baselines, len(scan)))
-    return score_matches(page for theirs in gather_objects(counts) for page in theirs)
+    def matches(page: Page) -> tuple[int, int, int]:
+        scan = read_image(page.image, "L")
+        return count_matches(finder(scan), page.baselines, len(scan))
+
+    return score_matches(map_on_ranks(matches, pages, "page"))
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from common.config import config_from_checkpoint, options_at_start, read_recipe
 from common.errors import UserError, require
@@ -183,13 +183,6 @@ def _other_shape(before: Config, now: Config) -> list[str]:
         for name in SHAPING
         if getattr(before, name) != getattr(now, name)
     ]
-
-
-def groups_of(model: Network) -> dict[str, list[nn.Module]]:
-    """What --freeze can name."""
-    layers = {name: [layer] for name, layer in model.named_modules() if name}
-    norms: list[nn.Module] = [one for one in model.modules() if isinstance(one, nn.BatchNorm2d)]
-    return layers | {"norms": norms}
 
 
 def small_input(cfg: Config) -> Tensor:

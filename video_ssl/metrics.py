@@ -7,12 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.neighbours import nearest_rows
 from common.results import Metrics
 
 from .features import Features
 from .model import ClusterNetwork, VideoNetwork
-
-MODALITY_PREFIXES = ("", "flow_", "both_")
 
 
 def score_features(
@@ -84,7 +83,6 @@ def _entropy(weights: np.ndarray) -> float:
 
 
 RECALL_AT = (1, 5, 10, 20, 50)
-_SCORES_AT_ONCE = 1 << 26
 
 
 def nearest(
@@ -97,20 +95,10 @@ def nearest(
 
     With the queries' and the gallery's `sources`, what shares a query's source comes last, at −∞.
     """
-    count, shared = min(count, len(gallery)), None
-    if sources and not set(sources[0]).isdisjoint(sources[1]):
-        _, numbers = np.unique([*sources[0], *sources[1]], return_inverse=True)
-        shared = torch.from_numpy(numbers).to(gallery.device).split([len(queries), len(gallery)])
-    rows = max(1, _SCORES_AT_ONCE // len(gallery))
-    scores = gallery.new_empty(min(rows, len(queries)), len(gallery))
-    found = []
-    for start in range(0, len(queries), rows):
-        some = queries[start : start + rows]
-        cosines = torch.mm(some, gallery.T, out=scores[: len(some)])
-        if shared:
-            cosines.masked_fill_(shared[0][start : start + rows, None] == shared[1], -torch.inf)
-        found.append(cosines.topk(count))
-    return torch.cat([f.values for f in found]).cpu(), torch.cat([f.indices for f in found]).cpu()
+    if not sources or set(sources[0]).isdisjoint(sources[1]):
+        return nearest_rows(queries, gallery, count)
+    _, numbers = np.unique([*sources[0], *sources[1]], return_inverse=True)
+    return nearest_rows(queries, gallery, count, (numbers[: len(queries)], numbers[len(queries) :]))
 
 
 def recalls(

@@ -14,10 +14,10 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from common.logs import progress_bar
+from common.neighbours import nearest_rows
 
 Parts = Callable[[], Iterable[Tensor]]
 """Gives all unit embeddings in order, some at a time. That of an unreadable image is zero."""
-_COSINES_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}
 _NEIGHBOURS, _ROUNDS = 4, 4
 _WHITENED_FROM = 0.1
 """A direction is damped if it holds about this share of all variance, or more."""
@@ -97,7 +97,9 @@ class Centres:
 
     def alike_people(self, least: float) -> Pairs:
         """Each person with their nearest other, and with more down to the cosine `least`."""
-        cosines, others = _nearest(self._means, self._means, _NEIGHBOURS, np.arange(self._people))
+        own = np.arange(self._people)
+        found = nearest_rows(self._means, self._means, _NEIGHBOURS, (own, own))
+        cosines, others = (each.numpy() for each in found)
         first, rank = np.nonzero((cosines >= least) | (np.arange(cosines.shape[1]) == 0))
         pairs = np.sort(np.stack([first, others[first, rank]]), axis=0)
         pairs, once = np.unique(pairs, return_index=True, axis=1)
@@ -107,8 +109,8 @@ class Centres:
         """Each person with their nearest person of another set."""
         theirs = directions.new_zeros(int(labels.max()) + 1, directions.shape[1])
         theirs.index_add_(0, torch.tensor(labels).to(theirs.device), self.directions(directions))
-        cosines, others = _nearest(self._means, F.normalize(theirs), 1)
-        return _ranked(np.arange(self._people), others[:, 0], cosines[:, 0])
+        cosines, others = nearest_rows(self._means, F.normalize(theirs), 1)
+        return _ranked(np.arange(self._people), others[:, 0].numpy(), cosines[:, 0].numpy())
 
     def fits(self, groups: np.ndarray) -> Fits:
         """`groups` numbers the people: those who share a number are one, and no rivals."""
@@ -120,8 +122,10 @@ class Centres:
             some = np.flatnonzero(doubtful[rows])
             at = rows.start + some
             if len(some) and len(np.unique(groups)) > 1:
-                found = _nearest(directions[some], centres, 1, groups[self._labels[at]], groups)
-                other[at], who[at] = found[0][:, 0], found[1][:, 0]
+                found = nearest_rows(
+                    directions[some], centres, 1, (groups[self._labels[at]], groups)
+                )
+                other[at], who[at] = (each[:, 0].numpy() for each in found)
         return Fits(own, other, who)
 
 
@@ -150,28 +154,6 @@ def best_in_each(groups: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """For the groups 0, 1, 2 and so on, the position of the first highest score."""
     order = np.lexsort((-scores, groups))
     return order[np.flatnonzero(np.diff(groups[order], prepend=-1))]
-
-
-def _nearest(
-    queries: Tensor,
-    known: Tensor,
-    count: int,
-    query_groups: np.ndarray | None = None,
-    known_groups: np.ndarray | None = None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The highest cosines (Q, count) and their places. A query passes over its own group."""
-    size, results = max(1, _COSINES_AT_ONCE[known.device.type] // len(known)), []
-    theirs = query_groups if known_groups is None else known_groups
-    for start in range(0, len(queries), size):
-        cosines = queries[start : start + size] @ known.T
-        if query_groups is not None:
-            own, all_ = (
-                torch.tensor(x).to(known.device) for x in (query_groups[start:][:size], theirs)
-            )
-            cosines.masked_fill_(own[:, None] == all_, -2)
-        results.append(cosines.topk(min(count, len(known))))
-    values, places = (torch.cat(each).cpu().numpy() for each in zip(*results, strict=True))
-    return values, places
 
 
 def _ranked(first: np.ndarray, second: np.ndarray, cosines: np.ndarray) -> Pairs:

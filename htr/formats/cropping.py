@@ -7,15 +7,14 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from common.distributed import gather_objects, share_of
 from common.errors import HOW_TO_SKIP, UnreadableSample, name_some, require
 from common.files import UniqueNames
 from common.formats.folders import exists, is_folder, walk_files
 from common.formats.images import Mode
 from common.formats.lists import PATH_COLUMN
 from common.formats.text import is_comment, read_columns
-from common.inference import skip_or_refuse
-from common.logs import log, progress_bar
+from common.inference import map_on_ranks, skip_or_refuse
+from common.logs import log
 
 from .documents import Document, Part
 from .page_xml import unchecked_lines
@@ -82,20 +81,18 @@ def match_images(
 
     The others are named in `skipped`, or in `unreadable` if that is given and they are faulty.
     """
-    mine: list[Path | str | UnreadableSample] = []
-    for index in progress_bar(share_of(len(xml_files)), unit="file"):
+
+    def image_of(xml_file: Path) -> Path | str | UnreadableSample:
         try:
-            document = read_document(xml_files[index])
-            other = f"{xml_files[index]} is not a PAGE, ALTO or IAM file."
-            mine.append(find_scan(document, image_root).resolve() if document else other)
+            document = read_document(xml_file)
+            other = f"{xml_file} is not a PAGE, ALTO or IAM file."
+            return find_scan(document, image_root).resolve() if document else other
         except UnreadableSample as error:
             require(skip_unreadable, f"{error} {HOW_TO_SKIP}")
-            mine.append(UnreadableSample(str(error)))
+            return UnreadableSample(str(error))
 
-    sources: dict[Path, Source] = {}
-    unique = UniqueNames()
-    found = [each for theirs in gather_objects(mine) for each in theirs]
-    for xml_file, image in zip(xml_files, found, strict=True):
+    sources, unique = dict[Path, Source](), UniqueNames()
+    for xml_file, image in zip(xml_files, map_on_ranks(image_of, xml_files, "file"), strict=True):
         if isinstance(image, UnreadableSample):
             (skipped if unreadable is None else unreadable).append(str(image))
         elif isinstance(image, str):
@@ -120,18 +117,20 @@ def map_pages(
     """
     unusable = [] if unusable is None else unusable
     require(exists(data), f"No file or folder {data}. Check the path.")
-    notes, mine = list[str](), list[Result | UnreadableSample]()
+    notes: list[str] = []
     sources = match_images(find_xml_files(data, None), image_root, skip_unreadable, notes, unusable)
     for note in (*notes, *unusable):
         log.warning(f"{note} It is skipped.")
-    for index in progress_bar(share_of(len(sources)), unit="page"):
+
+    def of_page(source: Source) -> Result | UnreadableSample:
         try:
-            document = read_document(sources[index].xml_file)
+            document = read_document(source.xml_file)
             assert document is not None
-            mine.append(function(sources[index], document))
+            return function(source, document)
         except UnreadableSample as error:
-            mine.append(UnreadableSample(str(error)))
-    results = [each for theirs in gather_objects(mine) for each in theirs]
+            return UnreadableSample(str(error))
+
+    results = map_on_ranks(of_page, sources, "page")
     for result in results:
         if isinstance(result, UnreadableSample):
             skip_or_refuse(result, skip_unreadable)

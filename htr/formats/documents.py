@@ -1,6 +1,6 @@
 """A page as its XML file describes it: regions and lines, with their outlines and texts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -93,9 +93,14 @@ def format_points(points: np.ndarray) -> str:
 
 
 def in_reading_order(regions: list[Element], ordered_ids: list[str], key: str) -> list[Element]:
-    """Sort by `ordered_ids`. A region outside that list follows the one before it in the file."""
     place_of = {name: place for place, name in enumerate(ordered_ids)}
-    places, place = {}, -1
+    return by_places(regions, lambda region: place_of.get(region.get(key, "")))
+
+
+def by_places(regions: list[Element], place_of: Callable[[Element], float | None]) -> list[Element]:
+    """A region without a place, such as a separator, follows the one before it in the file."""
+    places, place = {}, -1.0
     for region in regions:
-        places[region] = place = place_of.get(region.get(key, ""), place)
+        own = place_of(region)
+        places[region] = place = place if own is None else own
     return sorted(regions, key=places.__getitem__)

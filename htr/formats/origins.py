@@ -39,15 +39,20 @@ def write_origins(out: Path, pages: Mapping[str, Sequence[str]]) -> None:
     write_json(out / _NAME, {"format_version": FORMAT_VERSION, "pages": rows})
 
 
+def page_in(stem: str) -> str:
+    """The line `NAME-07` is on the page NAME."""
+    return re.sub(r"[-_]\d+$", "", stem)
+
+
 def find_origins(images: Sequence[Path], data: Path) -> list[Origin]:
-    """As recorded. Without a record, `FOLDER/NAME-07.png` is on the page NAME in FOLDER."""
+    """As recorded. Without a record, the images' own names and folders tell."""
     recorded = {folder: _read_origins(folder) for folder in {image.parent for image in images}}
     root = data if is_folder(data) else Path(os.path.commonpath([f.absolute() for f in recorded]))
     origins = []
     for image in images:
         folder = PurePosixPath(Path(os.path.relpath(image.parent, root)).as_posix())
         own = recorded[image.parent].get(image.stem)
-        page, inner = own or (re.sub(r"[-_]\d+$", "", image.stem), ".")
+        page, inner = own or (page_in(image.stem), ".")
         origins.append(Origin(str(folder / page), str(folder / inner)))
     return origins
 

@@ -18,6 +18,7 @@ from .documents import (
     Part,
     PlacedWord,
     box_around,
+    by_places,
     format_points,
     in_reading_order,
     number,
@@ -52,18 +53,9 @@ def _regions_in(parent: Element) -> Iterator[Element]:
     """In the order that `custom` gives, or the file's, but a table's cells row by row."""
     members = [each for each in parent if name_of(each).endswith(("Region", "TableCell"))]
     is_table = name_of(parent) == "TableRegion"
-    for member in sorted(members, key=_cell) if is_table else _by_custom_order(members):
+    for member in sorted(members, key=_cell) if is_table else by_places(members, _custom_index):
         yield member
         yield from _regions_in(member)
-
-
-def _by_custom_order(regions: list[Element]) -> list[Element]:
-    """A region without an index, such as a separator, follows the one before it in the file."""
-    places, place = {}, -1.0
-    for region in regions:
-        own = _custom_index(region)
-        places[region] = place = place if own is None else own
-    return sorted(regions, key=places.__getitem__)
 
 
 def _custom_index(element: Element) -> float | None:

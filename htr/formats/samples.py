@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from common.errors import UserError, name_some, require
 from common.formats.folders import exists, find_entry, is_file, is_folder, walk_files
@@ -17,12 +18,13 @@ from common.inference import skip_or_refuse
 from common.logs import log
 from common.seeds import held_out
 
-from .origins import find_origins
+from .origins import find_origins, page_in
 from .transcripts import Spelling, read_transcript
 
 _ENDINGS = "|".join(map(re.escape, IMAGE_SUFFIXES))
 _NAMES_IMAGE = re.compile(rf"(?:{_ENDINGS})\b", re.IGNORECASE)
 _MOST_TITLE_LINES = 3
+Item = TypeVar("Item")
 
 
 class Sample(NamedTuple):
@@ -106,16 +108,14 @@ def find_transcript(image: Path) -> Path:
 
 
 def split_by_page(samples: Sequence[Sample], fraction: float) -> tuple[list[Sample], list[Sample]]:
-    """Those to train on, and those of a share of the pages. `NAME-07.png` is on the page NAME."""
-    pages = [re.sub(r"[-_]\d+$", "", str(sample.image.with_suffix(""))) for sample in samples]
+    """Those to train on, and those of a share of the pages."""
+    pages = [page_in(str(sample.image.with_suffix(""))) for sample in samples]
     if len(set(pages)) * fraction < 0.5:  # the names do not tell enough pages apart
         pages = [str(sample.image) for sample in samples]
         log.info("The files' names show too few pages, so single images are kept back.")
     names = sorted(set(pages))
     held = dict(zip(names, held_out(len(names), fraction), strict=True))
-    training = [sample for sample, page in zip(samples, pages, strict=True) if not held[page]]
-    require(training, f"--val-fraction {fraction} leaves nothing to train on. Lower it.")
-    return training, [sample for sample, page in zip(samples, pages, strict=True) if held[page]]
+    return split_off(samples, [held[page] for page in pages], f"--val-fraction {fraction}")
 
 
 def split_by_folder(
@@ -132,6 +132,12 @@ def split_by_folder(
             f"Its folders are {name_some(sorted(set(own)), 20)}.",
         )
         held |= found
-    training = [sample for sample, folder in zip(samples, own, strict=True) if folder not in held]
-    require(training, "--val-folders leaves nothing to train on. Name fewer.")
-    return training, [sample for sample, folder in zip(samples, own, strict=True) if folder in held]
+    return split_off(samples, [folder in held for folder in own], "--val-folders")
+
+
+def split_off(items: Sequence[Item], held: Any, option: str) -> tuple[list[Item], list[Item]]:
+    """Those to train on, and those for which the mask `held` is true."""
+    require(not all(held), f"{option} leaves nothing to train on. Hold back less.")
+    return [x for x, is_held in zip(items, held, strict=True) if not is_held], [
+        *compress(items, held)
+    ]

@@ -9,6 +9,7 @@ MOVED = {
     "evaluation": "evaluate",
     "preparation": "prepare",
     "training_data": "dataset",
+    "metrics:MODALITY_PREFIXES": "_compat.retired:MODALITY_PREFIXES",
 }
 
 # What corrected recipes said before. A run that began with these values keeps them.

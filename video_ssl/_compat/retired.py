@@ -5,6 +5,8 @@ import math
 import cv2
 import numpy as np
 
+MODALITY_PREFIXES = ("", "flow_", "both_")
+
 
 def blur(clip: np.ndarray, sigma: float) -> None:
     taps = 2 * math.ceil(3 * sigma) + 1
