@@ -1,6 +1,6 @@
 """The face papers' claim, in small: does the kind of margin matter?
 
-Time: 35 minutes, with the encoder in bf16.
+Time: 25 minutes, with the encoder in bf16.
 Data: att_faces.zip, from https://www.cl.cam.ac.uk/research/dtg/attarchive/facedatabase.html
 
 Each head trains small.py on the same people with the same augmentation, through train.py.
