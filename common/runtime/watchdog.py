@@ -97,7 +97,9 @@ class Watchdog:
 
     @property
     def _limit(self) -> float:
-        is_first = self.is_first_step or any(each.is_first_step for each in self._seen.values())
+        # A frozen rank's last word is old. If we are two steps on, its first step is over.
+        recent = (each for each in self._seen.values() if each.position[0] + 2 > self._position[0])
+        is_first = self.is_first_step or any(each.is_first_step for each in recent)
         return max(3 * self._usual_limit, _LEAST_FOR_FIRST_STEP) if is_first else self._usual_limit
 
     @property

@@ -94,11 +94,12 @@ def test_one_rank_that_lacks_the_data_ends_all_with_the_cause(task, undisturbed,
     (tmp_path / "mounted").symlink_to(checkpoint(undisturbed(task))["config"]["data"])
     (tmp_path / "other_node").mkdir()
     python = tmp_path / "python"
-    python.write_text(f'#!/bin/sh\n[ $RANK = 0 ] || cd other_node\nexec {sys.executable} "$@"\n')
+    script = f'touch rank$RANK\n[ $RANK = 0 ] || cd other_node\nexec {sys.executable} "$@"'
+    python.write_text(f"#!/bin/sh\n{script}\n")
     python.chmod(0o755)
     arguments = [ROOT / "launch.sh", task, *short_run(tmp_path / "run", 5, "--data", "mounted")]
     with started(arguments, tmp_path, ON_TWO | {"PYTHON_EXEC": str(python)}) as launcher:
-        wait_until((tmp_path / "run/log.txt").exists, launcher)
+        wait_until(lambda: len(list(tmp_path.glob("rank?"))) == 2, launcher)
         cause = last_line_after_all_ended(launcher, family(launcher.pid))
     assert cause.startswith("error: No file or folder mounted")
 

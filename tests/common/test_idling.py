@@ -13,6 +13,7 @@ import pytest
 from common.config import load_config
 from common.distributed import rank
 from common.run import Run
+from common.runtime.watchdog import Watchdog
 from common.script import run_script
 from tests.processes import checkpoint, command, our_errors, run, started, summary, wait_until
 
@@ -25,6 +26,17 @@ def test_a_worker_that_is_stuck_in_the_first_step_is_named(tmp_path):
     flags = ["--out", tmp_path, "--workers", 1, "--hang-minutes", 0.01]
     (error,) = our_errors(run(*SCRIPT, "stuck loading", *flags, succeeds=False, timeout=120))
     assert "Loader worker 0" in error and "is stuck" in error
+
+
+@pytest.mark.parametrize(("steps_ahead", "seconds"), [(0, 180), (1, 180), (2, 60)])
+def test_a_rank_last_heard_in_its_first_step_gets_longer_only_while_it_may_be_there(
+    steps_ahead, seconds
+):
+    watchdog = Watchdog(1, print, print, print)
+    watchdog.close()
+    watchdog._seen = {1: watchdog._mine._replace(position=[7, 0], is_first_step=True)}
+    watchdog.advance(7 + steps_ahead, "in a forward pass")
+    assert watchdog._limit == seconds
 
 
 @pytest.mark.parametrize("workers", [0, 1])
