@@ -33,6 +33,8 @@ class Cluster:
     def __init__(self, holder, folder):
         self.inside, self.folder = ["nsenter", "--net", "--target", holder.pid], folder
         self.variables = {"SLURM_CONF": f"{folder}/slurm.conf", "PYTHON": sys.executable}
+        # The bits depend on it, and torchrun sets it only where a node has several ranks.
+        self.variables["OMP_NUM_THREADS"] = "1"
 
     def __call__(self, *arguments):
         return run_command([*self.inside, *arguments], cwd=self.folder, env=self.variables).strip()
