@@ -85,7 +85,7 @@ def _explain(error: BaseException) -> str | None:
     """The message for a fault of the input or the machine; None for a bug."""
     if isinstance(error, UserError):
         return str(error)
-    if isinstance(error, MemoryError):
+    if isinstance(error, MemoryError) or "DefaultCPUAllocator: can't allocate" in str(error):
         return "There is too little memory. Ask for more. The same command continues the work."
     if type(error).__name__ == "OutOfMemoryError":  # torch's, which this module does not import
         advice = " ".join(getattr(error, "__notes__", ["Lower --batch-size."]))

@@ -10,6 +10,7 @@ import torch
 from common.checkpoint import read_torch_file
 from common.errors import OutOfReach, UserError
 from common.formats.cached import cached_arrays
+from common.script import describe_error
 from tests.faults import Faults
 from tests.processes import assert_same_bits, checkpoint, history
 
@@ -72,6 +73,12 @@ def test_the_true_cause_is_named(error, cause, tmp_path):
     torch.save({}, tmp_path / "a.pt")
     with mock.patch("torch.load", side_effect=error), pytest.raises(OutOfReach, match=cause):
         read_torch_file(tmp_path / "a.pt")
+
+
+def test_a_tensor_too_large_for_the_host_is_no_bug():
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(2**58)
+    assert describe_error(caught.value).startswith("There is too little memory.")
 
 
 def test_a_damaged_checkpoint_is_kept_under_another_name(tmp_path):
