@@ -1,6 +1,6 @@
 """Real face swaps: finetune.py beside simpler methods, and without each of the paper's ideas.
 
-Time: 50 minutes with --other-seeds 1.
+Time: 40 minutes with --other-seeds 1.
 Data: SDFVD's videos_real/ and videos_fake/, from https://doi.org/10.17632/bcmkfgct2s.1
 
 The networks train through train.py, one on each core. Their last checkpoints are scored on the test
