@@ -1,6 +1,6 @@
 """What does CLIP give without training? It labels collages, finds wrong labels, and teaches.
 
-Time: 25 minutes, in bf16.
+Time: 15 minutes, in bf16.
 Data: a clone of https://github.com/ajschumacher/imagen, and Fashion-MNIST as --fashion.
 
 Every map comes from relabel/prepare.py, with its default crops unless a part says otherwise.
