@@ -1,6 +1,6 @@
 """Do the README's steps find wrong labels? A tenth of some Fashion-MNIST items get another one.
 
-Time: 10 minutes.
+Time: 5 minutes.
 Data: the four .gz files of https://github.com/zalandoresearch/fashion-mnist
 
 The figure is the share of those among as many top suspects. The baseline suspects an image if few
