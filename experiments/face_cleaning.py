@@ -1,6 +1,6 @@
 """Does clean.py find what was planted? A tenth of the labels are swapped, and three people split.
 
-Time: 6 minutes.
+Time: 3 minutes.
 Data: att_faces.zip, from https://www.cl.cam.ac.uk/research/dtg/attarchive/facedatabase.html
 
 The model is small.py's, trained on other people. The baseline ranks images by their raw pixels.
