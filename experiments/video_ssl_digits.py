@@ -1,6 +1,6 @@
 """Does pretraining help on real video? Lip reading of GRID's ten digits, with three seeds.
 
-Time: 80 minutes.
+Time: 55 minutes.
 Data: clips of talker 1 in https://zenodo.org/records/3625687. Our exact cut cannot be rebuilt.
 
 It compares RGB's retrieval after each kind of pretraining with what needs no pretraining, searches
