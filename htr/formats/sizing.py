@@ -57,8 +57,11 @@ def measure_writing(strip: Strip, near: tuple[float, float] | None = None) -> Wr
     grey = np.atleast_3d(strip.pixels).mean(2, dtype=np.float32)
     shrink = max(1.0, rows / _ROWS)
     small = (max(2, round(length / shrink)), round(rows / shrink))
-    # Changes along the line see strokes of either polarity, but no ruled line and no shadow.
+    # Changes along the line see strokes of either polarity, but no level rule and no shadow.
     edges = np.abs(np.diff(cv2.resize(grey, small, interpolation=cv2.INTER_AREA), axis=1))
+    # A column's rule runs through every row, perhaps aslant, and would outweigh faint ink.
+    # Where its edge falls between two pixels it is half as strong, hence the 2.
+    edges -= 2 * cv2.dilate(edges, np.ones((1, 7), np.uint8)).min(0)
     strokes = (edges - max(4.0, np.percentile(edges, 99.5) / 4)).clip(0).mean(1)
     shrink, smooth = rows / len(strokes), gaussian_filter1d(strokes, len(strokes) / 40)
     first, last = (round(row / shrink) for row in near or (0, rows))

@@ -2,6 +2,7 @@
 
 import json
 
+import cv2
 import numpy as np
 import pytest
 
@@ -9,6 +10,7 @@ from common.errors import UserError
 from common.formats.images import read_image
 from htr import evaluate
 from htr.formats.origins import find_origins, recorded_cut
+from htr.formats.sizing import measure_along
 from tests.processes import checkpoint, history
 
 from . import cases
@@ -45,6 +47,19 @@ def test_an_outline_with_blank_paper_does_not_shrink_the_letters(tmp_path):
 
     assert heights("outline")[1] >= 200
     assert np.ptp(heights("even")) == 0 and 28 < heights("even")[0] < 60
+
+
+@pytest.mark.parametrize("slant", [0, 8])
+def test_the_rules_between_columns_do_not_change_the_size_of_faint_writing(slant):
+    page = np.full((300, 900), 220, np.uint8)
+    cv2.putText(page, "a man can name an acre", (330, 170), cv2.FONT_HERSHEY_SIMPLEX, 1.2, 170, 2)
+    baselines = [np.array([[20.0, 170], [880, 170]])]
+    (plain,) = measure_along(page, baselines, spacing=100)
+    for x in (40, 120, 300):
+        cv2.line(page, (x, 0), (x + slant, 300), 120, 4, cv2.LINE_AA)
+    (ruled,) = measure_along(page, baselines, spacing=100)
+    assert ruled.size == pytest.approx(plain.size, rel=0.1)
+    assert ruled.middle == pytest.approx(plain.middle, abs=1)
 
 
 @pytest.mark.parametrize(("first", "expected"), [("outline", "outline"), ("auto", "even")])
