@@ -1,6 +1,6 @@
 """Can a network read passages of real handwriting with no segmentation?
 
-Time: 80 minutes, of which the paper's unfolding takes 53 in bf16.
+Time: 75 minutes, of which the paper's unfolding takes 47 in bf16.
 Data: a clone of https://github.com/HTR-United/lectaurep-bronod, at 1b4ac12.
 
 Three models train on one writer's lines. They read 100 lines of other pages, which are stacked at
