@@ -19,8 +19,8 @@ from common.formats.videos import Video, write_video
 from common.script import run_script
 from deepfake.formats.manifest import CropSettings
 from deepfake.formats.selection import Selection
+from deepfake.inference.tracking import face_finder
 from deepfake.prepare import prepare_videos
-from deepfake.tracking import face_finder
 
 
 @dataclass(frozen=True, kw_only=True)

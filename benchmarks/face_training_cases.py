@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from common.colors import Normalize
 from common.data import Draw, StepLoader
 from common.distributed import world_size
 from common.formats.images import write_image
-from common.normalize import Normalize
 from experiments.scripts import ROOT
 from face.backbones import build_backbone
 from face.heads import CurricularFace

@@ -99,7 +99,7 @@ def _prepare(task: str, folder: Path, count: int) -> Callable[[], Any]:
 
     def twice() -> None:
         whole = mock.Mock(return_value=lambda pixels: [np.array([0.0, 0, 64, 64])])
-        with mock.patch("deepfake.tracking.face_finder", whole):
+        with mock.patch("deepfake.inference.tracking.face_finder", whole):
             _call(task, "prepare", flags)
             files[0].unlink()
             _call(task, "prepare", flags)

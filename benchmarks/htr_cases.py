@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from htr.augmentation import draw_corner_moves, warp
 from htr.ctc import ctc_losses
+from htr.formats.rendering import bundled_fonts, draw_text, load_font
 from htr.model import OrigamiNet
 from htr.options import Config
-from htr.rendering import bundled_fonts, draw_text, load_font
 
 from .htr_plain import plain_warp
 from .measure import Case

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from htr.layout import Layout, Resize
+from htr.network.layout import Layout, Resize
 
 
 def point(inputs: int, outputs: int) -> nn.Module:

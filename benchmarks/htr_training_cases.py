@@ -15,9 +15,9 @@ from htr.augmentation import draw_corner_moves
 from htr.ctc import ctc_losses
 from htr.dataset import Stack
 from htr.formats.published import rename
+from htr.formats.rendering import bundled_fonts, draw_text, load_font
 from htr.model import OrigamiNet
 from htr.options import Config
-from htr.rendering import bundled_fonts, draw_text, load_font
 
 from .htr_cases import CHARACTERS, CLASSES
 from .htr_plain import PlainNet

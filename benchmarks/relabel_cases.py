@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from common.formats.lists import LabelledFiles
-from common.formats.strings import PackedStrings
+from common.formats.names import PackedStrings
 from relabel.augmentation import random_box
 from relabel.formats.label_maps import FORMAT_VERSION, IMAGES, MANIFEST, MAPS, open_label_maps
 from relabel.formats.packing import write_packed_maps

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor
 
+from common.colors import Normalize, blend
 from common.data import Draw
 from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.lists import LabelledFiles, scan_class_folders
-from common.jitter import blend
-from common.normalize import Normalize
 from experiments.scripts import ROOT
 from relabel.dataset import Batch
 from relabel.formats.packing import write_packed_maps

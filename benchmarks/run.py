@@ -26,7 +26,7 @@ from common.errors import require, suggest
 from common.files import write_json
 from common.logs import log
 from common.options import CompileMode, PrecisionName
-from common.runtime.allocator import keeping_freed_memory
+from common.runtime.devices import keeping_freed_memory
 from common.script import run_script
 
 from .measure import Case, measure

@@ -11,7 +11,7 @@ from av.video.reformatter import VideoReformatter
 from torch import Tensor
 
 from common.distributed import sum_in_place, world_size
-from video_ssl.clips import Clip, ClipShape
+from video_ssl.formats.clips import Clip, ClipShape
 
 
 def sinkhorn(start: Tensor, iterations: int = 3) -> Tensor:

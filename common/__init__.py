@@ -2,11 +2,7 @@
 
 import os
 
-from . import _compat
-
 # It must be set before torch is imported. By default an idle OpenMP thread spins for milliseconds,
 # and on a busy machine so takes the core from the very thread that it is waiting for.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
-
-_compat.Moves(__name__, _compat.MOVED)

@@ -1,16 +1,25 @@
-"""The options that every task's train.py starts from."""
+"""The options that every task's train.py starts from, and how any options are checked."""
 
-import math
-from collections.abc import Set
+import enum
+import functools
+import json
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_type_hints
+
+import pydantic
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from .cluster import DeviceName
-from .encoders import SOURCES
-from .errors import require, suggest
-from .results import name_sets
+from .encoders import SOURCES, is_public
+from .errors import UserError, require, suggest
+from .metrics import name_sets
+from .start import place_of, source_folder
 
+Share = Annotated[float, Field(ge=0, le=1)]
+ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+ShareAboveZero = Annotated[float, Field(gt=0, le=1)]
 PrecisionName = Literal["auto", "fp32", "bf16", "fp16"]
 Checkpointing = Literal["none", "blocks", "segments"]
 TuneMode = Literal["all", "norms", "none"]
@@ -22,29 +31,98 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def require_at_least(options: object, least: float, *names: str) -> None:
-    for name in names:
-        value = getattr(options, name)
-        require(
-            value is None or value >= least, f"{flag(name)} must be at least {least}, not {value}."
-        )
+def typed(options: type, name: str, value: Any, called: str) -> Any:
+    """`value` as the annotated type of an option, within its range. `called` is for the message."""
+    default = getattr(options, name, ...)
+    if repr(value) == repr(default):
+        return default  # it may stray from its type, as in `size: int = None`
+    adapter, members = _annotation(options, name)
+    stored = _map_items(plain(value), lambda x: members.get(x, x) if isinstance(x, str) else x)
+    complaints = []
+    for form in (value, stored, [stored]):  # one item may stand for a list of it
+        try:
+            (result,) = adapter.validate_python([form])
+        except pydantic.ValidationError as error:
+            complaints.append(error.errors()[0]["msg"].replace("Input should", "must"))
+            continue
+        is_no_number = isinstance(value, str | bool) and type(result) in (int, float)
+        require(not is_no_number, f"{called} must be a number, not {value!r}.")
+        return _map_items(result, lambda x: x.expanduser() if isinstance(x, Path) else x)
+    raise UserError(f"{called} {complaints[0]}, not {value!r}.")
 
 
-def require_share(options: object, *names: str, zero: bool = True, one: bool = True) -> None:
-    """From 0 to 1. `zero` and `one` say whether the ends are allowed."""
-    limits = f"{'at least' if zero else 'above'} 0 and {'at most' if one else 'below'} 1"
-    for name in names:
-        value = getattr(options, name)
-        fits = value is None or 0 < value < 1 or (zero and value == 0) or (one and value == 1)
-        require(fits, f"{flag(name)} must be {limits}, not {value}.")
+@functools.cache
+def _annotation(options: type, name: str) -> tuple[pydantic.TypeAdapter, dict[str, enum.Enum]]:
+    """Its check, with any range that a base class gives the option; and its enums' members."""
+    own, *inherited = (hints[name] for base in options.__mro__ if name in (hints := _hints(base)))
+    parts = [part for kind in inherited for part in (kind, *get_args(kind))]
+    ranges = [each for part in parts for each in getattr(part, "__metadata__", ())]
+    settings = pydantic.ConfigDict(allow_inf_nan=False, arbitrary_types_allowed=True)
+    kind: Any = Annotated[own, None, *ranges]
+    return pydantic.TypeAdapter(list[kind], config=settings), _enum_members(own)
 
 
-def require_finite(options: Any) -> None:
-    for field in fields(options):
-        value = getattr(options, field.name)
-        numbers = value if isinstance(value, tuple | list) else [value]
-        finite = all(math.isfinite(each) for each in numbers if isinstance(each, float))
-        require(finite, f"{flag(field.name)} must be a finite number, not {value}.")
+@functools.cache
+def _hints(options: type) -> dict[str, Any]:
+    return get_type_hints(options, include_extras=True)
+
+
+def _enum_members(kind: Any) -> dict[str, enum.Enum]:
+    inner = {name: each for part in get_args(kind) for name, each in _enum_members(part).items()}
+    return dict(kind.__members__) if isinstance(kind, enum.EnumType) else inner
+
+
+def _map_items(value: Any, change: Callable[[Any], Any]) -> Any:
+    if type(value) is dict:
+        return {change(key): _map_items(item, change) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(_map_items(item, change) for item in value)
+    return change(value)
+
+
+def check_options(options: Any) -> None:
+    """Convert each field of a dataclass to its annotated type, or refuse it."""
+    for name in (field.name for field in fields(options)):
+        value = typed(type(options), name, getattr(options, name), flag(name))
+        object.__setattr__(options, name, value)
+
+
+def typed_values(values: Mapping[str, Any], options: type, source: object) -> dict[str, Any]:
+    """The same for some values that `source` gives to these options."""
+    known = [field.name for field in fields(options)]
+    for name in values:
+        if name not in known:
+            hint = suggest(name, known) or " Start a helper variable's name with _."
+            raise UserError(f"{source}: unknown option {name}.{hint}")
+    return {n: typed(options, n, value, f"{source}: {n}") for n, value in values.items()}
+
+
+def plain(value: Any) -> Any:
+    """As strings, numbers and lists, which JSON and `weights_only` both take."""
+    if isinstance(value, tuple | list):
+        return [plain(item) for item in value]
+    if isinstance(value, dict):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, enum.Enum):
+        return value.name
+    if hasattr(value, "tolist"):  # NumPy's numbers
+        return value.tolist()
+    return str(value) if isinstance(value, Path) else value
+
+
+def plain_values(options: Any) -> dict[str, Any]:
+    return {field.name: plain(getattr(options, field.name)) for field in fields(options)}
+
+
+def require_storable_options(options: Any) -> None:
+    for name, value in plain_values(options).items():
+        try:
+            json.dumps(value)
+        except TypeError:
+            raise UserError(
+                f"A checkpoint cannot hold {flag(name)} {value!r}. Annotate the option with its "
+                "type: a number, string, path or enum, or a tuple, list or dict of them."
+            ) from None
 
 
 def unless(condition: object, need: str, *names: str) -> dict[str, str]:
@@ -68,6 +146,8 @@ class CommonConfig:
     """The validation metrics that can pick `best.pt`, and which way is better."""
     FORMERLY: ClassVar[dict[str, Any]] = {}
     """For a new option whose default changes a run: its value in the runs from before it."""
+    CORRECTED_RECIPES: ClassVar[dict[str, dict[str, Any]]] = {}
+    """What the files in configs/ said before a correction. A run that began so keeps that."""
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"cfg", "demo", "data", "val_data", "out", "resume", "force"}  # where things lie
         | {"log_every", "validate_every", "checkpoint_every", "checkpoint_minutes", "keep_every"}
@@ -88,37 +168,37 @@ class CommonConfig:
     """Training data. The format is recognised from the path."""
     val_data: tuple[Path, ...] = ()
     """One or more validation sets."""
-    val_fraction: float = 0.0
+    val_fraction: ShareBelowOne = 0.0
     """Validate on this share of the training data, instead of --val-data."""
     out: Path | None = None
     """The run folder. By default runs/TASK/RECIPE, plus the job's id under SLURM."""
 
-    seed: int = 0
+    seed: NonNegativeInt = 0
     """Decides the first weights, the order of samples and every augmentation."""
-    lr: float = 0.1
+    lr: NonNegativeFloat = 0.1
     """The peak learning rate."""
-    epochs: int = 1
+    epochs: PositiveInt = 1
     """The run's length in epochs."""
-    steps: int | None = None
+    steps: PositiveInt | None = None
     """The run's length in steps, instead of --epochs."""
-    batch_size: int = 24
+    batch_size: PositiveInt = 24
     """The global batch: samples in one step, over all ranks and micro-batches."""
-    accumulate: int = 1
+    accumulate: PositiveInt = 1
     """Micro-batches in a step. More of them need less memory."""
-    max_steps: int | None = None
+    max_steps: NonNegativeInt | None = None
     """Stop, with a checkpoint, once this step is done. The schedule does not change."""
 
-    log_every: int = 50
+    log_every: PositiveInt = 50
     """Steps between log lines."""
-    validate_every: int | None = None
+    validate_every: PositiveInt | None = None
     """Steps between validations. By default one epoch."""
-    checkpoint_every: int | None = None
+    checkpoint_every: PositiveInt | None = None
     """Steps between checkpoints. By default one epoch."""
-    checkpoint_minutes: float = 30.0
+    checkpoint_minutes: NonNegativeFloat = 30.0
     """Also write a checkpoint when the last one is this old."""
-    hang_minutes: float = 10.0
+    hang_minutes: NonNegativeFloat = 10.0
     """End a run that makes no progress for this long, and name what is stuck. 0 never does."""
-    keep_every: int | None = None
+    keep_every: PositiveInt | None = None
     """Keep a lasting snapshot every so many epochs."""
     best_metric: str = "loss"
     """The validation metric that picks best.pt: METRIC (the mean over sets) or SET/METRIC."""
@@ -139,7 +219,7 @@ class CommonConfig:
     """Trace a few early steps into trace.json, and print where their time goes."""
     deterministic: bool = False
     """Trade GPU speed for exact repeats. CPU runs always repeat."""
-    workers: int | None = None
+    workers: NonNegativeInt | None = None
     """Loader processes for each rank. By default its spare cores."""
 
     init: Path | None = None
@@ -150,17 +230,7 @@ class CommonConfig:
     """Resume although options or data have changed."""
 
     def __post_init__(self) -> None:
-        for field in fields(self):  # from Python, a path is often given as a string
-            if field.type == Path | None and isinstance(value := getattr(self, field.name), str):
-                object.__setattr__(self, field.name, Path(value))
-        paths = [self.val_data] if isinstance(self.val_data, str | Path) else self.val_data
-        object.__setattr__(self, "val_data", tuple(map(Path, paths)))
-        require_finite(self)
-        require_at_least(self, 0, "seed", "lr", "max_steps", "workers", "checkpoint_minutes")
-        require_at_least(self, 0, "hang_minutes")
-        require_at_least(self, 1, "epochs", "steps", "batch_size", "accumulate", "keep_every")
-        require_at_least(self, 1, "log_every", "validate_every", "checkpoint_every")
-        require_share(self, "val_fraction", one=False)
+        check_options(self)
         require(
             not (self.uses_cuda_graphs and self.accumulate > 1),
             f"--compile-mode {self.compile_mode} replays CUDA graphs, which overwrite the "
@@ -177,9 +247,18 @@ class CommonConfig:
         """The options that have no effect, each with what it needs. A flag for one is named."""
         return unless(self.validates, "--val-data", "best_metric", "validate_every")
 
+    def left_open(self) -> set[str]:
+        """The options that `settle` fills in: from --init, the data, or a stored run's record."""
+        return set()
+
     def implied_defaults(self) -> dict[str, Any]:
         """Defaults that follow from other options. They stand where no recipe or flag speaks."""
         return {}
+
+    @classmethod
+    def task_name(cls) -> str:
+        """As launch.sh takes it, such as exp/mine."""
+        return str(place_of(folder)) if (folder := source_folder(cls)) else cls.TASK
 
     @property
     def validates(self) -> bool:
@@ -224,20 +303,12 @@ class RecipeConfig(CommonConfig):
 
     activation_checkpointing: Checkpointing = "none"
     """Save memory by computing blocks, or runs of them, again in the backward pass."""
-    clip_norm: float | None = None
+    clip_norm: PositiveFloat | None = None
     """Scale the network's gradient down to this norm, if it is larger."""
     decay_norm_bias: bool = True
     """With --no-decay-norm-bias, norms, biases and position embeddings get no weight decay."""
-    ema: float | None = None
+    ema: ShareBelowOne | None = None
     """Validate, predict and export with a moving average of the weights, of this decay."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            self.clip_norm is None or self.clip_norm > 0,
-            f"--clip-norm must be positive, such as 5, not {self.clip_norm}. None turns it off.",
-        )
-        require_share(self, "ema", one=False)
 
     @property
     def saves_memory(self) -> bool:
@@ -264,18 +335,25 @@ class EncoderConfig(RecipeConfig):
     """Then divides them."""
     tune: TuneMode = "all"
     """What trains in the encoder: all of it, only its norms, or none. New layers always train."""
-    layer_decay: float = 1.0
+    layer_decay: ShareAboveZero = 1.0
     """Each of the encoder's blocks learns at this share of the next one's rate, such as 0.75."""
     architecture: str | None = None
     """Filled in for an hf-hub: or local-dir: name, so that a checkpoint needs no download."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_share(self, "layer_decay", zero=False)
         require(min(self.std or [1]) > 0, f"--std must be positive, not {self.std}.")
 
+    def left_open(self) -> set[str]:
+        return {"architecture", *(name for name in self.OF_ENCODER if getattr(self, name) is None)}
+
+    @property
+    def public_encoder(self) -> str | None:
+        """Its name, if the network has one."""
+        return name if is_public(name := getattr(self, self.ENCODER)) else None
+
     def implied_defaults(self) -> dict[str, Any]:
-        # timm/NAME keeps the task's defaults, as released commands expect.
+        # timm/NAME keeps the task's defaults, as the docs say.
         is_new = getattr(self, self.ENCODER).startswith(SOURCES)
         return dict.fromkeys(self.OF_ENCODER) if is_new else {}
 
@@ -285,6 +363,6 @@ class EncoderConfig(RecipeConfig):
 
     @property
     def scaling(self) -> tuple[Rgb, Rgb]:
-        """The mean and the standard deviation, once `with_encoder_values` has filled them in."""
+        """The mean and the standard deviation, once `settle` has filled them in."""
         assert self.mean and self.std
         return self.mean, self.std

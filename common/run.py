@@ -16,32 +16,27 @@ from torch.utils.data import Dataset
 
 from . import cluster, distributed
 from .cluster import catch_stop_signals
-from .config import require_resumable_options
 from .data import Order, StepLoader, TrainingSet, check_batch_size, collate_samples
 from .errors import Diverged, Hang, UserError, require
 from .logs import log
 from .meters import Averager
-from .optimizers import match_layouts
-from .options import Checkpointing, CommonConfig
+from .options import Checkpointing, CommonConfig, require_storable_options
 from .precision import Precision, choose_algorithms, use_channels_last
 from .recompute import recompute_activations
-from .runtime.allocator import freezing_live_objects, keeping_freed_memory
 from .runtime.checkpointer import Checkpointer
+from .runtime.devices import freezing_live_objects, keeping_freed_memory
 from .runtime.exchange import Exchange
-from .runtime.last_resort import LastResort
 from .runtime.loaders import Loaders, zip_steps
 from .runtime.order import CallOrder
-from .runtime.profiling import StepProfiler
-from .runtime.progress import TrainingProgress
-from .runtime.reporter import Reporter
+from .runtime.reporter import Reporter, Scores
 from .runtime.run_folder import RunFolder, Status
-from .runtime.scores import Scores
+from .runtime.sync_bn import synchronise_batch_norm
+from .runtime.timing import StepProfiler, TrainingProgress
 from .runtime.updates import Updater, parameters_of, replicated_parameters
-from .runtime.watchdog import Watchdog
+from .runtime.watchdog import LastResort, Watchdog
 from .script import has_timed_out, share_error
 from .seeds import Stream, seed_globals
-from .shards import Stateful, is_sharded
-from .sync_bn import synchronise_batch_norm
+from .shards import Stateful, is_sharded, match_layouts
 
 Network = TypeVar("Network", bound=nn.Module)
 _Arguments = ParamSpec("_Arguments")
@@ -91,7 +86,7 @@ class Run:
     def __init__(self, cfg: CommonConfig) -> None:
         require(cfg.out, "A run needs a folder. Pass --out DIR.")
         assert cfg.out is not None
-        require_resumable_options(cfg)
+        require_storable_options(cfg)
         self.cfg, self.folder = cfg, RunFolder(cfg.out)
         self.scores = Scores(cfg.best_metric, cfg.METRICS[cfg.best_metric.rpartition("/")[2]])
         self._averager, self._flags = Averager(), distributed.AsyncFlags()

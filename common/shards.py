@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 
 from .distributed import is_main, rank, share_of, world_size
 from .files import writing
-from .optimizers import match_layouts
 
 _ROWS_PER_MESSAGE = 16_384
 
@@ -67,6 +66,15 @@ def load_whole_state(part: Stateful, state: dict[str, Any]) -> None:
     part.load_state_dict(state)
     if isinstance(part, Optimizer):
         match_layouts(part)
+
+
+def match_layouts(optimizer: Optimizer) -> None:
+    """Fused kernels walk a weight and its state side by side in memory, whatever their strides."""
+    for parameter, state in optimizer.state.items():
+        for name, value in state.items():
+            is_like = isinstance(value, Tensor) and value.shape == parameter.shape
+            if is_like and value.stride() != parameter.stride():
+                state[name] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
 
 
 def _map_shards(

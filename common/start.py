@@ -1,19 +1,14 @@
-"""Making a task's folder a package, whatever it is called and wherever it lies."""
+"""Where a task lies, and making its folder a package, whatever it is called."""
 
 import contextlib
 import importlib
 import importlib.util
 import re
 import sys
-import traceback
-from importlib.machinery import ModuleSpec
 from pathlib import Path
-from typing import Any
 
-from ._compat import AliasLoader, Moves
-
+COMMON = Path(__file__).resolve().parent
 ROOT = Path(__file__).absolute().parents[1].resolve()  # common/ itself may be a link
-_IMPORT_SYSTEM = re.compile(r"^<frozen importlib|importlib.(__init__|util)\.py$")
 
 
 def package_of(script: str | Path) -> str:
@@ -34,30 +29,26 @@ def package_of(script: str | Path) -> str:
     return name
 
 
+def set_up_task(package: str) -> None:
+    """For a task's `__init__.py`: `import my_loss` finds its file even without a script."""
+    if not package.startswith("vision_recipes."):  # an installed task adds no names to a program
+        sys.path += [folder for folder in sys.modules[package].__path__ if folder not in sys.path]
+
+
 def place_of(folder: Path) -> Path:
-    """A task's path from the root, such as exp/mine. A release's copy has only its name."""
+    """A task's path from the root, such as exp/mine. Any other folder goes by its name."""
     is_placed = folder.is_relative_to(ROOT) and (folder / "_start.py").exists()
     return folder.relative_to(ROOT) if is_placed else Path(folder.name)
 
 
-def set_up_task(package: str) -> None:
-    """For a task's `__init__.py`."""
-    sys.meta_path.insert(0, _Neighbours(package))
-    if importlib.util.find_spec(f"{package}._compat"):
-        Moves(package, importlib.import_module(f"{package}._compat").MOVED)
+def source_folder(config: type) -> Path | None:
+    """Where these options are written, or their base. A notebook's own have no folder."""
+    for kind in config.__mro__:
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+        if file and Path(file).is_file() and Path(file).resolve().parent != COMMON:
+            return Path(file).resolve().parent
+    return None
 
 
-class _Neighbours:
-    """In a task's own files, `import my_loss` means `from . import my_loss`: the same module."""
-
-    def __init__(self, package: str) -> None:
-        self._package, self._folder = package, Path(sys.modules[package].__path__[0])
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        beside = self._folder / name
-        if path is None and (beside.with_name(f"{name}.py").is_file() or any(beside.glob("*.py"))):
-            files = [at.f_code.co_filename for at, _ in traceback.walk_stack(sys._getframe(1))]
-            importer = next(file for file in files if not _IMPORT_SYSTEM.search(file))
-            if Path(importer).absolute().is_relative_to(self._folder):
-                return ModuleSpec(name, AliasLoader(f"{self._package}.{name}"))
-        return None
+def task_folder(config: type) -> Path:
+    return source_folder(config) or Path.cwd()

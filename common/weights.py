@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,20 +20,15 @@ from .checkpoint import (
     require_finite_weights,
     validated_weights,
 )
-from .config import (
-    AnyConfig,
-    config_from_checkpoint,
-    config_from_recipe,
-    options_at_start,
-    typed_values,
-)
+from .config import AnyConfig, config_from_checkpoint, config_from_recipe, recorded_options
 from .encoders import describe
-from .errors import name_some, require
+from .errors import UserError, name_some, require
 from .logs import log, log_later
 from .options import EncoderConfig
 from .runtime.fingerprint import warn_of_other_code
+from .start import task_folder
 
-AnyEncoderConfig = TypeVar("AnyEncoderConfig", bound=EncoderConfig)
+Network = TypeVar("Network", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -57,6 +52,28 @@ class WeightsFile:
                 log.warning(f"--cfg has no effect: {self.path} holds its own options.")
             return config_from_checkpoint(config, self.contents, self.path)
         return config_from_recipe(config, recipe) if recipe else None
+
+    def required_options(
+        self, config: type[AnyConfig], recipe: Path | str | None, example: str
+    ) -> AnyConfig:
+        """`options`, where nothing else can describe the network. `example` names a recipe."""
+        if (options := self.options(config, recipe)) is None:
+            raise UserError(
+                f"{self.path} does not describe its network. Name the recipe, as in "
+                f"--cfg {task_folder(config) / 'configs' / example}."
+            )
+        return options
+
+    def restore(self, model: Network, state: Mapping[str, Tensor]) -> Network:
+        """The network in eval mode, with all of `state`: this file's weights, under our names."""
+        load_exactly(model, state, self.path)
+        self.check_code(model)
+        return model.eval()
+
+    def initialise(self, model: nn.Module, state: Mapping[str, Tensor]) -> None:
+        """The same for --init, which loads what fits."""
+        load_matching(model, state, self.path)
+        self.check_code(model)
 
     def check_code(self, model: nn.Module) -> None:
         """Warn if this network does not compute what the one that saved the file did."""
@@ -149,33 +166,39 @@ def _compare(
     return matching, {kind: names for kind, names in mismatches.items() if names}
 
 
-def with_encoder_values(cfg: AnyEncoderConfig, name: str | None) -> AnyEncoderConfig:
-    """Fill in the options that are left to the public encoder `name`, if the network has one.
+def settle(
+    cfg: AnyConfig, choose: Callable[[AnyConfig], Mapping[str, Any]] = lambda cfg: {}
+) -> AnyConfig:
+    """Fill in `cfg.left_open()`, before `Run` starts.
 
-    A run that continues takes them from its own record, and so downloads nothing.
+    A run that continues has them in its record, and so needs neither --init nor a download.
+    A new one takes what the task's `choose` gives, and the rest from its public encoder.
     """
-    if cfg.tune != "all" and not (cfg.init or getattr(cfg, "pretrained", False)):
+    recorded = recorded_options(cfg)
+    values = {n: getattr(recorded, n) for n in cfg.left_open()} if recorded else choose(cfg)
+    cfg = dataclasses.replace(cfg, **values)
+    if isinstance(cfg, EncoderConfig):
+        cfg = dataclasses.replace(cfg, **_encoder_values(cfg))
+    return cfg
+
+
+def _encoder_values(cfg: EncoderConfig) -> dict[str, Any]:
+    pretrained, name = getattr(cfg, "pretrained", False), cfg.public_encoder
+    if cfg.tune != "all" and not (cfg.init or pretrained):
         log_later(
             f"warning: --tune {cfg.tune} freezes random weights. Pass --pretrained or --init."
         )
     wanted = [option for option in cfg.OF_ENCODER if getattr(cfg, option) is None]
     if name is None:
-        usual = {option: getattr(type(cfg), option) for option in wanted}
-        return dataclasses.replace(cfg, architecture=None, **usual)
-    options = (*wanted, "architecture")
-    started = options_at_start(cfg)
-    if started.get(cfg.ENCODER) == getattr(cfg, cfg.ENCODER):
-        values = {option: started.get(option) for option in options}
-        return dataclasses.replace(cfg, **typed_values(values, type(cfg), cfg.out or Path()))
+        return {"architecture": None} | {option: getattr(type(cfg), option) for option in wanted}
     if not wanted and cfg.architecture and json.loads(cfg.architecture)["of"] == name:
-        return cfg  # as from --init
+        return {}  # as from --init, or from a record
     own = describe(name)
-    cfg = dataclasses.replace(cfg, **{option: getattr(own, option) for option in options})
-    used = [getattr(cfg, "mean", own.mean), getattr(cfg, "std", own.std)]
-    if getattr(cfg, "pretrained", False) and not np.allclose(used, [own.mean, own.std], atol=1e-3):
+    used = [cfg.mean or own.mean, cfg.std or own.std]
+    if pretrained and not np.allclose(used, [own.mean, own.std], atol=1e-3):
         mean, std = (" ".join(f"{value:g}" for value in each) for each in (own.mean, own.std))
         log_later(
             f"warning: {name} was trained with --mean {mean} --std {std}, and this run has other "
             "values. For the encoder's own, pass --mean None --std None."
         )
-    return cfg
+    return {option: getattr(own, option) for option in (*wanted, "architecture")}

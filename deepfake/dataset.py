@@ -15,14 +15,14 @@ from common.data import Draw
 from common.errors import UnreadableSample, name_some, require
 from common.formats.folders import is_folder, read_bytes, span_of, walk_files
 from common.formats.images import IMAGE_SUFFIXES, read_image, read_square, to_square
-from common.formats.strings import PackedStrings
+from common.formats.names import PackedStrings
 from common.logs import log
 
 from .augmentation import Augmentation
 from .formats.catalogue import FAKE, REAL, Catalogue
 from .formats.selection import Selection
+from .inference.perturbations import Perturbation
 from .options import Config
-from .perturbations import Perturbation
 
 _OTHER_FACE = re.compile(r"^\d{6,}\.face(\d+)\.jpg$")
 

@@ -3,18 +3,42 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import csv
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from common.config import answer_help, parse_flags
+from pydantic import PositiveInt
+from torch import nn
+
+from common.config import parse_flags
+from common.distributed import is_main, process_group
 from common.errors import require
+from common.files import write_csv
+from common.formats.splits import warn_if_trained_on
+from common.inference import Inference
 from common.logs import log
-from common.options import has_list, require_at_least, require_share, unless
+from common.metrics import Metrics
+from common.options import (
+    ShareBelowOne,
+    has_list,
+    unless,
+)
+from common.precision import use_channels_last
 from common.script import run_script
 from common.scripts.options import InferenceOptions
-from common.scripts.outputs import Output, written_through
+from common.scripts.outputs import Output, publish, written_through
 
+from .dataset import EvaluationFrames
+from .formats.catalogue import FAKE
+from .formats.selection import Selection
+from .inference.perturbations import SWEEP
+from .inference.plots import draw_curves, draw_sweep
+from .inference.tables import summary_table, sweep_table
+from .metrics import Scored, score
 from .options import Compression
+from .weights import fitted_threshold, load_trained, trained_methods
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,15 +59,15 @@ class Options(InferenceOptions):
     """Use only these methods' fakes. By default all."""
     image_root: Path | None = None
     """The folder that the paths in a list start from. By default the list's own."""
-    frames_per_video: int = 20
+    frames_per_video: PositiveInt = 20
     """How many evenly spaced frames of each video are scored."""
-    frame_stride: int | None = None
+    frame_stride: PositiveInt | None = None
     """Score frames this far apart from the start instead. The authors' is 5."""
     centre_crop: bool | None = None
     """True cuts each crop's centre out, as the authors do; False resizes. By default as trained."""
     most_suspicious_face: bool = False
     """Score a video by that face, and not by its main one. It needs prepare.py --all-faces."""
-    fpr: float = 0.1
+    fpr: ShareBelowOne = 0.1
     """Report the share of fakes that is found while at most this share of the real is accused."""
     perturb: bool = False
     """Also score under JPEG, H.264, blur, shrinking and noise: four strengths of each."""
@@ -56,39 +80,11 @@ class Options(InferenceOptions):
         return unless(has_list(*self.data), "a list in --data", "image_root")
 
 
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import csv
-from collections.abc import Mapping
-from typing import Any
-
-from torch import nn
-
-from common.distributed import is_main, process_group
-from common.files import write_csv
-from common.formats.splits import warn_if_trained_on
-from common.inference import Inference
-from common.precision import use_channels_last
-from common.results import Metrics
-from common.scripts.outputs import publish
-
-from .dataset import EvaluationFrames
-from .formats.catalogue import FAKE
-from .formats.selection import Selection
-from .metrics import Scored, score
-from .perturbations import SWEEP
-from .plots import draw_curves, draw_sweep
-from .tables import summary_table, sweep_table
-from .weights import fitted_threshold, load_trained, trained_methods
-
 _QUANTISERS = {"raw": 0, "c23": 23, "c40": 40}
 
 
 def evaluate(options: Options) -> None:
     require(options.data, "--data needs at least one path.")
-    require_at_least(options, 1, "frames_per_video", "frame_stride")
-    require_share(options, "fpr", one=False)
     selection = Selection.of(options, usual_split="test")
     with process_group(options.device) as device:
         model, cfg, class_names, crops = load_trained(options.checkpoint, options.cfg)

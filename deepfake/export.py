@@ -3,14 +3,10 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
 from common.script import run_script
-from common.scripts.options import ExportOptions
-
-if __name__ == "__main__":
-    answer_help(ExportOptions)  # before the slow imports
-
 from common.scripts.export import Exportable, write_export
+from common.scripts.options import ExportOptions
 
 from .model import MEAN, STD
 from .weights import fitted_threshold, load_trained, trained_methods

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from common.errors import require
 from common.inference import Inference
-from common.results import Metrics
-from common.roc import Roc
+from common.metrics import Metrics, Roc
 
 from .dataset import EvaluationFrames
 from .formats.catalogue import FAKE, REAL, Catalogue

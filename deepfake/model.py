@@ -6,11 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.normalize import Normalize
+from common.colors import Normalize
 
 from .attention import AttentionMaps, pool, pool_groups, resize
-from .backbones import Backbone
-from .encoder import EncoderBackbone
+from .backbones import Backbone, EncoderBackbone
 from .independence import IndependenceLoss, regional_features, standardise
 from .options import Config
 from .texture import TextureEnhancement

@@ -2,11 +2,23 @@
 
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from common.encoders import how_to_name, is_public
 from common.errors import UserError, require, suggest
-from common.options import EncoderConfig, flag, has_list, require_at_least, require_share, unless
+from common.options import (
+    EncoderConfig,
+    Share,
+    ShareAboveZero,
+    ShareBelowOne,
+    flag,
+    has_list,
+    unless,
+)
+
+from . import migrations
 
 AgdaMode = Literal["soft", "hard", "mix", "pointwise"]
 Compression = Literal["raw", "c23", "c40"]
@@ -29,6 +41,7 @@ class Config(EncoderConfig):
         **dict.fromkeys(("video_auc", "video_ap", "video_accuracy"), "max"),
         **dict.fromkeys(("frame_eer", "frame_log_loss", "video_eer", "video_log_loss"), "min"),
     }
+    CORRECTED_RECIPES = migrations.CORRECTED_RECIPES
     FREE_ON_RESUME = EncoderConfig.FREE_ON_RESUME | {"image_root", "split_files", "skip_unreadable"}
 
     lr: float = 1e-4
@@ -54,19 +67,19 @@ class Config(EncoderConfig):
     """The folder that the paths in a list start from. By default the list's own."""
     skip_unreadable: bool = False
     """Validate without the frames that cannot be read, instead of stopping."""
-    frames_per_video: int = 50
+    frames_per_video: PositiveInt = 50
     """How many frames of each video an epoch takes."""
-    frame_stride: int = 10
+    frame_stride: PositiveInt = 10
     """How far apart they lie, where the video is long enough."""
-    val_frames_per_video: int = 20
+    val_frames_per_video: PositiveInt = 20
     """How many evenly spaced frames of each video are validated."""
-    val_frame_stride: int | None = None
+    val_frame_stride: PositiveInt | None = None
     """Validate frames this far apart from the start instead. The authors' is 5."""
     centre_crop: bool = False
     """Cut --image-size out of each crop's centre, as the authors do, instead of resizing it."""
     augmentation: Literal["flip", "colour", "dfdc"] = "flip"
     """colour adds changes of colour to the flip; dfdc also noise, blur, JPEG and grey."""
-    shift: float = 0.0
+    shift: ShareBelowOne = 0.0
     """Augmentation: move the crop by up to this share of its size."""
 
     network: Literal["full", "backbone", "trunk"] = "full"
@@ -76,9 +89,9 @@ class Config(EncoderConfig):
     hf-hub:OWNER/REPO or local-dir:FOLDER."""
     pretrained: bool = True
     """Start the backbone from its published weights, unless --init holds all of it."""
-    backbone_bn_momentum: float | None = None
+    backbone_bn_momentum: ShareAboveZero | None = None
     """The momentum of the backbone's BN. By default torch's 0.1; the paper's B4 has 0.01."""
-    image_size: int | None = None
+    image_size: Annotated[int, Field(ge=64)] | None = None
     """Crops are resized to this. By default the backbone's own: 380 for B4, 299 for Xception."""
     feature_layer: str = "b2"
     """The shallow stage whose textures are enhanced. A public encoder's default is auto."""
@@ -86,32 +99,32 @@ class Config(EncoderConfig):
     """The deeper stage that gives the attention maps. A public encoder's default is auto."""
     last_layer: str = "final"
     """A public encoder ends here, in the global feature. auto is the attention layer."""
-    width: int | None = None
+    width: PositiveInt | None = None
     """The channels of the attention block and of each texture group. By default their layers'."""
-    maps: int = 4
+    maps: PositiveInt = 4
     """The number of attention maps."""
-    classes: int = 2
+    classes: Annotated[int, Field(ge=2)] = 2
     """2 for real and fake. More name the method too: 5 for FaceForensics++'s four."""
-    hidden_size: int = 256
+    hidden_size: PositiveInt = 256
     """The width of the full network's linear layers."""
-    dropout: float = 0.5
+    dropout: ShareBelowOne = 0.5
     """Dropout on the global feature."""
-    trunk_dropout: float = 0.0
+    trunk_dropout: ShareBelowOne = 0.0
     """Dropout before the trunk's classifier."""
-    map_dropout: float = 0.25
+    map_dropout: ShareBelowOne = 0.25
     """The probability that training drops a whole attention map."""
     freeze: tuple[str, ...] = ()
     """What stays as it is: backbone, a stage such as b1, attention, texture, linear, centres."""
     sync_bn: bool = True
     """Pool BN's statistics over the GPUs."""
 
-    class_weight: float = 1.0
+    class_weight: NonNegativeFloat = 1.0
     """The weight of the cross-entropy."""
-    independence_weight: float = 0.5
+    independence_weight: NonNegativeFloat = 0.5
     """The weight of the regional independence loss."""
-    augmented_weight: float = 1.0
+    augmented_weight: NonNegativeFloat = 1.0
     """The weight of the cross-entropy after AGDA. With 0 there is no second pass, and no match."""
-    match_weight: float = 0.1
+    match_weight: NonNegativeFloat = 0.1
     """The weight of the loss that keeps the other regions' features as they were before AGDA."""
     agda: AgdaMode = "soft"
     """How AGDA degrades a region: blur it, erase it, either by a coin, or blur pixel by pixel."""
@@ -119,36 +132,36 @@ class Config(EncoderConfig):
     """The range of the share of a map's peak at which its region begins."""
     agda_steepness: tuple[float, float] = (3.0, 5.0)
     """The range of how sharply the soft mode's region ends."""
-    agda_resize: float = 0.5
+    agda_resize: ShareAboveZero = 0.5
     """The soft mode blurs a copy of the image at this share of its size."""
-    agda_taps: int = 11
+    agda_taps: PositiveInt = 11
     """The side of the blur's window, which is odd."""
-    agda_sigma: float = 7.0
+    agda_sigma: Annotated[float, Field(ge=0.01)] = 7.0
     """The blur's standard deviation, or in the pointwise mode its greatest variance."""
-    agda_dilation: int = 2
+    agda_dilation: PositiveInt = 2
     """The step between the pointwise window's taps."""
-    agda_noise: float = 0.1
+    agda_noise: NonNegativeFloat = 0.1
     """The standard deviation of the noise that the soft mode adds."""
-    alpha: float = 0.05
+    alpha: Share = 0.05
     """The rate α at which the centres move, in the first epoch."""
-    alpha_decay: float = 0.9
+    alpha_decay: ShareAboveZero = 0.9
     """Multiplies α after each epoch."""
     class_margins: tuple[float, float] = (0.2, -0.8)
     """For real and fake faces. A positive margin pulls towards the centres, a negative pushes."""
-    centre_margin: float = 0.8
+    centre_margin: NonNegativeFloat = 0.8
     """The distance that the maps' centres keep from each other."""
 
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """For sgd, also set --lr."""
     betas: tuple[float, float] = (0.9, 0.999)
     """AdamW's betas. The first is SGD's momentum."""
-    weight_decay: float = 1e-6
+    weight_decay: NonNegativeFloat = 1e-6
     """The weight decay."""
     schedule: Literal["step", "cosine"] = "step"
     """How the learning rate falls."""
-    halve_every: int = 5
+    halve_every: PositiveInt = 5
     """The step schedule halves the learning rate after every so many epochs."""
-    warmup_epochs: float = 0.0
+    warmup_epochs: NonNegativeFloat = 0.0
     """The learning rate first rises from zero for this long."""
 
     def __post_init__(self) -> None:
@@ -158,31 +171,19 @@ class Config(EncoderConfig):
                 f"--backbone: there is no {self.backbone}.{suggest(self.backbone, IMAGE_SIZES)} "
                 f"Choose from {', '.join(IMAGE_SIZES)}. {how_to_name(self.backbone)}"
             )
-        require_at_least(self, 0, "class_weight", "independence_weight", "augmented_weight")
-        require_at_least(self, 0, "match_weight", "centre_margin", "weight_decay", "warmup_epochs")
-        require_at_least(self, 1, "frames_per_video", "frame_stride", "val_frames_per_video")
-        require_at_least(self, 1, "maps", "halve_every", "hidden_size", "width", "val_frame_stride")
         require(self.self_blend or not self.real_only, "--real-only needs --self-blend.")
         require(
             self.classes == 2 or not self.self_blend,
             "--self-blend makes fakes of no method. Use --classes 2.",
         )
         self._check_agda()
-        require_at_least(self, 2, "classes")
-        require_at_least(self, 64, "image_size")  # or the border mask would cover a whole map
-        require_share(self, "shift", "dropout", "map_dropout", "trunk_dropout", one=False)
         require(self.alpha, "--alpha cannot be 0. To keep the centres still, use --freeze centres.")
-        require_share(self, "alpha", "alpha_decay", "backbone_bn_momentum", zero=False)
         require(
             all(0 <= beta < 1 for beta in self.betas),
             f"--betas must be from 0 to below 1, not {self.betas}.",
         )
 
     def _check_agda(self) -> None:
-        require_at_least(self, 0, "agda_noise")
-        require_at_least(self, 0.01, "agda_sigma")
-        require_at_least(self, 1, "agda_dilation", "agda_taps")
-        require_share(self, "agda_resize", zero=False)
         # A public encoder's size is checked once it has been filled in.
         size = self.image_size or IMAGE_SIZES.get(self.backbone, 10**6)
         room = min(int(size * self.agda_resize), size / self.agda_dilation)

@@ -5,18 +5,44 @@ if not __package__:  # started by path
 
 import functools
 import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
+import torch
+from pydantic import PositiveInt
 from tyro.conf import Positional
 
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
+from common.distributed import pick_device
 from common.errors import UnreadableSample, name_some, require
-from common.logs import log
-from common.options import require_at_least, require_share, unless
+from common.files import UniqueNames
+from common.formats.folders import expand_paths
+from common.formats.images import IMAGE_SUFFIXES, read_image
+from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
+from common.logs import log, progress_bar
+from common.options import (
+    Share,
+    unless,
+)
+from common.precision import use_channels_last
 from common.script import run_script
 from common.scripts.options import InferenceOptions
+from common.scripts.outputs import publish_predictions, require_finite_results
+from common.scripts.predicting import Predictor, Row
+
+from .dataset import fit_crop
+from .formats.manifest import CropSettings
+from .inference import tracking
+from .inference.evidence import evidence_maps
+from .inference.plots import draw_face
+from .inference.tracking import FindFaces, Track, Tracker, crop_face
+from .inference.verdicts import Evidence, Face, Sighting
+from .metrics import probabilities
+from .model import MultiAttentionNetwork, build_normalize
+from .weights import Trained, fitted_threshold, load_trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,9 +56,9 @@ class Options(InferenceOptions):
     """Videos, images, or folders of them."""
     plots: Path | None = None
     """Draw each face's evidence, attention and scores over time into this folder."""
-    threshold: float | None = None
+    threshold: Share | None = None
     """Call a face fake above this probability. By default what validation fitted, or 0.5."""
-    every: int = 1
+    every: PositiveInt = 1
     """Look at one frame of so many."""
     crop: Literal["auto", "always", "never"] = "auto"
     """Whether to find and crop faces. auto does, unless an image has the training crops' size."""
@@ -44,37 +70,6 @@ class Options(InferenceOptions):
     def unused(self) -> dict[str, str]:
         unused = unless(self.crop != "never", "cropping", "detector", "min_score")
         return unused | {"workers": "loader workers, which the detector does not use"}
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
-import torch
-
-from common.distributed import pick_device
-from common.files import UniqueNames
-from common.formats.folders import expand_paths
-from common.formats.images import IMAGE_SUFFIXES, read_image
-from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
-from common.logs import progress_bar
-from common.precision import use_channels_last
-from common.scripts.outputs import publish_predictions, require_finite_results
-from common.scripts.predicting import Predictor, Row
-
-from . import tracking
-from .dataset import fit_crop
-from .evidence import evidence_maps
-from .formats.manifest import CropSettings
-from .metrics import probabilities
-from .model import MultiAttentionNetwork, build_normalize
-from .plots import draw_face
-from .tracking import FindFaces, Track, Tracker, crop_face
-from .verdicts import Evidence, Face, Sighting
-from .weights import Trained, fitted_threshold, load_trained
 
 
 class _Crop(NamedTuple):
@@ -153,8 +148,6 @@ class FakePredictor(Predictor):
     TAKES_VIDEOS = True
 
     def __init__(self, options: Options) -> None:
-        require_at_least(options, 1, "every")
-        require_share(options, "threshold")
         trained, device = load_trained(options.checkpoint, options.cfg), pick_device(options.device)
 
         @functools.cache

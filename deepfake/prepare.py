@@ -3,16 +3,36 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
+from math import inf
 from pathlib import Path
 
-from common.config import answer_help, parse_flags
-from common.errors import require
+import numpy as np
+from pydantic import PositiveInt
+
+from common.config import parse_flags
+from common.distributed import is_main, process_group
+from common.errors import UnreadableSample, UserError, name_some, require
+from common.files import write_text
+from common.formats.folders import exists, walk_files
+from common.formats.images import IMAGE_SUFFIXES, write_image
+from common.formats.parquet import find_tables
+from common.formats.text import read_text
+from common.formats.videos import Frame, Video
 from common.logs import log
-from common.options import require_at_least
 from common.script import run_script
 from common.scripts.options import PreparingOptions
+from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
+from common.scripts.preparing.tables import convert_tables
 
+from .formats import manifest
+from .formats.catalogue import Catalogue, Entry
+from .formats.labels import class_folder
+from .formats.manifest import CropSettings
+from .formats.selection import Selection
+from .inference import tracking
+from .inference.tracking import FindFaces, Track, Tracker, crop_face, mask_coverage
 from .options import Compression
 
 
@@ -42,11 +62,11 @@ class Options(PreparingOptions):
     """Prepare no fakes, as for train.py --self-blend."""
     scale: float = 1.3
     """The side of a crop, in lengths of the face's box."""
-    size: int = 380
+    size: PositiveInt = 380
     """The side of a stored crop, in pixels."""
-    every: int = 1
+    every: PositiveInt = 1
     """Keep one frame of so many."""
-    frames: int | None = None
+    frames: PositiveInt | None = None
     """Keep this many evenly spaced frames of each video instead. DeepfakeBench keeps 32."""
     all_faces: bool = False
     """Also keep the other faces, for evaluate.py --most-suspicious-face. Training ignores them."""
@@ -56,38 +76,10 @@ class Options(PreparingOptions):
     """The detector's confidence below which a face is ignored."""
 
     def __post_init__(self) -> None:
-        require_at_least(self, 1, "size", "every", "frames")
         require(self.every == 1 or not self.frames, "Use either --every or --frames.")
         require(0 < self.scale <= 10, f"--scale is a factor such as 1.3, not {self.scale}.")
         super().__post_init__()
 
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from math import inf
-
-import numpy as np
-
-from common.distributed import is_main, process_group
-from common.errors import UnreadableSample, UserError, name_some
-from common.files import write_text
-from common.formats.folders import exists, walk_files
-from common.formats.images import IMAGE_SUFFIXES, write_image
-from common.formats.parquet import find_tables
-from common.formats.text import read_text
-from common.formats.videos import Frame, Video
-from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
-from common.scripts.preparing.tables import convert_tables
-
-from . import tracking
-from .formats import manifest
-from .formats.catalogue import Catalogue, Entry
-from .formats.labels import class_folder
-from .formats.manifest import CropSettings
-from .formats.selection import Selection
-from .tracking import FindFaces, Track, Tracker, crop_face, mask_coverage
 
 _NOTE = "several_faces.txt"
 _FRAMES_AT_ONCE = 32

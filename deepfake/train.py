@@ -3,13 +3,6 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-from common.config import answer_help, load_config
-
-from .options import Config
-
-if __name__ == "__main__":
-    answer_help(Config)  # before the slow imports
-
 from collections.abc import Callable
 from typing import Any
 
@@ -19,16 +12,17 @@ from torch import Tensor
 
 from common import schedules
 from common.averaging import start_average, update_average
+from common.config import load_config
 from common.data import StepLoader
 from common.distributed import world_size
 from common.errors import require
 from common.inference import Inference
 from common.logs import log
-from common.optimizers import decay_groups, fused_optimizer
-from common.results import join_sets
+from common.metrics import join_sets
+from common.optimizers import freeze, fused_optimizer, parameter_groups
 from common.run import Run
 from common.script import run_script
-from common.tuning import freeze, split_by_rate
+from common.weights import settle
 
 from . import agda
 from .augmentation import Augmentation
@@ -38,12 +32,13 @@ from .formats.catalogue import Catalogue
 from .formats.manifest import CropSettings
 from .metrics import fit_threshold, score
 from .model import MultiAttentionNetwork, Network, build_normalize
+from .options import Config
 from .self_blend import BlendedPairs, collate_pairs
-from .weights import build_network, encoder_of, groups_of, init_network, with_network_values
+from .weights import build_network, encoder_of, groups_of, init_network
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg := with_network_values(cfg)) as run:
+    with Run(cfg := settle(cfg)) as run:
         videos, validation_sets = open_data(cfg)
         classes = class_names(videos, cfg.classes)
         loader = _build_loader(run, cfg, videos, classes)
@@ -58,9 +53,8 @@ def train(cfg: Config) -> None:
         encoder_of(model).tune(cfg.tune)
         freeze(groups_of(model), cfg.freeze)
         average = start_average(model, cfg.ema)
-        groups = decay_groups(model, cfg.decay_norm_bias, only_trained=True)
-        require(groups, "--freeze leaves nothing to train. Drop one of its groups.")
-        groups = split_by_rate(groups, encoder_of(model).rate_scales(cfg.layer_decay))
+        scales = encoder_of(model).rate_scales(cfg.layer_decay)
+        groups = parameter_groups(model, cfg.decay_norm_bias, scales, only_trained=True)
         optimizer = fused_optimizer(
             cfg.optimizer, groups, cfg.weight_decay, cfg.betas[0], cfg.betas
         )

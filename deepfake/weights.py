@@ -6,24 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from common.config import task_folder
 from common.encoders import build_encoder, is_public
 from common.errors import UserError, require
 from common.logs import log
-from common.optimizers import configure_batch_norm
-from common.tuning import Encoder
-from common.weights import load_exactly, load_matching, open_weights, with_encoder_values
+from common.optimizers import Encoder, configure_batch_norm
+from common.weights import load_matching, open_weights, settle
 
-from .backbones import Backbone, build_backbone, timm_name
-from .encoder import EncoderBackbone
+from .backbones import Backbone, EncoderBackbone, build_backbone, timm_name
 from .formats import published
 from .model import MultiAttentionNetwork, Network, PlainClassifier, Trunk
 from .options import Config
-
-
-def with_network_values(cfg: Config) -> Config:
-    """Fill in what the options leave to a public encoder."""
-    return with_encoder_values(cfg, cfg.backbone if is_public(cfg.backbone) else None)
 
 
 def build_network(cfg: Config) -> Network:
@@ -137,21 +129,15 @@ class Trained(NamedTuple):
 def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Trained:
     """A network in eval mode, with what is known about it. The authors' files need `cfg`."""
     file = open_weights(checkpoint, Config.TASK)
-    if (options := file.options(Config, cfg)) is None:
-        example = task_folder(Config) / "configs" / "ffpp_efficientnet_b4.py"
-        raise UserError(
-            f"{file.path} does not describe its network. Pass a recipe, as in --cfg {example}."
-        )
-    options = options if file.is_ours else with_network_values(options)
+    options = file.required_options(Config, cfg, "ffpp_efficientnet_b4.py")
+    options = options if file.is_ours else settle(options)
     model = build_network(options)
     if file.is_ours:
         state = file.state()
     else:  # the authors' full network carries the plain classifier along, so it serves as either
         state = published.our_state(file.contents, model.backbone, file.path)
         state = {k: v for k, v in state.items() if k.split(".")[0] in dict(model.named_children())}
-    load_exactly(model, state, file.path)
-    file.check_code(model)
-    return Trained(model.eval(), options, file.get("classes"), file.get("crops"))
+    return Trained(file.restore(model, state), options, file.get("classes"), file.get("crops"))
 
 
 def trained_methods(checkpoint: Path | str) -> list[str] | None:

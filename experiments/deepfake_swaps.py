@@ -23,20 +23,20 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from common.colors import Normalize
 from common.config import parse_flags
 from common.encoders import EXAMPLE, build_encoder, describe
 from common.files import write_json
 from common.inference import Inference
 from common.logs import log
-from common.normalize import Normalize
-from common.roc import Roc
+from common.metrics import Roc
 from common.script import run_script
 from deepfake.dataset import EvaluationFrames
-from deepfake.evidence import evidence_maps
 from deepfake.formats.selection import Selection
+from deepfake.inference.evidence import evidence_maps
+from deepfake.inference.perturbations import Perturbation
 from deepfake.metrics import score
 from deepfake.model import build_normalize
-from deepfake.perturbations import Perturbation
 from deepfake.self_blend import self_blend
 from deepfake.weights import load_trained
 

@@ -19,16 +19,16 @@ import scipy.linalg
 import torch
 from torch import nn
 
+from common.colors import Normalize
 from common.config import parse_flags
 from common.files import write_csv
 from common.inference import Inference
-from common.normalize import Normalize
 from common.options import PrecisionName
 from common.script import run_script
-from face.embedding import Embedder
 from face.formats.evaluation_sets import open_evaluation_sets
 from face.formats.people import People, open_people
-from face.identification import score_all_pairs
+from face.inference.identification import score_all_pairs
+from face.metrics import Embedder
 from face.weights import load_trained
 
 from .downloads import orl

@@ -21,9 +21,9 @@ from common.files import write_text
 from common.formats.images import read_image, write_image
 from common.options import PrecisionName
 from common.script import run_script
-from htr.canvas import stretch_contrast
 from htr.formats.samples import Sample, open_samples
 from htr.metrics import score_texts
+from htr.pages.canvas import stretch_contrast
 
 from .downloads import bronod
 from .scripts import evaluate, print_table, run

@@ -5,13 +5,12 @@ import math
 import cv2
 import numpy as np
 
-from common import colors
-
 from .model import SIZE
 
 _INTERPOLATIONS = (
     *(cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_AREA, cv2.INTER_CUBIC, cv2.INTER_LANCZOS4),
 )
+_LUMA = np.array([0.299, 0.587, 0.114])
 
 
 def move(pixels: np.ndarray, right: float, down: float, zoom: float, angle: float) -> np.ndarray:
@@ -52,7 +51,20 @@ def _lower_resolution(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarra
 
 
 def _jitter(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    changes = (colors.brighten, colors.contrast, colors.saturate)
+    changes = (_brighten, _contrast, _saturate)
     for number in rng.permutation(len(changes)):
         pixels = changes[number](pixels, rng.uniform(0.5, 1.5))
     return pixels
+
+
+def _brighten(image: np.ndarray, factor: float) -> np.ndarray:
+    return cv2.convertScaleAbs(image, alpha=factor)
+
+
+def _contrast(image: np.ndarray, factor: float) -> np.ndarray:
+    mean = float(_LUMA @ cv2.mean(image)[:3])
+    return cv2.addWeighted(image, factor, image, 0, mean * (1 - factor))
+
+
+def _saturate(image: np.ndarray, factor: float) -> np.ndarray:
+    return cv2.transform(image, factor * np.eye(3) + (1 - factor) * _LUMA)

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from common.encoders import build_encoder, is_public
 from common.errors import UserError
 
-from .model import IR_UNITS, SIZE, conv_norm, flat_output, improved_resnet, named_layers
-from .prelu import PReLU
+from .model import IR_UNITS, SIZE, PReLU, conv_norm, flat_output, improved_resnet, named_layers
 
 ADAFACE_UNITS = {18: (2, 2, 2, 2), 50: IR_UNITS[50], 101: IR_UNITS[101]}
 RESNET_UNITS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3)}

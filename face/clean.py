@@ -3,18 +3,37 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from common.config import answer_help, parse_flags
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.cluster import launched_rank
+from common.config import parse_flags
+from common.distributed import is_main, object_from_main, process_group
 from common.errors import require
+from common.files import atomic_write
+from common.formats.cached import load_arrays
+from common.formats.folders import stamp_of_files
+from common.formats.prepared import refuse_out_in_data
+from common.inference import Inference
 from common.logs import log
-from common.options import has_list, require_share, unless
+from common.metrics import name_sets
+from common.options import Share, has_list, unless
 from common.script import run_script
 from common.scripts.outputs import FOLDER, JSON, Output, publish
 
-from .model_options import EmbeddingOptions
+from .cleaning.centres import Parts
+from .cleaning.review import review
+from .formats.faces import FaceFiles, Faces, SomeFaces
+from .formats.people import People, open_faces, open_people
+from .inference.options import EmbeddingOptions
+from .metrics import Embedder
+from .weights import load_trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,43 +53,14 @@ class Options(EmbeddingOptions):
     """Sets whose people must not be trained on: in those formats, or .bin files."""
     image_root: Path | None = None
     """The folder that the paths in a list start from. By default the list's own."""
-    min_fit: float = 0.26
+    min_fit: Share = 0.26
     """An image is removed below this cosine to its person's centre, or if another's is nearer."""
-    same_person: float = 0.7
+    same_person: Share = 0.7
     """Two people are one from this cosine of their centres on."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_share(self, "min_fit", "same_person")
 
     def unused(self) -> dict[str, str]:
         return unless(has_list(self.data, *self.test_data), "a list as --data", "image_root")
 
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-from collections.abc import Iterator
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from common.cluster import launched_rank
-from common.distributed import is_main, object_from_main, process_group
-from common.files import atomic_write
-from common.formats.cached import load_arrays
-from common.formats.folders import stamp_of_files
-from common.formats.prepared import refuse_out_in_data
-from common.inference import Inference
-from common.results import name_sets
-
-from .cleaning.centres import Parts
-from .cleaning.review import review
-from .embedding import Embedder
-from .formats.faces import FaceFiles, Faces, SomeFaces
-from .formats.people import People, open_faces, open_people
-from .weights import load_trained
 
 _PART = 16_384
 _SAVED, _SAVED_VERSION = ".embeddings", 1

@@ -6,9 +6,9 @@ import numpy as np
 from common.data import Draw
 from common.errors import require
 from common.formats.lists import fingerprint
-from common.formats.names import are_composed
 from common.formats.splits import warn_of_shared_files
 from common.logs import log
+from common.migrations import are_composed
 
 from . import augmentation
 from .formats.evaluation_sets import open_evaluation_sets

@@ -3,15 +3,27 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
+from common.distributed import is_main, process_group
 from common.errors import name_some, require
+from common.formats.splits import warn_if_trained_on
+from common.inference import Inference
+from common.metrics import Metrics, name_sets
 from common.options import unless
 from common.script import run_script
+from common.scripts.outputs import publish
 
-from .model_options import EmbeddingOptions
+from .formats.evaluation_sets import open_evaluation_sets
+from .formats.people import People, open_faces, open_people
+from .inference.identification import OpenSet, score_all_pairs
+from .inference.options import EmbeddingOptions
+from .inference.plots import draw_evaluation
+from .metrics import Embedder
+from .weights import load_trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,25 +46,6 @@ class Options(EmbeddingOptions):
     def unused(self) -> dict[str, str]:
         unused = unless(not self.gallery, "pairs, which --gallery does not score", "plots")
         return unused | unless(self.gallery, "--gallery", "distractors")
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import os
-
-from common.distributed import is_main, process_group
-from common.formats.splits import warn_if_trained_on
-from common.inference import Inference
-from common.results import Metrics, name_sets
-from common.scripts.outputs import publish
-
-from .embedding import Embedder
-from .formats.evaluation_sets import open_evaluation_sets
-from .formats.people import People, open_faces, open_people
-from .identification import OpenSet, score_all_pairs
-from .plots import draw_evaluation
-from .weights import load_trained
 
 
 def evaluate(options: Options) -> None:

@@ -5,12 +5,20 @@ if not __package__:  # started by path
 
 from dataclasses import dataclass
 
-from common.config import answer_help, parse_flags
+import torch
+from torch import Tensor, nn
+
+from common.config import parse_flags
 from common.errors import require
+from common.options import Rgb
 from common.script import run_script
+from common.scripts.export import Exportable, write_export
 from common.scripts.options import ExportOptions
 
-from .model_options import ForeignInput
+from .formats.alignment import TEMPLATE
+from .inference.options import ForeignInput
+from .model import SIZE
+from .weights import load_trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,20 +34,6 @@ class Options(ForeignInput, ExportOptions):
             not self.drop_in or self.out.suffix.lower() == ".onnx",
             "--drop-in changes the graph, so it needs an --out that ends with .onnx.",
         )
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import torch
-from torch import Tensor, nn
-
-from common.options import Rgb
-from common.scripts.export import Exportable, write_export
-
-from .alignment import TEMPLATE
-from .model import SIZE
-from .weights import load_trained
 
 
 class DropIn(nn.Module):

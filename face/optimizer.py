@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.adamw import adamw
 
-from common.optimizers import FusedSGD, norms_and_biases
-from common.shards import is_sharded
-from common.tuning import split_by_rate
+from common.optimizers import FusedSGD, parameter_groups
 
 
 class _Rowwise(torch.optim.Optimizer):
@@ -83,16 +82,9 @@ def build_optimizer(
 ) -> RowwiseSGD | RowwiseAdamW:
     """Weight decay never covers BN. The schedule sets the rate."""
     whole = nn.ModuleList(networks)
-    # A rank's share of the centres may be one row, which would look like a bias.
-    exempt = set() if decay_norm_bias else {p for p in norms_and_biases(whole) if not is_sharded(p)}
-    for module in whole.modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            exempt.update(module.parameters(recurse=False))
-    groups: list[dict[str, Any]] = [
-        {"params": [p for p in whole.parameters() if p not in exempt]},
-        {"params": [p for p in whole.parameters() if p in exempt], "weight_decay": 0.0},
-    ]
-    groups = split_by_rate(groups, rate_scales)
+    norms = [layer for layer in whole.modules() if isinstance(layer, _BatchNorm)]
+    of_norms = [p for layer in norms for p in layer.parameters(recurse=False)]
+    groups = parameter_groups(whole, decay_norm_bias, rate_scales, never_decayed=of_norms)
     if name == "adamw":
         return RowwiseAdamW(groups, 0.0, (momentum, 0.999), weight_decay=weight_decay, fused=True)
     return RowwiseSGD(groups, lr=0.0, momentum=momentum, weight_decay=weight_decay)

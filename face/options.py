@@ -2,11 +2,21 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from common.encoders import how_to_name, is_public
 from common.errors import UserError, require, suggest
-from common.options import EncoderConfig, Rgb, has_list, require_at_least, require_share, unless
+from common.options import (
+    EncoderConfig,
+    Rgb,
+    Share,
+    ShareAboveZero,
+    ShareBelowOne,
+    has_list,
+    unless,
+)
 
 Colors = Literal["rgb", "bgr"]
 BACKBONES = (
@@ -42,11 +52,11 @@ class Config(EncoderConfig):
     """The folder that the paths in a --data list start from. By default the list's own."""
     skip_unreadable: bool = False
     """Validate without the images that cannot be read, instead of stopping."""
-    shift: float = 0.0
+    shift: NonNegativeFloat = 0.0
     """Augmentation: move and zoom by up to this share of the crop, and turn as many radians."""
-    lighting: float = 0.0
+    lighting: NonNegativeFloat = 0.0
     """Augmentation: change contrast and brightness by up to this share."""
-    degrade: float | None = None
+    degrade: Share | None = None
     """The probability of each of AdaFace's three augmentations; by default 0.2 for adaface."""
 
     backbone: str = "ir_101"
@@ -55,13 +65,13 @@ class Config(EncoderConfig):
     auto takes it from --init, with the embedding's size; from our files, also --mean and --std."""
     pretrained: bool = False
     """Start a public encoder from its published weights."""
-    drop_path: float = 0.0
+    drop_path: ShareBelowOne = 0.0
     """Stochastic depth in a public encoder: the probability that its last block is skipped."""
     init_colors: Colors | None = None
     """The colour order that another's --init was trained on. By default its publisher's."""
     freeze: tuple[str, ...] = ()
     """What stays as it is: layers by name, such as stem or body.0; norms; or the whole backbone."""
-    embedding_size: int = 512
+    embedding_size: PositiveInt = 512
     """The length of an embedding."""
     mean: Rgb | None = (0.5, 0.5, 0.5)
     """Subtracted from RGB values in [0, 1]. None takes a public encoder's own."""
@@ -72,46 +82,40 @@ class Config(EncoderConfig):
 
     head: str = "curricularface"
     """curricularface, arcface, cosface, adaface, mv_arc, magface, or your own in heads.py."""
-    margin: float | None = None
+    margin: NonNegativeFloat | None = None
     """The margin m. By default the head's own: 0.5; cosface 0.35, adaface 0.4, magface 0.45."""
-    scale: float = 64.0
+    scale: Annotated[float, Field(ge=1)] = 64.0
     """The scale s, from cosines to logits."""
     easy_margin: bool = False
     """For arcface: apply the margin only where the true class's cosine is positive."""
-    fixed_t: float | None = None
+    fixed_t: Share | None = None
     """Hold curricularface's t at this value, as the paper's ablation does; or set mv_arc's."""
-    sub_centres: int = 1
+    sub_centres: PositiveInt = 1
     """Centres for each person, of which the nearest counts. Try 3 if some labels are wrong."""
-    focal_gamma: float = 0.0
+    focal_gamma: NonNegativeFloat = 0.0
     """Focal loss's exponent, usually 2. With 0 the loss is cross-entropy."""
     sharded: bool = True
     """Split the classes over the ranks. With --no-sharded, each rank holds them all."""
-    sample_rate: float = 1.0
+    sample_rate: ShareAboveZero = 1.0
     """Partial FC: the share of the classes that a step uses."""
     init_head: Path | None = None
     """Start the class centres and t from this file, ours or the authors'."""
 
     optimizer: Literal["sgd", "adamw"] = "sgd"
     """For adamw, also set --lr and --weight-decay, such as 0.001 and 0.1."""
-    momentum: float = 0.9
+    momentum: NonNegativeFloat = 0.9
     """SGD's momentum, or AdamW's first beta."""
-    weight_decay: float = 5e-4
+    weight_decay: NonNegativeFloat = 5e-4
     """Weight decay, on everything but BN."""
     schedule: Literal["step", "cosine", "linear"] = "step"
     """How the learning rate falls."""
     milestones: tuple[float, ...] = (10, 18, 22)
     """The step schedule divides the learning rate by 10 after each of these numbers of epochs."""
-    warmup_epochs: float = 0.0
+    warmup_epochs: NonNegativeFloat = 0.0
     """The learning rate first rises from zero for this long."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 0, "shift", "lighting", "margin", "focal_gamma")
-        require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs")
-        require_at_least(self, 1, "embedding_size", "scale", "sub_centres")
-        require_share(self, "degrade", "fixed_t")
-        require_share(self, "drop_path", one=False)
-        require_share(self, "sample_rate", zero=False)
         if not (self.backbone in (*BACKBONES, "auto") or is_public(self.backbone)):
             raise UserError(
                 f"--backbone: there is no {self.backbone}.{suggest(self.backbone, BACKBONES)} "
@@ -148,6 +152,10 @@ class Config(EncoderConfig):
     @property
     def degrade_chance(self) -> float:
         return 0.2 * (self.head == "adaface") if self.degrade is None else self.degrade
+
+    def left_open(self) -> set[str]:
+        of_init = {"backbone", "embedding_size", "mean", "std"}
+        return super().left_open() | (of_init if self.backbone == "auto" else set())
 
     def unused(self) -> dict[str, str]:
         return {

@@ -3,19 +3,36 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
+from pydantic import NonNegativeFloat, PositiveInt
 from tyro.conf import Positional
 
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
+from common.distributed import pick_device
 from common.errors import UnreadableSample, UserError, name_some, require
+from common.files import UniqueNames
+from common.formats.folders import expand_paths
+from common.formats.images import IMAGE_SUFFIXES, read_image
+from common.inference import Inference
 from common.logs import log
-from common.options import require_at_least, unless
+from common.options import unless
 from common.script import run_script
+from common.scripts.outputs import publish_predictions
+from common.scripts.predicting import Predictor, Row
 
-from .model_options import EmbeddingOptions
+from .formats.faces import FaceFiles
+from .inference.gallery import Face, Gallery, crowded_photos, embed_photos, faces_of
+from .inference.options import EmbeddingOptions
+from .inference.photos import Photos
+from .inference.plots import draw_faces
+from .metrics import Embedder
+from .weights import load_trained
 
 UNCALIBRATED_THRESHOLD = 1.4  # a cosine of 0.3
 
@@ -35,9 +52,9 @@ class Options(EmbeddingOptions):
     """Take every face in each photo, and not only the large, central one."""
     plots: Path | None = None
     """Draw each photo into this folder, with its faces' boxes and names."""
-    top: int = 3
+    top: PositiveInt = 3
     """How many matches to list from the gallery."""
-    threshold: float | None = None
+    threshold: NonNegativeFloat | None = None
     """One person lies below this squared distance (0 to 4). By default validation's threshold."""
     align: Literal["auto", "always", "never"] = "auto"
     """Whether to find and align the face. auto does, unless the image is 112 × 112."""
@@ -55,30 +72,6 @@ class Options(EmbeddingOptions):
         }
 
 
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import functools
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-import numpy as np
-
-from common.distributed import pick_device
-from common.files import UniqueNames
-from common.formats.folders import expand_paths
-from common.formats.images import IMAGE_SUFFIXES, read_image
-from common.inference import Inference
-from common.scripts.outputs import publish_predictions
-from common.scripts.predicting import Predictor, Row
-
-from .embedding import Embedder
-from .formats.faces import FaceFiles
-from .gallery import Face, Gallery, crowded_photos, embed_photos, faces_of
-from .photos import Photos
-from .plots import draw_faces
-from .weights import load_trained
-
 Result = tuple[str, dict[str, Any]]
 """A readable line, and the same for JSON."""
 _OF_A_FACE = ("box", "landmarks", "score", "length")
@@ -87,8 +80,6 @@ _OF_A_FACE = ("box", "landmarks", "score", "length")
 class FacePredictor(Predictor):
     def __init__(self, options: Options) -> None:
         require(not (options.compare and options.gallery), "Use either --compare or --gallery.")
-        require_at_least(options, 1, "top")
-        require_at_least(options, 0, "threshold")
         self.options = options
         trained = load_trained(options.checkpoint, options.cfg, options.colors, options.input_range)
         inference = Inference(

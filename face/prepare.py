@@ -3,14 +3,35 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
+from common.distributed import is_main, process_group
+from common.errors import UserError, require
+from common.files import UniqueNames, write_text
+from common.formats.folders import is_file, is_folder, require_folder, top_files, walk_files
+from common.formats.images import IMAGE_SUFFIXES, write_image
+from common.formats.lists import read_labelled_list, scan_class_folders
+from common.formats.names import folder_name
+from common.formats.parquet import find_tables
+from common.formats.prepared import record_settings
+from common.formats.sidecars import read_sidecars
+from common.logs import log, progress_bar
+from common.migrations import are_composed
 from common.options import has_list, unless
 from common.script import run_script
 from common.scripts.options import PreparingOptions
+from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
+from common.scripts.preparing.tables import convert_tables
+
+from .formats.faces import FaceFiles
+from .formats.recordio import write_recordio
+from .inference.photos import Photos
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,32 +60,6 @@ class Options(PreparingOptions):
     def unused(self) -> dict[str, str]:
         unused = unless(has_list(self.data), "a list as --data", "image_root")
         return unused | unless(self.align != "never", "aligning", "detector", "min_score")
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import hashlib
-import itertools
-from collections.abc import Callable, Iterable, Iterator
-
-from common.distributed import is_main, process_group
-from common.errors import UserError, require
-from common.files import UniqueNames, write_text
-from common.formats.folders import is_file, is_folder, require_folder, top_files, walk_files
-from common.formats.images import IMAGE_SUFFIXES, write_image
-from common.formats.lists import read_labelled_list, scan_class_folders
-from common.formats.names import are_composed, folder_name
-from common.formats.parquet import find_tables
-from common.formats.prepared import record_settings
-from common.formats.sidecars import read_sidecars
-from common.logs import log, progress_bar
-from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
-from common.scripts.preparing.tables import convert_tables
-
-from .formats.faces import FaceFiles
-from .formats.recordio import write_recordio
-from .photos import Photos
 
 
 def prepare(options: Options) -> None:

@@ -3,46 +3,41 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-from common.config import answer_help, load_config
-
-from .options import Config
-
-if __name__ == "__main__":
-    answer_help(Config)  # before the slow imports
-
 import torch
 
 from common import schedules
 from common.averaging import start_average, update_average
+from common.colors import Normalize
+from common.config import load_config
 from common.errors import require
 from common.inference import Inference
 from common.logs import log
-from common.normalize import Normalize
-from common.optimizers import leave_unclipped
-from common.results import join_sets
+from common.metrics import join_sets
+from common.optimizers import freeze, leave_unclipped
 from common.run import Run
 from common.script import run_script
-from common.tuning import freeze
+from common.weights import settle
 
 from .backbones import build_backbone
 from .dataset import TrainingFaces, open_data
 from .demo import demo_data
-from .embedding import Embedder
 from .heads import CurricularFace, Head
+from .metrics import Embedder
 from .model import SIZE
 from .optimizer import build_optimizer
+from .options import Config
 from .weights import (
     build_margin,
+    choose_open_options,
     encoder_of,
     groups_of,
     init_backbone,
     init_head,
-    with_network_values,
 )
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg := with_network_values(cfg)) as run:
+    with Run(cfg := settle(cfg, choose_open_options)) as run:
         require(
             run.micro_batch_size >= 2,
             f"--batch-size {cfg.batch_size} leaves one face in each rank's micro-batch, and BN "

@@ -8,24 +8,21 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from common.checkpoint import require_finite_weights
-from common.encoders import is_public
 from common.errors import UserError, require, suggest
 from common.logs import log
-from common.results import mean_over_sets
+from common.metrics import mean_over_sets
+from common.optimizers import Encoder, named_layers
 from common.shards import load_whole_state
-from common.tuning import Encoder, named_layers
 from common.weights import (
     WeightsFile,
-    load_exactly,
-    load_matching,
     open_weights,
-    with_encoder_values,
+    settle,
 )
 
 from .backbones import build_backbone
 from .formats import published
+from .formats.onnx_network import open_onnx
 from .heads import MARGINS, Head, Margin
-from .onnx_network import open_onnx
 from .options import Colors, Config
 
 
@@ -73,8 +70,7 @@ def init_backbone(model: nn.Module, path: Path, colors: Colors | None = None) ->
     state = _state_for_rgb(file, colors)
     if hasattr(model, "timm") and not any(key.startswith("timm.") for key in state):
         state = {f"timm.{key}": value for key, value in state.items()}  # timm's own file
-    load_matching(model, state, path)
-    file.check_code(model)
+    file.initialise(model, state)
 
 
 def init_head(head: Head, path: Path) -> None:
@@ -117,16 +113,14 @@ def load_trained(
     file = open_weights(checkpoint, Config.TASK)
     require(not (file.is_ours and input_range), f"{file.path} knows its input. Drop --input-range.")
     options = describe_network(file, (file.options(Config, cfg) or Config()).scaled_to(input_range))
-    options = options if file.is_ours else with_encoder_values(options, None)
-    path, state = file.path, _state_for_rgb(file, colors)
+    options = options if file.is_ours else settle(options)
+    state = _state_for_rgb(file, colors)
     validation = file.get("validation", {}).get("last") or {}
     threshold = file.get("threshold", mean_over_sets(validation, "threshold"))
     model = build_backbone(
         options.backbone, options.embedding_size, architecture=options.architecture
     )
-    load_exactly(model, state, path)
-    file.check_code(model)
-    return Trained(model.eval(), options, threshold)
+    return Trained(file.restore(model, state), options, threshold)
 
 
 def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:
@@ -134,23 +128,14 @@ def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Modu
     return load_trained(checkpoint, cfg).model
 
 
-def with_network_of_init(cfg: Config) -> Config:
-    """Put the network that --init holds in place of `--backbone auto`."""
+def choose_open_options(cfg: Config) -> dict[str, Any]:
+    """The network that --init holds, in place of `--backbone auto`."""
     if cfg.backbone != "auto":
-        return cfg
-    # A run that continues needs --init no more, and may have lost it.
-    files = [cfg.init, cfg.out and cfg.out / "checkpoints/last.pt", Path(cfg.resume)]
-    if not (path := next((file for file in files if file and file.is_file()), cfg.init)):
+        return {}
+    if not cfg.init:
         raise UserError("This recipe takes its network from trained weights. Pass them as --init.")
-    found = describe_network(open_weights(path, Config.TASK), cfg)
-    names = ("backbone", "embedding_size", "mean", "std", "architecture")
-    return dataclasses.replace(cfg, **{name: getattr(found, name) for name in names})
-
-
-def with_network_values(cfg: Config) -> Config:
-    """Fill in what the options leave to --init, or to a public encoder."""
-    cfg = with_network_of_init(cfg)
-    return with_encoder_values(cfg, cfg.backbone if is_public(cfg.backbone) else None)
+    found = describe_network(open_weights(cfg.init, Config.TASK), cfg)
+    return {name: getattr(found, name) for name in cfg.left_open()}
 
 
 def encoder_of(model: Any) -> Encoder:

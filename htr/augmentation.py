@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from .canvas import WHITE
+from .pages.canvas import WHITE
 
 _ERASED_SIDES = (3, 11)  # less than a letter, in a line of 32 pixels
 

@@ -19,19 +19,19 @@ from common.formats.images import StoredImage
 from common.formats.splits import warn_of_shared_files
 from common.inference import map_on_ranks
 from common.logs import log
-from common.results import name_sets
+from common.metrics import name_sets
 
-from .alphabet import Alphabet, describe_characters
 from .augmentation import Augmentation
-from .canvas import WHITE, Canvas
 from .ctc import positions_needed
-from .direction import has_right_to_left, runs_right_to_left
 from .formats.samples import Sample, open_samples, split_by_folder, split_by_page
 from .formats.transcripts import Spelling
-from .layout import AnyLayout, Layout, Size
+from .network.layout import AnyLayout, Layout, Size
 from .options import Config
+from .pages.canvas import WHITE, Canvas
 from .pages.composing import Composer, is_line, line_canvas
 from .pages.framing import Frame, PageCanvas, canvas_of
+from .text.alphabet import Alphabet, describe_characters
+from .text.direction import has_right_to_left, runs_right_to_left
 from .weights import starting_characters
 
 

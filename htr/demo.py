@@ -11,7 +11,7 @@ from common.files import cached_folder
 from common.formats.images import write_image
 from common.script import run_script
 
-from .rendering import bundled_fonts, draw_text, load_font
+from .formats.rendering import bundled_fonts, draw_text, load_font
 
 TRAINING_PAGES, VALIDATION_PAGES = 3000, 120
 PAGE_SIZE = (72, 96)

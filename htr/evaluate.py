@@ -6,13 +6,28 @@ if not __package__:  # started by path
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.config import answer_help, parse_flags
-from common.errors import require
-from common.options import has_list, require_at_least, unless
-from common.script import run_script
-from common.scripts.outputs import Output, written_through
+from pydantic import NonNegativeInt
 
-from .reading_options import ReadingOptions
+from common.config import parse_flags
+from common.distributed import is_main, process_group
+from common.errors import require
+from common.formats.splits import warn_if_trained_on
+from common.inference import Inference
+from common.logs import log
+from common.metrics import name_sets
+from common.options import has_list, unless
+from common.script import run_script
+from common.scripts.outputs import Output, format_columns, publish, written_through
+
+from .dataset import warn_of_unknown_characters
+from .formats.transcripts import Spelling
+from .inference.options import ReadingOptions
+from .inference.plots import draw_errors
+from .inference.report import Table, write_report
+from .inference.scoring import Item, Scorer, break_down
+from .predict import build_cutter, build_reader, cut_of
+from .text.reader import Reading, score_readings
+from .weights import load_trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +42,7 @@ class Options(ReadingOptions):
     """The folder with an export's scans, or that the paths in a list start from."""
     report: Path | None = None
     """Write an HTML page with each image, its differences and the commonest confusions."""
-    report_limit: int = 2000
+    report_limit: NonNegativeInt = 2000
     """The report shows at most this many images of a set, the worst first."""
     plots: Path | None = None
     """Draw each set's error rates and confusions into this folder."""
@@ -40,31 +55,11 @@ class Options(ReadingOptions):
         return super().unused() | unused | unless(self.report, "--report", "report_limit")
 
 
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-from common.distributed import is_main, process_group
-from common.formats.splits import warn_if_trained_on
-from common.inference import Inference
-from common.logs import log
-from common.results import name_sets
-from common.scripts.outputs import format_columns, publish
-
-from .dataset import warn_of_unknown_characters
-from .formats.transcripts import Spelling
-from .plots import draw_errors
-from .predict import build_cutter, build_reader, cut_of
-from .reader import Reading, score_readings
-from .report import Table, write_report
-from .scoring import Item, Scorer, break_down
-from .weights import load_trained
-
 _ROWS_SHOWN = 12
 
 
 def evaluate(options: Options) -> None:
     require(options.data, "--data needs at least one path.")
-    require_at_least(options, 0, "report_limit")
     with process_group(options.device) as device:
         trained = load_trained(options.checkpoint, options.cfg)
         inference = Inference.of(options, device)

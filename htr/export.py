@@ -3,12 +3,17 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
 from common.script import run_script
+from common.scripts.export import Exportable, write_export
 from common.scripts.options import ExportOptions
+
+from .pages.canvas import Canvas
+from .weights import Trained, choose_alphabet, load_trained, small_input
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,17 +24,6 @@ class Options(ExportOptions):
     """For the authors' weights: the list that they were trained on, or a file of the characters."""
     image_root: Path | None = None
     """The folder that the paths in that list start from. By default the list's own."""
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import dataclasses
-
-from common.scripts.export import Exportable, write_export
-
-from .canvas import Canvas
-from .weights import Trained, choose_alphabet, load_trained, small_input
 
 
 def export(options: Options) -> None:

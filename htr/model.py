@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from common.options import Checkpointing
 from common.recompute import in_segments
 
-from .functional import conv2d, elu, instance_norm, layer_norm
-from .layout import Layout, Resize
+from .network.functional import conv2d, elu, instance_norm, layer_norm
+from .network.layout import Layout, Resize
 
 
 class _NormedConv(nn.Module):

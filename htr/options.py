@@ -2,17 +2,33 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from common.config import read_recipe
 from common.errors import require
-from common.options import RecipeConfig, flag, has_list, require_at_least, require_share, unless
+from common.options import (
+    RecipeConfig,
+    ShareBelowOne,
+    flag,
+    has_list,
+    unless,
+)
 
-from .layout import AnyLayout, Layout, ResidualLayout, Resize
+from . import migrations
+from .network.layout import AnyLayout, Layout, ResidualLayout, Resize
 
 _GATED = ("stem_channels", "channels", "multiplier", "pool", "narrow")
 _RESIDUAL = ("stages", "context_channels", "context_layers")
 SHAPING = ("encoder", "height", "colour", "layers", "unfold", *_GATED, *_RESIDUAL)
 """The options that weights depend on."""
+_OF_INIT = (
+    *SHAPING,
+    *("width", "pad_multiple", "stretch_contrast", "normalization"),
+    *("join_rows", "line_height", "page_lines"),
+    *("optimizer", "lr", "clip_norm", "average_decay", "dropout", "warp", "distort"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +40,8 @@ class Config(RecipeConfig):
         **dict.fromkeys(("ned", "cer", "wer", "loss"), "min"),
         **dict.fromkeys(("exact", "bleu"), "max"),
     }
-    FORMERLY: ClassVar = {"cut": "outline"}
+    FORMERLY = migrations.FORMERLY
+    CORRECTED_RECIPES = migrations.CORRECTED_RECIPES
     FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
         *("image_root", "skip_unreadable", "init_alphabet")
     }
@@ -63,52 +80,52 @@ class Config(RecipeConfig):
     init_alphabet: Path | None = None
     """For --init with the authors' weights: their training list, or a file of their characters."""
 
-    height: int = 750
+    height: PositiveInt = 750
     """Images are scaled to this height. With --join-rows, it is that of a line."""
-    width: int = 750
+    width: PositiveInt = 750
     """A wider image is then squeezed to this width, and a narrower one padded."""
-    pad_multiple: int | None = None
+    pad_multiple: PositiveInt | None = None
     """For lines: pad only to a multiple of this, and batch lines of one width together."""
     colour: bool = False
     """Read images as RGB instead of grey."""
     stretch_contrast: bool = False
     """Make each image's paper white and its ink black."""
-    warp: float = 125.0
+    warp: NonNegativeFloat = 125.0
     """Augmentation: move the image's corners by up to this many pixels."""
-    shear: float = 0.0
+    shear: NonNegativeFloat = 0.0
     """Augmentation: slant the writing by up to this share of the image's height."""
-    distort: float = 0.0
+    distort: NonNegativeFloat = 0.0
     """Augmentation: imitate other hands, in size, slant, wobble and stroke. 1 is strong."""
-    blur: float = 0.0
+    blur: NonNegativeFloat = 0.0
     """Augmentation: blur half of the images, with a Gaussian σ of up to this many pixels."""
-    erase: float = 0.0
+    erase: ShareBelowOne = 0.0
     """Augmentation: white out small boxes, over up to this share of the image."""
 
     join_rows: bool = False
     """Read pages of any height: a line model reads each row, and the rows are joined end to end."""
-    writing_size: float | None = None
+    writing_size: Annotated[float, Field(ge=1)] | None = None
     """With it, scans are scaled until their writing is this high. By default as in the lines."""
-    page_lines: int = 0
+    page_lines: NonNegativeInt = 0
     """Train a page model on lines too, by composing pages of up to this many."""
-    grow_every: int = 800
+    grow_every: PositiveInt = 800
     """Those pages begin with one line, and gain one in this many steps."""
-    line_height: int = 32
+    line_height: PositiveInt = 32
     """With --unfold: the height of a composed page's lines, and of the residual encoder's rows."""
 
     encoder: Literal["gated", "residual"] = "gated"
     """The paper's gate blocks, or a plain residual network, which learns faster."""
     stages: tuple[int, ...] = (24, 64, 96)
     """Residual: each stage's width. A stage halves the height, and the first two also the width."""
-    context_channels: int = 192
+    context_channels: Annotated[int, Field(ge=2)] = 192
     """Residual: the width of the layers that then look along the line."""
-    context_layers: int = 3
+    context_layers: NonNegativeInt = 3
     """Residual: their number."""
-    dropout: float = 0.1
+    dropout: ShareBelowOne = 0.1
     """Residual: the share of their channels that each of them drops."""
 
-    stem_channels: int = 33
+    stem_channels: Annotated[int, Field(ge=2)] = 33
     """The stem's width."""
-    layers: int = 12
+    layers: PositiveInt = 12
     """The number of gate blocks; or of the residual blocks that --unfold adds."""
     channels: tuple[tuple[int, int], ...] = ((0, 128), (2, 256), (4, 512), (11, 256))
     """Pairs of a layer, counted from 0, and the width that it changes to."""
@@ -125,27 +142,21 @@ class Config(RecipeConfig):
     """Layers to keep fixed, with their BN statistics: such as body.0, or norms for every BN."""
     optimizer: Literal["adam", "adamw", "sgd", "muon"] = "adam"
     """The paper's is adam."""
-    momentum: float = 0.9
+    momentum: NonNegativeFloat = 0.9
     """SGD's and Muon's momentum."""
-    weight_decay: float = 0.0
+    weight_decay: NonNegativeFloat = 0.0
     """Weight decay. The paper has none."""
     schedule: Literal["exponential", "cosine", "linear"] = "exponential"
     """How the learning rate falls."""
-    decay_steps: int = 180_000
+    decay_steps: PositiveInt = 180_000
     """The exponential schedule falls tenfold in this many steps."""
-    warmup_steps: int = 0
+    warmup_steps: NonNegativeInt = 0
     """The learning rate first rises from zero for this long."""
-    average_decay: float = 0.9999
+    average_decay: ShareBelowOne = 0.9999
     """The most that the averaged weights keep of themselves in a step, unless --ema is set."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 0, "warp", "warmup_steps", "momentum", "weight_decay")
-        require_at_least(self, 0, "shear", "blur", "distort", "context_layers", "page_lines")
-        require_at_least(self, 1, "grow_every", "line_height", "writing_size")
-        require_at_least(self, 1, "height", "width", "pad_multiple", "layers", "decay_steps")
-        require_at_least(self, 2, "stem_channels", "context_channels")
-        require_share(self, "erase", "dropout", "average_decay", one=False)
         require(
             not (self.unfold and self.pad_multiple),
             "--pad-multiple is for lines, and --unfold for pages. Keep one.",
@@ -171,6 +182,21 @@ class Config(RecipeConfig):
     @property
     def validates(self) -> bool:
         return super().validates or bool(self.val_folders)
+
+    def left_to_init(self) -> set[str]:
+        """The options that are still as in the recipe that asks for the network of --init."""
+        if not self.network_of_init:
+            return set()
+        usual = {name: getattr(Config, name) for name in _OF_INIT}
+        for layer in read_recipe(self.cfg, type(self)) if self.cfg else ():
+            usual |= layer
+            if layer.get("network_of_init"):
+                break
+        return {name for name in _OF_INIT if getattr(self, name) == usual[name]} - self.from_flags
+
+    def left_open(self) -> set[str]:
+        unsaid = {"cut": "auto", "writing_size": None}
+        return self.left_to_init() | {n for n, value in unsaid.items() if getattr(self, n) == value}
 
     def unused(self) -> dict[str, str]:
         has_lists = has_list(self.data, *self.val_data, self.init_alphabet)
@@ -286,14 +312,9 @@ class FinderConfig(RecipeConfig):
     """The scans' folder. By default the XML file's own, the one above, or its images/."""
     skip_unreadable: bool = False
     """Leave out the pages that cannot be used, and name them, instead of stopping."""
-    channels: int = 32
+    channels: Annotated[int, Field(ge=4)] = 32
     """The network's width at a quarter of the resolution."""
-    weight_decay: float = 0.05
+    weight_decay: NonNegativeFloat = 0.05
     """Weight decay."""
-    short_weight: float = 6.0
+    short_weight: NonNegativeFloat = 6.0
     """How much more a pixel of a short line counts, such as a page number or an inserted word."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(self, 4, "channels")
-        require_at_least(self, 0, "weight_decay", "short_weight")

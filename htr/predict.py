@@ -3,19 +3,32 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from tyro.conf import Positional
 
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
+from common.distributed import pick_device
 from common.errors import require
+from common.inference import Inference
 from common.logs import log
 from common.script import run_script
 from common.scripts.outputs import FOLDER, publish_predictions
+from common.scripts.predicting import Predictor, Row
 
-from .reading_options import ReadingOptions
+from .finder.cutting import LineCutter
+from .formats.scans import Cut
+from .formats.transcripts import Spelling
+from .inference.jobs import Job, find_jobs
+from .inference.language_model import BeamSearch, read_language_model
+from .inference.options import ReadingOptions
+from .inference.transcriber import Transcriber
+from .pages.framing import canvas_of
+from .text.reader import Reader, mean_confidence
+from .weights import Trained, choose_alphabet, load_trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,27 +49,6 @@ class Options(ReadingOptions):
     """Draw the lines that were found, or else where each character was read from, into this."""
     image_root: Path | None = None
     """The folder with the XML files' scans, or with the images of an --alphabet list."""
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-from collections.abc import Iterator, Sequence
-from typing import Any
-
-from common.distributed import pick_device
-from common.inference import Inference
-from common.scripts.predicting import Predictor, Row
-
-from .finder.cutting import LineCutter
-from .formats.scans import Cut
-from .formats.transcripts import Spelling
-from .jobs import Job, find_jobs
-from .language_model import BeamSearch, read_language_model
-from .pages.framing import canvas_of
-from .reader import Reader, mean_confidence
-from .transcriber import Transcriber
-from .weights import Trained, choose_alphabet, load_trained
 
 
 class TextPredictor(Predictor):

@@ -3,15 +3,39 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
-from common.config import answer_help, parse_flags
-from common.errors import require
-from common.options import require_at_least, unless
+from pydantic import NonNegativeInt, PositiveInt
+
+from common.config import parse_flags
+from common.distributed import is_main, object_from_main, process_group
+from common.errors import HOW_TO_SKIP, UserError, name_some, require
+from common.files import write_text
+from common.formats.folders import exists, is_folder, read_bytes
+from common.formats.images import IMAGE_SUFFIXES, Mode, read_image, write_image
+from common.formats.parquet import find_tables
+from common.formats.prepared import record_settings
+from common.formats.splits import warn_of_unread_splits
+from common.logs import log
+from common.options import (
+    plain_values,
+    unless,
+)
 from common.script import run_script
 from common.scripts.options import PreparingOptions
+from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
+from common.scripts.preparing.tables import convert_tables
+
+from .formats.corrections import Corrections, TableCorrections, describe
+from .formats.cropping import Piece, Remark, cut_pieces, find_xml_files, match_images, read_split
+from .formats.iam import read_line_table
+from .formats.origins import recorded_cut, write_origins
+from .formats.rendering import Renderer
+from .pages.canvas import no_taller
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +56,7 @@ class Options(PreparingOptions):
     """What one sample shows."""
     cut: Literal["auto", "even", "outline"] = "auto"
     """Cut lines at the size of their writing, or by their outlines. auto: even in a new folder."""
-    max_height: int | None = None
+    max_height: PositiveInt | None = None
     """Scale taller samples down to this height, so that training loads them quickly."""
 
     image_root: Path | None = None
@@ -46,13 +70,13 @@ class Options(PreparingOptions):
 
     fonts: tuple[Path, ...] = ()
     """Font files to render with, or folders of them. By default DejaVu Sans and Serif."""
-    count: int = 1000
+    count: PositiveInt = 1000
     """How many samples to render."""
-    line_length: int = 50
+    line_length: PositiveInt = 50
     """The most characters in a rendered line."""
-    page_lines: int = 8
+    page_lines: PositiveInt = 8
     """The lines on a rendered page."""
-    seed: int = 0
+    seed: NonNegativeInt = 0
     """Decides the rendered passages and their looks."""
 
     @property
@@ -83,38 +107,8 @@ class Options(PreparingOptions):
         return unused | unless(self.unit != "lines", "--unit pages", "page_lines")
 
 
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import zlib
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
-
-from common.config import plain_values
-from common.distributed import is_main, object_from_main, process_group
-from common.errors import HOW_TO_SKIP, UserError, name_some
-from common.files import write_text
-from common.formats.folders import exists, is_folder, read_bytes
-from common.formats.images import IMAGE_SUFFIXES, Mode, read_image, write_image
-from common.formats.parquet import find_tables
-from common.formats.prepared import record_settings
-from common.formats.splits import warn_of_unread_splits
-from common.logs import log
-from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
-from common.scripts.preparing.tables import convert_tables
-
-from .canvas import no_taller
-from .formats.corrections import Corrections, TableCorrections, describe
-from .formats.cropping import Piece, Remark, cut_pieces, find_xml_files, match_images, read_split
-from .formats.iam import read_line_table
-from .formats.origins import recorded_cut, write_origins
-from .rendering import Renderer
-
-
 def prepare(options: Options) -> None:
     require(exists(options.data), f"No file or folder {options.data}. Check the path.")
-    require_at_least(options, 1, "max_height", "count", "line_length", "page_lines")
-    require_at_least(options, 0, "seed")
     with process_group("cpu", timeout=LONG_WAIT):
         if options.renders:
             render(options)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .layout import ResidualLayout
+from .network.layout import ResidualLayout
 
 
 class Residual(nn.Sequential):

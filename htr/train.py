@@ -3,37 +3,30 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-from common.config import answer_help, load_config
-
-from .options import Config
-
-if __name__ == "__main__":
-    answer_help(Config)  # before the slow imports
-
 import torch
 from torch import nn
 
 from common import schedules
 from common.averaging import averaged_copy, update_average
-from common.errors import require
+from common.config import load_config
 from common.inference import Inference
-from common.optimizers import decay_groups, fused_optimizer
-from common.results import join_sets
+from common.metrics import join_sets
+from common.optimizers import freeze, fused_optimizer, named_layers, parameter_groups
 from common.run import Run
 from common.script import run_script
-from common.tuning import freeze, named_layers
+from common.weights import settle
 
 from .ctc import ctc_losses
 from .dataset import open_data, stack_by_width, stack_together
 from .demo import demo_data
-from .muon import Muon, muon_groups
-from .pages.composing import with_writing_size
-from .reader import Reader, score_readings
-from .weights import build_network, init_weights, small_input, with_network_values
+from .network.muon import Muon, muon_groups
+from .options import Config
+from .text.reader import Reader, score_readings
+from .weights import build_network, choose_open_options, init_weights, small_input
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg := with_writing_size(with_network_values(cfg))) as run:
+    with Run(cfg := settle(cfg, choose_open_options)) as run:
         images, order, validation_sets = open_data(cfg, run.attached("alphabet"))
         alphabet = images.alphabet
         has_bn = cfg.encoder == "residual"
@@ -80,8 +73,7 @@ def train(cfg: Config) -> None:
 
 
 def build_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:
-    groups = decay_groups(model, cfg.decay_norm_bias, only_trained=True)
-    require(groups, "--freeze leaves nothing to train. Drop one of its layers.")
+    groups = parameter_groups(model, cfg.decay_norm_bias, only_trained=True)
     if cfg.optimizer != "muon":
         return fused_optimizer(cfg.optimizer, groups, cfg.weight_decay, cfg.momentum)
     dtype = torch.bfloat16 if cfg.precision == "bf16" else torch.float32

@@ -3,13 +3,6 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-from common.config import answer_help, load_config
-
-from .options import FinderConfig
-
-if __name__ == "__main__":
-    answer_help(FinderConfig)  # before the slow imports
-
 from collections.abc import Sequence
 
 import torch
@@ -17,12 +10,13 @@ import torch.nn.functional as F
 
 from common import schedules
 from common.averaging import start_average, update_average
+from common.config import load_config
 from common.formats.images import read_image
 from common.formats.splits import warn_of_shared_files
 from common.inference import map_on_ranks
 from common.logs import log
-from common.optimizers import decay_groups
-from common.results import Metrics, join_sets, name_sets
+from common.metrics import Metrics, join_sets, name_sets
+from common.optimizers import parameter_groups
 from common.run import Run
 from common.script import run_script
 from common.seeds import held_out
@@ -33,7 +27,8 @@ from .finder.finding import Finder
 from .finder.metrics import count_matches, score_matches
 from .finder.model import BaselineNet
 from .formats.samples import split_off
-from .muon import Muon, muon_groups
+from .network.muon import Muon, muon_groups
+from .options import FinderConfig
 
 
 def train_finder(cfg: FinderConfig) -> None:
@@ -46,7 +41,7 @@ def train_finder(cfg: FinderConfig) -> None:
             load_matching(model, open_weights(cfg.init, cfg.TASK).state(), cfg.init)
         model = run.prepare(model, channels_last=True, recompute=cfg.activation_checkpointing)
         average = start_average(model, cfg.ema)
-        groups = muon_groups(decay_groups(model, cfg.decay_norm_bias))
+        groups = muon_groups(parameter_groups(model, cfg.decay_norm_bias))
         optimizer = Muon(groups, cfg.weight_decay, 0.9, torch.float32)
         schedule = schedules.build_schedule("linear", cfg.lr, run.total_steps(loader), 30)
         run.restore(model=model, average=average, optimizer=optimizer)

@@ -6,9 +6,9 @@ from torch import Tensor, nn
 
 from common.options import Checkpointing
 
-from .functional import elu, layer_norm
-from .layout import Layout, ResidualLayout, Size
 from .model import OrigamiNet
+from .network.functional import elu, layer_norm
+from .network.layout import Layout, ResidualLayout, Size
 from .residual import Residual, ResidualNet, conv_norm
 
 

@@ -7,27 +7,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from common.config import config_from_checkpoint, options_at_start, read_recipe
 from common.errors import UserError, require
 from common.formats.folders import is_folder
 from common.logs import log, log_later
 from common.options import flag
-from common.weights import WeightsFile, load_exactly, load_matching, open_weights
+from common.weights import WeightsFile, load_matching, open_weights
 
-from .alphabet import Alphabet
 from .formats import published
 from .formats.origins import recorded_cut
 from .formats.samples import find_images
-from .layout import Layout
 from .model import OrigamiNet
+from .network.layout import Layout
 from .options import SHAPING, Config
+from .pages.composing import writing_size
 from .residual import ResidualNet
+from .text.alphabet import Alphabet
 from .unfolding import GatedRows, ResidualOrigami, ResidualRows
 
 Network = OrigamiNet | ResidualNet
-_PAGES = ("join_rows", "line_height", "page_lines")
-_OF_INIT = (*SHAPING, "width", "pad_multiple", "stretch_contrast", "normalization", *_PAGES)
-_OF_ITS_TRAINING = ("optimizer", "lr", "clip_norm", "average_decay", "dropout", "warp", "distort")
 
 
 def build_network(cfg: Config, classes: int) -> Network:
@@ -38,29 +35,21 @@ def build_network(cfg: Config, classes: int) -> Network:
     return residual(layout, classes, cfg.dropout)
 
 
-def with_network_values(cfg: Config) -> Config:
-    """Fill in what the options leave to --init and to the data. A resume takes its own record."""
-    started, values = options_at_start(cfg), dict[str, Any]()
-    if cfg.network_of_init and (cfg.init or started):
-        theirs = started or open_weights(cfg.init or "", Config.TASK).get("config", {})
-        stored = config_from_checkpoint(Config, {"config": theirs}, cfg.init or Path())
-        if not (started or stored.init):  # a rate that suits the network, lowered just once
-            stored = dataclasses.replace(stored, lr=stored.lr / 4)
-        values = {name: getattr(stored, name) for name in _left_to_init(cfg) if theirs}
-    if cfg.cut == "auto":
-        values["cut"] = started.get("cut", "outline") if started else _cut_of_data(cfg)
-    return dataclasses.replace(cfg, **values)
-
-
-def _left_to_init(cfg: Config) -> list[str]:
-    """The options that are still as in the recipe that asks for the network of --init."""
-    usual: dict[str, Any] = {}
-    for layer in read_recipe(cfg.cfg, type(cfg)) if cfg.cfg else ():
-        usual |= layer
-        if layer.get("network_of_init"):
-            break
-    names = [name for name in (*_OF_INIT, *_OF_ITS_TRAINING) if name not in cfg.from_flags]
-    return [n for n in names if getattr(cfg, n) == usual.get(n, getattr(Config, n))]
+def choose_open_options(cfg: Config) -> dict[str, Any]:
+    """What the options leave to --init and to the data."""
+    values: dict[str, Any] = {"cut": _cut_of_data(cfg)} if cfg.cut == "auto" else {}
+    wants_init = cfg.network_of_init or (cfg.join_rows and not cfg.writing_size)
+    theirs = (
+        open_weights(cfg.init, cfg.TASK).options(Config, None) if cfg.init and wants_init else None
+    )
+    if theirs:
+        if not theirs.init:  # a rate that suits the network, lowered just once
+            theirs = dataclasses.replace(theirs, lr=theirs.lr / 4)
+        values |= {name: getattr(theirs, name) for name in cfg.left_to_init()}
+    cfg = dataclasses.replace(cfg, **values)
+    if cfg.join_rows and not cfg.writing_size:
+        values["writing_size"] = writing_size(cfg, theirs.writing_size if theirs else None)
+    return values
 
 
 def _cut_of_data(cfg: Config) -> str:
@@ -95,17 +84,11 @@ def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Train
     file = open_weights(path := Path(checkpoint), Config.TASK)
     state, alphabet = _read_weights(file)
     require(_count_classes(state), f"{path} holds no OrigamiNet. Give an htr checkpoint.")
-    if (options := file.options(Config, cfg)) is None:
-        raise UserError(
-            f"{path} does not describe its network. Name the recipe, as in "
-            f"--cfg {Path(__file__).parent / 'configs/iam_pages.py'}."
-        )
+    options = file.required_options(Config, cfg, "iam_pages.py")
     model = build_network(
         dataclasses.replace(options, activation_checkpointing="none"), _count_classes(state)
     )
-    load_exactly(model, state, path)
-    file.check_code(model)
-    return Trained(model.eval(), options, alphabet)
+    return Trained(file.restore(model, state), options, alphabet)
 
 
 def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> Network:

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
 
+from common.colors import blend, blend_weights
 from common.formats.images import StoredImage
-from common.jitter import blend, blend_weights
 
 # The principal components of ImageNet's colours, as columns, and their eigenvalues.
 _COLOR_AXES = np.array(

@@ -14,11 +14,11 @@ from common.errors import name_some, require
 from common.formats.folders import is_file, is_folder, require_folder
 from common.formats.images import IMAGE_SUFFIXES, StoredImage, open_image
 from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
-from common.formats.names import are_composed
 from common.formats.splits import warn_of_shared_files
 from common.logs import log
+from common.metrics import name_sets
+from common.migrations import are_composed
 from common.options import flag
-from common.results import name_sets
 from common.seeds import Stream, generator
 
 from .augmentation import Augmentation, Crop, centre_crop

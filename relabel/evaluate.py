@@ -7,13 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.cluster import launched_rank
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
+from common.distributed import process_group
 from common.errors import require
+from common.formats.splits import warn_if_trained_on
+from common.inference import Inference
 from common.logs import log
 from common.options import has_list, unless
 from common.script import run_script
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish
+
+from .dataset import open_images, open_validation_sets
+from .inference.plots import draw_class_accuracies
+from .metrics import classify, read_real_labels, require_own_labels
+from .weights import load_trained, names_clip, prompts_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,19 +48,6 @@ class Options(InferenceOptions):
 
     def unused(self) -> dict[str, str]:
         return unless(has_list(*self.data), "a list in --data", "image_root")
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-from common.distributed import process_group
-from common.formats.splits import warn_if_trained_on
-from common.inference import Inference
-
-from .dataset import open_images, open_validation_sets
-from .metrics import classify, read_real_labels, require_own_labels
-from .plots import draw_class_accuracies
-from .weights import load_trained, names_clip, prompts_of
 
 
 def evaluate(options: Options) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from common.errors import UserError, require
 from common.formats.text import read_json
 from common.inference import Inference
-from common.results import Metrics
+from common.metrics import Metrics
 
 from .dataset import CentreCrops
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.optimizers import decay_groups, fused_optimizer
-from common.tuning import split_by_rate
+from common.optimizers import fused_optimizer, parameter_groups
 
 _EPSILON = 1e-8
 
@@ -20,7 +19,7 @@ def build_optimizer(
     decay_norm_bias: bool = True,
     rate_scales: Mapping[Tensor, float] | None = None,
 ) -> torch.optim.Optimizer:
-    groups = split_by_rate(decay_groups(model, decay_norm_bias), rate_scales)
+    groups = parameter_groups(model, decay_norm_bias, rate_scales)
     betas = (momentum, 0.999)
     if name != "adamp":
         return fused_optimizer(name, groups, weight_decay, momentum, betas, nesterov=momentum > 0)

@@ -2,10 +2,22 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from common.errors import require
-from common.options import EncoderConfig, Rgb, has_list, require_at_least, require_share, unless
+from common.options import (
+    EncoderConfig,
+    Rgb,
+    Share,
+    ShareAboveZero,
+    ShareBelowOne,
+    has_list,
+    unless,
+)
+
+from .model import library_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,9 +46,9 @@ class Config(EncoderConfig):
     """Pool a crop's target under the crop. The paper's ablation also pools over the whole map."""
     multi_label: bool = True
     """Train on the pooled probabilities. The paper's ablation also takes only the largest."""
-    own_label: float = 0.0
+    own_label: Share = 0.0
     """The share of ReLabel's target that goes to the image's own label."""
-    folds: int = 3
+    folds: Annotated[int, Field(ge=2)] = 3
     """The number of folds that --fold counts."""
     fold: int | None = None
     """Validate on this fold of the data, from 1, and train on the rest: to find wrong labels."""
@@ -52,71 +64,65 @@ class Config(EncoderConfig):
     timm's hf-hub:OWNER/REPO and local-dir:FOLDER work too."""
     pretrained: bool = False
     """Start from the model's published weights, with a new last layer."""
-    drop_path: float = 0.0
+    drop_path: ShareBelowOne = 0.0
     """Stochastic depth: the probability of skipping the last residual block. It needs timm/NAME."""
-    bn_momentum: float | None = None
+    bn_momentum: Share | None = None
     """BN's momentum, in PyTorch's sense. By default the model's own: 0.1 in a ResNet."""
-    bn_eps: float | None = None
+    bn_eps: Annotated[float, Field(ge=1e-12)] | None = None
     """BN's epsilon. By default the model's own: 1e-5 in a ResNet."""
     sync_bn: bool = False
     """Pool BN's statistics over the GPUs."""
 
-    image_size: int | None = 224
+    image_size: PositiveInt | None = 224
     """The side of a crop, in pixels. None takes a timm model's own."""
     mean: Rgb | None = (0.485, 0.456, 0.406)
     """Subtracted from RGB values in [0, 1]. None takes a timm model's own."""
     std: Rgb | None = (0.229, 0.224, 0.225)
     """Then divides them."""
-    min_area: float = 0.08
+    min_area: ShareAboveZero = 0.08
     """The smallest share of an image that a training crop covers."""
-    crop_fraction: float = 0.875
+    crop_fraction: ShareAboveZero = 0.875
     """The share of the short side that validation's centre crop covers."""
     flip: bool = True
     """Mirror half of the training crops."""
-    color_jitter: float = 0.4
+    color_jitter: Share = 0.4
     """Change brightness, contrast and saturation by up to this share."""
-    lighting: float = 0.1
+    lighting: NonNegativeFloat = 0.1
     """The standard deviation of the lighting noise."""
     rand_augment: int = 0
     """RandAugment's magnitude, from 1 to 10. With ReLabel it never turns, shears or shifts."""
-    rand_augment_ops: int = 2
+    rand_augment_ops: PositiveInt = 2
     """RandAugment's operations for each crop."""
-    erase: float = 0.0
+    erase: Share = 0.0
     """The probability that a box in a crop is filled with noise."""
-    mixup: float = 0.0
+    mixup: NonNegativeFloat = 0.0
     """Mixup draws its share from Beta(this, this). It takes half of CutMix's micro-batches too."""
-    cutmix: float = 0.0
+    cutmix: Share = 0.0
     """The probability that a micro-batch is mixed by CutMix."""
     cutmix_beta: float = 1.0
     """CutMix draws the kept share from Beta(this, this)."""
-    cutmix_off_epochs: float = 5.0
+    cutmix_off_epochs: NonNegativeFloat = 5.0
     """CutMix is off for this many epochs at the end."""
-    label_smoothing: float = 0.0
+    label_smoothing: Share = 0.0
     """The share of each target that is spread over all classes."""
 
     optimizer: Literal["sgd", "adamw", "adamp"] = "sgd"
     """SGD and AdamP use Nesterov's momentum."""
-    momentum: float = 0.9
+    momentum: ShareBelowOne = 0.9
     """SGD's momentum, or Adam's first beta."""
-    weight_decay: float = 1e-4
+    weight_decay: NonNegativeFloat = 1e-4
     """Weight decay, by default on all parameters."""
     schedule: Literal["cosine", "linear", "step"] = "cosine"
     """How the learning rate falls."""
-    step_epochs: int = 30
+    step_epochs: PositiveInt = 30
     """The step schedule divides the learning rate by 10 after every so many epochs."""
-    warmup_epochs: float = 5.0
+    warmup_epochs: NonNegativeFloat = 5.0
     """The learning rate first rises for this long, but for no more than half of the run."""
-    warmup_lr: float = 0.0
+    warmup_lr: NonNegativeFloat = 0.0
     """The learning rate that the warm-up starts from."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 0, "lighting", "cutmix_off_epochs", "weight_decay")
-        require_at_least(self, 1e-12, "bn_eps")
-        require_at_least(self, 0, "warmup_epochs", "warmup_lr")
-        require_at_least(self, 1, "image_size", "step_epochs", "rand_augment_ops")
-        require_at_least(self, 0, "mixup")
-        require_at_least(self, 2, "folds")
         require(
             self.fold is None or 1 <= self.fold <= self.folds,
             f"--fold must be from 1 to --folds {self.folds}, not {self.fold}.",
@@ -126,15 +132,15 @@ class Config(EncoderConfig):
             0 <= self.rand_augment <= 10,
             f"--rand-augment must be from 0 to 10, such as 9, not {self.rand_augment}.",
         )
-        require_share(self, "cutmix", "label_smoothing", "color_jitter", "bn_momentum")
-        require_share(self, "erase", "own_label")
-        require_share(self, "drop_path", "momentum", one=False)
-        require_share(self, "min_area", "crop_fraction", zero=False)
         require(self.cutmix_beta > 0, f"--cutmix-beta must be positive, not {self.cutmix_beta}.")
 
     @property
+    def public_encoder(self) -> str | None:
+        return self.model if library_of(self.model)[0] == "timm" else None
+
+    @property
     def input_size(self) -> int:
-        assert self.image_size  # with_encoder_values has filled it in
+        assert self.image_size  # settle has filled it in
         return self.image_size
 
     @property

@@ -3,17 +3,39 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import torch
+from pydantic import PositiveInt
+from torch import Tensor
 from tyro.conf import Positional
 
-from common.config import answer_help, parse_flags
-from common.errors import require
+from common.config import parse_flags
+from common.distributed import pick_device
+from common.errors import UserError, require
+from common.files import UniqueNames
+from common.formats.folders import expand_paths
+from common.formats.images import IMAGE_SUFFIXES, open_image
+from common.inference import Inference
 from common.logs import log
-from common.options import require_at_least, unless
+from common.options import unless
 from common.script import run_script
 from common.scripts.options import InferenceOptions
+from common.scripts.outputs import publish_predictions
+from common.scripts.predicting import Predictor, Row
+
+from .dataset import CentreCrops
+from .formats.classes import readable
+from .formats.label_maps import LabelMaps, open_label_maps
+from .inference.plots import draw_label_map
+from .labelling.crop_teacher import CropTeacher
+from .teacher import Teacher, ends_in_average_pooling, square
+from .weights import Trained, load_trained, prompts_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +44,7 @@ class Options(InferenceOptions):
 
     paths: Positional[tuple[Path, ...]]
     """Images, or folders of them."""
-    top: int = 5
+    top: PositiveInt = 5
     """How many classes to list."""
     classes: Path | None = None
     """For --checkpoint clip: rows of `class` or `class, description`."""
@@ -37,38 +59,8 @@ class Options(InferenceOptions):
         return unless(self.label_maps, "--label-maps", "transpose_maps")
 
 
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import itertools
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from common.distributed import pick_device
-from common.errors import UserError
-from common.files import UniqueNames
-from common.formats.folders import expand_paths
-from common.formats.images import IMAGE_SUFFIXES, open_image
-from common.inference import Inference
-from common.scripts.outputs import publish_predictions
-from common.scripts.predicting import Predictor, Row
-
-from .crop_teacher import CropTeacher
-from .dataset import CentreCrops
-from .formats.classes import readable
-from .formats.label_maps import LabelMaps, open_label_maps
-from .plots import draw_label_map
-from .teacher import Teacher, ends_in_average_pooling, square
-from .weights import Trained, load_trained, prompts_of
-
-
 class ClassPredictor(Predictor):
     def __init__(self, options: Options) -> None:
-        require_at_least(options, 1, "top")
         prompts = prompts_of(options.checkpoint, None, options.classes)
         self.classifier = load_trained(options.checkpoint, options.cfg, prompts)
         self.top = options.top

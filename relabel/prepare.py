@@ -3,17 +3,50 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import functools
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+import torch
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor
+
 from common.cluster import DeviceName
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
+from common.distributed import is_main, process_group, world_size
 from common.errors import name_some, require
+from common.formats.folders import is_folder, subfolders
+from common.formats.images import open_image
+from common.formats.lists import LabelledFiles
+from common.formats.parquet import find_tables
+from common.formats.prepared import refuse_out_in_data
 from common.logs import log
-from common.options import PrecisionName, has_list, require_at_least, unless
+from common.migrations import are_composed
+from common.options import (
+    PrecisionName,
+    has_list,
+    unless,
+)
 from common.script import run_script
 from common.scripts.options import PreparingOptions
+from common.scripts.preparing import LONG_WAIT
+from common.scripts.preparing.tables import convert_tables
+
+from .dataset import open_images
+from .formats.classes import read_class_map
+from .formats.label_files import has_labels
+from .formats.label_maps import MapFiles, open_label_maps
+from .formats.packing import stored_classes, stored_settings, write_packed_maps
+from .formats.prompts import read_descriptions
+from .labelling.crop_teacher import DEFAULT_GRIDS, CropTeacher
+from .labelling.cross_fitting import CrossFitted, assign_teachers, find_folds
+from .labelling.map_report import report_on_maps, teacher_sharpness
+from .teacher import Teacher, ends_in_average_pooling, square
+from .weights import Trained, load_trained, names_clip, prompts_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,9 +80,9 @@ class Options(PreparingOptions):
     """Published maps to pack as they are: a folder of CLASS/STEM.pt files."""
     class_map: Path | None = None
     """Rows of `folder teacher_class`, where the teacher's classes have other names."""
-    size: int | None = None
+    size: PositiveInt | None = None
     """The side of the square that the teacher sees. By default its training size."""
-    top_k: int | None = None
+    top_k: PositiveInt | None = None
     """Classes to keep at each location. By default 5, or all if there are fewer than 10."""
     temperature: float = 1.0
     """Divides the logits. Below 1, targets are sharper."""
@@ -61,9 +94,9 @@ class Options(PreparingOptions):
     """The folder that the paths in a list start from. By default the list's own."""
     skip_unreadable: bool = False
     """Give an unreadable image its folder's label, and name it, instead of stopping."""
-    batch_size: int = 32
+    batch_size: PositiveInt = 32
     """Images or crops in one pass, on each rank."""
-    workers: int | None = None
+    workers: NonNegativeInt | None = None
     """Loader processes for each rank. By default its spare cores."""
     device: DeviceName = "auto"
     """Where to compute. auto takes a GPU if there is one."""
@@ -83,8 +116,6 @@ class Options(PreparingOptions):
         )
         require(min(self.crops, default=1) >= 1, "--crops takes numbers from 1, such as 2 4.")
         require(not self.crops or self.method != "features", "--crops needs --method crops.")
-        require_at_least(self, 1, "size", "top_k", "batch_size")
-        require_at_least(self, 0, "workers")
         super().__post_init__()
 
     def unused(self) -> dict[str, str]:
@@ -92,40 +123,6 @@ class Options(PreparingOptions):
         unused |= unless(self.method != "features", "--method crops", "precision")
         of_teacher = ("cfg", "skip_unreadable", "classes", "method", "crops", "precision")
         return unused | unless(self.teacher, "--teacher", *of_teacher)
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import functools
-import time
-from collections.abc import Sequence
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from common.distributed import is_main, process_group, world_size
-from common.formats.folders import is_folder, subfolders
-from common.formats.images import open_image
-from common.formats.lists import LabelledFiles
-from common.formats.names import are_composed
-from common.formats.parquet import find_tables
-from common.formats.prepared import refuse_out_in_data
-from common.scripts.preparing import LONG_WAIT
-from common.scripts.preparing.tables import convert_tables
-
-from .crop_teacher import DEFAULT_GRIDS, CropTeacher
-from .cross_fitting import CrossFitted, assign_teachers, find_folds
-from .dataset import open_images
-from .formats.classes import read_class_map
-from .formats.label_files import has_labels
-from .formats.label_maps import MapFiles, open_label_maps
-from .formats.packing import stored_classes, stored_settings, write_packed_maps
-from .formats.prompts import read_descriptions
-from .map_report import report_on_maps, teacher_sharpness
-from .teacher import Teacher, ends_in_average_pooling, square
-from .weights import Trained, load_trained, names_clip, prompts_of
 
 
 def _read_squares(

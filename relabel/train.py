@@ -3,13 +3,6 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-from common.config import answer_help, load_config
-
-from .options import Config
-
-if __name__ == "__main__":
-    answer_help(Config)  # before the slow imports
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -17,13 +10,14 @@ from torch import Tensor
 
 from common import schedules
 from common.averaging import start_average, update_average
+from common.colors import Normalize, blend
+from common.config import load_config
 from common.inference import Inference
-from common.jitter import blend
 from common.logs import log
-from common.normalize import Normalize
-from common.results import join_sets
+from common.metrics import join_sets
 from common.run import Run
 from common.script import run_script
+from common.weights import settle
 
 from .cutmix import cutmix, mixup
 from .dataset import Batch, LateJitter, open_data
@@ -32,11 +26,12 @@ from .formats.label_files import has_labels
 from .label_pooling import pool_labels, whole_images
 from .metrics import classify, top_accuracies
 from .optimizer import build_optimizer
-from .weights import encoder_of, new_model, with_network_values
+from .options import Config
+from .weights import encoder_of, new_model
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg := with_network_values(cfg)) as run:
+    with Run(cfg := settle(cfg)) as run:
         crops, validation_sets = open_data(cfg, run.attached("classes"))
         loader = run.loader(samples := LateJitter(crops), samples.collate)
         classes, is_labelled = crops.files.classes, has_labels(crops.files)

@@ -6,18 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from common.checkpoint import cannot_get
+from common.colors import Normalize
 from common.encoders import SOURCES, build_encoder
-from common.errors import UserError, require
-from common.normalize import Normalize
-from common.optimizers import configure_batch_norm
+from common.errors import UserError, cannot_get, require
+from common.optimizers import Encoder, configure_batch_norm
 from common.precision import use_channels_last
-from common.tuning import Encoder
-from common.weights import load_exactly, load_matching, open_weights, with_encoder_values
+from common.weights import open_weights, settle
 
-from .clip import is_clip, load_clip
 from .dataset import Preprocessing, preprocessing_of
 from .formats.classes import ModelClasses, imagenet_names
+from .formats.clip import is_clip, load_clip
 from .formats.prompts import Prompts, prompts_for
 from .model import count_outputs, library_of, tiny
 from .options import Config
@@ -55,11 +53,6 @@ def build_network(
         fitting = {k: v for k, v in published.items() if k in own and own[k].shape == v.shape}
         model.load_state_dict(fitting, strict=False)
     return model
-
-
-def with_network_values(cfg: Config) -> Config:
-    """Fill in what the options leave to a timm model."""
-    return with_encoder_values(cfg, cfg.model if library_of(cfg.model)[0] == "timm" else None)
 
 
 def encoder_of(model: Any) -> Encoder:
@@ -156,19 +149,18 @@ def load_trained(
         count = count_outputs(model, preprocessing.size)
         size, fraction, mean, std = preprocessing
         described: dict[str, Any] = {"crop_fraction": min(fraction, 1.0), "mean": mean, "std": std}
-        options = with_network_values(Config(model=path.as_posix(), image_size=size, **described))
+        options = settle(Config(model=path.as_posix(), image_size=size, **described))
     else:
         file = open_weights(path, Config.TASK)
         state, names = file.state("state_dict", "model"), file.get("classes")
         options = file.options(Config, cfg) or _described_by_timm(file.contents) or Config()
-        options = options if file.is_ours else with_network_values(options)
+        options = options if file.is_ours else settle(options)
         count = len(names) if names else _classes_in(state, options, path)
         model = build_network(
             options.model, count, options.input_size, architecture=options.architecture
         )
         configure_batch_norm(model, options.bn_momentum, options.bn_eps)
-        load_exactly(model, state, path)
-        file.check_code(model)
+        file.restore(model, state)
         preprocessing = preprocessing_of(options)
     if names is None and count == 1000:
         names = list(imagenet_names())
@@ -201,8 +193,7 @@ def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Modu
 
 def init_network(model: nn.Module, path: Path) -> None:
     file = open_weights(path, Config.TASK)
-    load_matching(model, file.state("state_dict", "model"), path)
-    file.check_code(model)
+    file.initialise(model, file.state("state_dict", "model"))
 
 
 def _classes_in(state: dict[str, Tensor], cfg: Config, path: Path) -> int:

@@ -126,6 +126,12 @@ def checkpoint(folder, name="last.pt"):
     return torch.load(Path(folder, "checkpoints", name), weights_only=True)
 
 
+def store_run(folder, task, **options):
+    """A checkpoint that holds only these options, as one from before the others existed."""
+    (path := Path(folder, "checkpoints/last.pt")).parent.mkdir()
+    torch.save({"format_version": 1, "task": task, "step": 1, "model": {}, "config": options}, path)
+
+
 def assert_same_bits(first, second, *parts):
     """The named parts of two checkpoints hold exactly the same tensors."""
     assert first["step"] == second["step"]

@@ -181,7 +181,7 @@ def test_no_option_takes_nan(script):
 
 
 def test_bn_needs_an_epsilon(tmp_path):
-    with pytest.raises(UserError, match="--bn-eps must be at least"):
+    with pytest.raises(UserError, match="--bn-eps must be greater than"):
         train("relabel", STORED / "relabel/data", tmp_path, "--bn-eps", 0)
 
 

@@ -35,7 +35,7 @@ def root(tmp_path):
 
 def with_own_loss(root, name):
     mine = copy_of("relabel", root, *OWN_LOSS, name=name)
-    (mine / "my_loss.py").write_text("import helper\nfrom . import cutmix\nVALUE = helper.VALUE\n")
+    (mine / "my_loss.py").write_text("import helper\nVALUE = helper.VALUE\n")
     (mine / "helper.py").write_text("VALUE = 7.0\n")
     return mine
 
@@ -82,12 +82,10 @@ def test_the_launcher_and_its_doctor_take_such_a_copy(name, root):
     assert "samples/s" in run_command(["./launch.sh", "doctor", name, *FLAGS], **here)
 
 
-def test_both_ways_of_importing_a_neighbour_give_one_module(root):
-    mine = copy_of("face", root, name="exp/a.b")
-    start = (mine / "demo.py").read_text().partition("\nimport ")[0].partition("\nfrom ")[0]
-    check = "import heads\nfrom . import heads as same\nprint(heads is same, heads.__file__)"
-    (mine / "check.py").write_text(f"{start}\n{check}")
-    assert run(mine / "check.py").split() == ["True", str(mine / "heads.py")]
+def test_a_file_from_beside_a_task_is_found_when_a_program_imports_the_task(root):
+    with_own_loss(root, "mine")
+    (root / "check.py").write_text("import mine.train\nprint(mine.train.my_loss.VALUE)")
+    assert run(root / "check.py").split() == ["7.0"]
 
 
 def test_a_copy_outside_the_root_says_where_it_belongs(tmp_path):

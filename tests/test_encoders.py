@@ -14,7 +14,8 @@ from torch import nn
 from common.config import load_config
 from common.encoders import describe
 from common.errors import UserError
-from common.tuning import Encoder
+from common.optimizers import Encoder
+from common.weights import settle
 
 from .exports import exported
 from .processes import assert_same_bits, checkpoint, run
@@ -86,7 +87,7 @@ def test_a_released_command_keeps_its_values_and_a_new_name_takes_the_encoders(t
 
     def options(name):
         arguments = ["--cfg", "small", "--data", "x", f"--{weights.Config.ENCODER}", name]
-        return weights.with_network_values(load_config(weights.Config, args=arguments))
+        return settle(load_config(weights.Config, args=arguments))
 
     assert options("timm/vit_base_patch16_clip_224.openai").mean == weights.Config.mean
     assert list(options(f"local-dir:{folder}").mean) == MEAN

@@ -9,7 +9,7 @@ import torch
 from benchmarks.launches import RECIPES, audit_recipe, compare, recipe_headers
 from common import distributed
 from common.run import Run
-from common.runtime.progress import TrainingProgress
+from common.runtime.timing import TrainingProgress
 from common.script import describe_error
 
 from .pretend_gpu import pretend_gpu

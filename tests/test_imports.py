@@ -35,7 +35,7 @@ def test_the_small_helpers_stay_small(module, most, tmp_path):
     "script", [*(f"{task}.train" for task in TASKS), "video_ssl.finetune", "htr.train_finder"]
 )
 def test_training_imports_nothing_that_prepares_exports_or_predicts(script, tmp_path):
-    others = ("scripts", "prepare", "predict", "export", "evaluate", "retired")
+    others = ("scripts", "prepare", "predict", "export", "evaluate")
     assert [m for m in loaded_by(script, tmp_path) if set(m.split(".")) & set(others)] == []
 
 
@@ -55,15 +55,6 @@ def test_no_import_leads_back_to_where_it_began():
     graph = {name: set(imports_of(name)) & set(MODULES) for name in MODULES}
     assert "common.run" in graph["face.train"] and "face.heads" in graph["face.train"]
     graphlib.TopologicalSorter(graph).prepare()
-
-
-def test_what_serves_the_releases_stays_in_compat():
-    for name, path in MODULES.items():
-        assert path.name != "_retired.py"
-        if ".configs." in name or name.endswith(".cfg"):
-            assert "_formerly" not in path.read_text(), name
-        if "_compat" not in name:
-            assert not [each for each in imports_of(name) if each.endswith(".retired")], name
 
 
 @pytest.mark.parametrize("task", TASKS)

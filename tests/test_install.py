@@ -45,7 +45,6 @@ import numpy as np
 from PIL import Image
 import vision_recipes
 from vision_recipes.face.heads import CurricularFace
-from vision_recipes.common.text import read_text  # at its released place
 
 rows = {}
 for task, (checkpoint, file, options) in json.load(open("jobs.json")).items():

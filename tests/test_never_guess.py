@@ -27,10 +27,10 @@ from video_ssl.formats.selection import TESTING, TRAINING, Selection
 
 from .archives import packed, write_archive, write_files
 from .processes import checkpoint, run
-from .release.test_release import RELEASES, unpack
 from .test_archives import call
 from .test_formats import STORED
 from .test_preparing import BOXES, flags, prepare, put  # noqa: F401
+from .test_releases import RELEASES, unpack
 from .test_steps import train_demo
 
 JPEG = min((STORED / "face/data").glob("*/*.jpg")).read_bytes()
@@ -126,7 +126,7 @@ def test_a_resume_knows_its_classes_by_name(task, key, tmp_path):
 
 
 @pytest.mark.guard
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize(("task", "key"), [("face", "people"), ("relabel", "classes")])
 def test_a_releases_run_keeps_its_order_of_such_classes(release, task, key, tmp_path):
     unpack(release, tmp_path, task, "common")

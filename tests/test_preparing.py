@@ -21,13 +21,13 @@ from hypothesis import strategies as st
 from common.config import parse_flags
 from common.errors import Interrupted, UserError
 from common.formats.images import write_image
-from common.formats.source_records import SourceRecords
 from common.formats.videos import write_video
+from common.scripts.preparing.records import SourceRecords
 
 from .deepfake.conftest import find_squares, write_squares
 from .htr.layouts import SIZE, page_file
 from .processes import ROOT, TASKS, run, run_command, started, wait_until
-from .release.test_release import RELEASES, unpack
+from .test_releases import RELEASES, unpack
 
 every_task = pytest.mark.parametrize("task", TASKS)
 BOXES = [(20, 10 + 60 * line, 200, 40) for line in range(3)]
@@ -89,7 +89,7 @@ def flags(tmp_path_factory):
 
 @pytest.fixture
 def prepare(task, flags, monkeypatch):
-    monkeypatch.setattr("deepfake.tracking.face_finder", lambda *_: find_squares)
+    monkeypatch.setattr("deepfake.inference.tracking.face_finder", lambda *_: find_squares)
     script = importlib.import_module(f"{task}.prepare")
 
     def call(data, out, *more):
@@ -312,7 +312,7 @@ def test_a_folder_without_records_continues_and_loses_nothing(
 
 
 @pytest.mark.guard
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
+@pytest.mark.parametrize("release", RELEASES)
 @every_task
 def test_a_folder_that_a_release_prepared_does_too(
     release, task, prepare, flags, data, tmp_path, caplog
@@ -324,20 +324,21 @@ def test_a_folder_that_a_release_prepared_does_too(
             file.write(f"import cv2\n{inspect.getsource(find_squares)}")
             file.write("face_finder = lambda *_: find_squares\n")
     run(f"{task}/prepare.py", *arguments, cwd=tmp_path)
-    if release.stem == "4a3c4e6":  # it kept no records
+    if release == "4a3c4e6":  # it kept no records
         assert_an_older_folder_continues(task, prepare, data, tmp_path / "out", caplog)
         return
     before = contents(out := tmp_path / "out"), samples(out)
     after = contents(prepare(data, out))
-    if task == "htr":
+    is_older = release == "8bd8770"
+    if task == "htr" and is_older:
         del after["origins.json"]  # the one file that it gains
-    if task == "relabel":  # its report gains the locality
+    if task == "relabel" and is_older:  # its report gains the locality
         then, now = (json.loads(each.pop("report.json")) for each in (before[0], after))
         assert then.items() < now.items()
     assert (after, samples(out)) == before
     put(task, data, "real/a", 9)
     move(data, "real/b", "fake/e")
-    its_rule = ["--cut", "outline"] * (task == "htr")  # which a release's folder keeps
+    its_rule = ["--cut", "outline"] * (task == "htr" and is_older)  # which that folder keeps
     assert contents(prepare(data, out)) == contents(prepare(data, tmp_path / "fresh", *its_rule))
 
 

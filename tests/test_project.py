@@ -10,8 +10,7 @@ from torch.distributed.run import get_args_parser
 from common.config import config_from_recipe
 from common.options import flag
 
-from .processes import ROOT, TASKS, run_fresh
-from .release.surface import resolve
+from .processes import ROOT, TASKS, run
 
 SCRIPTS = [
     f"{task}/{name}.py"
@@ -55,41 +54,10 @@ def test_torchrun_passes_every_flag_on(script):
 
 
 @pytest.mark.parametrize("script", SCRIPTS)
-def test_help_works_from_anywhere_without_importing_torch(script, tmp_path):
-    output = run_fresh("-X", "importtime", ROOT / script, "--help", cwd=tmp_path)
-    assert "usage:" in output
-    assert "torch" not in [line.split("|")[-1].strip() for line in output.splitlines()]
+def test_help_works_from_anywhere(script, tmp_path):
+    assert "usage:" in run(ROOT / script, "--help", cwd=tmp_path)
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_no_task_imports_the_insides_of_run(task):
     assert [p for p in (ROOT / task).rglob("*.py") if "common.runtime" in p.read_text()] == []
-
-
-@pytest.mark.parametrize(
-    ("old", "new"),
-    [
-        ("common.checkpoint:load_exactly", "common.weights:load_exactly"),
-        ("common.weights:read_torch_file", "common.checkpoint:read_torch_file"),
-        ("common.preparing.jobs", "common.scripts.preparing.jobs"),
-        ("common.workers:Crew.hire", "common.workers:WorkerPool.watch"),
-        ("face.model:load_model", "face.weights:load_model"),
-        ("htr.transcription:predict", "htr.predict:predict"),
-        ("common.images", "common.formats.images"),
-        ("common.launcher:is_present", "common.cluster:has_launcher"),
-        ("common.launcher:sign_in", "common.cluster:register_rank"),
-        ("common:slurm", "common.cluster"),
-        ("htr.origami:OrigamiNet", "htr.model:OrigamiNet"),
-        ("htr.layers:Pointwise", "htr._compat.retired:Pointwise"),
-        ("deepfake.verdicts:Examiner", "deepfake.predict:Examiner"),
-    ],
-)
-def test_an_old_place_gives_the_same_object(old, new):
-    assert resolve(old) is resolve(new)
-
-
-def test_a_name_that_never_was_is_still_an_error():
-    with pytest.raises(ModuleNotFoundError):
-        resolve("face.nothing")
-    with pytest.raises(AttributeError):
-        resolve("common:nothing")

@@ -50,9 +50,5 @@ def test_a_tasks_readme_is_read_in_five_minutes(task):
 @pytest.mark.parametrize("task", TASKS)
 def test_a_tasks_reference_names_each_of_its_files(task):
     listed = (ROOT / task / "reference.md").read_text().partition("## Files")[2]
-    paths = [
-        p
-        for folder in (".", "formats", "finder", "cleaning", "pages")
-        for p in (ROOT / task / folder).glob("*.py")
-    ]
+    paths = [p for p in (ROOT / task).rglob("*.py") if p.parent.name != "configs"]
     assert set(re.findall(r"`(\w+\.py)`", listed)) == {p.name for p in paths} - {"__init__.py"}

@@ -13,7 +13,7 @@ from torch.optim.swa_utils import AveragedModel
 from common.averaging import start_average, update_average
 from common.checkpoint import validated_weights
 from common.config import load_config
-from common.optimizers import decay_groups
+from common.optimizers import parameter_groups
 from common.run import Run
 from video_ssl.larc import LARC
 
@@ -63,8 +63,8 @@ def test_the_groups_are_timms():
     model = timm.create_model("test_vit")
     exempt = model.no_weight_decay()
     theirs = timm.optim.param_groups_weight_decay(model, 0.1, no_weight_decay_list=exempt)
-    assert set(decay_groups(model, False)[1]["params"]) == set(theirs[0]["params"])
-    assert len(decay_groups(model, True)) == 1
+    assert set(parameter_groups(model, False)[1]["params"]) == set(theirs[0]["params"])
+    assert len(parameter_groups(model, True)) == 1
 
 
 def test_larc_decays_no_bias_if_asked():
@@ -72,7 +72,7 @@ def test_larc_decays_no_bias_if_asked():
     before = copy.deepcopy(layer)
     for parameter in layer.parameters():
         parameter.grad = torch.ones_like(parameter)
-    optimizer = LARC(decay_groups(layer, False), 0.0, 0.5, 0.1)
+    optimizer = LARC(parameter_groups(layer, False), 0.0, 0.5, 0.1)
     for group in optimizer.param_groups:
         group["lr"] = 1.0
     optimizer.step()

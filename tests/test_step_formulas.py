@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.face_plain import PlainHead
+from common.colors import blend
 from common.config import config_from_checkpoint
-from common.jitter import blend
 from common.run import Run
 from face.heads import CosFace
 from htr.ctc import ctc_losses

@@ -14,8 +14,8 @@ from deepfake import agda
 from deepfake.independence import IndependenceLoss
 from face.heads import MARGINS, Head
 from relabel.label_pooling import pool_labels
+from video_ssl.clustering.prototypes import prototype_spread_loss
 from video_ssl.goca import SwappedPrediction
-from video_ssl.prototypes import prototype_spread_loss
 
 from .processes import TASKS, history, run, run_fresh, summary
 

@@ -18,10 +18,9 @@ from common.errors import UserError, require
 from common.files import refuse_newer_format
 from common.formats.text import read_text
 from common.logs import log
+from common.metrics import format_number
 from common.options import flag
-from common.results import format_number
-from common.runtime.curves import draw_curves
-from common.runtime.history import read_history
+from common.runtime.history import draw_curves, read_history
 from common.runtime.run_folder import FORMAT_VERSION, RunFolder
 from common.script import run_script
 from common.scripts.outputs import Output, check_outputs, format_columns, written_through

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.jitter import SATURATION, UNCHANGED, blend, blend_weights, blur_squares, turn_hues
+from common.colors import SATURATION, UNCHANGED, blend, blend_weights, blur_squares, turn_hues
 
-from .clips import Clip, ClipShape
+from .formats.clips import Clip, ClipShape
 
 _HUE, _REACH = 3, (0.4, 0.4, 0.2, 0.1)
 """Of brightness, contrast, saturation and hue."""

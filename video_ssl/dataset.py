@@ -9,11 +9,11 @@ from common.data import Draw
 from common.formats.splits import warn_of_shared_files
 from common.formats.videos import Video
 from common.logs import log
-from common.results import name_sets
+from common.metrics import name_sets
 
 from .augmentation import Augmentation
-from .clips import ClipShape, OpenVideo, Recording
 from .formats.catalogue import Catalogue
+from .formats.clips import ClipShape, OpenVideo, Recording
 from .formats.flow import FlowSettings
 from .formats.selection import TRAINING, VALIDATION, Selection
 from .options import Config, VideoConfig

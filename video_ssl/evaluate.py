@@ -3,17 +3,38 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any
 
-from common.config import answer_help, parse_flags
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from common.config import parse_flags
+from common.distributed import is_main, process_group
 from common.encoders import is_public
 from common.errors import require
-from common.options import has_list, require_at_least, unless
+from common.inference import Inference
+from common.logs import log
+from common.metrics import Metrics, name_sets
+from common.options import has_list, unless
+from common.precision import use_channels_last
 from common.script import run_script
 from common.scripts.options import InferenceOptions
+from common.scripts.outputs import publish
 
+from .features import Features, class_logits, extract, mean_of_classifiers, views_of
+from .formats.catalogue import Catalogue, refuse_shared_sources
+from .formats.flow import find_flow
+from .formats.selection import TESTING, TRAINING, Selection
+from .inference.leaks import warn_of_trained_videos
+from .inference.plots import draw_neighbours, draw_recalls
+from .metrics import classification, probe_logits, score_features
+from .model import Classifier, VideoNetwork
 from .options import Modality, Split, VideoConfig
+from .weights import Trained, choose_modality, load_flow_classifier, load_trained, training_runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +51,7 @@ class Options(InferenceOptions):
     """The videos to search, and to fit the probe on. By default each set's train split."""
     flow_checkpoint: Path | None = None
     """A fine-tuned classifier of the second view, to average with RGB's in --checkpoint."""
-    fold: int | None = None
+    fold: PositiveInt | None = None
     """Which of UCF101's or HMDB51's three splits. By default the one that was trained on."""
     split_files: Path | None = None
     """The folder of the data set's split files, if they are not in the data's."""
@@ -38,13 +59,13 @@ class Options(InferenceOptions):
     """The folder of a list's videos. By default the list's own, or the one above."""
     modality: Modality | None = None
     """Score only this view. By default both, unless one is flow and the videos have none."""
-    clips: int = 10
+    clips: Annotated[int, Field(ge=2)] = 10
     """Evenly spaced clips of each video."""
-    crops: int | None = None
+    crops: PositiveInt | None = None
     """Crops of each clip. By default 3 for a classifier and for the probe, and else 1."""
     probe: bool = False
     """Also fit a linear classifier to the gallery's features."""
-    probe_penalty: float = 1.0
+    probe_penalty: NonNegativeFloat = 1.0
     """The weight of the probe's L2 penalty: 1 / C in scikit-learn."""
     plots: Path | None = None
     """Draw the recalls, and some videos beside their nearest, into this folder."""
@@ -54,9 +75,6 @@ class Options(InferenceOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.data, "--data needs at least one path.")
-        require_at_least(self, 0, "probe_penalty")
-        require_at_least(self, 1, "crops", "fold")
-        require_at_least(self, 2, "clips")
 
     def unused(self) -> dict[str, str]:
         return {
@@ -64,33 +82,6 @@ class Options(InferenceOptions):
             **unless(has_list(*self.data, self.gallery), "a list in --data", "video_root"),
             **unless(self.probe, "--probe", "probe_penalty"),
         }
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
-
-import torch
-
-from common.distributed import is_main, process_group
-from common.inference import Inference
-from common.logs import log
-from common.precision import use_channels_last
-from common.results import Metrics, name_sets
-from common.scripts.outputs import publish
-
-from .features import Features, class_logits, extract, mean_of_classifiers, views_of
-from .formats.catalogue import Catalogue, refuse_shared_sources
-from .formats.flow import find_flow
-from .formats.selection import TESTING, TRAINING, Selection
-from .leaks import warn_of_trained_videos
-from .metrics import classification, probe_logits, score_features
-from .model import Classifier, VideoNetwork
-from .plots import draw_neighbours, draw_recalls
-from .weights import Trained, choose_modality, load_flow_classifier, load_trained, training_runs
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,14 @@ if not __package__:  # started by path
 from dataclasses import dataclass
 from typing import Any
 
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
 from common.script import run_script
+from common.scripts.export import Exportable, write_export
 from common.scripts.options import ExportOptions
+
+from .features import clip_shape
+from .formats.flow import LIMIT, UNIT_SIDE
+from .weights import choose_modality, exported_part, load_trainable, small_clips
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,16 +25,6 @@ class Options(ExportOptions):
 
     def unused(self) -> dict[str, str]:
         return {"cfg": "weights that do not describe themselves"}
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-from common.scripts.export import Exportable, write_export
-
-from .features import clip_shape
-from .formats.flow import LIMIT, UNIT_SIDE
-from .weights import choose_modality, exported_part, load_trainable, small_clips
 
 
 def export(options: Options) -> None:

@@ -11,9 +11,9 @@ from torch import Tensor
 from common.errors import name_some, require
 from common.inference import Inference
 
-from .clips import ClipShape
 from .dataset import EvaluationClips, Views
 from .formats.catalogue import Catalogue
+from .formats.clips import ClipShape
 from .formats.flow import FlowSettings
 from .model import VideoNetwork
 from .options import Config

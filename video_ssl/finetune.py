@@ -3,35 +3,31 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-from common.config import answer_help, load_config
-
-from .options import Config, FinetuneConfig
-
-if __name__ == "__main__":
-    answer_help(FinetuneConfig)  # before the slow imports
-
 import dataclasses
 
+import torch
 import torch.nn.functional as F
 
 from common import schedules
 from common.averaging import start_average, update_average
-from common.config import config_from_checkpoint, config_from_recipe, plain_values
+from common.config import config_from_checkpoint, config_from_recipe, load_config
 from common.errors import require
-from common.formats.names import are_composed
 from common.inference import Inference
 from common.logs import log
-from common.optimizers import decay_groups, fused_optimizer
-from common.results import Metrics, join_sets
+from common.metrics import Metrics, join_sets
+from common.migrations import are_composed
+from common.optimizers import fused_optimizer, parameter_groups
+from common.options import plain_values
 from common.run import Run
 from common.script import run_script
 
-from .clips import DecodedVideos
 from .dataset import TrainingClips, augmentation_of, open_data
 from .features import Features, clip_shape, extract, views_of
 from .formats.catalogue import refuse_shared_sources
+from .formats.clips import DecodedVideos
 from .metrics import classification
 from .model import Classifier, VideoNetwork
+from .options import Config, FinetuneConfig
 from .weights import Trained, build_backbone, choose_modality, load_trainable, small_clips
 
 
@@ -71,8 +67,9 @@ def finetune(cfg: FinetuneConfig) -> None:
         model = run.prepare(model, sync_bn=cfg.sync_bn, recompute=cfg.activation_checkpointing)
         average = start_average(model, cfg.ema)
         lr_scale = cfg.backbone_lr_scale if cfg.init else 1.0
-        parts = decay_groups(model.backbones, cfg.decay_norm_bias, lr_scale=lr_scale)
-        parts += decay_groups(model.head, cfg.decay_norm_bias)
+        scales: dict[torch.Tensor, float] = dict.fromkeys(model.backbones.parameters(), lr_scale)
+        parts = parameter_groups(model.backbones, cfg.decay_norm_bias, scales)
+        parts += parameter_groups(model.head, cfg.decay_norm_bias)
         optimizer = fused_optimizer(cfg.optimizer, parts, cfg.weight_decay, cfg.momentum)
         warmup = cfg.warmup_epochs * loader.steps_per_epoch
         schedule = schedules.build_schedule("cosine", cfg.lr, run.total_steps(loader), warmup)

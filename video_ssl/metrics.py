@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.neighbours import nearest_rows
-from common.results import Metrics
+from common.metrics import Metrics, nearest_rows
 
 from .features import Features
 from .model import ClusterNetwork, VideoNetwork

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.normalize import Normalize
+from common.colors import Normalize
 
 from .backbones import Backbone, FrameEncoder
 from .views import VIEWS

@@ -3,10 +3,22 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from common.errors import require
-from common.options import RecipeConfig, has_list, require_at_least, require_share, unless
+from common.options import (
+    RecipeConfig,
+    Share,
+    ShareAboveZero,
+    ShareBelowOne,
+    flag,
+    has_list,
+    unless,
+)
+
+from . import migrations
 
 Mode = Literal["rgb", "flow", "average", "mixed", "independent", "guided"]
 Modality = str
@@ -25,13 +37,14 @@ class VideoConfig(RecipeConfig):
     FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
         *("split_files", "video_root", "skip_unreadable", "cache_megabytes")
     }
-    FORMERLY: ClassVar = {"find_lists": False}
+    FORMERLY = migrations.FORMERLY
+    CORRECTED_RECIPES = migrations.CORRECTED_RECIPES
 
     split: Split | None = None
     """The split of --data to train on. By default train, if it has splits."""
     val_split: Split | None = None
     """The split of --val-data to validate on. By default val, or else test, if it has splits."""
-    fold: int = 1
+    fold: PositiveInt = 1
     """Which of UCF101's or HMDB51's three splits."""
     split_files: Path | None = None
     """The folder of the data set's split files, if they are not in the data's."""
@@ -41,37 +54,30 @@ class VideoConfig(RecipeConfig):
     """The folder of a list's videos. By default the list's own, or the one above."""
     skip_unreadable: bool = False
     """Leave out listed videos that are missing, and validation videos that are broken."""
-    cache_megabytes: int = 0
+    cache_megabytes: NonNegativeInt = 0
     """Each loader process keeps up to this much of the training videos in memory, decoded."""
-    val_clips: int = 2
+    val_clips: Annotated[int, Field(ge=2)] = 2
     """Clips of each video in validation."""
 
-    flip: float = 0.5
+    flip: Share = 0.5
     """The probability that a clip is mirrored."""
-    reverse: float = 0.0
+    reverse: Share = 0.0
     """The probability that a clip runs backwards."""
-    color_jitter: float = 0.8
+    color_jitter: Share = 0.8
     """The probability of a change in brightness, contrast, saturation and hue."""
-    grey: float = 0.2
+    grey: Share = 0.2
     """The probability that a clip turns grey."""
-    blur: float = 0.5
+    blur: Share = 0.5
     """The probability that a clip is blurred."""
 
-    momentum: float = 0.9
+    momentum: NonNegativeFloat = 0.9
     """SGD's momentum."""
-    weight_decay: float = 1e-4
+    weight_decay: NonNegativeFloat = 1e-4
     """The weight decay."""
-    warmup_epochs: float = 10
+    warmup_epochs: NonNegativeFloat = 10
     """The learning rate rises for this long, and at most for half the run."""
     sync_bn: bool = True
     """Share BN's statistics between GPUs."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_at_least(self, 0, "momentum", "weight_decay", "warmup_epochs", "cache_megabytes")
-        require_at_least(self, 1, "fold")
-        require_at_least(self, 2, "val_clips")
-        require_share(self, "flip", "reverse", "color_jitter", "grey", "blur")
 
     def unused(self) -> dict[str, str]:
         return {
@@ -92,7 +98,6 @@ class Config(VideoConfig):
         **dict.fromkeys(("recall_at_1", "recall_at_5"), "max"),
         **{f"{view}_recall_at_1": "max" for view in ("flow", "difference", "both")},
     }
-    FORMERLY: ClassVar = VideoConfig.FORMERLY | {"s3d_form": "torchvision"}
     # The assignment sees one micro-batch, so accumulating would change the method.
     LESS_MEMORY = (
         "start a new run with a lower --batch-size, and a --queue-length to make up for it."
@@ -106,7 +111,7 @@ class Config(VideoConfig):
     """The global batch: videos in one step, over all ranks and micro-batches."""
     best_metric: str = "retrieval"
     """What picks best.pt. retrieval is recall_at_1, or self_retrieval without labels."""
-    gallery_size: int = 10_000
+    gallery_size: PositiveInt = 10_000
     """Validation searches at most this many training videos."""
 
     mode: Mode = "guided"
@@ -119,60 +124,60 @@ class Config(VideoConfig):
     """Whose BN epsilon and first weights S3D has. auto is that of --init, or else the authors'."""
     pooling: Pooling = "average"
     """How the last maps become features."""
-    pooling_grid: int = 2
+    pooling_grid: PositiveInt = 2
     """The maps are pooled to a square of this side."""
     statistics: Literal["imagenet", "kinetics"] = "imagenet"
     """RGB's mean and standard deviation. torchvision's video weights need kinetics."""
     shared_head: bool = True
     """One projection head for both modalities."""
-    hidden_size: int = 2048
+    hidden_size: PositiveInt = 2048
     """The width of the projection head."""
-    embedding_size: int = 128
+    embedding_size: Annotated[int, Field(ge=2)] = 128
     """The length of an embedding, and of a prototype."""
 
-    prototypes: int = 1000
+    prototypes: Annotated[int, Field(ge=2)] = 1000
     """The number of prototypes."""
     prototype_file: Path | None = None
     """A .npy file of prototypes. By default they are spread over the sphere at the start."""
     learn_prototypes: bool = False
     """Train the prototypes."""
-    frozen_prototype_epochs: int = 1
+    frozen_prototype_epochs: NonNegativeInt = 1
     """Learned prototypes stay as they are for this many epochs."""
-    spread_weight: float = 0.0
+    spread_weight: NonNegativeFloat = 0.0
     """The weight of the term that keeps learned prototypes apart."""
 
-    temperature: float = 0.1
+    temperature: Annotated[float, Field(ge=1e-6)] = 0.1
     """The temperature of the predictions."""
-    loss_scale: float = 1.0
+    loss_scale: Annotated[float, Field(ge=1e-6)] = 1.0
     """Multiplies the swapped prediction's loss. The authors' script halves it."""
-    epsilon: float = 0.02
+    epsilon: Annotated[float, Field(ge=1e-6)] = 0.02
     """The weight of an assignment's entropy. Lower is sharper."""
-    prior_epsilon: float = 0.03
+    prior_epsilon: NonNegativeFloat = 0.03
     """The weight of the other modality's assignment."""
-    sinkhorn_iterations: int = 3
+    sinkhorn_iterations: PositiveInt = 3
     """Rounds of scaling the prototypes' and the samples' totals."""
-    cycles: int = 1
+    cycles: PositiveInt = 1
     """Rounds in which the modalities guide each other."""
-    guidance_epoch: int = 0
+    guidance_epoch: NonNegativeInt = 0
     """The modalities are assigned independently for this many epochs."""
     released_sign: bool = False
     """Subtract the prior, as the authors' code does. It pushes the modalities apart."""
-    queue_length: int = 0
+    queue_length: NonNegativeInt = 0
     """Earlier videos that join the assignment; rounded down to a multiple of the batch."""
-    queue_epoch: int = 0
+    queue_epoch: NonNegativeInt = 0
     """The queue starts to fill after this many epochs."""
 
-    long_clips: int = 2
+    long_clips: PositiveInt = 2
     """Clips of a video that are assigned."""
     long_frames: int = 32
     """Frames in a long clip, and in evaluation."""
-    short_clips: int = 4
+    short_clips: NonNegativeInt = 4
     """Further clips, which only predict."""
     short_frames: int = 16
     """Frames in a short clip."""
-    stride: int = 2
+    stride: PositiveInt = 2
     """A clip takes one frame of so many."""
-    clip_gap: int = 0
+    clip_gap: NonNegativeInt = 0
     """Keep the starts of a video's clips this many frames apart, or as far as it has room."""
     separate_crops: bool = False
     """The two views each draw their own crop and flip. They still share their times."""
@@ -183,28 +188,25 @@ class Config(VideoConfig):
     eval_short_side: int | None = None
     """A frame's short side in evaluation. By default the first of --short-side."""
 
-    warmup_lr: float = 0.3
+    warmup_lr: NonNegativeFloat = 0.3
     """The learning rate at the start, if the peak is higher."""
-    final_lr: float = 0.0006
+    final_lr: NonNegativeFloat = 0.0006
     """The learning rate at the end."""
     optimizer: Literal["larc", "sgd", "adamw"] = "larc"
     """The paper's is SGD with LARC. The others need their own --lr and --warmup-lr."""
-    trust: float = 0.001
+    trust: Annotated[float, Field(ge=1e-6)] = 0.001
     """LARC's trust coefficient."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 0, "short_clips", "queue_length", "queue_epoch", "guidance_epoch")
-        require_at_least(self, 0, "spread_weight", "prior_epsilon", "warmup_lr", "final_lr")
-        require_at_least(self, 0, "clip_gap", "frozen_prototype_epochs")
-        require_at_least(self, 1e-6, "temperature", "epsilon", "trust", "loss_scale")
-        require_at_least(self, 1, "long_clips", "stride", "cycles", "sinkhorn_iterations")
-        require_at_least(self, 1, "pooling_grid", "hidden_size", "gallery_size")
-        require_at_least(self, 2, "prototypes", "embedding_size")
-        least_frames, least_side = (8, 32) if self.backbone == "s3d" else (2, 16)
-        require_at_least(self, least_frames, "long_frames", "short_frames")
-        require_at_least(self, least_side, "crop_size")
-        require_at_least(self, self.crop_size, "eval_short_side")
+        frames, side = (8, 32) if self.backbone == "s3d" else (2, 16)
+        limits = {"long_frames": frames, "short_frames": frames, "crop_size": side}
+        for name, least in (limits | {"eval_short_side": self.crop_size}).items():
+            value = getattr(self, name)
+            require(
+                value is None or value >= least,
+                f"{flag(name)} must be at least {least}, not {value}.",
+            )
         require(
             self.second_view != "rgb", "--second-view is beside RGB. For RGB alone: --mode rgb."
         )
@@ -244,6 +246,9 @@ class Config(VideoConfig):
             **unless(self.optimizer == "larc", "--optimizer larc", "trust"),
         }
 
+    def left_open(self) -> set[str]:
+        return {"s3d_form"} if (self.backbone, self.s3d_form) == ("s3d", "auto") else set()
+
     @property
     def modalities(self) -> tuple[str, ...]:
         both = ("rgb", self.second_view)
@@ -266,24 +271,21 @@ class FinetuneConfig(VideoConfig):
     """A checkpoint of train.py; or torchvision's r2plus1d_18 or s3d, by that name or as a file."""
     scratch: Path | None = None
     """Start from random weights instead. Name a recipe of train.py, for the network and clips."""
-    label_fraction: float = 1.0
+    label_fraction: ShareAboveZero = 1.0
     """Train on this share of each class's videos. --seed picks them."""
     modality: Modality | None = None
     """The view whose backbone is fine-tuned. By default RGB's, if the checkpoint has it."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
     """For adamw, also lower --lr."""
-    backbone_lr_scale: float = 0.1
+    backbone_lr_scale: NonNegativeFloat = 0.1
     """The backbone's learning rate, as a share of --lr. With --scratch it gets all of --lr."""
-    dropout: float = 0.5
+    dropout: ShareBelowOne = 0.5
     """Dropout before the classifier."""
     best_metric: str = "top1"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_at_least(self, 0, "backbone_lr_scale")
         require(not (self.init and self.scratch), "Use either --init or --scratch.")
-        require_share(self, "label_fraction", zero=False)
-        require_share(self, "dropout", one=False)
 
     def unused(self) -> dict[str, str]:
         return super().unused() | unless(not self.scratch, "--init", "backbone_lr_scale")

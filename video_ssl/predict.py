@@ -3,21 +3,37 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field, PositiveInt
 from tyro.conf import Positional
 
-from common.config import answer_help, parse_flags
+from common.config import parse_flags
+from common.distributed import pick_device
 from common.encoders import is_public
 from common.errors import require
+from common.formats.folders import expand_paths, is_folder
+from common.formats.videos import VIDEO_SUFFIXES
+from common.inference import Inference
 from common.logs import log
-from common.options import require_at_least, unless
+from common.options import unless
+from common.precision import use_channels_last
 from common.script import run_script
 from common.scripts.options import InferenceOptions
+from common.scripts.outputs import publish_predictions
+from common.scripts.predicting import Predictor, Row
 
+from .features import Features, class_logits, extract, mean_of_classifiers, views_of
+from .formats.catalogue import Catalogue
+from .formats.selection import find_videos
+from .inference.gallery import Gallery, span_of
+from .inference.plots import Tile, draw_contact_sheet
+from .inference.windows import Windows
 from .options import Modality
+from .weights import Trained, choose_modality, load_flow_classifier, load_trained
 
 _QUERIES_ON_A_SHEET = 10
 
@@ -35,11 +51,11 @@ class Options(InferenceOptions):
     gallery: Path | None = None
     """A video, or a folder of them, to search. It is embedded once: a folder's is saved in it as
     .gallery.npz, and a copy of that file works here too."""
-    window: float | None = None
+    window: Annotated[float, Field(ge=0.001)] | None = None
     """Give features for each stretch of so many seconds, and search the gallery's by time."""
-    window_step: float | None = None
+    window_step: Annotated[float, Field(ge=0.001)] | None = None
     """Seconds from one window to the next. By default a quarter of a window."""
-    top: int = 5
+    top: PositiveInt = 5
     """Neighbours of each video."""
     plots: Path | None = None
     """Draw the videos beside their neighbours into this folder."""
@@ -47,7 +63,7 @@ class Options(InferenceOptions):
     """The view to use. By default RGB's, if the checkpoint has it."""
     flow_checkpoint: Path | None = None
     """A fine-tuned classifier of the second view, to average with RGB's in --checkpoint."""
-    clips: int = 10
+    clips: PositiveInt = 10
     """Evenly spaced clips of each video."""
     batch_size: int = 2
     """Videos in one pass."""
@@ -60,34 +76,10 @@ class Options(InferenceOptions):
         }
 
 
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-from collections.abc import Sequence
-
-from common.distributed import pick_device
-from common.formats.folders import expand_paths, is_folder
-from common.formats.videos import VIDEO_SUFFIXES
-from common.inference import Inference
-from common.precision import use_channels_last
-from common.scripts.outputs import publish_predictions
-from common.scripts.predicting import Predictor, Row
-
-from .features import Features, class_logits, extract, mean_of_classifiers, views_of
-from .formats.catalogue import Catalogue
-from .formats.selection import find_videos
-from .gallery import Gallery, span_of
-from .plots import Tile, draw_contact_sheet
-from .weights import Trained, choose_modality, load_flow_classifier, load_trained
-from .windows import Windows
-
-
 class VideoPredictor(Predictor):
     TAKES_IMAGES, TAKES_VIDEOS = False, True
 
     def __init__(self, options: Options) -> None:
-        require_at_least(options, 1, "top", "clips")
-        require_at_least(options, 0.001, "window", "window_step")
         self.options, self.trained = options, load_trained(options.checkpoint, options.cfg)
         self._modality = choose_modality(self.trained, options.modality, options.checkpoint)
         second = options.flow_checkpoint

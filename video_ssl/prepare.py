@@ -3,15 +3,41 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import contextlib
+import itertools
+from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from common.config import answer_help, parse_flags
-from common.options import require_at_least
+from pydantic import Field
+
+from common.config import parse_flags
+from common.distributed import is_main, object_from_main, process_group, world_size
+from common.errors import UnreadableSample, name_some, require
+from common.files import write_text
+from common.formats.folders import subfolders, walk_files
+from common.formats.names import folder_name
+from common.formats.splits import split_folders
+from common.formats.videos import VIDEO_SUFFIXES, Video
+from common.logs import log
 from common.script import run_script
 from common.scripts.options import PreparingOptions
+from common.scripts.preparing import LONG_WAIT, Job, Outcome, Preparing, Work
 
+from .formats.catalogue import segment_name
+from .formats.flow import flow_seconds, write_flow
+from .formats.prepared import PreparedFolder, write_seekable
+from .formats.selection import (
+    TESTING,
+    Selection,
+    find_videos,
+    sidecar_labels,
+    warn_if_splits_are_merged,
+)
+from .formats.split_files import read_split_file
 from .options import FlowMethod, Split
 
 
@@ -35,49 +61,13 @@ class Options(PreparingOptions):
     """Which of UCF101's or HMDB51's three splits --split means."""
     split_files: Path | None = None
     """The folder of the data set's split files, if they are not in the data's."""
-    short_side: int = 256
+    short_side: Annotated[int, Field(ge=32)] = 256
     """The short side of the stored videos and flow, in pixels."""
     flow: Literal[FlowMethod, "none"] = "dis"
     """The flow's method. The paper's tvl1 is far slower, and needs OpenCV's contrib build."""
-    segment_seconds: float | None = None
+    segment_seconds: Annotated[float, Field(ge=0.1)] | None = None
     """Cut each recording into equal parts of about this length."""
 
-    def __post_init__(self) -> None:
-        require_at_least(self, 32, "short_side")
-        require_at_least(self, 0.1, "segment_seconds")
-        super().__post_init__()
-
-
-if __name__ == "__main__":
-    answer_help(Options)  # before the slow imports
-
-import contextlib
-import itertools
-from collections import Counter
-from collections.abc import Container
-from fractions import Fraction
-
-from common.distributed import is_main, object_from_main, process_group, world_size
-from common.errors import UnreadableSample, name_some, require
-from common.files import write_text
-from common.formats.folders import subfolders, walk_files
-from common.formats.names import folder_name
-from common.formats.splits import split_folders
-from common.formats.videos import VIDEO_SUFFIXES, Video
-from common.logs import log
-from common.scripts.preparing import LONG_WAIT, Job, Outcome, Preparing, Work
-
-from .formats.catalogue import segment_name
-from .formats.flow import flow_seconds, write_flow
-from .formats.prepared import PreparedFolder, write_seekable
-from .formats.selection import (
-    TESTING,
-    Selection,
-    find_videos,
-    sidecar_labels,
-    warn_if_splits_are_merged,
-)
-from .formats.split_files import read_split_file
 
 _MANY_VIDEOS, _LONG_HOURS = 100, 12
 

@@ -3,37 +3,38 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-from common.config import answer_help, load_config
-
-from .options import Config
-
-if __name__ == "__main__":
-    answer_help(Config)  # before the slow imports
-
 import torch
 from torch import Tensor
 
 from common import schedules
 from common.averaging import start_average, update_average
+from common.config import load_config
 from common.inference import Inference
-from common.optimizers import decay_groups, fused_optimizer
+from common.optimizers import fused_optimizer, parameter_groups
 from common.run import Run
 from common.script import run_script
+from common.weights import settle
 
-from .clips import DecodedVideos
+from .clustering.embedding_queue import EmbeddingQueue
+from .clustering.prototypes import (
+    count_used,
+    prototype_spread_loss,
+    warn_of_collapse,
+    warn_of_few_samples,
+)
 from .dataset import TrainingClips, augmentation_of, open_data
 from .demo import demo_data
-from .embedding_queue import EmbeddingQueue
 from .features import clip_shape, views_of
+from .formats.clips import DecodedVideos
 from .goca import SwappedPrediction
 from .larc import LARC
-from .prototypes import count_used, prototype_spread_loss, warn_of_collapse, warn_of_few_samples
+from .options import Config
 from .validation import Validator
-from .weights import build_network, init_network, small_clips, with_network_values
+from .weights import build_network, choose_open_options, init_network, small_clips
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg := with_network_values(cfg)) as run:
+    with Run(cfg := settle(cfg, choose_open_options)) as run:
         videos, validation_sets = open_data(cfg, cfg.modalities, "--mode")
         groups = [(cfg.long_clips, cfg.long_frames), (cfg.short_clips, cfg.short_frames)]
         augmentation = augmentation_of(cfg)
@@ -99,7 +100,7 @@ def train(cfg: Config) -> None:
 
 
 def _build_optimizer(cfg: Config, model: torch.nn.Module) -> torch.optim.Optimizer:
-    groups = decay_groups(model, cfg.decay_norm_bias)
+    groups = parameter_groups(model, cfg.decay_norm_bias)
     if cfg.optimizer == "larc":
         return LARC(groups, cfg.momentum, cfg.weight_decay, cfg.trust)
     return fused_optimizer(cfg.optimizer, groups, cfg.weight_decay, cfg.momentum)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from common.inference import Inference
-from common.results import Metrics, join_sets
+from common.metrics import Metrics, join_sets
 
 from .dataset import Views
 from .features import Features, extract

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from common.checkpoint import check_checkpoint, is_ours, read_torch_file, validated_weights
-from common.config import config_from_checkpoint, config_from_recipe, options_at_start
+from common.config import config_from_checkpoint, config_from_recipe
 from common.encoders import describe, is_public
 from common.errors import require
 from common.weights import WeightsFile, load_exactly, load_matching, rename_keys
 
 from .backbones import Backbone, FrameEncoder
+from .clustering.prototypes import read_prototypes, spread
 from .formats import published
 from .formats.flow import FlowSettings
 from .model import Classifier, ClusterNetwork, VideoNetwork
 from .options import Config, FinetuneConfig, VideoConfig
-from .prototypes import read_prototypes, spread
 from .views import view_called
 
 _KINETICS = ((0.43216, 0.394666, 0.37645), (0.22803, 0.22145, 0.216989))
@@ -31,14 +31,12 @@ def build_backbone(cfg: Config, modality: str) -> Backbone:
     return Backbone(cfg.backbone, *shape, (mean, std), cfg.s3d_form)
 
 
-def with_network_values(cfg: Config) -> Config:
-    """An S3D keeps the form that its weights were trained in."""
-    if (cfg.backbone, cfg.s3d_form) != ("s3d", "auto"):
-        return cfg
-    form = options_at_start(cfg).get("s3d_form")
-    if not form and cfg.init and (theirs := load_trainable(cfg.init).cfg).backbone == "s3d":
-        form = theirs.s3d_form
-    return dataclasses.replace(cfg, s3d_form=form or "authors")
+def choose_open_options(cfg: Config) -> dict[str, Any]:
+    """An S3D keeps the form that the weights of --init were trained in."""
+    if "s3d_form" not in cfg.left_open():
+        return {}
+    theirs = load_trainable(cfg.init).cfg if cfg.init else None
+    return {"s3d_form": theirs.s3d_form if theirs and theirs.backbone == "s3d" else "authors"}
 
 
 def build_network(cfg: Config) -> ClusterNetwork:

@@ -14,10 +14,9 @@ import numpy as np
 from ..errors import UserError, name_some, require
 from ..logs import warn_once
 from .folders import exists, require_folder, subfolders, top_files, walk_files
-from .names import composed
+from .names import PackedStrings, composed
 from .sidecars import read_sidecars
 from .splits import split_folders, warn_of_unread_splits
-from .strings import PackedStrings
 from .text import (
     is_comment,
     is_header,

@@ -1,8 +1,10 @@
-"""What a name says about a file or a folder."""
+"""The names of files and folders: what one says, and holding millions of them."""
 
 import re
 import unicodedata
-from collections.abc import Iterable
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator
 
 from ..errors import require
 
@@ -20,12 +22,15 @@ SIDECAR_SUFFIXES = (".cls", ".json", ".txt")
 """Of the file that gives a sample of the same name its label, as in WebDataset."""
 COMPRESSED_SUFFIXES = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst", ".rar", ".7z")
 UNFINISHED_SUFFIXES = (".part", ".partial", ".crdownload", ".download", ".filepart", ".aria2")
+WORK = ".preparing"
+"""The folder of prepare.py's drafts and journals. It exists only while the work is unfinished."""
 
 SPLIT_NAMES = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_BLOCK = 32
 
 
 def split_named_in(name: str) -> str | None:
@@ -37,11 +42,6 @@ def split_named_in(name: str) -> str | None:
 def composed(name: str) -> str:
     """macOS writes an accent apart from its letter. It is the same name."""
     return unicodedata.normalize("NFC", name)
-
-
-def are_composed(names: Iterable[str] | None) -> bool:
-    """False for the classes of a release's run or maps that kept such names, and their order."""
-    return all(unicodedata.is_normalized("NFC", name) for name in names or ())
 
 
 def is_archive(name: str) -> bool:
@@ -66,3 +66,52 @@ def folder_name(label: str) -> str:
     )
     require(len(name.encode()) < 250, f"The label `{label[:60]}…` is too long for a class's name.")
     return name
+
+
+class PackedStrings:
+    """A list of strings that can only grow, held in compressed blocks in one buffer.
+
+    Reading a Python list touches each string's reference count, so every loader worker ends up
+    with its own copy. This buffer is never written again, and stays shared.
+    """
+
+    def __init__(self, strings: Iterable[str] = ()) -> None:
+        self._buffer = bytearray()
+        self._offsets = array("q", [0])
+        self._tail: list[str] = []
+        for string in strings:
+            self.append(string)
+
+    def append(self, string: str) -> None:
+        self._tail.append(string)
+        if len(self._tail) == _BLOCK:
+            self._buffer += zlib.compress(_encode(self._tail), level=1)
+            self._offsets.append(len(self._buffer))
+            self._tail = []
+
+    def __len__(self) -> int:
+        return (len(self._offsets) - 1) * _BLOCK + len(self._tail)
+
+    def __getitem__(self, index: int) -> str:
+        blocks = len(self._offsets) - 1
+        block, position = divmod(range(blocks * _BLOCK + len(self._tail))[index], _BLOCK)
+        if block == blocks:
+            return self._tail[position]
+        return _decode(self._unpack(block).split(b"\0", position + 1)[position])
+
+    def __iter__(self) -> Iterator[str]:
+        for block in range(len(self._offsets) - 1):
+            yield from _decode(self._unpack(block)).split("\0")
+        yield from self._tail
+
+    def _unpack(self, block: int) -> bytes:
+        return zlib.decompress(self._buffer[self._offsets[block] : self._offsets[block + 1]])
+
+
+def _decode(packed: bytes) -> str:
+    return packed.decode(errors="surrogateescape")
+
+
+def _encode(strings: list[str]) -> bytes:
+    # No path holds a NUL; one that is not valid UTF-8 holds surrogates.
+    return "\0".join(strings).encode(errors="surrogateescape")

@@ -12,8 +12,7 @@ from ..logs import progress_bar, warn_once
 from .archives.mounts import find_member
 from .cached import Arrays
 from .folders import is_file, top_files, walk_files
-from .names import SIDECAR_SUFFIXES
-from .strings import PackedStrings
+from .names import SIDECAR_SUFFIXES, PackedStrings
 from .text import number_labels, read_json, read_text, require_label, warn_of_alike_labels
 
 _Labelled = tuple[PackedStrings, np.ndarray, list[str]]

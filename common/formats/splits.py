@@ -8,7 +8,7 @@ from pathlib import Path
 from ..errors import name_some
 from ..logs import log, warn_once
 from .folders import exists, is_folder, subfolders, top_files
-from .names import SAMPLE_SUFFIXES, SPLIT_NAMES, split_named_in
+from .names import SAMPLE_SUFFIXES, SPLIT_NAMES, WORK, split_named_in
 
 _UNSEEN = re.compile(r"(.*[_.-])?(test|testing|val|valid|validation)([_-]?(set|list)\d*)?", re.I)
 _TABLES = (".txt", ".csv", ".tsv", ".json", ".jsonl", ".lst", ".list", ".mat", ".ln")
@@ -63,6 +63,12 @@ def _split_tables(data: Path) -> list[str]:
             if not own or split_named_in(name) != own
         ]
     return found
+
+
+def warn_if_unfinished(data: Path) -> None:
+    for folder in (data, data.parent):
+        if (folder / WORK).is_dir():
+            warn_once(f"prepare.py has not finished {folder}. Run its command again, to the end.")
 
 
 def warn_if_named_unseen(data: Path) -> None:

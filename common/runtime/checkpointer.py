@@ -13,26 +13,23 @@ from ..checkpoint import (
     load_checkpoint,
     not_finite,
     require_finite_weights,
+    require_storable,
+    restored_state,
     save_checkpoint,
+    storable_constant,
+    storable_state,
+    tensors_in,
     validated_weights,
 )
-from ..config import plain_values, task_name
 from ..distributed import barrier, is_main, object_from_main
 from ..errors import Diverged, UserError, name_some, require
 from ..files import copy_file, is_there
 from ..formats.names import composed
-from ..options import CommonConfig
+from ..options import CommonConfig, plain_values
 from ..shards import Stateful, load_whole_state, whole_state
 from .fingerprint import KEY, fingerprint, warn_of_other_code
 from .resume import Start, digest_starting_files, find_start, refuse_change, set_aside_damaged
 from .run_folder import RunFolder
-from .storable import (
-    require_storable,
-    restored_state,
-    storable_constant,
-    storable_state,
-    tensors_in,
-)
 
 
 class _Capture(NamedTuple):
@@ -234,7 +231,7 @@ class Checkpointer:
     def _submit(self, capture: _Capture) -> None:
         if contents := capture.contents:
             if self._example is not None:
-                weights, folder = validated_weights(contents), task_name(type(self._cfg))
+                weights, folder = validated_weights(contents), self._cfg.task_name()
                 contents[KEY] = fingerprint(self.parts["model"], weights, self._example, folder)
             self._writing = self._writer.submit(self._write, contents, capture.copies)
         self.saved_step = capture.step

@@ -1,9 +1,14 @@
-"""Choosing a rank's device. A job that has GPUs never falls back on the CPUs in silence."""
+"""A rank's device and its memory. A job that has GPUs never falls back on the CPUs in silence."""
 
+import contextlib
+import ctypes
+import gc
 import os
+import platform
 import shutil
 import subprocess
 import warnings
+from collections.abc import Iterator
 
 import torch
 
@@ -12,6 +17,8 @@ from ..cluster import DeviceName, local_rank, local_world_size, may_see_only_its
 from ..errors import UserError, require
 
 _ANOTHER_BUILD = "Install a build of torch for this GPU and driver (see pytorch.org)"
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_USUAL_MMAP_MAX = 65_536
 
 
 def pick_device(name: DeviceName) -> torch.device:
@@ -80,3 +87,34 @@ def _refuse_unusable_gpus(complaint: str) -> None:
         "shell, start it with ./launch.sh or srun. In a container, pass the GPUs in "
         "(--nv, --gpus all). Or pass --device cpu.",
     )
+
+
+@contextlib.contextmanager
+def keeping_freed_memory(large_blocks: bool = True) -> Iterator[None]:
+    """By default glibc gives activations back to the system, and each step faults them in anew.
+
+    Keeping the large ones raises the peak. Whoever sets MALLOC_TRIM_THRESHOLD_ keeps their choice.
+    """
+    if platform.libc_ver()[0] != "glibc" or "MALLOC_TRIM_THRESHOLD_" in os.environ:
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most it allows
+    libc.mallopt(_M_MMAP_MAX, 0 if large_blocks else _USUAL_MMAP_MAX)
+    libc.mallopt(_M_TRIM_THRESHOLD, -1 if large_blocks else 1 << 30)
+    try:
+        yield
+    finally:  # to where glibc's own adjustment ends
+        libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def freezing_live_objects() -> Iterator[None]:
+    """A full collection writes to each object, and so copies the pages that workers share."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

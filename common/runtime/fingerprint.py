@@ -15,12 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint import is_ours, validated_weights
+from ..checkpoint import is_ours, map_leaves, tensors_in, validated_weights
 from ..cluster import launched_rank
 from ..distributed import single_process
 from ..logs import log, warn_once
 from ..seeds import Stream, seeded_globals
-from .storable import map_leaves, tensors_in
 
 KEY = "network_fingerprint"
 _VERSION = 1

@@ -6,34 +6,72 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
 from .. import cluster
 from ..cluster import cores_per_rank
-from ..config import plain_values, task_folder
 from ..distributed import gather_objects, is_main, world_size
 from ..errors import UserError
 from ..files import is_cached
-from ..formats.source_records import warn_if_unfinished
-from ..formats.splits import warn_if_named_unseen
+from ..formats.splits import warn_if_named_unseen, warn_if_unfinished
 from ..logs import log, log_to_console, log_to_file, stop_logging_to
-from ..options import CommonConfig
+from ..metrics import format_metrics, mean_over_sets
+from ..options import CommonConfig, plain_values
 from ..precision import Precision
-from ..results import format_metrics, mean_over_sets
 from ..script import describe_error, is_first_to_fail
+from ..start import task_folder
 from ..workers import default_workers
-from .history import History
-from .loggers import WandbLogger, require_wandb
-from .progress import TrainingProgress
-from .provenance import record_provenance
-from .run_folder import RunFolder, Status
-from .scores import Scores
+from .history import History, WandbLogger, require_wandb
+from .run_folder import RunFolder, Status, record_provenance
+from .timing import TrainingProgress
 
 _SECONDS_BETWEEN_DRAWINGS = 300
 _STARVING, _MOST_HANGS = 0.15, 3
 _MORE_CORES = "Give each GPU 8 cores or more (sbatch --cpus-per-gpu 8), and leave --workers unset."
+
+
+class Scores:
+    def __init__(self, metric: str, direction: Literal["max", "min"]) -> None:
+        self._metric, self._sign = metric, 1 if direction == "max" else -1
+        self.last: dict[str, Any] | None = None
+        self.best: dict[str, Any] | None = None
+        self.untrained: dict[str, Any] | None = None
+
+    def add(self, step: int, metrics: Mapping[str, float]) -> bool:
+        """Record a validation, and return whether it is the best so far."""
+        self.last = {"step": step} | {k: v for k, v in metrics.items() if math.isfinite(v)}
+        if mean_over_sets(self.last, self._metric) is None:
+            log.warning(f"This validation has no {self._metric}, so it cannot rank best.pt.")
+        if self.best is None or self._merit(self.last) > self._merit(self.best):
+            self.best = self.last
+        return self.best is self.last
+
+    def warn_if_worse_than_untrained(self) -> None:
+        if not (self.untrained and self.last):
+            return
+        before, after = (mean_over_sets(each, self._metric) for each in (self.untrained, self.last))
+        if before is not None and after is not None and self._sign * (after - before) < 0:
+            log.warning(
+                f"Training did harm: {self._metric} was {before:.4f} before the first step, and is "
+                f"now {after:.4f}. Try a lower --lr, or milder augmentation."
+            )
+
+    def forget_best(self) -> None:
+        self.best = None
+
+    def _merit(self, metrics: Mapping[str, float]) -> float:
+        value = mean_over_sets(metrics, self._metric)
+        return -math.inf if value is None else self._sign * value
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"last": self.last, "best": self.best}
+        return state | ({"untrained": self.untrained} if self.untrained else {})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.last, self.best = state["last"], state["best"]
+        self.untrained = state.get("untrained")
 
 
 class Reporter:

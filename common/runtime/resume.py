@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..checkpoint import DamagedFile, load_checkpoint, verify_archive
-from ..config import config_from_checkpoint, plain_values
+from ..config import config_from_checkpoint
 from ..errors import UserError, require
 from ..files import is_there, reading, set_aside
 from ..logs import log
-from ..options import CommonConfig, flag
+from ..options import CommonConfig, flag, plain_values
 from .run_folder import RunFolder
 
 

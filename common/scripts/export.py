@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..config import plain_values, task_name
 from ..errors import require
 from ..files import atomic_write, copy_file
 from ..logs import log
-from ..options import CommonConfig
+from ..options import CommonConfig, plain_values
 from ..runtime.fingerprint import KEY, fingerprint
 from .outputs import written_through
 
@@ -80,7 +79,7 @@ def _write_safetensors(network: Exportable, out: Path) -> None:
     state = network.model.state_dict()
     state = {k: v.clone(memory_format=torch.contiguous_format) for k, v in state.items()}
     example = torch.empty(1, *network.shape) if network.example is None else network.example
-    found = fingerprint(network.model, state, example, task_name(type(network.cfg)))
+    found = fingerprint(network.model, state, example, network.cfg.task_name())
     metadata = {"format": "pt", **network.metadata(), KEY: json.dumps(found)}
     content = safetensors.torch.save(state, metadata)
     torch.testing.assert_close(safetensors.torch.load(content), state, rtol=0, atol=0)

@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from pydantic import NonNegativeInt, PositiveInt
+
 from ..cluster import DeviceName
 from ..errors import require
-from ..options import require_at_least, require_finite
+from ..options import check_options
 from .outputs import FOLDER, JSON, Output, check_outputs
 
 
@@ -25,17 +27,15 @@ class InferenceOptions:
     """Write the results to this file."""
     skip_unreadable: bool = False
     """Leave out the files that cannot be used, and name them, instead of stopping."""
-    batch_size: int = 64
+    batch_size: PositiveInt = 64
     """Samples in one pass, on each rank."""
-    workers: int | None = None
+    workers: NonNegativeInt | None = None
     """Loader processes for each rank. By default its spare cores."""
     device: DeviceName = "auto"
     """Where to compute. auto takes a GPU if there is one."""
 
     def __post_init__(self) -> None:
-        require_finite(self)
-        require_at_least(self, 1, "batch_size")
-        require_at_least(self, 0, "workers")
+        check_options(self)
         check_outputs(self, self.OUTPUTS)
 
 
@@ -47,6 +47,7 @@ class PreparingOptions:
     """Confirm that many sources, or a whole folder, are gone for good, and remove their files."""
 
     def __post_init__(self) -> None:
+        check_options(self)
         check_outputs(self, {"out": FOLDER})
 
 

@@ -15,7 +15,7 @@ from ..cluster import launched_rank, local_rank
 from ..errors import UserError, require
 from ..files import cannot_write, copy_file, kind_of, write_json, writing
 from ..logs import log
-from ..results import Metrics, format_number, join_sets
+from ..metrics import Metrics, format_number, join_sets
 
 
 class Output(NamedTuple):

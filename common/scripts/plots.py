@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ..formats.figures import escape_math, new_figure, save_figure
-from ..roc import Roc
+from ..metrics import Roc
 
 
 def draw_roc(

@@ -12,12 +12,12 @@ from typing import Any, ClassVar, Self, TypeVar, overload
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..config import typed_values
 from ..errors import HOW_TO_SKIP, UnreadableSample, UserError, require
 from ..formats.folders import is_folder
 from ..formats.images import to_8_bits, write_image
 from ..formats.videos import write_video
 from ..logs import quietly
+from ..options import typed_values
 from .options import InferenceOptions
 from .outputs import require_finite_results
 

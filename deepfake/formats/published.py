@@ -8,8 +8,7 @@ from torch import Tensor
 
 from common.weights import bare_state, rename_keys
 
-from ..backbones import Backbone
-from ..encoder import EncoderBackbone
+from ..backbones import Backbone, EncoderBackbone
 
 Rules = Iterable[tuple[str, Any]]
 

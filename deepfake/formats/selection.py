@@ -13,7 +13,7 @@ from common.formats.folders import exists, find_beside, is_file, is_folder, walk
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.splits import warn_of_unread_splits
 from common.logs import log
-from common.results import name_sets
+from common.metrics import name_sets
 
 from . import labels, layouts, manifest
 from .catalogue import SPLITS, Catalogue, Entry

@@ -14,7 +14,7 @@ from scipy.sparse.csgraph import connected_components
 from torch import Tensor
 
 from common.logs import progress_bar
-from common.neighbours import nearest_rows
+from common.metrics import nearest_rows
 
 Parts = Callable[[], Iterable[Tensor]]
 """Gives all unit embeddings in order, some at a time. That of an unreadable image is zero."""

@@ -13,12 +13,12 @@ from common.files import write_csv
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import read_labelled_list
 from common.logs import log
-from common.results import Metrics
+from common.metrics import Metrics
 
 from ..formats.faces import FaceFiles
 from ..formats.people import People
 from ..formats.recordio import write_recordio
-from ..plots import Tile, draw_tiles
+from ..inference.plots import Tile, draw_tiles
 from .centres import Centres, Fits, Pairs, Parts, best_in_each, group_people
 
 _BORDERLINE = 50

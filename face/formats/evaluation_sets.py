@@ -8,7 +8,7 @@ from common.formats.folders import exists, find_entry, is_folder
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.text import read_table_lines
 from common.logs import log
-from common.results import name_sets
+from common.metrics import name_sets
 
 from ..metrics import EvaluationSet
 from .ijb import TemplateSet, is_ijb

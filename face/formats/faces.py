@@ -10,7 +10,7 @@ from PIL import Image
 
 from common.errors import UnreadableSample
 from common.formats.images import open_image, read_square
-from common.formats.strings import PackedStrings
+from common.formats.names import PackedStrings
 from common.logs import log
 
 from ..model import SIZE

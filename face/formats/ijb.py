@@ -9,11 +9,10 @@ from common.errors import UserError, require
 from common.formats.folders import find_entry, is_folder, top_files, walk_files
 from common.formats.lists import PATH_COLUMN
 from common.formats.text import read_integer_table, read_rows
-from common.results import Metrics
+from common.metrics import Metrics
 
-from ..alignment import align
-from ..embedding import Embedder, unit_length
-from ..metrics import Comparisons, pair_cosines
+from ..metrics import Comparisons, Embedder, pair_cosines, unit_length
+from .alignment import align
 from .faces import FaceFiles
 
 _MEMBERS = (

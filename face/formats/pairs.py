@@ -13,11 +13,10 @@ from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import missing_files
 from common.formats.text import read_rows, whole_number
 from common.logs import log
-from common.results import Metrics
+from common.metrics import Metrics
 from common.seeds import Stream, generator
 
-from ..embedding import Embedder, unit_length
-from ..metrics import Comparisons, cross_validate, fold_order, pair_cosines
+from ..metrics import Comparisons, Embedder, cross_validate, fold_order, pair_cosines, unit_length
 from .bin_file import read_bin
 from .faces import EncodedFaces, FaceFiles, Faces, SomeFaces
 from .pair_lists import ListedPair

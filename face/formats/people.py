@@ -9,7 +9,7 @@ from common.errors import require
 from common.formats.folders import exists, find_entry, is_file, is_folder, subfolders, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import read_labelled_list, scan_class_folders
-from common.formats.strings import PackedStrings
+from common.formats.names import PackedStrings
 from common.logs import log
 from common.seeds import held_out
 

@@ -12,7 +12,7 @@ import torch
 from ..formats.documents import Document, Part
 from ..formats.scans import Cut, Scan
 from ..formats.strips import Strip, is_baseline
-from ..layout import Size
+from ..network.layout import Size
 from .finding import Finder, load_finder
 from .order import reading_order
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..canvas import resize
+from ..pages.canvas import resize
 from ..residual import Residual, conv_norm
 
 SPACING = 24

@@ -12,7 +12,7 @@ import numpy as np
 
 from common.errors import UnreadableSample
 
-from ..layout import Size
+from ..network.layout import Size
 from .documents import (
     Document,
     NewLine,

@@ -10,10 +10,10 @@ from typing import Any
 from common.errors import UserError, name_some
 from common.files import refuse_newer_format, write_json
 from common.formats.folders import exists, read_bytes
-from common.formats.source_records import Record
 from common.formats.text import read_json, read_text
 from common.logs import log
 from common.scripts.preparing.jobs import checksum_of
+from common.scripts.preparing.records import Record
 
 from .cropping import Piece
 

@@ -13,7 +13,7 @@ from common.errors import require
 from common.formats.text import read_text
 from common.weights import bare_state
 
-from ..alphabet import Alphabet, describe_characters
+from ..text.alphabet import Alphabet, describe_characters
 from .samples import names_images, open_samples
 
 _ENDINGS = {"0.weight": "kernel", "1.weight": "scale", "1.bias": "shift"}

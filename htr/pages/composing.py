@@ -1,7 +1,6 @@
 """New pages from real lines, so that a page model can train on a set of lines."""
 
 import contextlib
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -9,22 +8,20 @@ from statistics import median
 import cv2
 import numpy as np
 
-from common.config import options_at_start
 from common.errors import UnreadableSample, UserError
 from common.formats.images import StoredImage
 from common.inference import skip_or_refuse
-from common.weights import open_weights
 
 from ..augmentation import Augmentation
-from ..canvas import WHITE, Canvas
 from ..ctc import positions_needed
 from ..finder.cutting import is_surely_page
 from ..formats.samples import Sample, find_images, find_transcript
 from ..formats.sizing import HEIGHT, measure_writing
 from ..formats.strips import Strip
 from ..formats.transcripts import read_transcript
-from ..layout import Size
+from ..network.layout import Size
 from ..options import Config
+from .canvas import WHITE, Canvas
 
 PITCHES = (0.7, 1.5)
 """From one line to the next, in line heights."""
@@ -101,14 +98,9 @@ class Composer:
         return page, self.cfg.line_end.join(text for _, text in lines if text)
 
 
-def with_writing_size(cfg: Config) -> Config:
-    """The size that the run began with; or that of its lines, of --init, or of the even cut."""
-    if not cfg.join_rows or cfg.writing_size:
-        return cfg
-    size = options_at_start(cfg).get("writing_size") or _size_in_lines(cfg)
-    if not size and cfg.init:
-        size = open_weights(cfg.init, Config.TASK).get("config", {}).get("writing_size")
-    return dataclasses.replace(cfg, writing_size=round(size or cfg.height / HEIGHT, 2))
+def writing_size(cfg: Config, of_init: float | None) -> float:
+    """That of the training lines; or else of --init, or of the even cut."""
+    return round(_size_in_lines(cfg) or of_init or cfg.height / HEIGHT, 2)
 
 
 def _size_in_lines(cfg: Config) -> float | None:

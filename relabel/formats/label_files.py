@@ -10,8 +10,8 @@ from common.errors import UserError, name_some, require
 from common.formats.folders import find_entry, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import LABEL_COLUMN, PATH_COLUMN, LabelledFiles
+from common.formats.names import PackedStrings
 from common.formats.sidecars import read_sidecars
-from common.formats.strings import PackedStrings
 from common.formats.text import (
     is_comment,
     number_labels,

@@ -22,11 +22,11 @@ from common.errors import HOW_TO_SKIP, UserError, name_some, require
 from common.files import atomic_write, write_json, write_text
 from common.formats.folders import exists
 from common.formats.lists import LabelledFiles
-from common.formats.source_records import Record, SourceRecords
 from common.formats.text import read_json
 from common.logs import log
 from common.scripts.preparing import Job, Preparing
 from common.scripts.preparing.plan import advice_if_gone, require_few_lost
+from common.scripts.preparing.records import Record, SourceRecords
 from common.workers import load_in_workers
 
 from .label_files import has_labels

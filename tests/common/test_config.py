@@ -1,10 +1,13 @@
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from common.config import config_from_checkpoint, load_config, plain_values
+from common.config import config_from_checkpoint, load_config
 from common.errors import UserError
+from common.options import plain_values
+from tests.processes import store_run
 
 from .toy import Config
 
@@ -64,9 +67,9 @@ def test_the_default_folder_names_task_recipe_and_job(load, monkeypatch, variabl
     [
         ("", "--batchsize 3", "Unknown option --batchsize. Did you mean --batch-size?"),
         ("", "--batch-size many", "--batch-size"),
-        ("", "--batch-size 0", "--batch-size must be at least 1"),
-        ("", "--val-fraction 1", "--val-fraction must be at least 0 and below 1, not 1.0"),
-        ("", "--val-fraction -0.1", "--val-fraction must be at least 0"),
+        ("", "--batch-size 0", "--batch-size must be greater than 0, not 0"),
+        ("", "--val-fraction 1", "--val-fraction must be less than 1, not 1.0"),
+        ("", "--val-fraction -0.1", "--val-fraction must be greater than or equal to 0"),
         ("", "--lr nan", "--lr must be a finite number"),
         ("", "--device gpu", "'auto', 'cpu', 'cuda'"),
         ("", "--epochs 1 --steps 2", "Both --epochs and --steps"),
@@ -74,8 +77,8 @@ def test_the_default_folder_names_task_recipe_and_job(load, monkeypatch, variabl
         ("", "--best-metric c/loss --val-data a b", "Use loss or a/loss or b/loss"),
         ("", "--val-data a a", "given twice"),
         ("batchsize = 3", "", "mine.py: unknown option batchsize. Did you mean batch_size?"),
-        ("lr = '0.1'", "", "mine.py: lr cannot be '0.1'. Give a number."),
-        ("epochs = True", "", "Give a whole number"),
+        ("lr = '0.1'", "", "mine.py: lr must be a number, not '0.1'."),
+        ("epochs = True", "", "epochs must be a number, not True"),
         ("seed = 1\nlr = = 2", "", "mine.py, line 2"),
         ("seed = 1\ndevice = cpu", "", "mine.py, line 2: name 'cpu' is not defined"),
         ("base = 'mine.py'", "", "builds on itself"),
@@ -92,3 +95,30 @@ def test_stored_options_come_back_and_missing_ones_take_their_default(load):
     cfg = load("scores = [1, 2]", "--data d --val-data a b")
     assert config_from_checkpoint(Config, {"config": plain_values(cfg)}, Path()) == cfg
     assert config_from_checkpoint(Config, {"config": {"theirs": 1}}, Path()) == Config()
+
+
+def test_a_run_keeps_what_its_recipe_and_flags_no_longer_say(load, tmp_path):
+    store_run(tmp_path, Config.TASK, cfg="elsewhere/mine.py", seed=5, lr=0.3, log_every=7)
+    continues = f"--data d --out {tmp_path}"
+    cfg = load("", continues)
+    assert (cfg.seed, cfg.lr, cfg.log_every) == (5, 0.3, Config.log_every)
+    cfg = load("lr = 0.2", f"{continues} --seed 0")  # which resuming then refuses
+    assert (cfg.seed, cfg.lr) == (0, 0.2)
+    assert load("", f"{continues} --resume never").seed == 0
+
+
+def test_another_recipe_does_not_slip_into_a_run_through_its_defaults(load, tmp_path):
+    store_run(tmp_path, Config.TASK, cfg="other.py", seed=5)
+    assert load("", f"--data d --out {tmp_path}").seed == 0
+
+
+def test_a_range_holds_where_a_task_changes_the_default():
+    @dataclass(frozen=True, kw_only=True)
+    class Mine(Config):
+        epochs: int = 3
+        lr: float | None = None
+
+    assert Mine(lr=1).lr == 1.0
+    for wrong in ({"epochs": 0}, {"lr": -1}):
+        with pytest.raises(UserError, match="must be greater than"):
+            Mine(**wrong)

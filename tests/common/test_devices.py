@@ -17,7 +17,7 @@ from common.formats.images import read_image, read_square, write_image
 from common.formats.videos import Video, write_video
 from common.run import Run
 from common.runtime import devices
-from common.sync_bn import synchronise_batch_norm
+from common.runtime.sync_bn import synchronise_batch_norm
 from common.workers import default_workers, load_in_workers
 
 from . import toy

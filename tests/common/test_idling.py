@@ -120,8 +120,8 @@ def main(fault):
     mock.patch(
         "common.runtime.watchdog._LEAST_FOR_FIRST_STEP", 5 + 60 * (fault == "healthy")
     ).start()
-    mock.patch("common.runtime.last_resort._LEAST_SILENCE", 4).start()
-    mock.patch("common.runtime.last_resort._SECONDS_FOR_A_FIRST_STEP", 1).start()
+    mock.patch("common.runtime.watchdog._LEAST_SILENCE", 4).start()
+    mock.patch("common.runtime.watchdog._SECONDS_FOR_A_FIRST_STEP", 1).start()
     toy.train(load_config(toy.Config, args=sys.argv[2:]))
 
 

@@ -8,10 +8,10 @@ import torch
 from PIL import Image, ImageOps
 from torchvision.transforms import functional as torchvision
 
+from common.colors import Normalize
 from common.errors import UnreadableSample
 from common.formats import images
 from common.formats.images import StoredImage, read_image, read_square
-from common.normalize import Normalize
 
 GREY = np.add.outer(np.arange(0, 96, 4), np.arange(0, 160, 4)).astype(np.uint8)
 

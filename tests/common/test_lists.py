@@ -11,7 +11,7 @@ from common.formats import text
 from common.formats.folders import find_entry
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import read_labelled_list, scan_class_folders
-from common.formats.strings import PackedStrings
+from common.formats.names import PackedStrings
 from common.formats.text import read_integer_table
 from tests.saved_as import every_way
 

@@ -116,7 +116,9 @@ class Rich(Config):
 
 def test_lists_dictionaries_and_enums_are_options(tmp_path):
     stored = assert_resumes(tmp_path, config=Rich)
-    assert config_from_checkpoint(Rich, stored, tmp_path) == Rich(out=tmp_path / "resumed")
+    assert config_from_checkpoint(Rich, stored, tmp_path) == Rich(
+        out=tmp_path / "resumed", folders=[Path("a")]
+    )
     with pytest.raises(UserError, match=r"--widths was \[64, 128\] and is now \[64\]"):
         train(Rich(out=tmp_path / "resumed", widths=[64]))
 

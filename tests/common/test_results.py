@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from common.files import UniqueNames
-from common.results import mean_over_sets, name_sets
-from common.roc import Roc
+from common.metrics import Roc, mean_over_sets, name_sets
 from common.scripts.outputs import publish
 
 

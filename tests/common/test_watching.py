@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from common.errors import UserError
-from common.runtime.profiling import StepProfiler
+from common.runtime.timing import StepProfiler
 from tests.processes import assert_same_bits, checkpoint, history
 
 from .test_run import train

@@ -7,7 +7,7 @@ import threading
 import pytest
 import torch
 
-from common.runtime.allocator import freezing_live_objects
+from common.runtime.devices import freezing_live_objects
 from common.workers import load_in_workers
 
 INDEX = [["a sample"]]

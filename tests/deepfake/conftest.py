@@ -74,7 +74,7 @@ def find_squares(pixels):
 @pytest.fixture
 def square_detector(monkeypatch):
     """The scripts find squares where they would find faces, so no detector's weights are needed."""
-    monkeypatch.setattr("deepfake.tracking.face_finder", lambda *_: find_squares)
+    monkeypatch.setattr("deepfake.inference.tracking.face_finder", lambda *_: find_squares)
 
 
 @pytest.fixture(scope="session")

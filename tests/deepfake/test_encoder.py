@@ -5,15 +5,16 @@ import timm
 import torch
 
 from common.errors import UserError
+from common.weights import settle
 from deepfake.options import Config
-from deepfake.weights import build_network, with_network_values
+from deepfake.weights import build_network
 from tests.processes import run
 
 AUTO = dict.fromkeys(("feature_layer", "attention_layer", "last_layer"), "auto")
 
 
 def network(name, **options):
-    return build_network(with_network_values(Config(backbone=f"timm/{name}", **AUTO | options)))
+    return build_network(settle(Config(backbone=f"timm/{name}", **AUTO | options)))
 
 
 @pytest.mark.parametrize(

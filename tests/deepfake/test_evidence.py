@@ -2,9 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from deepfake.evidence import evidence_maps
+from common.weights import settle
+from deepfake.inference.evidence import evidence_maps
 from deepfake.options import Config
-from deepfake.weights import build_network, load_model, with_network_values
+from deepfake.weights import build_network, load_model
 from tests.processes import run
 
 from .test_encoder import AUTO
@@ -12,7 +13,7 @@ from .test_encoder import AUTO
 
 def test_on_an_encoder_with_a_linear_classifier_it_is_the_class_activation_map():
     cfg = Config(backbone="timm/test_vit", network="backbone", image_size=64, **AUTO)
-    model, images = build_network(with_network_values(cfg)), torch.randn(3, 3, 64, 64)
+    model, images = build_network(settle(cfg)), torch.randn(3, 3, 64, 64)
     evidence, last = evidence_maps(model.eval(), images), model.plain_classifier
     (final,) = model.backbone(images, ["final"])
     activation = torch.einsum("c,bchw->bhw", last.weight[1] - last.weight[0], final)

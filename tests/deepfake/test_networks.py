@@ -8,7 +8,6 @@ from torch import nn
 from benchmarks.deepfake_plain import PlainNetwork
 from common.errors import UserError
 from common.precision import use_channels_last
-from deepfake._compat.retired import loss_terms
 from deepfake.backbones import build_backbone, timm_name
 from deepfake.options import Config
 from deepfake.train import _TrainingLoss
@@ -117,14 +116,8 @@ def terms_of_train_py(model, images, labels):
     return terms
 
 
-@pytest.mark.parametrize(
-    ("backbone", "terms_of"),
-    [
-        *((name, terms_of_train_py) for name in ("tiny", "efficientnet_b0")),
-        ("tiny", lambda *arguments: loss_terms(*arguments, "soft")[0]),  # as released
-    ],
-)
-def test_a_training_pass_equals_the_plain_formulas_with_dropout_on(backbone, terms_of):
+@pytest.mark.parametrize("backbone", ["tiny", "efficientnet_b0"])
+def test_a_training_pass_equals_the_plain_formulas_with_dropout_on(backbone):
     ours = build_network(Config(backbone=backbone, classes=5, map_dropout=0.4))
     plain = PlainNetwork(ours)
     use_channels_last(ours)
@@ -139,7 +132,7 @@ def test_a_training_pass_equals_the_plain_formulas_with_dropout_on(backbone, ter
 
     expected = seeded(lambda: plain.loss_terms(images, labels))
     last = images.contiguous(memory_format=torch.channels_last)
-    actual = seeded(lambda: terms_of(ours, last, labels))
+    actual = seeded(lambda: terms_of_train_py(ours, last, labels))
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=0)
     assert_matches(ours.independence.centres, plain.centres, 1e-3)
     gradients = [torch.cat([p.grad.flatten() for p in net.parameters()]) for net in (ours, plain)]
@@ -156,7 +149,7 @@ def test_dropping_every_map_leaves_finite_gradients():
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_the_losses_stay_in_float32_under_autocast(dtype):
     with torch.autocast("cpu", dtype):
-        terms, _ = loss_terms(tiny(), torch.randn(2, 3, 64, 64), torch.tensor([0, 1]), "soft")
+        terms = terms_of_train_py(tiny(), torch.randn(2, 3, 64, 64), torch.tensor([0, 1]))
     assert all(term.dtype == torch.float32 and term.isfinite() for term in terms.values())
 
 

@@ -9,8 +9,8 @@ from common.errors import UserError
 from common.formats.images import read_image
 from common.formats.videos import Frame, Video, write_video
 from deepfake.formats.selection import Selection
+from deepfake.inference.tracking import Tracker, crop_face, face_finder
 from deepfake.prepare import Options, prepare
-from deepfake.tracking import Tracker, crop_face, face_finder
 from tests.common.test_videos import remux
 from tests.processes import checkpoint, run
 
@@ -237,7 +237,7 @@ def test_two_ranks_share_the_videos(real_data, yunet, tmp_path):
 def test_a_detector_and_videos_whose_names_are_not_utf8_work(
     real_data, yunet, odd_name, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("deepfake.tracking.face_finder", face_finder)  # the real detector
+    monkeypatch.setattr("deepfake.inference.tracking.face_finder", face_finder)  # the real detector
     (odd := tmp_path / odd_name).mkdir()
     write_video(
         odd / "in/real/\udce9.mp4", Video(real_data / "video/carphone_pristine.mp4").read([0])

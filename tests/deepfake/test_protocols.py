@@ -15,11 +15,11 @@ from common.formats.videos import Frame, Video, write_video
 from deepfake import agda
 from deepfake.dataset import EvaluationFrames, frame_files
 from deepfake.formats.selection import Selection
+from deepfake.inference.tracking import Tracker, face_finder
 from deepfake.options import Config
 from deepfake.predict import load_predictor
-from deepfake.tracking import Tracker, face_finder
 from deepfake.weights import build_network
-from tests.processes import checkpoint
+from tests.processes import checkpoint, store_run
 
 from .conftest import GREEN, RED, evaluate_here, train_here, write_squares
 from .test_prepare import prepare_here
@@ -45,9 +45,7 @@ def test_the_recipes_follow_the_authors():
 
 
 def test_a_run_from_before_the_correction_keeps_its_options(tmp_path):
-    (tmp_path / "checkpoints").mkdir()
-    (tmp_path / "checkpoints/last.pt").touch()
-    (tmp_path / "config.json").write_text(json.dumps({"config": {"epochs": 50}}))
+    store_run(tmp_path, "deepfake", epochs=50)
     flags = ["--cfg", "ffpp_efficientnet_b4", "--data", "x", "--out", str(tmp_path)]
     cfg = load_config(Config, args=flags)
     assert (cfg.epochs, cfg.backbone_bn_momentum) == (50, None)
@@ -209,8 +207,6 @@ def test_predict_gives_two_joined_videos_two_faces(real_data, yunet, trained, tm
 
 @pytest.mark.parametrize("started", [64, 160])
 def test_a_trunk_run_keeps_the_batch_that_its_release_gave_it(tmp_path, started):
-    (tmp_path / "checkpoints").mkdir()
-    (tmp_path / "checkpoints/last.pt").touch()
-    (tmp_path / "config.json").write_text(json.dumps({"config": {"batch_size": started}}))
+    store_run(tmp_path, "deepfake", batch_size=started)
     flags = ["--cfg", "ffpp_efficientnet_b4_trunk", "--data", tmp_path, "--out", tmp_path]
     assert load_config(Config, args=list(map(str, flags))).batch_size == started

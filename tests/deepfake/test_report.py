@@ -11,8 +11,8 @@ from sklearn import metrics as oracle
 from common.config import parse_flags
 from common.scripts.options import ExportOptions
 from deepfake.export import export
+from deepfake.inference.perturbations import KINDS, SWEEP, Perturbation
 from deepfake.metrics import best_threshold
-from deepfake.perturbations import KINDS, SWEEP, Perturbation
 from deepfake.weights import fitted_threshold
 
 from .conftest import evaluate_here, train_here

@@ -30,7 +30,7 @@ def directions(labels, seed=0):
 @settings(max_examples=10)
 @given(st.integers(0, 99), st.integers(7, 400), st.integers(1, 5000))
 def test_what_was_planted_comes_first_in_any_parts(monkeypatch, seed, size, at_once):
-    monkeypatch.setattr("common.neighbours._MOST_COSINES", at_once)
+    monkeypatch.setattr("common.metrics._MOST_COSINES", at_once)
     true = np.arange(400) // 10
     labels, vectors = true.copy(), directions(true, seed)
     labels[10:400:20] = (true[10:400:20] + 7) % 40

@@ -18,11 +18,11 @@ from common.errors import UserError
 from common.formats.images import read_image, write_image
 from common.formats.videos import Video
 from common.inference import Inference
-from face import evaluate, identification, predict
-from face.embedding import Embedder, Embeddings, unit_length
+from face import evaluate, predict
 from face.formats.evaluation_sets import open_evaluation_sets
 from face.formats.people import People, open_people
-from face.metrics import fold_order
+from face.inference import identification
+from face.metrics import Embedder, Embeddings, fold_order, unit_length
 from face.weights import load_trained
 
 from ..archives import files_in, write_archive

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from common.errors import UserError
 from face.backbones import build_backbone
 from face.heads import CurricularFace, Head
-from face.prelu import PReLU
+from face.model import PReLU
 from face.weights import init_backbone, init_head, load_model, load_trained
 from tests.reference import assert_matches, numbers, published_keys
 from tests.reference.fill import fill_input, fill_state

@@ -5,8 +5,8 @@ from common.config import load_config
 from common.formats.images import write_image
 from htr.demo import write_pages
 from htr.export import Options, export
+from htr.formats.rendering import bundled_fonts, draw_text, load_font
 from htr.options import Config
-from htr.rendering import bundled_fonts, draw_text, load_font
 from htr.train import train
 from tests.processes import assert_same_bits, checkpoint, run
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from PIL import ImageFont, features
 
 from htr import evaluate, predict
-from htr.direction import clusters, to_display, to_logical
+from htr.formats.rendering import bundled_fonts, draw_text
+from htr.inference.report import _differences
 from htr.metrics import confusions
-from htr.rendering import bundled_fonts, draw_text
-from htr.report import _differences
-from htr.words import find_words
+from htr.text.direction import clusters, to_display, to_logical
+from htr.text.words import find_words
 
 from .conftest import train_here
 from .test_prepare import prepared

@@ -8,8 +8,8 @@ from PIL import Image
 
 from benchmarks.htr_plain import plain_warp
 from htr.augmentation import draw_corner_moves, warp
-from htr.canvas import Canvas, stretch_contrast
 from htr.dataset import order_by_width
+from htr.pages.canvas import Canvas, stretch_contrast
 
 
 @given(st.integers(1, 200), st.integers(1, 900), st.sampled_from([None, 16]))

@@ -8,7 +8,7 @@ import torch
 from common.errors import UserError
 from htr import evaluate, predict
 from htr.ctc import align, ctc_losses, decode
-from htr.language_model import BeamSearch, CharacterNGram
+from htr.inference.language_model import BeamSearch, CharacterNGram
 
 from .conftest import write_lines
 from .test_reading import results

@@ -10,9 +10,9 @@ from common.config import config_from_recipe
 from common.errors import UserError
 from htr.ctc import ctc_losses
 from htr.formats.published import rename
-from htr.functional import instance_norm, layer_norm
-from htr.layout import Layout
 from htr.model import OrigamiNet
+from htr.network.functional import instance_norm, layer_norm
+from htr.network.layout import Layout
 from htr.options import Config
 from htr.weights import load_model
 from tests.processes import ROOT
@@ -156,21 +156,3 @@ def test_a_layer_between_two_of_ours_sees_each_page_apart():
 def test_a_gpus_layer_norm_is_torchs():
     page = torch.rand(2, 3, 40, 50, dtype=torch.float64)  # only float32 on a CPU takes torch's
     assert_matches(layer_norm(page), F.layer_norm(page, page.shape[1:]), 1e-12)
-
-
-def test_the_released_layers_still_take_a_batch_that_is_folded_into_the_channels():
-    from htr import layers, model, origami
-
-    def folded(batch):
-        return layers.to_folded(batch.permute(2, 3, 0, 1))
-
-    batch = torch.randn(3, 4, 6, 5)
-    blocks = {"GateBlock": [4], "Separable": [4, 6], "Transition": [4, 6, "pool"]}
-    for name, arguments in blocks.items():
-        old, new = (getattr(module, name)(*arguments) for module in (origami, model))
-        old.load_state_dict(new.state_dict())
-        assert_matches(old(folded(batch)), folded(new(batch)).detach())
-    point, depth, new = layers.Pointwise(4, 6), layers.Depthwise(6, 3), model.Separable(4, 6)
-    point.load_state_dict(new.point.state_dict()), depth.load_state_dict(new.depth.state_dict())
-    pixels = layers.to_pixels(depth(point(folded(batch)), offset=2.0), 6)
-    assert_matches(pixels, new(batch).permute(2, 3, 0, 1).detach() + 2)

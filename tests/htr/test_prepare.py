@@ -13,10 +13,10 @@ from common.formats import images
 from common.formats.images import read_image, write_image
 from htr.formats import xml_files
 from htr.formats.cropping import Source, cut_pieces
+from htr.formats.rendering import bundled_fonts
 from htr.formats.samples import open_samples
 from htr.formats.scans import read_document
 from htr.prepare import Options, prepare
-from htr.rendering import bundled_fonts
 from tests.mutations import capped
 from tests.processes import run
 

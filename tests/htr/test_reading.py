@@ -14,11 +14,11 @@ from common.errors import UserError
 from common.formats.images import read_image, write_image
 from common.inference import Inference
 from htr import evaluate, predict
-from htr.canvas import resize
 from htr.formats.scans import read_document
 from htr.formats.xml_files import name_of
+from htr.inference.plots import draw_origins, trace_characters
 from htr.options import Config
-from htr.plots import draw_origins, trace_characters
+from htr.pages.canvas import resize
 from htr.predict import build_reader
 from htr.weights import load_trained
 from tests.processes import run

@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 
 from common.config import load_config
 from common.errors import UserError
+from common.weights import settle
 from htr import evaluate
-from htr.layout import ResidualLayout
-from htr.muon import Muon, muon_groups, orthogonalise
+from htr.network.layout import ResidualLayout
+from htr.network.muon import Muon, muon_groups, orthogonalise
 from htr.options import Config
 from htr.predict import load_predictor
-from htr.reader import without_spare_spaces
 from htr.residual import ResidualNet
-from htr.weights import with_network_values
+from htr.text.reader import without_spare_spaces
+from htr.weights import choose_open_options
 from tests.processes import checkpoint
 
 from .conftest import assert_resumes_on_three_ranks_and_exports, train_here, write_lines
@@ -71,7 +72,7 @@ def test_it_learns_and_fine_tuning_takes_its_network(lines, tmp_path):
 
     flags = ["--cfg", "finetune", "--init", last, "--lr", 0.005, *data, tmp_path / "third"]
     rates = [
-        with_network_values(load_config(Config, args=list(map(str, each)))).lr
+        settle(load_config(Config, args=list(map(str, each))), choose_open_options).lr
         for each in (flags, flags[:4] + flags[6:])
     ]
     assert rates == [0.005, second["config"]["lr"]] and rates[0] != rates[1]

@@ -15,7 +15,16 @@ from htr.formats.published import rename
 from htr.options import Config
 from htr.train import build_schedule
 from htr.weights import load_model
-from tests.processes import ROOT, assert_same_bits, checkpoint, history, our_errors, run, summary
+from tests.processes import (
+    ROOT,
+    assert_same_bits,
+    checkpoint,
+    history,
+    our_errors,
+    run,
+    store_run,
+    summary,
+)
 
 from .conftest import draw_line, train_here, write_lines
 
@@ -165,9 +174,7 @@ def test_a_models_spelling_holds_in_training_and_in_scoring(line_recipe, tmp_pat
 
 
 def test_a_run_from_before_an_option_keeps_its_recipes_former_value(pages, tmp_path):
-    (tmp_path / "config.json").write_text('{"config": {"lr": 0.01}}')
-    (tmp_path / "checkpoints").mkdir()
-    (tmp_path / "checkpoints/last.pt").touch()
+    store_run(tmp_path, "htr", lr=0.01)
     flags = ["--cfg", "icdar2017", "--data", str(pages), "--out"]
     assert load_config(Config, args=[*flags, str(tmp_path)]).normalization == "NFC"
     assert load_config(Config, args=[*flags, str(tmp_path / "new")]).normalization == "NFKD"

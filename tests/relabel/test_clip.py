@@ -12,12 +12,12 @@ from PIL import Image
 
 from common.errors import UserError
 from relabel import evaluate
-from relabel.crop_teacher import CropTeacher
 from relabel.dataset import open_images
 from relabel.formats.classes import ModelClasses, imagenet_names
 from relabel.formats.label_maps import open_label_maps
 from relabel.formats.prompts import prompts_for, read_descriptions
 from relabel.label_pooling import pool_labels
+from relabel.labelling.crop_teacher import CropTeacher
 from relabel.predict import load_predictor
 from relabel.teacher import square
 from relabel.weights import load_trained

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 from common.errors import UserError
-from relabel.crop_teacher import CropTeacher, cell_shares, crop_boxes
 from relabel.dataset import Batch, Preprocessing
 from relabel.formats.classes import ModelClasses
 from relabel.formats.packing import stored_settings
 from relabel.label_pooling import pool_labels
-from relabel.map_report import localities
+from relabel.labelling.crop_teacher import CropTeacher, cell_shares, crop_boxes
+from relabel.labelling.map_report import localities
 from relabel.options import Config
 from relabel.teacher import ends_in_average_pooling
 from relabel.train import make_targets

@@ -14,8 +14,9 @@ from torchvision import transforms
 from common.errors import UserError
 from common.formats.figures import save_figure
 from common.formats.images import read_image
-from relabel import evaluate, plots, predict
+from relabel import evaluate, predict
 from relabel.dataset import open_images
+from relabel.inference import plots
 from relabel.metrics import read_real_labels, top_accuracies
 from relabel.weights import load_model, load_trained
 from tests.processes import checkpoint, run, summary

@@ -12,7 +12,7 @@ from PIL import Image
 
 from common.errors import UserError
 from common.formats.lists import LabelledFiles
-from common.formats.strings import PackedStrings
+from common.formats.names import PackedStrings
 from relabel.dataset import open_images
 from relabel.formats import packing
 from relabel.formats.classes import ModelClasses, read_class_map

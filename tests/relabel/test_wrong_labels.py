@@ -73,7 +73,9 @@ def test_a_teacher_that_has_seen_the_images_is_named(folds, tmp_path, capsys):
 
 
 def test_flat_targets_name_the_size_option(quarters, trained, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("relabel.map_report._BLUNT", 0.3)  # of four classes, the least is 0.25
+    monkeypatch.setattr(
+        "relabel.labelling.map_report._BLUNT", 0.3
+    )  # of four classes, the least is 0.25
     make(quarters / "train", tmp_path, teacher=str(trained), temperature=1e3)
     assert "nearly flat. Try a --size" in capsys.readouterr().err
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from common import distributed
 from common.distributed import share_of
 from tests.reference import assert_matches, numbers
-from video_ssl.embedding_queue import EmbeddingQueue
+from video_ssl.clustering.embedding_queue import EmbeddingQueue
 from video_ssl.goca import SwappedPrediction
 from video_ssl.sinkhorn import assign
 

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.config import config_from_recipe
-from common.runtime.scores import Scores
+from common.runtime.reporter import Scores
 from tests.processes import assert_same_bits, checkpoint, run, summary
 from video_ssl.augmentation import Augmentation, draw_starts
-from video_ssl.clips import ClipShape
+from video_ssl.formats.clips import ClipShape
 from video_ssl.options import Config
 from video_ssl.weights import build_network
 

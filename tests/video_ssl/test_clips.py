@@ -9,8 +9,8 @@ from common.errors import UnreadableSample
 from common.formats.videos import write_video
 from tests.common.test_videos import decoded
 from video_ssl.augmentation import Augmentation
-from video_ssl.clips import Clip, ClipShape, Recording
 from video_ssl.dataset import TrainingClips
+from video_ssl.formats.clips import Clip, ClipShape, Recording
 from video_ssl.formats.flow import FlowSettings, write_flow
 from video_ssl.formats.selection import TRAINING, Selection
 

@@ -30,7 +30,7 @@ from .conftest import evaluate_here, predict_here
 
 
 def test_recalls_agree_with_scikit_learn_in_any_blocking(monkeypatch):
-    monkeypatch.setattr("common.neighbours._MOST_COSINES", 1000)
+    monkeypatch.setattr("common.metrics._MOST_COSINES", 1000)
     gallery, queries = F.normalize(torch.randn(190, 8)).split(150)
     known, labels = np.split(np.random.default_rng(0).integers(20, size=190), [150])
     search = NearestNeighbors(n_neighbors=50, metric="cosine").fit(gallery)

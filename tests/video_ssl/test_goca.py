@@ -10,17 +10,17 @@ from hypothesis import strategies as st
 from common.errors import UserError
 from tests.processes import run
 from tests.reference import assert_matches, numbers
-from video_ssl.embedding_queue import EmbeddingQueue
-from video_ssl.goca import SwappedPrediction
-from video_ssl.larc import LARC
-from video_ssl.options import Config
-from video_ssl.prototypes import (
+from video_ssl.clustering.embedding_queue import EmbeddingQueue
+from video_ssl.clustering.prototypes import (
     count_used,
     prototype_spread_loss,
     read_prototypes,
     spread,
     warn_of_collapse,
 )
+from video_ssl.goca import SwappedPrediction
+from video_ssl.larc import LARC
+from video_ssl.options import Config
 from video_ssl.sinkhorn import assign
 from video_ssl.weights import build_backbone, build_network
 

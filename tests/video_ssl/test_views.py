@@ -10,15 +10,16 @@ from torch import nn
 from common.config import config_from_checkpoint, config_from_recipe, load_config
 from common.errors import UserError
 from common.formats.videos import Video
+from common.weights import settle
 from tests.copies import copy_of, readme_edits
 from tests.processes import checkpoint, history, run
 from video_ssl import finetune
-from video_ssl.clips import Clip, ClipShape, Recording
 from video_ssl.features import clip_shape
 from video_ssl.formats import published
+from video_ssl.formats.clips import Clip, ClipShape, Recording
 from video_ssl.options import Config, FinetuneConfig
 from video_ssl.train import build_criterion
-from video_ssl.weights import build_backbone, with_network_values
+from video_ssl.weights import build_backbone, choose_open_options
 
 from .conftest import SMALL, evaluate_here, predict_here, train_here, write_pan
 
@@ -93,7 +94,7 @@ def test_a_new_s3d_is_the_authors_and_a_stored_one_stays(tmp_path):
         layers = build_backbone(cfg, "rgb").modules()
         return {layer.eps for layer in layers if isinstance(layer, nn.BatchNorm3d)}
 
-    new = with_network_values(config_from_recipe(Config, "ucf101_s3d"))
+    new = settle(config_from_recipe(Config, "ucf101_s3d"), choose_open_options)
     old = config_from_checkpoint(Config, {"config": {"backbone": "s3d"}}, tmp_path)
     with torch.device("meta"):
         found = [epsilons(cfg) for cfg in (new, old, published._DESCRIPTIONS["s3d"])]
@@ -104,7 +105,7 @@ def test_a_new_s3d_is_the_authors_and_a_stored_one_stays(tmp_path):
     from torchvision.models.video import s3d
 
     torch.save(s3d().state_dict(), tmp_path / "s3d.pth")
-    started = with_network_values(Config(backbone="s3d", init=tmp_path / "s3d.pth"))
+    started = settle(Config(backbone="s3d", init=tmp_path / "s3d.pth"), choose_open_options)
     assert started.s3d_form == "torchvision"
 
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from common.errors import name_some, require
 from common.formats.folders import is_folder, walk_files
-from common.formats.names import are_composed, composed
-from common.formats.strings import PackedStrings
+from common.formats.names import PackedStrings, composed
 from common.formats.videos import VIDEO_SUFFIXES
 from common.logs import log
+from common.migrations import are_composed
 from common.seeds import Stream, generator, held_out
 
 from .flow import FlowSettings, find_flow

@@ -4,7 +4,7 @@ A task names its jobs, and says how one is made. The engine redoes those whose s
 and removes the files of those that have gone, but only files that it wrote itself.
 """
 
-from .engine import LONG_WAIT, Preparing
+from .engine import LONG_WAIT, Preparing, report_skipped
 from .jobs import Job, Outcome, Work
 
-__all__ = ["LONG_WAIT", "Job", "Outcome", "Preparing", "Work"]
+__all__ = ["LONG_WAIT", "Job", "Outcome", "Preparing", "Work", "report_skipped"]

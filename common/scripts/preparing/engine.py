@@ -28,14 +28,15 @@ from ...distributed import (
     shared_store,
     world_size,
 )
-from ...errors import Interrupted, UnreadableSample, require
-from ...files import locked_folder, writing
+from ...errors import Interrupted, UnreadableSample, name_some, require
+from ...files import locked_folder, write_text, writing
 from ...formats.folders import read_bytes, walk_files
-from ...formats.source_records import WORK, Record, SourceRecords
+from ...formats.names import WORK
 from ...logs import log, progress_bar
 from .jobs import Job, Outcome, Work, checksum_of, digest_of, files_in, stamp_of
 from .packs import Packs
 from .plan import Plan
+from .records import Record, SourceRecords
 
 Item = TypeVar("Item")
 
@@ -287,6 +288,16 @@ class Preparing:
         on_disk.append(rank(), job.name, Record(origin, stamp, digest, files, facts))
         with writing(self.out):
             _move_into(draft, self.out)
+
+
+def report_skipped(listing: Path, reasons: Sequence[str], unit: str, is_all: bool) -> None:
+    """List why sources gave nothing, and fail if that `is_all` of them. Every rank must call it."""
+    if is_main():
+        write_text(listing, "".join(f"{why}\n" for why in reasons))
+    some = name_some([why.rstrip(".") for why in reasons])
+    require(not is_all, f"No {unit} could be used: {some}. {listing} names them all.")
+    if reasons:
+        log.warning(f"Skipped {len(reasons):,}, as {listing} lists: {some}.")
 
 
 class _Estimate:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...errors import UnreadableSample
 from ...formats.folders import is_file, open_file, stamp_of_files
-from ...formats.source_records import Record
+from .records import Record
 
 
 class Job(NamedTuple):

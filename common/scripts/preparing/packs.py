@@ -18,7 +18,7 @@ from ...files import atomic_write, refuse_newer_format, write_json, writing
 from ...formats.archives.listing import PACK_RECORD, list_archive
 from ...formats.archives.mounts import mount_at
 from ...formats.archives.reading import LargeFile, Span
-from ...formats.source_records import WORK
+from ...formats.names import WORK
 from ...formats.text import read_json
 from .jobs import files_in
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from ...errors import name_some, require
 from ...formats.folders import exists, walk_files
-from ...formats.source_records import WORK, Record
+from ...formats.names import WORK
 from ...logs import log
 from .jobs import Job, Work, checksum_of
+from .records import Record
 
 
 def require_few_lost(out: Path, unit: str, lost: Collection[str], known: Collection[str]) -> None:

@@ -13,10 +13,10 @@ from ...formats.lists import LABEL_COLUMN
 from ...formats.names import IMAGE_SUFFIXES, folder_name, split_named_in
 from ...formats.parquet import TEXT_COLUMN, Row, check_table, read_table
 from ...formats.prepared import record_settings
-from ...formats.source_records import Record
 from ...logs import log
 from .engine import Preparing
 from .jobs import Job, Work
+from .records import Record
 
 
 class Edits(Protocol):

@@ -1,0 +1,20 @@
+"""Brings what earlier releases stored up to date. A task's own cases are in its own such file."""
+
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+
+def was_corrected(value: Any, before: Any) -> bool:
+    """Whether a run's plain `value` is what a recipe said `before`: a set, if it said several."""
+    return value in (list(before) if isinstance(before, set) else [before])
+
+
+def are_composed(names: Iterable[str] | None) -> bool:
+    """False for stored classes that kept decomposed accents, and with them their order."""
+    return all(unicodedata.is_normalized("NFC", name) for name in names or ())
+
+
+def guess_first_settings(groups: Iterable[dict[str, str]]) -> list[dict[str, str]]:
+    """For a checkpoint that lacks them: of its settings, only a scheduler's rate has changed."""
+    return [group | {"lr": ""} if "initial_lr" in group else group for group in groups]

@@ -1,0 +1,21 @@
+"""The options of every script that loads a trained face model."""
+
+from dataclasses import dataclass
+
+from common.scripts.options import InferenceOptions
+
+from ..options import Colors
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForeignInput:
+    colors: Colors | None = None
+    """The colour order that another's file takes. Needed for ONNX; else its publisher's."""
+    input_range: tuple[float, float] | None = None
+    """What that file takes for black and white. Needed for ONNX, unless --cfg says; else -1 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingOptions(ForeignInput, InferenceOptions):
+    flip: bool = True
+    """Add the embedding of each face's mirror image."""

@@ -1,0 +1,102 @@
+"""Finding the faces in photos, and aligning them."""
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from common.errors import UnreadableSample
+from common.logs import log
+from common.scripts.detection import HUB_FILE, Detection, Detector
+
+from ..formats.alignment import TEMPLATE, align, back_to_photo
+from ..formats.faces import SIZE, FaceFiles, Faces
+
+Align = Literal["auto", "always", "never"]
+
+_REFINEMENTS, _BORDER = 2, 40
+
+
+class Photos(Faces):
+    """The main face of each photo. `auto` takes 112 × 112 images for crops that are aligned."""
+
+    def __init__(
+        self, faces: Faces, when: Align, detector: Path | None, min_score: float = 0.7
+    ) -> None:
+        self.faces, self.when, self.min_score = faces, when, min_score
+        self._detector_options = (detector, min_score)
+        self._make_detector = functools.cache(lambda: Detector(detector, min_score))
+        self.detections: dict[int, list[Detection]] = {}
+        """The faces in each photo that the detector has seen, the main one first."""
+
+    def __len__(self) -> int:
+        return len(self.faces)
+
+    def of(self, files: Sequence[str]) -> "Photos":
+        """Other photos, with the same settings and the same detector."""
+        photos = Photos(FaceFiles(Path(), files), self.when, *self._detector_options)
+        photos._make_detector = self._make_detector
+        return photos
+
+    @property
+    def settings(self) -> str:
+        """What decides a photo's crop."""
+        detector = self._detector_options[0]
+        return ascii((self.when, self.min_score, detector.name if detector else HUB_FILE))
+
+    def name(self, index: int) -> str:
+        return self.faces.name(index)
+
+    def source(self, index: int) -> Path | bytes:
+        return self.faces.source(index)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.crops(index)[0]
+
+    def crops(self, index: int, every_face: bool = False) -> list[np.ndarray]:
+        """The main face's crop; or with `every_face`, one for each of its `detections`."""
+        if self.when == "never":
+            return [self.faces[index]]
+        pixels = np.array(self.open(index))
+        if self.when == "auto" and pixels.shape[:2] == (SIZE, SIZE):
+            return [pixels]
+        detect = self._make_detector()
+        found = self.detections[index] = detect(pixels, every_size=every_face)
+        if not (found or every_face):
+            raise UnreadableSample(
+                f"{self.name(index)} shows no face. If it is already a crop, use --align never."
+            )
+        if not found:
+            log.info(f"{self.name(index)} shows no face.")
+        wanted = slice(None if every_face else 1)
+        found[wanted] = [
+            face._replace(landmarks=_refine(detect, pixels, face.landmarks))
+            for face in found[wanted]
+        ]
+        return [align(pixels, face.landmarks, antialias=True) for face in found[wanted]]
+
+    def facts(self, index: int) -> list[dict[str, Any]]:
+        """For each face of a photo that was cropped: the file, and what the detector found."""
+        found = self.detections.get(index, [])
+        boxes = [
+            {
+                "box": face.box.round(1).tolist(),
+                "landmarks": face.landmarks.astype(float).round(2).tolist(),
+                "score": round(face.score, 4),
+                "faces_in_photo": len(found),
+            }
+            for face in found
+        ]
+        return [{"file": self.name(index), **box} for box in boxes or [{}]]
+
+
+def _refine(detect: Detector, pixels: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
+    """YuNet underrates a face's tilt, so it looks again at the face turned upright."""
+    for _ in range(_REFINEMENTS):
+        for face in detect(align(pixels, landmarks, antialias=True, border=_BORDER)):
+            if np.abs(face.landmarks - _BORDER - TEMPLATE).mean() < SIZE / 6:  # no neighbour
+                landmarks = back_to_photo(face.landmarks, landmarks, _BORDER)
+                break
+    return landmarks

@@ -1,0 +1,274 @@
+"""Reading images, bare pages and marked pages, and writing what was read."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from common.errors import UnreadableSample, name_some, require
+from common.files import write_text
+from common.formats.images import StoredImage, write_image
+from common.inference import skip_or_refuse
+from common.logs import log
+
+from ..finder.cutting import FoundLine, LineCutter, is_surely_page
+from ..formats import alto, page_xml
+from ..formats.documents import Document, NewLine, PlacedWord, box_around
+from ..formats.filling import FilledLine, fill_in
+from ..formats.paged import read_page
+from ..formats.scans import Cut, Scan, find_scan, read_document
+from ..formats.strips import Strip
+from ..formats.xml_files import write_xml
+from ..network.layout import Size
+from ..text.reader import Located, Reader, mean_confidence
+from .jobs import Job
+from .plots import draw_found, draw_origins, trace_characters
+
+Format = Literal["text", "page", "alto"]
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Transcriber:
+    reader: Reader
+    out: Path | None = None
+    format: Format | None = None
+    """None is text for an image, and its own format for an XML file."""
+    plots: Path | None = None
+    image_root: Path | None = None
+    only_empty: bool = False
+    model_name: str = "OrigamiNet"
+    """For the XML files' metadata."""
+    cut: Cut = "outline"
+    cutter: LineCutter | None = None
+    """Without one, an image is read whole."""
+
+    def __call__(self, jobs: Sequence[Job]) -> list[Record]:
+        pages, skips = list[Job](), self.reader.inference.skip_unreadable
+        for job in jobs:
+            try:
+                pages += job.by_page()
+            except UnreadableSample as error:
+                skip_or_refuse(error, skips)
+        self._check(pages)
+        records: dict[Job, list[Record] | None] = {}
+        for job in sorted(pages, key=lambda job: job.is_xml):
+            try:
+                records[job] = self._read_xml(job) if job.is_xml else self._read_page(job)
+            except UnreadableSample as error:
+                skip_or_refuse(error, skips)
+        records |= self._read_images([job for job, own in records.items() if own is None])
+        rows = [row for own in records.values() for row in own or ()]
+        require(rows or self.only_empty, "Nothing could be read. Check the log.")
+        return rows
+
+    @property
+    def reads_lines(self) -> bool:
+        return not self.reader.model.layout.reads_pages
+
+    def _check(self, jobs: Sequence[Job]) -> None:
+        """Refuse, before any work, what cannot be done or would lose a file."""
+        first_of_name, inputs = dict[Path, Job](), {job.file.resolve() for job in jobs}
+        for job in jobs:
+            require(
+                self.reads_lines or not job.is_xml,
+                f"{job.file} needs a line model, and this one reads pages. Name the page's image.",
+            )
+            require(
+                self.reads_lines or self.format != "alto",
+                "ALTO needs the lines' places, and a page model has none. Use --format page.",
+            )
+            twin = first_of_name.setdefault(job.name, job)
+            require(
+                twin is job or not (self.out or self.plots),
+                f"{twin.file} and {job.file} would be saved under one name. Read them separately.",
+            )
+            for target in filter(Path.exists, self._targets(job)):
+                require(
+                    target.resolve() not in inputs
+                    and target.parent.resolve() != job.file.parent.resolve(),
+                    f"--out {self.out} would replace {target}. Choose another folder.",
+                )
+
+    def _targets(self, job: Job) -> list[Path]:
+        """Its transcript; and for a page of a document, the image that the XML describes."""
+        writes_xml = self.format in ("page", "alto") or (job.is_xml and self.format is None)
+        endings = [".xml", *[".png"] * bool(job.page)] if writes_xml else [".txt"]
+        return [job.output(self.out, ending) for ending in endings] if self.out else []
+
+    def _image_name(self, job: Job) -> str:
+        return f"{job.name.name}.png" if job.page else job.file.name
+
+    def _read_page(self, job: Job) -> list[Record] | None:
+        """None for a file that is to be read whole."""
+        if job.page:
+            pixels = read_page(job.file, job.page, self.reader.canvas.mode)
+            for target in self._targets(job)[1:]:
+                write_image(target, pixels)
+        elif self.cutter and self.cutter.looks_at(StoredImage(job.file).size[::-1]):
+            pixels = self.reader.canvas.read(job.file)
+        else:
+            return None
+        if (found := self.cutter(pixels) if self.cutter else None) is None:
+            return self._read_images([job], [pixels])[job] if job.page else None
+        lines = self._read_found(job, pixels, found, self._image_name(job), self.format)
+        page = {
+            "text": "\n".join(line["text"] for line in lines),
+            "confidence": mean_confidence([(line["text"], line["confidence"]) for line in lines]),
+            "words": [word for line in lines for word in line["words"]],
+        }
+        return [_source(job) | page | {"lines": lines}]
+
+    def _read_found(
+        self, job: Job, pixels: np.ndarray, found: list[FoundLine], name: str, kind: str | None
+    ) -> list[Record]:
+        read = self._read_strips(dict(enumerate(line.strip for line in found)), np.ones(2))
+        found = [line for n, line in enumerate(found) if read[n].text]  # the others were stains
+        readings = [one for one in read.values() if one.text]
+        if not found:
+            log.warning(
+                f"No writing was found on {job.file}{f', page {job.page}' * bool(job.page)}."
+            )
+        new = [NewLine(line.block, line.baseline, line.strip.outline()) for line in found]
+        if self.out and kind in ("page", "alto"):
+            blocks = [list(own) for _, own in itertools.groupby(new, lambda line: line.block)]
+            path, size = self._targets(job)[0], (pixels.shape[0], pixels.shape[1])
+            if kind == "alto":
+                document = alto.read_alto(alto.new_lines(name, size, blocks), path)
+            else:
+                document = page_xml.read_page(page_xml.new_lines(name, size, blocks), path)
+            fill_in(document, dict(enumerate(readings)), self.model_name)
+            write_xml(path, document.root)
+        elif self.out:
+            write_text(self._targets(job)[0], "".join(f"{one.text}\n" for one in readings))
+        if self.plots:
+            draw_found(pixels, new, job.output(self.plots, "_lines.png"))
+        return [
+            {"line": f"line{n}", **_describe(one), "baseline": _points(line.baseline)}
+            for n, (line, one) in enumerate(zip(found, readings, strict=True))
+        ]
+
+    def _read_images(
+        self, jobs: Sequence[Job], decoded: Sequence[np.ndarray] = ()
+    ) -> dict[Job, list[Record]]:
+        """Each as a whole: one line for a line model."""
+        records, pages = {}, []
+        files = [job.file for job in jobs]
+        for index, located in self.reader.locate(decoded if decoded else files).items():
+            job, (reading, words) = jobs[index], located
+            width, height = decoded[index].shape[1::-1] if decoded else StoredImage(job.file).size
+            pages += [job.file] * (self.reads_lines and is_surely_page((height, width)))
+            last = np.array([width - 1, height - 1])
+            placed = [
+                PlacedWord(text, sure, box_around(last * [(left, 0), (right, 1)]))
+                for text, sure, left, right in words
+            ]
+            line = FilledLine(reading.text, reading.confidence, placed)
+            records[job] = [_source(job) | _describe(line, self.reads_lines)]
+            if self.out and self.format in ("page", "alto"):
+                self._write_whole(job, (height, width), line)
+            elif self.out:
+                write_text(self._targets(job)[0], reading.text + "\n")
+            if self.plots:
+                pixels = decoded[index] if decoded else self.reader.canvas.read(job.file)
+                self._plot(pixels, job.output(self.plots, "_origins.png"))
+        if pages:
+            log.warning(
+                f"This model reads an image as one line, and these look like pages: "
+                f"{name_some(pages)}. Drop --find-lines never, or give their PAGE or ALTO files."
+            )
+        return records
+
+    def _write_whole(self, job: Job, size: Size, line: FilledLine) -> None:
+        path, name = self._targets(job)[0], self._image_name(job)
+        if self.format == "alto":
+            document = alto.read_alto(alto.new_line(name, size), path)
+        else:
+            root = page_xml.new_page(name, size, line.text, line.confidence, self.reads_lines)
+            document = page_xml.read_page(root, path)
+        fill_in(document, {0: line} if document.lines else {}, self.model_name)
+        write_xml(path, document.root)
+
+    def _read_xml(self, job: Job) -> list[Record]:
+        document = read_document(job.file)
+        if document is None or document.kind == "iam":
+            log.warning(f"{job.file} is neither PAGE nor ALTO. It is skipped.")
+            return []
+        image = find_scan(document, self.image_root)
+        if self.cutter and self.cutter.always:
+            pixels, kind = self.reader.canvas.read(image), self.format or document.kind
+            lines = self._read_found(job, pixels, self.cutter(pixels) or [], image.name, kind)
+            return [_source(job) | line for line in lines]
+        require(
+            self.format in (None, "text", document.kind),
+            f"{job.file} is {document.kind.upper()}, and is filled in as that. "
+            f"Drop --format {self.format}.",
+        )
+        return self._fill(
+            job, document, Scan.open(document, image, self.reader.canvas.mode, self.cut)
+        )
+
+    def _fill(self, job: Job, document: Document, scan: Scan) -> list[Record]:
+        strips, lines = {}, document.lines
+        for number, line in enumerate(lines):
+            if self.only_empty and line.text.strip():
+                continue
+            if flaw := scan.flaw(line):
+                log.warning(f"{job.file}: line {line.id or number} {flaw}. It is left as it is.")
+            else:
+                strips[number] = scan.strip(line)
+        if not lines:
+            log.warning(f"{job.file} marks no lines. To have them found, pass --find-lines always.")
+        readings = self._read_strips(strips, scan.scale)
+
+        if self.out and self.format == "text":
+            texts = {n: line.text for n, line in enumerate(lines) if self.only_empty}
+            texts |= {number: one.text for number, one in readings.items()}
+            write_text(self._targets(job)[0], "".join(f"{text}\n" for text in texts.values()))
+        elif self.out:
+            if readings:
+                fill_in(document, readings, self.model_name)
+            write_xml(self._targets(job)[0], document.root)
+        if self.plots:
+            for number, strip in strips.items():
+                self._plot(strip.pixels, job.output(self.plots, f"-{number:02d}_origins.png"))
+        return [_source(job) | {"line": lines[n].id} | _describe(r) for n, r in readings.items()]
+
+    def _read_strips(self, strips: Mapping[int, Strip], scale: np.ndarray) -> dict[int, FilledLine]:
+        in_order = self.reader.locate([strip.pixels for strip in strips.values()]).values()
+        pairs = zip(strips.items(), in_order, strict=True)
+        return {number: _place(located, strip, scale) for (number, strip), located in pairs}
+
+    def _plot(self, pixels: np.ndarray, path: Path) -> None:
+        fitted = self.reader.canvas.fit(pixels)
+        draw_origins(fitted, trace_characters(self.reader, fitted), path)
+
+
+def _place(located: Located, strip: Strip, scale: np.ndarray) -> FilledLine:
+    """A line's reading, with its words in the XML file's coordinates."""
+    reading, words = located
+    placed = [
+        PlacedWord(text, confidence, strip.quadrilateral(left, right).clip(0) / scale)
+        for text, confidence, left, right in words
+    ]
+    return FilledLine(reading.text, reading.confidence, placed)
+
+
+def _source(job: Job) -> Record:
+    return {"file": str(job.file)} | ({"page": job.page} if job.page else {})
+
+
+def _describe(read: FilledLine, has_words: bool = True) -> Record:
+    words = [
+        {"text": text, "confidence": confidence, "outline": _points(outline)}
+        for text, confidence, outline in read.words
+    ]
+    record: Record = {"text": read.text, "confidence": read.confidence}
+    return record | ({"words": words} if has_words else {})
+
+
+def _points(points: np.ndarray) -> list[list[int]]:
+    return points.round().astype(int).tolist()

@@ -1,0 +1,163 @@
+"""Reading images with a network, and scoring the readings against transcripts."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.formats.images import StoredImage
+from common.inference import Inference
+
+from ..ctc import Decoded, certainties, ctc_losses, decode
+from ..dataset import Stack, stack_by_width
+from ..formats.samples import Sample
+from ..metrics import score_texts
+from ..model import OrigamiNet
+from ..pages.canvas import Canvas
+from ..weights import Network
+from .alphabet import Alphabet
+from .direction import to_logical
+from .words import Word, find_words
+
+_PIXELS_IN_A_PASS = 1 << 20  # whatever the batch size: a large page alone takes a gigabyte
+
+
+class Reading(NamedTuple):
+    text: str
+    confidence: float
+    loss: float
+    """For the true text, if one was given. Infinite if the network has no room for it."""
+
+
+Located = tuple[Reading, list[Word]]
+"""A page model's reading has no words, since it does not know where its lines lie."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    model: Network
+    alphabet: Alphabet
+    canvas: Canvas
+    inference: Inference
+    search: Callable[[Tensor], Decoded] | None = None
+    """Without one, decoding is greedy."""
+
+    def read_samples(self, samples: Sequence[Sample]) -> list[tuple[Sample, Reading]]:
+        readings = self.read_against([one.image for one in samples], [one.text for one in samples])
+        return [(samples[index], reading) for index, reading in readings.items()]
+
+    def read_against(
+        self, images: Sequence[Path | np.ndarray], texts: Sequence[str]
+    ) -> dict[int, Reading]:
+        """Each image's reading by its index, with the loss for its text."""
+        located = self._read(images, list(map(self.alphabet.target, texts))) if images else {}
+        return {index: self._spelled(reading) for index, (reading, _) in located.items()}
+
+    def _spelled(self, reading: Reading) -> Reading:
+        """As the transcripts are, which have line breaks only if the alphabet has."""
+        has_breaks = "\n" in self.alphabet.class_of
+        return reading if has_breaks else reading._replace(text=reading.text.replace("\n", " "))
+
+    def read_files(self, images: Sequence[Path]) -> dict[int, Reading]:
+        """Each file's reading, by its index. Those that were skipped are absent."""
+        return {index: reading for index, (reading, _) in self.locate(images).items()}
+
+    def read_pixels(self, images: Sequence[np.ndarray]) -> list[Reading]:
+        return [reading for reading, _ in self.locate(images).values()]
+
+    def locate(self, images: Sequence[Path | np.ndarray]) -> dict[int, Located]:
+        """Each image's reading with its words, by its index."""
+        return self._read(images, [[]] * len(images)) if images else {}
+
+    def _read(
+        self, images: Sequence[Path | np.ndarray], targets: list[list[int]]
+    ) -> dict[int, Located]:
+        inputs = _Inputs(images, targets, self.canvas)
+        batches, skipped = self.inference.map(self._read_batch, inputs, _collate)
+        indices = sorted(set(range(len(images))) - set(skipped))
+        return dict(zip(indices, (one for batch in batches for one in batch), strict=True))
+
+    def _read_batch(self, batch: tuple[list[Stack], list[int]]) -> list[Located]:
+        (stacks, widths), readings = batch, {}
+        for stack in stacks:
+            at_once = max(1, _PIXELS_IN_A_PASS // math.prod(stack.pixels.shape[1:3]))
+            logits = torch.cat([self.model(images) for images in stack.images().split(at_once)])
+            losses = ctc_losses(logits, stack.targets, stack.lengths).tolist()
+            for place, scores, loss in zip(stack.places, logits.cpu(), losses, strict=True):
+                readings[place] = self._decode(scores, loss, widths[place], stack.pixels.shape[1:3])
+        return [readings[place] for place in sorted(readings)]
+
+    def _decode(self, logits: Tensor, loss: float, width: int, size: Any) -> Located:
+        classes, positions, confidence = (self.search or decode)(logits)
+        kept = without_spare_spaces(self.alphabet.decode(classes))
+        classes, positions = [classes[at] for at in kept], [positions[at] for at in kept]
+        shown, layout = self.alphabet.decode(classes), self.model.layout
+        if layout.joins_rows:
+            shown = with_line_breaks(shown, [at // layout.rows(size)[1] for at in positions])
+        text, places = to_logical(shown, self.alphabet.right_to_left)
+        if not classes:
+            return Reading(text, confidence, loss), []
+        shares = certainties(logits, bounded=isinstance(self.model, OrigamiNet))
+        confidences, words = shares[positions, classes].tolist(), []
+        if not layout.reads_pages:
+            centres = [(position + 0.5) * layout.stride / width for position in positions]
+            words = find_words(text, places, centres, confidences)
+        return Reading(text, fmean(confidences), loss), words
+
+
+def mean_confidence(lines: Sequence[tuple[str, float]]) -> float:
+    """Over the characters of several texts, each with its own confidence."""
+    return sum(len(text) * sure for text, sure in lines) / max(1, sum(len(t) for t, _ in lines))
+
+
+def with_line_breaks(text: str, rows: Sequence[int]) -> str:
+    """A space between characters of different rows becomes a line break."""
+    return re.sub(" ", lambda at: " \n"[rows[at.start() - 1] != rows[at.end()]], text)
+
+
+def without_spare_spaces(text: str) -> list[int]:
+    """The places of the characters that stay. Between two words it is one break, or one space."""
+    kept: list[int] = []
+    for word in re.finditer(r"(\s*)(\S+)", text):
+        if kept:
+            kept.append(word.start() + max(0, word[1].find("\n")))
+        kept += range(*word.span(2))
+    return kept
+
+
+def _collate(batch: list[tuple[np.ndarray, list[int], int]]) -> tuple[list[Stack], list[int]]:
+    return stack_by_width([one[:2] for one in batch]), [one[2] for one in batch]
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    images: Sequence[Path | np.ndarray]
+    targets: list[list[int]]
+    canvas: Canvas
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[np.ndarray, list[int], int]:
+        """The input, its classes, and its width without the padding."""
+        image = self.images[index]
+        if isinstance(image, Path):
+            size = StoredImage(image).size[::-1]
+            pixels = self.canvas.load(image)
+        else:
+            size, pixels = image.shape[:2], self.canvas.fit(image)
+        return pixels, self.targets[index], self.canvas.scaled_width(size)
+
+
+def score_readings(results: Sequence[tuple[Sample, Reading]]) -> dict[str, float]:
+    truths, texts = [sample.text for sample, _ in results], [one.text for _, one in results]
+    losses = [reading.loss for _, reading in results if math.isfinite(reading.loss)]
+    loss = {"loss": fmean(losses)} if losses else {}
+    return {**score_texts(truths, texts), **loss, "count": len(results)}

@@ -1,0 +1,1 @@
+"""What evaluate.py and predict.py need, and training does not."""
