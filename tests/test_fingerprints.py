@@ -9,6 +9,7 @@ import zipfile
 import pytest
 import torch
 
+from common.checkpoint import read_torch_file
 from common.runtime.fingerprint import KEY
 
 from .copies import copy_of
@@ -92,6 +93,16 @@ def test_the_fingerprints_of_0_3_0_still_match(task, tmp_path, caplog):
     load(task, tmp_path / "same.pt")
     assert WARNING not in caplog.text
     load(task, tmp_path / "other.pt")
+    assert WARNING in caplog.text
+
+
+def test_a_stored_exports_fingerprint_tells_stock_code_from_other(monkeypatch, caplog):
+    stored = STORED / "htr/export.safetensors"
+    assert read_torch_file(stored)[KEY]["output"]
+    load("htr", stored)
+    assert WARNING not in caplog.text
+    monkeypatch.setattr("htr.model.elu", torch.nn.functional.silu)
+    load("htr", stored)
     assert WARNING in caplog.text
 
 

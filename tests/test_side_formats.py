@@ -11,7 +11,9 @@ from common.formats.archives.index import Index
 from common.formats.cached import load_arrays, save_arrays
 from common.formats.folders import read_bytes
 from common.runtime.run_folder import RunFolder
+from face import clean
 from htr.formats.corrections import Corrections
+from htr.formats.origins import Origin, find_origins
 from relabel.dataset import open_images
 
 from .test_archives import convert
@@ -87,6 +89,34 @@ def test_a_stored_correction_finds_its_line(tmp_path):
     (tmp_path / "corrections.json").write_text(json.dumps(stored | {"format_version": 2}))
     with pytest.raises(UserError, match=NEWER):
         Corrections(tmp_path, ["p"]).take("p", line)
+
+
+def test_stored_origins_tell_each_lines_page_and_folder(tmp_path):
+    images = [STORED / "htr" / name for name in ("scan 1-02.png", "scan 1~2-00.png")]
+    expected = [Origin("ann/scan 1", "ann"), Origin("bo/scan 1", "bo")]
+    assert find_origins(images, STORED / "htr") == expected
+
+    stored = json.loads((STORED / "htr/origins.json").read_text())
+    (tmp_path / "origins.json").write_text(json.dumps(stored | {"format_version": 2}))
+    with pytest.raises(UserError, match=NEWER):
+        find_origins([tmp_path / "scan 1-02.png"], tmp_path)
+
+
+@pytest.mark.parametrize(("version", "is_rebuilt"), [(1, False), (2, True)])
+def test_stored_embeddings_are_read_and_newer_ones_rebuilt(version, is_rebuilt, tmp_path, caplog):
+    def suspects():
+        caplog.clear()
+        files = {"checkpoint": STORED / "face/last.pt", "data": STORED / "face/data"}
+        clean.clean(clean.Options(**files, out=tmp_path, workers=0))
+        return [row.split(",")[0] for row in (tmp_path / "suspect_images.csv").read_text().split()]
+
+    expected, part = suspects(), tmp_path / ".embeddings/00000.npz"
+    stored, fresh = load_arrays(STORED / "face/.embeddings" / part.name), load_arrays(part)
+    np.testing.assert_allclose(stored["directions"], fresh["directions"], atol=2e-3)
+    assert stored["format_version"] == 1
+    np.savez(part, **stored | {"key": fresh["key"], "format_version": version})  # times differ
+    assert suspects() == expected
+    assert ("Embedding images" in caplog.text) == is_rebuilt
 
 
 def test_stored_hangs_are_counted_on(tmp_path):
