@@ -17,8 +17,8 @@ from common.runtime.run_folder import RunFolder
 from common.schedules import set_lr
 from face.backbones import build_backbone
 from face.heads import CurricularFace, Head
-from face.optimizer import build_optimizer
 from face.options import Config
+from face.train import build_optimizer
 
 from .measure import Case
 
@@ -55,7 +55,7 @@ def loop_cost(device: torch.device, scratch: Path) -> Case:
     run = _OPEN_RUNS.enter_context(Run(cfg))
     model = run.prepare(build_backbone(cfg.backbone, cfg.embedding_size))
     head = Head(240, cfg.embedding_size, CurricularFace(cfg.scale)).to(device)
-    optimizer = build_optimizer(model, head, momentum=0.9, weight_decay=5e-4)
+    optimizer = build_optimizer(Config(), model, head)
     run.restore(model=model, head=head, optimizer=optimizer)
     images = torch.randn(cfg.batch_size, 112, 112, 3, device=device).movedim(3, 1)
     labels = torch.arange(cfg.batch_size, device=device)

@@ -18,6 +18,7 @@ from common.config import parse_flags
 from common.errors import require
 from common.formats.images import write_image
 from common.script import run_script
+from face import clean
 from face.cleaning.review import review
 from face.formats.faces import FaceFiles
 from face.formats.people import People
@@ -50,9 +51,8 @@ def main(options: Options) -> None:
             return (torch.from_numpy(np.load(out / f"{start}.npy")).float() for start in starts)
 
         began = time.perf_counter()
-        counts = review(
-            People(faces, labels, list(map(str, range(options.people)))), parts, {}, out
-        )
+        people = People(faces, labels, list(map(str, range(options.people))))
+        counts = review(people, parts, {}, out, clean.Options.min_fit, clean.Options.same_person)
         seconds = time.perf_counter() - began
     require(counts["misfit_images"] == len(wrong), f"{len(wrong)} were planted: {counts}.")
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6

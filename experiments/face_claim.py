@@ -25,7 +25,7 @@ from common.files import write_csv
 from common.inference import Inference
 from common.options import PrecisionName
 from common.script import run_script
-from face.formats.evaluation_sets import open_evaluation_sets
+from face.formats.pairs import open_evaluation_sets
 from face.formats.people import People, open_people
 from face.inference.identification import score_all_pairs
 from face.metrics import Embedder

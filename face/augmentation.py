@@ -8,7 +8,11 @@ import numpy as np
 from .model import SIZE
 
 _INTERPOLATIONS = (
-    *(cv2.INTER_NEAREST, cv2.INTER_LINEAR, cv2.INTER_AREA, cv2.INTER_CUBIC, cv2.INTER_LANCZOS4),
+    cv2.INTER_NEAREST,
+    cv2.INTER_LINEAR,
+    cv2.INTER_AREA,
+    cv2.INTER_CUBIC,
+    cv2.INTER_LANCZOS4,
 )
 _LUMA = np.array([0.299, 0.587, 0.114])
 

@@ -59,11 +59,7 @@ def resnet(units: Sequence[int], embedding_size: int) -> nn.Module:
 
 
 def timm_backbone(
-    name: str,
-    embedding_size: int,
-    pretrained: bool,
-    drop_path: float = 0.0,
-    architecture: str | None = None,
+    name: str, embedding_size: int, pretrained: bool, drop_path: float, architecture: str | None
 ) -> nn.Module:
     """Any timm network's pooled features, then a linear layer and BN."""
     options: dict[str, Any] = {"drop_path_rate": drop_path} if drop_path else {}

@@ -11,9 +11,8 @@ from common.logs import log
 from common.migrations import are_composed
 
 from . import augmentation
-from .formats.evaluation_sets import open_evaluation_sets
 from .formats.ijb import TemplateSet
-from .formats.pairs import PairSet, pairs_from_people
+from .formats.pairs import PairSet, open_evaluation_sets, pairs_from_people
 from .formats.people import People, open_people
 from .metrics import EvaluationSet
 from .options import Config
@@ -22,9 +21,7 @@ from .options import Config
 class TrainingFaces:
     """Samples of uint8 pixels (112, 112, 3) and a label."""
 
-    def __init__(
-        self, people: People, shift: float = 0.0, lighting: float = 0.0, degrade: float = 0.0
-    ) -> None:
+    def __init__(self, people: People, shift: float, lighting: float, degrade: float) -> None:
         self.people, self.shift, self.lighting, self.degrade = people, shift, lighting, degrade
         self.fingerprint = fingerprint(people.labels)
 
@@ -36,17 +33,17 @@ class TrainingFaces:
         if draw.rng.random() < 0.5:
             pixels = cv2.flip(pixels, 1)
         if self.shift:
-            pixels = augmentation.move(pixels, *draw.rng.uniform(-self.shift, self.shift, 4))
+            right, down, zoom, angle = draw.rng.uniform(-self.shift, self.shift, 4)
+            pixels = augmentation.move(pixels, right, down, zoom, angle)
         if self.lighting:
-            pixels = augmentation.relight(
-                pixels, *draw.rng.uniform(-self.lighting, self.lighting, 2)
-            )
+            contrast, brightness = draw.rng.uniform(-self.lighting, self.lighting, 2)
+            pixels = augmentation.relight(pixels, contrast, brightness)
         if self.degrade:
             pixels = augmentation.degrade(pixels, self.degrade, draw.rng)
         return pixels, int(self.people.labels[draw.sample])
 
 
-def open_data(cfg: Config, resumed: str | None = None) -> tuple[People, dict[str, EvaluationSet]]:
+def open_data(cfg: Config, resumed: str | None) -> tuple[People, dict[str, EvaluationSet]]:
     """`resumed` are the people of the checkpoint that the run continues from."""
     assert cfg.data is not None
     people = open_people(cfg.data, cfg.image_root, are_composed([resumed or ""]))

@@ -17,7 +17,7 @@ from common.options import unless
 from common.script import run_script
 from common.scripts.outputs import publish
 
-from .formats.evaluation_sets import open_evaluation_sets
+from .formats.pairs import open_evaluation_sets
 from .formats.people import People, open_faces, open_people
 from .inference.identification import OpenSet, score_all_pairs
 from .inference.options import EmbeddingOptions

@@ -15,7 +15,7 @@ from common.script import run_script
 from common.scripts.export import Exportable, write_export
 from common.scripts.options import ExportOptions
 
-from .formats.alignment import TEMPLATE
+from .formats.faces import TEMPLATE
 from .inference.options import ForeignInput
 from .model import SIZE
 from .weights import load_trained
@@ -53,16 +53,17 @@ class DropIn(nn.Module):
         return self.model(torch.cat([images, images.flip(3)])).unflatten(0, (2, -1)).mean(0)
 
 
-def export(options: ExportOptions) -> None:
-    own = options if isinstance(options, Options) else Options(**vars(options))
+def export(options: Options) -> None:
     require(
-        own.checkpoint.suffix.lower() != ".onnx",
-        f"{own.checkpoint} is an export already. Give the checkpoint that it was made from.",
+        options.checkpoint.suffix.lower() != ".onnx",
+        f"{options.checkpoint} is an export already. Give the checkpoint that it was made from.",
     )
-    model, cfg, threshold = load_trained(own.checkpoint, own.cfg, own.colors, own.input_range)
-    mean, std = cfg.scaled_to((-1, 1) if own.drop_in else None).scaling
+    model, cfg, threshold = load_trained(
+        options.checkpoint, options.cfg, options.colors, options.input_range
+    )
+    mean, std = cfg.scaled_to((-1, 1) if options.drop_in else None).scaling
     network = Exportable(
-        model=DropIn(model, *cfg.scaling).eval() if own.drop_in else model,
+        model=DropIn(model, *cfg.scaling).eval() if options.drop_in else model,
         cfg=cfg,
         shape=(3, SIZE, SIZE),
         mean=mean,
@@ -70,12 +71,12 @@ def export(options: ExportOptions) -> None:
         preprocessing={
             "colors": "RGB",
             "landmarks": TEMPLATE.tolist(),
-            "add_mirror": not own.drop_in,
+            "add_mirror": not options.drop_in,
         },
         output="embeddings",
         facts={"threshold": threshold},
     )
-    write_export(network, own.out)
+    write_export(network, options.out)
 
 
 if __name__ == "__main__":

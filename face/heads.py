@@ -1,9 +1,7 @@
 """The margins of CurricularFace and its rivals, and the head that applies one."""
 
-import inspect
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,9 +17,11 @@ class Margin(nn.Module):
 
     `true_cosine` and `norms` (the embeddings' lengths) are columns, (B, 1). Rows may be any part
     of the batch and `cosines` (B, K) any block of the classes, so treat each entry on its own and
-    keep statistics and counts in `observe`. A method that has a further parameter `labels` gets
-    the rows' labels (B, 1), and `other_logits` may also ask for the columns' `classes` (K,).
+    keep statistics and counts in `observe`.
     """
+
+    takes_fixed_t = False
+    """Whether --fixed-t applies. It arrives as the keyword `fixed_t`."""
 
     def __init__(self, scale: float = 64.0, margin: float = 0.5) -> None:
         super().__init__()
@@ -39,6 +39,25 @@ class Margin(nn.Module):
     def loss_term(self, true_cosine: Tensor, norms: Tensor) -> Tensor | None:
         """A term for each sample, whose mean is added to the loss."""
         return None
+
+    # The head calls these four. Override one in place of its twin above if you need the rows'
+    # `labels` (B, 1), or the columns' `classes` (K,).
+
+    def observe_by_label(self, true_cosine: Tensor, norms: Tensor, labels: Tensor) -> None:
+        self.observe(true_cosine, norms)
+
+    def true_logit_by_label(self, true_cosine: Tensor, norms: Tensor, labels: Tensor) -> Tensor:
+        return self.true_logit(true_cosine, norms)
+
+    def other_logits_by_label(
+        self, cosines: Tensor, true_cosine: Tensor, norms: Tensor, labels: Tensor, classes: Tensor
+    ) -> Tensor:
+        return self.other_logits(cosines, true_cosine, norms)
+
+    def loss_term_by_label(
+        self, true_cosine: Tensor, norms: Tensor, labels: Tensor
+    ) -> Tensor | None:
+        return self.loss_term(true_cosine, norms)
 
 
 class CosFace(Margin):
@@ -73,6 +92,7 @@ class CurricularFace(ArcFace):
     """ArcFace, with hard classes muted early in training and stressed late, as `t` grows."""
 
     t: Tensor
+    takes_fixed_t = True
 
     def __init__(
         self, scale: float = 64.0, margin: float = 0.5, fixed_t: float | None = None
@@ -94,6 +114,8 @@ class CurricularFace(ArcFace):
 
 class MVArcSoftmax(ArcFace):
     """ArcFace, with hard classes stressed by one amount from the first step on."""
+
+    takes_fixed_t = True
 
     def __init__(self, scale: float = 64.0, margin: float = 0.5, fixed_t: float = 0.2) -> None:
         super().__init__(scale, margin)
@@ -201,17 +223,19 @@ class Head(nn.Module):
             directions = embeddings / norms.clamp_min(1e-12)
             centres, classes = shards.sample(self.centres, labels, self.training)
             true_cosine = shards.of_true_class(self.cosines, directions, labels, centres, classes)
-            rows = true_cosine, norms, labels
             if self.training:
                 with torch.no_grad():
-                    _call(margin.observe, *map(shards.of_all_ranks, rows))
+                    everyones = shards.of_all_ranks
+                    margin.observe_by_label(
+                        everyones(true_cosine), everyones(norms), everyones(labels)
+                    )
 
-            others, closer = self.compare(directions, *rows, centres, classes)
-            own = [shards.own(each) for each in rows]
-            # −log softmax of the true class
-            cross_entropy = F.softplus(others - _call(margin.true_logit, *own)[:, 0])
+            others, closer = self.compare(directions, true_cosine, norms, labels, centres, classes)
+            true_cosine, norms, labels = [shards.own(each) for each in (true_cosine, norms, labels)]
+            true_logit = margin.true_logit_by_label(true_cosine, norms, labels)
+            cross_entropy = F.softplus(others - true_logit[:, 0])  # −log softmax of the true class
             loss, top1, top5 = summarise(cross_entropy, closer, self.focal_gamma)
-            term = _call(margin.loss_term, *own)
+            term = margin.loss_term_by_label(true_cosine, norms, labels)
             return HeadOutput(loss if term is None else loss + term.mean(), top1, top5)
 
     def compare(
@@ -227,8 +251,7 @@ class Head(nn.Module):
 
         def of_block(centres: Tensor, classes: Tensor) -> Tensor:
             cosines, is_other = self.cosines(directions, centres), classes != labels
-            rows = true_cosine, norms, labels
-            logits = _call(self.margin.other_logits, cosines, *rows, classes=classes)
+            logits = self.margin.other_logits_by_label(cosines, true_cosine, norms, labels, classes)
             # Not -inf, whose log-sum-exp has no gradient in a block of the true class alone.
             others = logits.where(is_other, torch.finfo(logits.dtype).min).logsumexp(1)
             closer = ((cosines > true_cosine) & is_other).sum(1, dtype=logits.dtype)
@@ -240,12 +263,6 @@ class Head(nn.Module):
     def classes_in_step(self, samples: int) -> int:
         """How many classes all ranks together use for a micro-batch of this many samples."""
         return sum(self.shards.sample_size(shard, samples) for shard in self.shards.all)
-
-
-def _call(method: Callable[..., Any], *arguments: Tensor, **more: Tensor) -> Any:
-    """The last argument is the labels. A margin's method gets them, and `more`, if it asks."""
-    offered, wanted = {"labels": arguments[-1], **more}, inspect.signature(method).parameters
-    return method(*arguments[:-1], **{name: offered[name] for name in offered if name in wanted})
 
 
 def summarise(cross_entropy: Tensor, closer: Tensor, focal_gamma: float) -> HeadOutput:

@@ -17,10 +17,12 @@ from common.precision import use_channels_last
 from common.weights import identity_of
 
 from .formats.faces import Faces
+from .formats.published import OnnxNetwork
 from .weights import Trained
 
 THRESHOLDS = np.arange(0, 4, 0.01)
 FOLDS = 10
+_PAIRS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,11 @@ class Comparisons:
         """None unless there are pairs of both kinds."""
         return Roc.of(self.cosines, self.same) if 0 < self.same.sum() < len(self.same) else None
 
-    def roc_metrics(self, finest: int) -> Metrics:
-        """AUC, and the true accept rate at false accept rates from 10^-finest to 0.1."""
+    def roc_metrics(self) -> Metrics:
+        """AUC, and the true accept rate at false accept rates from 1e-6 to 0.1."""
         if self.roc is None:
             return {}
-        finest = min(finest, finest_rate(int((~self.same).sum())))
+        finest = min(6, finest_rate(int((~self.same).sum())))
         return {"auc": self.roc.auc()} | {
             f"tar_at_far_1e-{digits}": self.roc.true_rate_at(float(f"1e-{digits}"))
             for digits in range(finest, 0, -1)
@@ -86,12 +88,13 @@ def fold_order(same: np.ndarray) -> np.ndarray:
     return np.argsort(places / np.where(same, same.sum(), (~same).sum()), kind="stable")
 
 
-def pair_cosines(directions: np.ndarray, pairs: np.ndarray, chunk: int = 4096) -> np.ndarray:
+def pair_cosines(directions: np.ndarray, pairs: np.ndarray) -> np.ndarray:
     """The cosine of each pair (N, 2) of unit vectors, without holding N of them at once."""
     cosines = np.empty(len(pairs), directions.dtype)
-    for start in range(0, len(pairs), chunk):
-        first, second = directions[pairs[start : start + chunk].T]
-        cosines[start : start + chunk] = np.einsum("nd,nd->n", first, second)
+    for start in range(0, len(pairs), _PAIRS_AT_ONCE):
+        some = slice(start, start + _PAIRS_AT_ONCE)
+        first, second = directions[pairs[some].T]
+        cosines[some] = np.einsum("nd,nd->n", first, second)
     return cosines
 
 
@@ -120,7 +123,7 @@ class Embedder:
     def of(cls, trained: Trained, inference: Inference, flip: bool = True) -> "Embedder":
         use_channels_last(trained.model.to(inference.device))
         normalize = Normalize(*trained.cfg.scaling).to(inference.device)
-        has_mirror = getattr(trained.model, "has_mirror", False)
+        has_mirror = isinstance(trained.model, OnnxNetwork) and trained.model.has_mirror
         require(flip or not has_mirror, "This export adds the mirror image itself. Drop --no-flip.")
         return cls(trained.model, normalize, inference, flip and not has_mirror)
 
@@ -142,9 +145,6 @@ class Embedder:
         """Of one batch, on this rank alone: the mean of each embedding and its mirror's."""
         pixels = torch.from_numpy(np.stack(crops)).to(self.inference.device)
         return self._embed(pixels).cpu().numpy() / (1 + self.flip)
-
-    def directions(self, crops: Sequence[np.ndarray]) -> np.ndarray:
-        return unit_length(self.of_crops(crops))
 
     def _embed(self, pixels: Tensor) -> Tensor:
         embeddings = self.model(images := self.normalize(pixels)).float()

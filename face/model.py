@@ -43,7 +43,7 @@ def improved_resnet(
 
 class ImprovedUnit(nn.Module):
     def __init__(
-        self, inputs: int, outputs: int, stride: int, excite: bool, inner_norm: bool = False
+        self, inputs: int, outputs: int, stride: int, excite: bool, inner_norm: bool
     ) -> None:
         super().__init__()
         self.stride = stride
@@ -67,10 +67,10 @@ class ImprovedUnit(nn.Module):
 
 
 class SqueezeExcitation(nn.Module):
-    def __init__(self, width: int, reduction: int = 16) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.reduce = nn.Conv2d(width, width // reduction, 1, bias=False)
-        self.expand = nn.Conv2d(width // reduction, width, 1, bias=False)
+        self.reduce = nn.Conv2d(width, width // 16, 1, bias=False)
+        self.expand = nn.Conv2d(width // 16, width, 1, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         return x * self.expand(self.reduce(x.mean((2, 3), keepdim=True)).relu()).sigmoid()

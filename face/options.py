@@ -23,7 +23,8 @@ BACKBONES = (
     *(f"{family}_{depth}" for family in ("ir", "ir_se", "resnet") for depth in (50, 101, 152)),
     *(f"iresnet_{depth}" for depth in (18, 34, 50, 100, 200)),
     *(f"adaface_ir_{depth}" for depth in (18, 50, 101)),
-    *("mobilefacenet", "tiny"),
+    "mobilefacenet",
+    "tiny",
 )
 
 
@@ -109,7 +110,7 @@ class Config(EncoderConfig):
     """Weight decay, on everything but BN."""
     schedule: Literal["step", "cosine", "linear"] = "step"
     """How the learning rate falls."""
-    milestones: tuple[float, ...] = (10, 18, 22)
+    milestones: tuple[NonNegativeFloat, ...] = (10, 18, 22)
     """The step schedule divides the learning rate by 10 after each of these numbers of epochs."""
     warmup_epochs: NonNegativeFloat = 0.0
     """The learning rate first rises from zero for this long."""
@@ -130,7 +131,6 @@ class Config(EncoderConfig):
             f"--drop-path is for timm backbones. Drop it for {self.backbone}.",
         )
         require(self.optimizer == "sgd" or self.momentum < 1, "AdamW needs a --momentum below 1.")
-        require(min(self.milestones, default=0) >= 0, "--milestones are epochs, from 0 upwards.")
         require(
             self.sharded or self.sample_rate == 1,
             "--sample-rate needs the sharded head. Drop --no-sharded, or the sampling.",
@@ -151,7 +151,8 @@ class Config(EncoderConfig):
 
     @property
     def degrade_chance(self) -> float:
-        return 0.2 * (self.head == "adaface") if self.degrade is None else self.degrade
+        usual = 0.2 if self.head == "adaface" else 0.0
+        return usual if self.degrade is None else self.degrade
 
     def left_open(self) -> set[str]:
         of_init = {"backbone", "embedding_size", "mean", "std"}

@@ -1,6 +1,7 @@
 """Millions of classes: split over the ranks, sampled as in Partial FC, and taken in blocks.
 
 Nothing here knows the formula. heads.py passes it in, as functions of any block of centres.
+The optimizers at the end move only the centres that were sampled.
 """
 
 import contextlib
@@ -10,10 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
 from torch.utils.checkpoint import checkpoint
 
 from common.distributed import all_gather, all_sum, rank, share_of, world_size
 from common.errors import require
+from common.optimizers import FusedSGD
 from common.shards import sharded_parameter
 
 # A CPU wants a block to stay in its cache; a GPU wants few, large kernels.
@@ -30,8 +33,9 @@ class ClassShards:
     ) -> None:
         self.is_sharded = sharded and classes >= world_size()  # or some rank would have no class
         self.ranks = world_size() if self.is_sharded else 1
-        self.all = [share_of(classes, each) for each in range(self.ranks)]
-        self.all = self.all if self.is_sharded else [range(classes)]
+        self.all = [range(classes)]
+        if self.is_sharded:
+            self.all = [share_of(classes, each) for each in range(self.ranks)]
         self.mine = self.all[rank() % self.ranks]
         self.sample_rate, self.block_size = sample_rate if self.is_sharded else 1, block_size
 
@@ -173,3 +177,69 @@ class _SparseRows(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         rows = ctx.saved_tensors[0][None]
         return torch.sparse_coo_tensor(rows, gradient, ctx.shape, check_invariants=False), None
+
+
+class _Rowwise(torch.optim.Optimizer):
+    """Gives each sparse gradient to `_step_rows`, and leaves the others to the stock step."""
+
+    _step_rows: Callable[..., None]
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                if parameter.grad is not None and parameter.grad.is_sparse:
+                    gradient, parameter.grad = parameter.grad, None
+                    self._step_rows(parameter, gradient._indices()[0], gradient._values(), group)
+        return super().step(closure)
+
+
+class RowwiseSGD(_Rowwise, FusedSGD):
+    """Where a gradient is sparse, only its rows decay, gain momentum and move."""
+
+    def _step_rows(
+        self, parameter: Tensor, rows: Tensor, gradient: Tensor, group: dict[str, Any]
+    ) -> None:
+        """Rows may repeat, since merging them would wait for the GPU. Only the gradient adds up."""
+        kept, decay, rate = group["momentum"], group["weight_decay"], group["lr"]
+        momentum, weights = self.momentum_of(parameter), parameter[rows]
+        velocity = momentum[rows]
+        if (overflow := getattr(self, "found_inf", None)) is None:
+            velocity.mul_(kept).add_(weights, alpha=decay)
+        else:  # fp16: after an overflow nothing may change
+            velocity = velocity.where(overflow > 0, kept * velocity + decay * weights)
+            gradient, rate = gradient.masked_fill_(overflow > 0, 0), rate * (overflow == 0)
+        momentum.index_copy_(0, rows, velocity).index_add_(0, rows, gradient)
+        torch.index_select(momentum, 0, rows, out=velocity)
+        parameter.index_copy_(0, rows, weights.sub_(velocity.mul_(rate)))
+
+
+class RowwiseAdamW(_Rowwise, torch.optim.AdamW):
+    """The same for AdamW. All rows share one count of steps, as in torch's SparseAdam."""
+
+    def _step_rows(
+        self, parameter: Tensor, rows: Tensor, gradient: Tensor, group: dict[str, Any]
+    ) -> None:
+        if not (state := self.state[parameter]):
+            state["step"] = torch.zeros((), device=parameter.device)
+            state.update({name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")})
+        # Every repeat of a row gets their sum, and so writes the same result.
+        first = torch.searchsorted(rows.sort().values, rows)
+        gradient = torch.zeros_like(gradient).index_add_(0, first, gradient)[first]
+        wholes = parameter, state["exp_avg"], state["exp_avg_sq"]
+        weights, mean, square = parts = [whole[rows] for whole in wholes]
+        adamw(
+            params=[weights],
+            grads=[gradient],
+            exp_avgs=[mean],
+            exp_avg_sqs=[square],
+            max_exp_avg_sqs=[],
+            state_steps=[state["step"]],
+            **{name: group[name] for name in ("lr", "weight_decay", "eps", "amsgrad", "maximize")},
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            fused=True,
+            found_inf=getattr(self, "found_inf", None),  # fp16: after an overflow nothing changes
+        )
+        for whole, part in zip(wholes, parts, strict=True):
+            whole.index_copy_(0, rows, part)

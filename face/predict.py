@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from pydantic import NonNegativeFloat, PositiveInt
@@ -26,10 +26,9 @@ from common.script import run_script
 from common.scripts.outputs import publish_predictions
 from common.scripts.predicting import Predictor, Row
 
-from .formats.faces import FaceFiles
 from .inference.gallery import Face, Gallery, crowded_photos, embed_photos, faces_of
 from .inference.options import EmbeddingOptions
-from .inference.photos import Photos
+from .inference.photos import Align, Aligner, Photos
 from .inference.plots import draw_faces
 from .metrics import Embedder
 from .weights import load_trained
@@ -56,7 +55,7 @@ class Options(EmbeddingOptions):
     """How many matches to list from the gallery."""
     threshold: NonNegativeFloat | None = None
     """One person lies below this squared distance (0 to 4). By default validation's threshold."""
-    align: Literal["auto", "always", "never"] = "auto"
+    align: Align = "auto"
     """Whether to find and align the face. auto does, unless the image is 112 × 112."""
     detector: Path | None = None
     """YuNet's ONNX file. By default it is downloaded from the model hub."""
@@ -86,9 +85,7 @@ class FacePredictor(Predictor):
             pick_device(options.device), options.batch_size, 0, options.skip_unreadable
         )
         self._embed = Embedder.of(trained, inference, options.flip)
-        self._photos = Photos(
-            FaceFiles(Path(), []), options.align, options.detector, options.min_score
-        )
+        self._aligner = Aligner(options.align, options.detector, options.min_score)
         if options.compare or options.gallery:
             self._threshold = choose_threshold(options.threshold, trained.threshold)
             if options.threshold is None and trained.threshold and not options.flip:
@@ -109,8 +106,8 @@ class FacePredictor(Predictor):
         options, names = self.options, list(map(str, files))
         if options.compare:
             require(len(names) >= 2, "--compare needs two photos with a face.")
-            reference = _reference(self._photos.of([names.pop(0)]), self._embed)
-        faces = embed_photos(self._photos.of(names), self._embed, options.all_faces)
+            reference = _reference(Photos([names.pop(0)], self._aligner), self._embed)
+        faces = embed_photos(Photos(names, self._aligner), self._embed, options.all_faces)
         if not options.all_faces and (crowded := crowded_photos(faces)):
             log.warning(
                 f"There are several faces in {name_some(crowded, 3)}, and only the large, central "
@@ -125,7 +122,7 @@ class FacePredictor(Predictor):
     @functools.cached_property
     def _gallery(self) -> Gallery:
         assert self.options.gallery
-        return Gallery.open(self.options.gallery, self._embed, self._photos.of)
+        return Gallery.open(self.options.gallery, self._embed, self._aligner)
 
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> FacePredictor:
@@ -184,14 +181,8 @@ def compare(faces: list[Face], threshold: float) -> Iterator[Result]:
         yield line, first.facts | {"other": other.facts["file"], **verdict, "threshold": threshold}
 
 
-def search(
-    faces: list[Face], gallery: Gallery | list[Face], threshold: float, top: int
-) -> Iterator[Result]:
+def search(faces: list[Face], gallery: Gallery, threshold: float, top: int) -> Iterator[Result]:
     """Each face's nearest faces in a gallery. It is the nearest one's person, if near enough."""
-    if not isinstance(gallery, Gallery):
-        files = [face.facts["file"] for face in gallery]
-        people = [Path(file).absolute().parent.name for file in files]
-        gallery = Gallery(files, people, np.stack([face.direction for face in gallery]))
     found = gallery.nearest(np.stack([face.direction for face in faces]), top) if faces else []
     for (facts, direction), nearest in zip(faces, found, strict=True):
         matches = [

@@ -3,16 +3,14 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from common.config import parse_flags
 from common.distributed import is_main, process_group
-from common.errors import UserError, require
+from common.errors import require
 from common.files import UniqueNames, write_text
 from common.formats.folders import is_file, is_folder, require_folder, top_files, walk_files
 from common.formats.images import IMAGE_SUFFIXES, write_image
@@ -22,16 +20,15 @@ from common.formats.parquet import find_tables
 from common.formats.prepared import record_settings
 from common.formats.sidecars import read_sidecars
 from common.logs import log, progress_bar
-from common.migrations import are_composed
 from common.options import has_list, unless
 from common.script import run_script
 from common.scripts.options import PreparingOptions
-from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
+from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work, report_skipped
 from common.scripts.preparing.tables import convert_tables
 
-from .formats.faces import FaceFiles
-from .formats.recordio import write_recordio
-from .inference.photos import Photos
+from . import migrations
+from .formats.insightface import write_recordio
+from .inference.photos import Align, Aligner, Photos
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +45,7 @@ class Options(PreparingOptions):
     """The folder for the 112 × 112 crops."""
     pack: bool = False
     """Also pack the crops into OUT/train.rec, which is quicker on a network file system."""
-    align: Literal["auto", "always", "never"] = "always"
+    align: Align = "always"
     """Whether to find and align the face. auto does, unless the image is 112 × 112."""
     detector: Path | None = None
     """YuNet's ONNX file. By default it is downloaded from the model hub."""
@@ -70,9 +67,9 @@ def prepare(options: Options) -> None:
             convert_tables(
                 tables, options.data, data, pack=True, remove_missing=options.remove_missing
             )
-        files, crops = find_photos(data, options.image_root)
+        root, paths, crops = find_photos(data, options.image_root)
         record_settings(out, data, {"align": options.align}, (*IMAGE_SUFFIXES, ".rec"))
-        photos = Photos(files, options.align, options.detector, options.min_score)
+        photos = Photos(paths, Aligner(options.align, options.detector, options.min_score), root)
         with Preparing(out, data, options.remove_missing) as preparing:
             update_crops(preparing, photos, crops)
             # With its pairs.txt, the aligned folder can be evaluated as it is.
@@ -87,8 +84,8 @@ def prepare(options: Options) -> None:
                 pack(people, preparing.until_stopped)
 
 
-def find_photos(data: Path, image_root: Path | None) -> tuple[FaceFiles, list[str]]:
-    """The photos in a folder tree or a list, and for each the relative path of its crop."""
+def find_photos(data: Path, image_root: Path | None) -> tuple[Path, list[str], list[str]]:
+    """Of a folder tree or a list: the root, the photos' paths from it, and their crops' paths."""
     if is_file(data):
         listed = read_labelled_list(data, IMAGE_SUFFIXES, image_root)
         root, paths = listed.root, list(listed.paths)
@@ -109,19 +106,13 @@ def find_photos(data: Path, image_root: Path | None) -> tuple[FaceFiles, list[st
     # a.png beside a.jpg, or one name twice in a list, must not become one crop.
     unique = UniqueNames()
     crops = [f"{unique(target.rpartition('.')[0])}.jpg" for target in targets]
-    return FaceFiles(root, paths), crops
+    return root, paths, crops
 
 
-def update_crops(
-    preparing: Preparing, photos: Photos, crops: list[str], removes: bool = True
-) -> None:
+def update_crops(preparing: Preparing, photos: Photos, crops: list[str]) -> None:
     """Bring the crops up to date, and list the photos that gave none."""
-    out, recipe = preparing.out, "" if photos.when == "never" else f"score {photos.min_score}"
-
-    def job(index: int) -> Job:
-        if isinstance(source := photos.source(index), bytes):
-            return Job(crops[index], (), recipe + hashlib.sha256(source).hexdigest())
-        return Job(crops[index], (str(source),), recipe)
+    out, aligner = preparing.out, photos.aligner
+    recipe = "" if aligner.when == "never" else f"score {aligner.min_score}"
 
     def make(index: int, draft: Path) -> int:
         write_image(draft / crops[index], photos[index])
@@ -129,30 +120,22 @@ def update_crops(
 
     work = Work(
         "photo",
-        list(map(job, range(len(photos)))),
+        [Job(crop, (photos.name(index),), recipe) for index, crop in enumerate(crops)],
         make,
         IMAGE_SUFFIXES,
-        find_older=lambda index: [crops[index]] * (out / crops[index]).exists(),
-        spares=lambda name: not removes,
+        find_older=lambda index: migrations.find_unrecorded_crop(out, crops[index]),
     )
     records, problems, _ = preparing.update(work)
-    skipped, listing = list(problems.values()), out / "skipped.txt"
-    if is_main():
-        write_text(listing, "".join(f"{why}\n" for why in skipped))
-    if len(skipped) == len(photos):
-        raise UserError(f"No photo gave a face. {skipped[0]} {listing} names the rest.")
+    skipped = list(problems.values())
+    report_skipped(out / "skipped.txt", skipped, "photo", is_all=len(skipped) == len(photos))
     log.info(f"{len(photos) - len(skipped):,} faces are in {out}.")
     if crowded := sum(record.facts > 1 for record in records.values()):
         log.info(f"{crowded:,} photos show several faces: the large, central one is kept.")
-    if skipped:
-        log.warning(f"{len(skipped):,} photos gave no face. {listing} says why.")
 
 
 def pack(out: Path, watch: Callable[[Iterable], Iterable] = iter) -> None:
     """Pack the people's folders in `out` into `train.rec`, with their names in `people.txt`."""
-    before = out / "people.txt"  # a pack that a release made keeps its order
-    compose = are_composed([before.read_text("utf-8")] if before.exists() else [])
-    files = scan_class_folders(out, IMAGE_SUFFIXES, compose)
+    files = scan_class_folders(out, IMAGE_SUFFIXES, migrations.pack_composes_names(out))
     names = "".join(f"{name}\n" for name in files.classes)
     if _is_packed(out, names, [*files.paths, *{path.rpartition("/")[0] for path in files.paths}]):
         log.info(f"{out / 'train.rec'} is up to date.")

@@ -4,6 +4,7 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 import torch
+from torch import nn
 
 from common import schedules
 from common.averaging import start_average, update_average
@@ -13,7 +14,7 @@ from common.errors import require
 from common.inference import Inference
 from common.logs import log
 from common.metrics import join_sets
-from common.optimizers import freeze, leave_unclipped
+from common.optimizers import freeze, leave_unclipped, parameter_groups
 from common.run import Run
 from common.script import run_script
 from common.weights import settle
@@ -24,8 +25,8 @@ from .demo import demo_data
 from .heads import CurricularFace, Head
 from .metrics import Embedder
 from .model import SIZE
-from .optimizer import build_optimizer
 from .options import Config
+from .partial_fc import RowwiseAdamW, RowwiseSGD
 from .weights import (
     build_margin,
     choose_open_options,
@@ -60,7 +61,12 @@ def train(cfg: Config) -> None:
         margin = build_margin(cfg.head, cfg.scale, cfg.margin, cfg.easy_margin, cfg.fixed_t)
         classes = len(people.names)
         head = Head(
-            *(classes, cfg.embedding_size, margin, cfg.focal_gamma, cfg.sharded, cfg.sample_rate),
+            classes,
+            cfg.embedding_size,
+            margin,
+            focal_gamma=cfg.focal_gamma,
+            sharded=cfg.sharded,
+            sample_rate=cfg.sample_rate,
             sub_centres=cfg.sub_centres,
         ).to(run.device)
         used = head.classes_in_step(cfg.batch_size // cfg.accumulate)
@@ -69,15 +75,7 @@ def train(cfg: Config) -> None:
             init_head(head, cfg.init_head)
 
         leave_unclipped(head.centres)  # as when it is sharded
-        optimizer = build_optimizer(
-            model,
-            head,
-            momentum=cfg.momentum,
-            weight_decay=cfg.weight_decay,
-            name=cfg.optimizer,
-            decay_norm_bias=cfg.decay_norm_bias,
-            rate_scales=encoder_of(model).rate_scales(cfg.layer_decay),
-        )
+        optimizer = build_optimizer(cfg, model, head)
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         run.restore(model=model, average=average, head=head, optimizer=optimizer)
         run.fingerprint_network(torch.empty(1, 3, SIZE, SIZE))
@@ -105,6 +103,19 @@ def train(cfg: Config) -> None:
                 with run.evaluating(average):
                     results = {name: s.evaluate(embed)[0] for name, s in validation_sets.items()}
                 run.report(join_sets(results))
+
+
+def build_optimizer(cfg: Config, model: nn.Module, head: Head) -> torch.optim.Optimizer:
+    """Weight decay never covers BN. The schedule sets the rate."""
+    whole = nn.ModuleList([model, head])
+    norms = [each for each in whole.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm)]
+    of_norms = [p for layer in norms for p in layer.parameters(recurse=False)]
+    rate_scales = encoder_of(model).rate_scales(cfg.layer_decay)
+    groups = parameter_groups(whole, cfg.decay_norm_bias, rate_scales, never_decayed=of_norms)
+    if cfg.optimizer == "adamw":
+        betas = (cfg.momentum, 0.999)
+        return RowwiseAdamW(groups, 0.0, betas, weight_decay=cfg.weight_decay, fused=True)
+    return RowwiseSGD(groups, lr=0.0, momentum=cfg.momentum, weight_decay=cfg.weight_decay)
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:

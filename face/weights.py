@@ -1,7 +1,6 @@
 """Loading a trained network, and starting or freezing a new one from it."""
 
 import dataclasses
-import inspect
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,21 +12,16 @@ from common.logs import log
 from common.metrics import mean_over_sets
 from common.optimizers import Encoder, named_layers
 from common.shards import load_whole_state
-from common.weights import (
-    WeightsFile,
-    open_weights,
-    settle,
-)
+from common.weights import WeightsFile, open_weights, settle
 
 from .backbones import build_backbone
 from .formats import published
-from .formats.onnx_network import open_onnx
 from .heads import MARGINS, Head, Margin
 from .options import Colors, Config
 
 
 def build_margin(
-    name: str, scale: float, margin: float | None, easy_margin: bool, fixed_t: float | None = None
+    name: str, scale: float, margin: float | None, easy_margin: bool, fixed_t: float | None
 ) -> Margin:
     require(
         name in MARGINS,
@@ -35,14 +29,14 @@ def build_margin(
     )
     options: dict[str, Any] = {} if margin is None else {"margin": margin}
     if fixed_t is not None:
-        has_t = "fixed_t" in inspect.signature(MARGINS[name]).parameters
-        require(has_t, f"--head {name} has no t to fix. Drop --fixed-t, or use curricularface.")
+        require(
+            MARGINS[name].takes_fixed_t,
+            f"--head {name} has no t to fix. Drop --fixed-t, or use curricularface.",
+        )
         options["fixed_t"] = fixed_t
-    return MARGINS[name](scale, **options, **({"easy_margin": True} if easy_margin else {}))
-
-
-def _backbone_state(file: WeightsFile) -> dict[str, Tensor]:
-    return file.state() if file.is_ours else published.backbone_state(file.contents, file.path)
+    if easy_margin:
+        options["easy_margin"] = True
+    return MARGINS[name](scale, **options)
 
 
 def _state_for_rgb(file: WeightsFile, colors: Colors | None) -> dict[str, Tensor]:
@@ -50,22 +44,21 @@ def _state_for_rgb(file: WeightsFile, colors: Colors | None) -> dict[str, Tensor
     if file.is_ours:
         require(not colors, f"{file.path} is ours, and takes RGB. Drop the colour order's flag.")
         return file.state()
-    state = published.backbone_state(file.contents, file.path, colors)
     why = "as was asked" if colors else "as files with its key names do"
     colors = colors or published.usual_colors(file.contents, file.path)
     log.info(f"{file.path} takes {colors.upper()}, {why}.")
-    return state
+    return published.backbone_state(file.contents, file.path, colors)
 
 
 def describe_network(file: WeightsFile, otherwise: Config) -> Config:
     """Our files hold their options. The keys of others tell the network, and no more."""
     if own := file.options(Config, None):
         return own
-    name, size = published.recognise_backbone(_backbone_state(file), file.path)
+    name, size = published.recognise_backbone(file.contents, file.path)
     return dataclasses.replace(otherwise, backbone=name, embedding_size=size, drop_path=0.0)
 
 
-def init_backbone(model: nn.Module, path: Path, colors: Colors | None = None) -> None:
+def init_backbone(model: nn.Module, path: Path, colors: Colors | None) -> None:
     file = open_weights(path, Config.TASK)
     state = _state_for_rgb(file, colors)
     if hasattr(model, "timm") and not any(key.startswith("timm.") for key in state):
@@ -109,7 +102,7 @@ def load_trained(
     `input_range` or a recipe's `mean` and `std` say otherwise. `colors` is their colour order.
     """
     if Path(checkpoint).suffix.lower() == ".onnx":
-        return Trained(*open_onnx(Path(checkpoint), cfg, colors, input_range))
+        return Trained(*published.open_onnx(Path(checkpoint), cfg, colors, input_range))
     file = open_weights(checkpoint, Config.TASK)
     require(not (file.is_ours and input_range), f"{file.path} knows its input. Drop --input-range.")
     options = describe_network(file, (file.options(Config, cfg) or Config()).scaled_to(input_range))

@@ -15,8 +15,8 @@ from common.formats.archives import mounts
 from common.formats.folders import read_bytes, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import scan_class_folders
+from face.formats.insightface import write_recordio
 from face.formats.people import open_people
-from face.formats.recordio import write_recordio
 from htr.formats.samples import open_samples
 from relabel.dataset import open_images
 

@@ -20,7 +20,7 @@ from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import read_labelled_list, scan_class_folders
 from common.formats.videos import write_video
 from deepfake.formats.selection import Selection as FakeSelection
-from face.formats.evaluation_sets import open_evaluation_sets
+from face.formats.pairs import open_evaluation_sets
 from face.formats.people import open_people
 from htr.formats.samples import find_images
 from video_ssl.formats.selection import TESTING, TRAINING, Selection

@@ -16,8 +16,8 @@ from common.logs import log
 from common.metrics import Metrics
 
 from ..formats.faces import FaceFiles
+from ..formats.insightface import write_recordio
 from ..formats.people import People
-from ..formats.recordio import write_recordio
 from ..inference.plots import Tile, draw_tiles
 from .centres import Centres, Fits, Pairs, Parts, best_in_each, group_people
 
@@ -30,8 +30,8 @@ def review(
     parts: Parts,
     tests: Mapping[str, tuple[People, Tensor]],
     out: Path,
-    min_fit: float = 0.26,
-    same_person: float = 0.7,
+    min_fit: float,
+    same_person: float,
 ) -> Metrics:
     """`tests` come with their unit embeddings. Returns the counts."""
     centres = Centres(parts, people.labels, len(people.names))
@@ -90,13 +90,11 @@ class _Suspects:
                 break
             both = [p for p in (self._people.labels[image], rival[image]) if p >= 0]
             cosines = [f"{cosine:.3f}" for cosine in (own[image], other[image])[: len(both)]]
-            cells = [
-                c
-                for p, cosine in zip(both, cosines, strict=True)
-                for c in (names[p], float(cosine))
-            ]
+            other_cells = (names[both[1]], float(cosines[1])) if len(both) > 1 else ("", "")
             removed = "yes" if lead[image] < 0 else "no"
-            rows.append((faces.name(image), *[*cells, "", ""][:4], removed))
+            rows.append(
+                (faces.name(image), names[both[0]], float(cosines[0]), *other_cells, removed)
+            )
             shown = [(faces, image), *((faces, self._typical[p]) for p in both)]
             captions = [Path(faces.name(image)).name, " or ".join(names[p] for p in both)]
             tiles.append(Tile(shown, " against ".join(cosines), captions))

@@ -12,8 +12,7 @@ from common.formats.text import read_integer_table, read_rows
 from common.metrics import Metrics
 
 from ..metrics import Comparisons, Embedder, pair_cosines, unit_length
-from .alignment import align
-from .faces import FaceFiles
+from .faces import FaceFiles, align
 
 _MEMBERS = (
     ("name", *PATH_COLUMN),
@@ -77,7 +76,7 @@ class TemplateSet:
         cosines = pair_cosines(unit_length(pooled), pairs)
         shown = self.first_faces.astype(np.int32)[pairs]
         result = Comparisons(self.faces, shown, self.same[kept], cosines)
-        metrics = {**result.roc_metrics(finest=6), "loss": result.loss(), "count": len(pairs)}
+        metrics = {**result.roc_metrics(), "loss": result.loss(), "count": len(pairs)}
         if not readable.all():
             metrics |= {"skipped": int((~kept).sum()), "skipped_images": int((~readable).sum())}
         return metrics, result

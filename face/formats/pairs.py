@@ -1,7 +1,8 @@
-"""Sets of face pairs: from a list, from a `.bin` file, or drawn from people."""
+"""Recognising an evaluation set, and reading its pairs or drawing them from people."""
 
 import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,16 +12,25 @@ from common.errors import UserError, require
 from common.formats.folders import exists, find_entry, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import missing_files
-from common.formats.text import read_rows, whole_number
+from common.formats.text import read_rows, read_table_lines, whole_number
 from common.logs import log
-from common.metrics import Metrics
+from common.metrics import Metrics, name_sets
 from common.seeds import Stream, generator
 
-from ..metrics import Comparisons, Embedder, cross_validate, fold_order, pair_cosines, unit_length
-from .bin_file import read_bin
+from ..metrics import (
+    Comparisons,
+    Embedder,
+    EvaluationSet,
+    cross_validate,
+    fold_order,
+    pair_cosines,
+    unit_length,
+)
 from .faces import EncodedFaces, FaceFiles, Faces, SomeFaces
-from .pair_lists import ListedPair
-from .people import People
+from .ijb import TemplateSet, is_ijb
+from .insightface import read_bin
+from .pair_lists import ListedPair, read_image_pairs
+from .people import People, open_people
 
 _MOST_DRAWN_OF_EACH_KIND = 3000  # as in LFW
 
@@ -44,7 +54,7 @@ class PairSet:
             "accuracy": float(accuracies.mean()),
             "accuracy_std": float(accuracies.std()),
             "threshold": float(thresholds.mean()),
-            **result.roc_metrics(finest=6),
+            **result.roc_metrics(),
             "loss": result.loss(),
             "count": len(pairs),
         }
@@ -101,7 +111,7 @@ def pairs_from_text(path: Path, root: Path, allow_missing: bool = False) -> Pair
 
 def _pair_rows(path: Path) -> list[tuple[int, list[str]]]:
     """A header may give the columns in another order. Pairs of one person need only one name."""
-    names = [(f"name{n}", f"person{n}", *["name", "person"] * (n == 1)) for n in (1, 2)]
+    names = [("name1", "person1", "name", "person"), ("name2", "person2")]
     numbers = [tuple(f"{word}{n}" for word in ("imagenum", "number", "image")) for n in (1, 2)]
     rows = list(read_rows(path, names[0], numbers[0], names[1], numbers[1]))
     if all(len(fields) == 3 for _, fields in rows):
@@ -154,3 +164,58 @@ def pairs_from_people(people: People, source: str) -> PairSet:
     return PairSet(
         SomeFaces(people.faces, used), pairs.reshape(-1, 2), np.tile([True, False], each)
     )
+
+
+def open_evaluation_sets(
+    paths: Sequence[Path], image_root: Path | None = None, allow_missing: bool = False
+) -> dict[str, EvaluationSet]:
+    """Open `.bin` files, pair lists, IJB folders, or any training format to draw pairs from."""
+    sets: dict[str, EvaluationSet] = {}
+    for name, path in name_sets(paths).items():
+        require(exists(path), f"No file or folder {path}. Check the path.")
+        protocol = next(
+            (up for up in (path, *path.parents) if up.name == "Protocol"), path / "Protocol"
+        )
+        require(
+            not exists(protocol / "Pair_list_F.txt"),
+            f"{path} is CFP as it is downloaded, whose protocol is not read. Use InsightFace's "
+            "cfp_fp.bin or cfp_ff.bin.",
+        )
+        if is_folder(path) and is_ijb(path):
+            sets[name] = TemplateSet(path)
+        else:
+            sets[name] = pairs = _open_pairs(path, image_root, allow_missing)
+            pairs.faces.warn_if_unaligned()
+            if pairs.same.all() or not pairs.same.any():
+                log.warning(f"{path} has pairs of one kind only, so it has no AUC and no TAR.")
+    return sets
+
+
+def _open_pairs(path: Path, image_root: Path | None, allow_missing: bool) -> PairSet:
+    listed, root = None, image_root or path.parent
+    if is_folder(path):
+        listed = find_entry(path, "pairs.txt") or find_entry(path, "pairs.csv")
+        root = image_root or path
+    elif path.suffix.lower() == ".bin":
+        if image_root:
+            log.warning(f"--image-root is ignored for {path}, which holds its images.")
+        return pairs_from_bin(path)
+    elif path.suffix.lower() not in (".rec", ".idx", *IMAGE_SUFFIXES):
+        listed = path
+    if listed and not _names_images(listed):
+        return pairs_from_text(listed, root, allow_missing)
+    if listed and (rows := read_image_pairs(listed)):
+        return pairs_from_images(listed, root, rows)
+    if image_root and is_folder(path):
+        log.warning(f"--image-root is ignored for {path}, which has no pairs.txt.")
+    pairs = pairs_from_people(open_people(path, image_root), str(path))
+    log.info(f"{path} has no pairs.txt, so {len(pairs.same):,} pairs are drawn from its people.")
+    return pairs
+
+
+def _names_images(path: Path) -> bool:
+    """A list of `path label` lines does; LFW's list of pairs names people."""
+    head = " ".join(
+        line.lower() for (_, line), _ in zip(read_table_lines(path), range(10), strict=False)
+    )
+    return any(suffix in head for suffix in IMAGE_SUFFIXES)

@@ -13,10 +13,9 @@ from common.formats.names import PackedStrings
 from common.logs import log
 from common.seeds import held_out
 
-from .bin_file import read_bin
 from .faces import EncodedFaces, FaceFiles, Faces, SomeFaces
+from .insightface import RecordFaces, read_bin
 from .pair_lists import lists_pairs
-from .recordio import RecordFaces
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The faces in photos, and a gallery of known ones that is embedded once and kept up to date."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -9,21 +9,15 @@ import torch
 
 from common.errors import UnreadableSample, name_some, require
 from common.formats.cached import Arrays
-from common.formats.folders import (
-    expand_paths,
-    is_folder,
-    require_folder,
-    walk_files,
-)
+from common.formats.folders import expand_paths, is_folder, require_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.inference import skip_or_refuse
 from common.logs import log, progress_bar
 from common.metrics import nearest_rows
-from common.scripts.gallery import FORMAT_VERSION as FORMAT_VERSION
 from common.scripts.gallery import names_in, read_gallery, update_gallery
 
 from ..metrics import Embedder, unit_length
-from .photos import Photos
+from .photos import Aligner, Photos
 
 
 class Face(NamedTuple):
@@ -72,19 +66,19 @@ class Gallery(NamedTuple):
     directions: np.ndarray
 
     @classmethod
-    def open(cls, path: Path, embed: Embedder, photos_of: Callable[[list[str]], Photos]) -> Self:
+    def open(cls, path: Path, embed: Embedder, aligner: Aligner) -> Self:
         """A folder with a folder for each person, one photo, or a copy of a saved gallery."""
         if path.suffix.lower() == ".npz":
             saved, root = read_gallery(path, embed.identity(), "photo"), Path()
         elif is_folder(path):
-            saved, root = _update(path, embed, photos_of), path
+            saved, root = _update(path, embed, aligner), path
         else:
             expand_paths([path], IMAGE_SUFFIXES)
-            (face,) = embed_photos(photos_of([str(path)]), embed)
+            (face,) = embed_photos(Photos([str(path)], aligner), embed)
             return cls([str(path)], [path.absolute().parent.name], face.direction[None])
         names = names_in(saved)
         people = [n.partition("/")[0] if "/" in n else n.rpartition(".")[0] for n in names]
-        prefix = f"{root}/" * (root != Path())
+        prefix = "" if root == Path() else f"{root}/"
         return cls([prefix + name for name in names], people, saved["directions"])
 
     def nearest(self, directions: np.ndarray, top: int) -> Iterator[list[tuple[int, float]]]:
@@ -95,7 +89,7 @@ class Gallery(NamedTuple):
             yield sorted(row, key=lambda match: (-match[1], match[0]))
 
 
-def _update(folder: Path, embed: Embedder, photos_of: Callable[[list[str]], Photos]) -> Arrays:
+def _update(folder: Path, embed: Embedder, aligner: Aligner) -> Arrays:
     require_folder(folder)
     names = list(walk_files(folder, IMAGE_SUFFIXES))
     require(names, f"{folder} holds no photos. Give a folder with a folder for each person.")
@@ -103,13 +97,11 @@ def _update(folder: Path, embed: Embedder, photos_of: Callable[[list[str]], Phot
 
     def embed_files(files: list[str]) -> Iterator[tuple[str, Arrays]]:
         given = {str(Path(file)): file for file in files}
-        for face in _faces_in(photos_of(files), embed):
+        for face in _faces_in(Photos(files, aligner), embed):
             faces.append(face)
             yield given[face.facts["file"]], {"directions": face.direction[None]}
 
-    saved = update_gallery(
-        folder, names, embed.identity(), photos_of([]).settings, embed_files, "photo"
-    )
+    saved = update_gallery(folder, names, embed.identity(), aligner.settings, embed_files, "photo")
     if crowded := crowded_photos(faces):
         log.warning(
             f"{name_some(crowded, 3)} in the gallery: there are several faces, and the large, "

@@ -2,67 +2,62 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from common.errors import UnreadableSample
+from common.formats.images import read_square
 from common.logs import log
 from common.scripts.detection import HUB_FILE, Detection, Detector
 
-from ..formats.alignment import TEMPLATE, align, back_to_photo
-from ..formats.faces import SIZE, FaceFiles, Faces
+from ..formats.faces import SIZE, TEMPLATE, FaceFiles, align, back_to_photo
 
 Align = Literal["auto", "always", "never"]
 
 _REFINEMENTS, _BORDER = 2, 40
 
 
-class Photos(Faces):
-    """The main face of each photo. `auto` takes 112 × 112 images for crops that are aligned."""
+@dataclass(frozen=True)
+class Aligner:
+    """What decides a photo's crop. `auto` takes 112 × 112 images for crops that are aligned."""
 
-    def __init__(
-        self, faces: Faces, when: Align, detector: Path | None, min_score: float = 0.7
-    ) -> None:
-        self.faces, self.when, self.min_score = faces, when, min_score
-        self._detector_options = (detector, min_score)
-        self._make_detector = functools.cache(lambda: Detector(detector, min_score))
-        self.detections: dict[int, list[Detection]] = {}
-        """The faces in each photo that the detector has seen, the main one first."""
+    when: Align
+    detector_file: Path | None
+    min_score: float
 
-    def __len__(self) -> int:
-        return len(self.faces)
-
-    def of(self, files: Sequence[str]) -> "Photos":
-        """Other photos, with the same settings and the same detector."""
-        photos = Photos(FaceFiles(Path(), files), self.when, *self._detector_options)
-        photos._make_detector = self._make_detector
-        return photos
+    @functools.cached_property
+    def detector(self) -> Detector:
+        return Detector(self.detector_file, self.min_score)
 
     @property
     def settings(self) -> str:
-        """What decides a photo's crop."""
-        detector = self._detector_options[0]
-        return ascii((self.when, self.min_score, detector.name if detector else HUB_FILE))
+        file = self.detector_file.name if self.detector_file else HUB_FILE
+        return ascii((self.when, self.min_score, file))
 
-    def name(self, index: int) -> str:
-        return self.faces.name(index)
 
-    def source(self, index: int) -> Path | bytes:
-        return self.faces.source(index)
+class Photos(FaceFiles):
+    """The main face of each photo."""
+
+    def __init__(self, paths: Sequence[str], aligner: Aligner, root: Path = Path()) -> None:
+        super().__init__(root, paths)
+        self.aligner = aligner
+        self.detections: dict[int, list[Detection]] = {}
+        """The faces in each photo that the detector has seen, the main one first."""
 
     def __getitem__(self, index: int) -> np.ndarray:
         return self.crops(index)[0]
 
     def crops(self, index: int, every_face: bool = False) -> list[np.ndarray]:
         """The main face's crop; or with `every_face`, one for each of its `detections`."""
-        if self.when == "never":
-            return [self.faces[index]]
+        if self.aligner.when == "never":
+            return [read_square(self.source(index), SIZE)]
         pixels = np.array(self.open(index))
-        if self.when == "auto" and pixels.shape[:2] == (SIZE, SIZE):
+        if self.aligner.when == "auto" and pixels.shape[:2] == (SIZE, SIZE):
             return [pixels]
-        detect = self._make_detector()
+        detect = self.aligner.detector
         found = self.detections[index] = detect(pixels, every_size=every_face)
         if not (found or every_face):
             raise UnreadableSample(

@@ -21,7 +21,7 @@ _TILES_IN_A_ROW = 6
 
 
 def draw_evaluation(
-    results: Mapping[str, Comparisons], folder: Path, curves: Mapping[str, Roc] | None = None
+    results: Mapping[str, Comparisons], folder: Path, curves: Mapping[str, Roc]
 ) -> None:
     """Write `roc.png`, and `worst_pairs.png` (with several sets, `NAME_worst_pairs.png`).
 

@@ -127,16 +127,16 @@ def check_sampling():
 class ByLabel(Margin):
     """A margin for each true class, a bias for each other one, and a term in the loss."""
 
-    def observe(self, true_cosine, norms, labels):
+    def observe_by_label(self, true_cosine, norms, labels):
         self.seen = labels
 
-    def true_logit(self, true_cosine, norms, labels):
+    def true_logit_by_label(self, true_cosine, norms, labels):
         return 8 * (true_cosine - labels / 50)
 
-    def other_logits(self, cosines, true_cosine, norms, labels, classes):
+    def other_logits_by_label(self, cosines, true_cosine, norms, labels, classes):
         return 8 * cosines + (classes - labels).sin()
 
-    def loss_term(self, true_cosine, norms, labels):
+    def loss_term_by_label(self, true_cosine, norms, labels):
         return labels / norms
 
 

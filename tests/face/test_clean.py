@@ -15,8 +15,8 @@ from common.config import parse_flags
 from common.errors import UserError
 from face import clean
 from face.cleaning import centres
+from face.formats.insightface import write_recordio
 from face.formats.people import open_people
-from face.formats.recordio import write_recordio
 
 from ..processes import run
 

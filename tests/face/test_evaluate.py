@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from common.errors import UserError
 from common.formats.images import read_image, write_image
 from face import evaluate, predict
-from face.formats.alignment import TEMPLATE
+from face.formats.faces import TEMPLATE
 from face.weights import load_model
 from tests.processes import run, summary
 from tests.saved_as import WAYS

@@ -11,7 +11,9 @@ from common.errors import UserError
 from face import partial_fc
 from face.backbones import build_backbone
 from face.heads import ArcFace, CosFace, CurricularFace, Head, initial_centres
-from face.optimizer import RowwiseSGD, build_optimizer
+from face.options import Config
+from face.partial_fc import RowwiseSGD
+from face.train import build_optimizer
 from tests.processes import run
 from tests.reference import assert_matches, numbers
 
@@ -195,7 +197,7 @@ def test_a_sparse_step_moves_each_row_as_sgd_would_and_no_other():
 
 def test_weight_decay_spares_batch_norm_alone():
     model, head = build_backbone("tiny"), Head(3, 512, ArcFace())
-    decayed, spared = build_optimizer(model, head, momentum=0.9, weight_decay=0.5).param_groups
+    decayed, spared = build_optimizer(Config(weight_decay=0.5), model, head).param_groups
     assert (decayed["weight_decay"], spared["weight_decay"]) == (0.5, 0)
     norms = {parameter for name, parameter in model.named_parameters() if "norm" in name}
     assert set(spared["params"]) == norms

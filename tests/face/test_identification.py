@@ -19,7 +19,7 @@ from common.formats.images import read_image, write_image
 from common.formats.videos import Video
 from common.inference import Inference
 from face import evaluate, predict
-from face.formats.evaluation_sets import open_evaluation_sets
+from face.formats.pairs import open_evaluation_sets
 from face.formats.people import People, open_people
 from face.inference import identification
 from face.metrics import Embedder, Embeddings, fold_order, unit_length

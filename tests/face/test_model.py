@@ -62,7 +62,7 @@ def test_an_old_data_parallel_file_serves_as_starting_weights(tmp_path, caplog):
     old = {f"module.{key}": value for key, value in state.items() if "num_batches" not in key}
     torch.save(old, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
     model = build_backbone("mobilefacenet", embedding_size=128)
-    init_backbone(model, tmp_path / "old.pth")
+    init_backbone(model, tmp_path / "old.pth", None)
     assert torch.equal(model.stem.conv.weight, state["conv1.conv.weight"])
     assert "Of another shape: output.linear.weight" in caplog.text
     assert not load_model(str(tmp_path / "old.pth")).training

@@ -5,7 +5,7 @@ from torch import nn
 
 from common.precision import Precision
 from common.runtime.updates import Updater
-from face.optimizer import RowwiseAdamW, RowwiseSGD
+from face.partial_fc import RowwiseAdamW, RowwiseSGD
 
 SETTINGS = {"lr": 0.1, "weight_decay": 0.1}
 PAIRS = {

@@ -10,9 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import UserError
-from face.formats.bin_file import read_bin
-from face.formats.evaluation_sets import open_evaluation_sets
-from face.formats.pairs import pairs_from_people, pairs_from_text
+from face.formats.insightface import read_bin
+from face.formats.pairs import open_evaluation_sets, pairs_from_people, pairs_from_text
 from face.formats.people import People, open_people
 from face.metrics import cross_validate
 from tests.mutations import capped

@@ -9,7 +9,7 @@ from skimage.transform import SimilarityTransform
 from common.errors import UserError
 from common.formats.images import read_image, write_image
 from common.scripts.detection import Detector
-from face.formats.alignment import TEMPLATE, align, similarity_transform
+from face.formats.faces import TEMPLATE, align, similarity_transform
 from face.formats.people import open_people
 from face.prepare import Options, prepare
 from tests.processes import run, run_fresh

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import UnreadableSample, UserError
+from face.formats.insightface import MAGIC, RecordFaces, write_recordio
 from face.formats.people import open_people
-from face.formats.recordio import MAGIC, RecordFaces, write_recordio
 from tests.mutations import capped, mutations
 from tests.saved_as import every_way
 

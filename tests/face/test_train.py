@@ -9,6 +9,7 @@ from common.config import config_from_recipe
 from common.errors import UserError
 from face.options import Config
 from face.train import build_schedule
+from tests.copies import copy_of
 from tests.processes import (
     ROOT,
     assert_same_bits,
@@ -90,6 +91,15 @@ def test_a_renamed_copy_runs_the_demo_from_anywhere_with_its_own_modules(tmp_pat
     assert_same_bits(checkpoint(tmp_path / "a run"), checkpoint(folder), *STATE)
 
 
+def test_an_edit_of_the_augmentation_changes_the_loss(people, tmp_path):
+    mine = copy_of("face", tmp_path, ("augmentation.py", ".take(pixels)", ".take(255 - pixels)"))
+    flags = ["--data", people, "--lighting", 0.1, "--steps", 1, "--batch-size", 6, "--workers", 0]
+    run(mine / "train.py", *flags, "--out", tmp_path / "edited")
+    run("face/train.py", *flags, "--out", tmp_path / "stock")
+    edited, stock = (history(tmp_path / name)[0]["loss"] for name in ("edited", "stock"))
+    assert edited != pytest.approx(stock, rel=1e-3)
+
+
 def test_several_sets_are_validated_and_real_data_gets_a_warning(people, tmp_path, caplog):
     other = shutil.copytree(people, tmp_path / "other", ignore=shutil.ignore_patterns("p[1-8]"))
     sets = ["--val-data", people, other, "--best-metric", "other/auc"]
@@ -112,6 +122,8 @@ def test_a_run_starts_from_another_runs_backbone_and_head(people, trained, tmp_p
         (["--data", "empty"], "empty has no subfolders"),
         (["--val-data", "nowhere.bin"], "No file or folder nowhere.bin"),
         (["--head", "arcfase"], "Did you mean arcface"),
+        (["--head", "cosface", "--fixed-t", 0.3], "cosface has no t to fix"),
+        (["--milestones", -1], "--milestones"),
         (["--accumulate", 24], "BN needs two"),
         (["--val-fraction", 0.95], "fewer than two"),
         (["--sample-rate", 0.5, "--no-sharded"], "needs the sharded head"),
