@@ -9,11 +9,10 @@ from torch import Tensor
 
 from common.data import Draw
 from experiments.scripts import ROOT
-from video_ssl.augmentation import Augmentation
-from video_ssl.dataset import augmentation_of
-from video_ssl.features import clip_shape
+from video_ssl.augmentation import augmentation_of
+from video_ssl.dataset import clip_shape
+from video_ssl.formats.prepared import PreparedFolder
 from video_ssl.options import Config
-from video_ssl.prepare import Preparation
 from video_ssl.weights import build_network
 
 from . import video_ssl_plain as plain
@@ -64,7 +63,7 @@ def video_ssl_loader(device: torch.device, scratch: Path) -> Case:
     """Four prepared videos of UCF101's mean length, 7 seconds: six clips each in RGB and flow."""
     flags = [*_write_videos(scratch, 4, 180), "--batch-size", 2]
     flags += ["--clip-gap", 0, "--no-separate-crops"]  # so that both sides draw the same clips
-    loader, chances = training_loader("video_ssl", scratch, *flags), Augmentation()
+    loader, chances = training_loader("video_ssl", scratch, *flags), augmentation_of(Config())
     shape = clip_shape(Config())
 
     def plain_sample(draw: Draw) -> dict:
@@ -76,20 +75,20 @@ def video_ssl_loader(device: torch.device, scratch: Path) -> Case:
             "rgb": plain.cut(video, drawn, shape),
             "flow": plain.cut_flow(flow, 180, drawn, shape),
         }
-        cut["colors"] = [chances.draw_colors(draw.rng) for _ in drawn]
+        chances.draw_colors(len(drawn), draw.rng)
         long = Config.long_clips
         return {name: [np.stack(each[:long]), np.stack(each[long:])] for name, each in cut.items()}
 
     def check(expected: Clips, actual: tuple[Clips, Tensor]) -> None:
-        for name, groups in actual[0].items():
-            for want, got in zip(expected[name], groups, strict=True):
+        for name, groups in expected.items():
+            for want, got in zip(groups, actual[0][name], strict=True):
                 assert_same_pixels(want, got, levels=0)
 
     return loader_case(loader, plain_sample, check)
 
 
 def _write_videos(folder: Path, count: int, length: int) -> list[object]:
-    rng, preparation = np.random.default_rng(0), Preparation(folder / "data", 240, "dis")
+    rng, preparation = np.random.default_rng(0), PreparedFolder(folder / "data", 240, "dis")
     preparation.claim(folder / "none")
     for number in range(count):
         frames = film(rng, length, 240, 320)

@@ -48,7 +48,7 @@ STOCK_LAYERS = {
         f"{CONVOLUTION.format('maps * channels')})\n",
     ),
     "video_ssl": (
-        "backbones.py",
+        "model.py",
         "        self.pooling, self.grid, ",
         "        self.body.add_module('mine', nn.Conv3d(width, width, 1))\n",
     ),

@@ -41,7 +41,9 @@ def test_a_papers_step_never_waits_and_launches_no_more_than_the_plain_loop(
     assert ours.counts["host collectives"] == 1  # the vote, which nobody waits for
     assert 500 < ours.counts["launches"] <= 1.05 * plain
     assert ours.counts["gradient MB"] > 10
-    assert [cause for cause in ours.slow if "larc.py" not in cause] == []
+    # LARC gives each weight a rate of its own.
+    slow = ["_foreach_mul_ launches once for each tensor"] if task == "video_ssl" else []
+    assert [cause.rpartition(": ")[2] for cause in ours.slow] == slow
     assert bool(ours.not_repeatable) == (task in ("htr", "deepfake"))  # as docs/training.md says
     assert (ours.cfg.precision == "fp32") == (task in ("video_ssl", "htr"))
     assert ours.peak_bytes < 32e9
@@ -66,7 +68,8 @@ def test_a_recipe_never_waits_and_holds_what_its_header_says(task, recipe, ranks
         "relabel --optimizer adamp --activation-checkpointing blocks",
         slow_if(True, "deepfake --self-blend"),
         slow_if(True, "deepfake --agda pointwise --precision fp16"),
-        slow_if(True, "video_ssl --queue-length 24 --precision fp16"),
+        slow_if(True, "video_ssl --queue-length 24 --precision fp16 --optimizer sgd"),
+        slow_if(True, "video_ssl --queue-length 24 --precision bf16"),
     ],
 )
 def test_a_demo_trains_validates_and_saves_on_two_gpus(flags, tmp_path):
@@ -76,6 +79,13 @@ def test_a_demo_trains_validates_and_saves_on_two_gpus(flags, tmp_path):
     assert {tensor.device.type for tensor in checkpoint(tmp_path / "run")["model"].values()} == {
         "cpu"
     }
+
+
+@pytest.mark.slow
+def test_in_fp16_larc_waits_once_to_hear_of_an_overflow(tmp_path):
+    """Only a fused optimizer can skip a step without telling the host, and timm's is not fused."""
+    ((cause, count),) = audit("video_ssl", 2, tmp_path, "--precision", "fp16").waits.items()
+    assert cause.startswith("common/") and cause.endswith("reads a value") and count == 1
 
 
 def test_sync_bn_keeps_timms_activations_in_a_run(tmp_path, monkeypatch):

@@ -15,7 +15,7 @@ from common.checkpoint import validated_weights
 from common.config import load_config
 from common.optimizers import parameter_groups
 from common.run import Run
-from video_ssl.larc import LARC
+from video_ssl import train as video
 
 from .common.toy import Config
 from .processes import TASKS, assert_same_bits, checkpoint
@@ -72,7 +72,8 @@ def test_larc_decays_no_bias_if_asked():
     before = copy.deepcopy(layer)
     for parameter in layer.parameters():
         parameter.grad = torch.ones_like(parameter)
-    optimizer = LARC(parameter_groups(layer, False), 0.0, 0.5, 0.1)
+    cfg = video.Config(decay_norm_bias=False, momentum=0, weight_decay=0.5, trust=0.1)
+    optimizer = video.build_optimizer(cfg, layer)
     for group in optimizer.param_groups:
         group["lr"] = 1.0
     optimizer.step()

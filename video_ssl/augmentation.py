@@ -1,32 +1,99 @@
-"""Random clips and their colours. One draw serves all frames of a clip."""
+"""Random clips and their colours. One draw serves all frames of a clip.
+
+For a change of your own, add a class like `Grey`, and give it a name in `augmentation_of`.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from common.colors import SATURATION, UNCHANGED, blend, blend_weights, blur_squares, turn_hues
 
-from .formats.clips import Clip, ClipShape
+from .formats.clips import ClipShape
+from .options import Config, VideoConfig
+from .views import Clip
 
-_HUE, _REACH = 3, (0.4, 0.4, 0.2, 0.1)
-"""Of brightness, contrast, saturation and hue."""
-_WIDEST_BLUR, _BLUR_SIDE = 2, 112
-"""The range of sigma is meant for crops of this side. Smaller crops get less."""
+
+@dataclass(frozen=True)
+class ColorChange:
+    """The loader draws its amounts, and the device applies them to the whole batch."""
+
+    chance: float
+
+    def draw(self, rng: np.random.Generator) -> dict[str, Any]:
+        """One clip's amounts by name, as numbers or arrays; neutral ones if chance spares it."""
+        raise NotImplementedError
+
+    def apply(self, clips: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
+        """Floats (N, T, S, S, 3) from 0 to 255. Each amount has a row for each clip."""
+        raise NotImplementedError
+
+
+class Jitter(ColorChange):
+    """Brightness, contrast, saturation and hue, in a random order."""
+
+    HUE, REACH = 3, (0.4, 0.4, 0.2, 0.1)
+
+    def draw(self, rng: np.random.Generator) -> dict[str, Any]:
+        before, after, turn = [UNCHANGED] * 3, [UNCHANGED] * 3, 0.0
+        blends, place = before, 0
+        for kind in rng.permutation(4).tolist() if rng.random() < self.chance else ():
+            amount = rng.uniform(-self.REACH[kind], self.REACH[kind])
+            if kind == self.HUE:
+                blends, place, turn = after, 0, amount
+            else:
+                blends[place], place = blend_weights(kind, 1 + amount), place + 1
+        return {"before_hue": before, "hue": turn, "after_hue": after}
+
+    def apply(self, clips: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
+        clips = turn_hues(blend(clips, drawn["before_hue"]), drawn["hue"])
+        return blend(clips, drawn["after_hue"])
+
+
+class Grey(ColorChange):
+    def draw(self, rng: np.random.Generator) -> dict[str, Any]:
+        saturation = 0 if rng.random() < self.chance else 1
+        return {"weights": [blend_weights(SATURATION, saturation)]}
+
+    def apply(self, clips: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
+        return blend(clips, drawn["weights"])
+
+
+class Blur(ColorChange):
+    WIDEST, SIDE = 2, 112
+    """The range of sigma is meant for crops of this side. Smaller crops get less."""
+
+    def draw(self, rng: np.random.Generator) -> dict[str, Any]:
+        return {"sigma": rng.uniform(0.1, self.WIDEST) if rng.random() < self.chance else 0}
+
+    def apply(self, clips: Tensor, drawn: Mapping[str, Tensor]) -> Tensor:
+        scale = min(1, clips.shape[2] / self.SIDE)
+        return blur_squares(clips, scale * drawn["sigma"], math.ceil(3 * scale * self.WIDEST))
+
+
+def augmentation_of(cfg: VideoConfig) -> "Augmentation":
+    colors = {
+        "jitter": Jitter(cfg.color_jitter),
+        "grey": Grey(cfg.grey),
+        "blur": Blur(cfg.blur),
+    }
+    if isinstance(cfg, Config):
+        return Augmentation(cfg.flip, cfg.reverse, colors, cfg.clip_gap, cfg.separate_crops)
+    return Augmentation(cfg.flip, cfg.reverse, colors)
 
 
 @dataclass(frozen=True)
 class Augmentation:
     """The chance of each change, and how the clips of one video lie to each other."""
 
-    flip: float = 0.5
-    reverse: float = 0.0
-    color_jitter: float = 0.8
-    grey: float = 0.2
-    blur: float = 0.5
+    flip: float
+    reverse: float
+    colors: Mapping[str, ColorChange]
+    """They are drawn and applied in this order."""
     clip_gap: int = 0
     separate_crops: bool = False
 
@@ -65,54 +132,28 @@ class Augmentation:
             backwards=rng.random() < self.reverse,
         )
 
-    @property
-    def recolors(self) -> bool:
-        return bool(self.color_jitter or self.grey or self.blur)
+    def draw_colors(self, clips: int, rng: np.random.Generator) -> dict[str, dict[str, np.ndarray]]:
+        """For each change that has a chance, its amounts: float32, with a row for each clip."""
+        rows = [{name: each.draw(rng) for name, each in self.colors.items()} for _ in range(clips)]
+        return {
+            name: {key: np.array([row[name][key] for row in rows], np.float32) for key in amounts}
+            for name, amounts in rows[0].items()
+            if self.colors[name].chance
+        }
 
-    def draw_colors(self, rng: np.random.Generator) -> np.ndarray:
-        """For one RGB clip: seven `blend_weights`, then the hue's turn and the blur's sigma.
+    def recolor(self, clips: Tensor, drawn: Mapping[str, Mapping[str, Tensor]]) -> Tensor:
+        """uint8 (video, clip, T, S, S, 3) and their `draw_colors`, to floats from 0 to 255."""
+        pixels = clips.flatten(0, 1).float()
+        for name, amounts in drawn.items():
+            of_each_clip = {key: amount.flatten(0, 1) for key, amount in amounts.items()}
+            pixels = self.colors[name].apply(pixels, of_each_clip)
+        return pixels.view(clips.shape)
 
-        The hue turns after the third blend, so those that come before it lie in the first three.
-        """
-        blends, place, turn, sigma = [UNCHANGED] * 7, 0, 0.0, 0.0
-        for kind in rng.permutation(4).tolist() if rng.random() < self.color_jitter else ():
-            amount = rng.uniform(-_REACH[kind], _REACH[kind])
-            if kind == _HUE:
-                place, turn = 3, amount
-            else:
-                blends[place], place = blend_weights(kind, 1 + amount), place + 1
-        if rng.random() < self.grey:
-            blends[6] = blend_weights(SATURATION, 0)
-        if rng.random() < self.blur:
-            sigma = rng.uniform(0.1, _WIDEST_BLUR)
-        return np.append(blends, (turn, sigma)).astype(np.float32)
-
-    def apply_colors(self, clips: Tensor, drawn: Tensor) -> Tensor:
-        """uint8 (N, T, S, S, 3) and each one's `draw_colors`, to floats from 0 to 255."""
-        clips, blends = clips.float(), drawn[:, :-2].unflatten(1, (7, 3))
-        if self.color_jitter:
-            clips = blend(turn_hues(blend(clips, blends[:, :3]), drawn[:, -2]), blends[:, 3:6])
-        if self.grey:
-            clips = blend(clips, blends[:, 6:])
-        if self.blur:
-            scale = min(1, clips.shape[2] / _BLUR_SIDE)
-            clips = blur_squares(clips, scale * drawn[:, -1], math.ceil(3 * scale * _WIDEST_BLUR))
-        return clips
-
-    def recolor_batch(self, clips: dict[str, list[Tensor]]) -> dict[str, list[Tensor]]:
-        """On the device, for a batch whose `colors` were drawn by the loader."""
-        if "colors" not in clips:
-            return clips
-        rgb = [
-            self.apply_colors(group.flatten(0, 1), drawn.flatten(0, 1)).view(group.shape)
-            for group, drawn in zip(clips["rgb"], clips["colors"], strict=True)
-        ]
-        return clips | {"rgb": rgb}
-
-    def recolor(self, clip: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The same at once, for one uint8 clip (T, S, S, 3)."""
-        pixels, drawn = (torch.from_numpy(each)[None] for each in (clip, self.draw_colors(rng)))
-        return self.apply_colors(pixels, drawn)[0].round().byte().numpy()
+    def recolor_batch(self, batch: dict[str, list[Any]]) -> dict[str, list[Tensor]]:
+        """On the device, for a batch of `TrainingClips`. Only RGB has colours."""
+        if "rgb" not in batch:
+            return batch
+        return batch | {"rgb": list(map(self.recolor, batch["rgb"], batch["colors"]))}
 
 
 def draw_starts(latest: np.ndarray, gap: int, rng: np.random.Generator) -> np.ndarray:

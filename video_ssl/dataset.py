@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
 import numpy as np
 
 from common.data import Draw
 from common.formats.splits import warn_of_shared_files
-from common.formats.videos import Video
 from common.logs import log
 from common.metrics import name_sets
 
 from .augmentation import Augmentation
 from .formats.catalogue import Catalogue
 from .formats.clips import ClipShape, OpenVideo, Recording
-from .formats.flow import FlowSettings
+from .formats.prepared import FlowSettings
 from .formats.selection import TRAINING, VALIDATION, Selection
 from .options import Config, VideoConfig
 from .views import view_called
@@ -28,9 +29,7 @@ class TrainingClips:
     """For each length of clip: how many clips, and how many frames."""
     shape: ClipShape
     augmentation: Augmentation
-    open_video: OpenVideo = Video
-    draws_colors_only: bool = False
-    """RGB keeps its colours, and a sample gains the `colors` for `recolor_batch`."""
+    open_video: OpenVideo
 
     @property
     def fingerprint(self) -> str:
@@ -39,30 +38,24 @@ class TrainingClips:
     def __len__(self) -> int:
         return len(self.videos)
 
-    def load(self, draw: Draw) -> tuple[dict[str, list[np.ndarray]], int]:
-        """For each modality and group, uint8 (clip, T, S, S, C); and the video's label."""
+    def load(self, draw: Draw) -> tuple[dict[str, list[Any]], int]:
+        """For each modality and group, uint8 (clip, T, S, S, C); and the video's label.
+
+        RGB keeps its colours here. Each group's `colors` tell `recolor_batch` how to change them.
+        """
         path, flow = self.videos.path(draw.sample), self.videos.flow_path(draw.sample)
         recording = Recording(path, self.shape, flow, self.open_video)
         lengths = [frames for count, frames in self.groups for _ in range(count)]
         clips = self.augmentation.draw_clips(self.shape, lengths, len(recording), draw.rng)
-        cut = {}
+        counts = [count for count, _ in self.groups if count]
+        sample: dict[str, list[Any]] = {}
         for modality in self.modalities:
             if modality != "rgb":
                 clips = [self.augmentation.for_flow(clip, self.shape, draw.rng) for clip in clips]
-            cut[modality] = recording.cut(modality, clips)
-            if modality == "rgb" and self.draws_colors_only:
-                colors = [self.augmentation.draw_colors(draw.rng) for _ in clips]
-                cut |= {"colors": colors} if self.augmentation.recolors else {}
-            elif modality == "rgb":
-                cut["rgb"] = [self.augmentation.recolor(clip, draw.rng) for clip in cut["rgb"]]
-        counts = [count for count, _ in self.groups if count]
-        sample = {
-            name: [
-                np.stack(each[end - n : end])
-                for n, end in zip(counts, np.cumsum(counts), strict=True)
-            ]
-            for name, each in cut.items()
-        }
+            cut = iter(recording.cut(modality, clips))
+            sample[modality] = [np.stack(list(islice(cut, count))) for count in counts]
+            if modality == "rgb":
+                sample["colors"] = [self.augmentation.draw_colors(n, draw.rng) for n in counts]
         return sample, int(self.videos.labels[draw.sample])
 
 
@@ -74,9 +67,23 @@ class Views:
     shape: ClipShape
     frames: int
     clips: int
-    crops: int = 1
-    flow: FlowSettings | None = None
+    crops: int
+    flow: FlowSettings | None
     """How to compute flow that is not stored."""
+
+
+def clip_shape(cfg: Config) -> ClipShape:
+    return ClipShape(cfg.stride, cfg.crop_size, cfg.short_side, cfg.eval_short_side)
+
+
+def views_of(
+    cfg: Config,
+    modalities: Sequence[str],
+    clips: int,
+    crops: int = 1,
+    flow: FlowSettings | None = None,
+) -> Views:
+    return Views(modalities, clip_shape(cfg), cfg.long_frames, clips, crops, flow)
 
 
 @dataclass(frozen=True)
@@ -115,9 +122,9 @@ def open_data(
         training = map(videos.path, range(len(videos)))
         warn_of_shared_files(name, list(map(one.path, range(len(one)))), training)
     if "flow" in modalities:
-        alternative = f"pass {rgb_option} rgb" + " or --second-view difference" * isinstance(
-            cfg, Config
-        )
+        alternative = f"pass {rgb_option} rgb"
+        if isinstance(cfg, Config):
+            alternative += " or --second-view difference"
         videos = videos.with_flow(alternative, expected_flow)
         unseen = {name: one.with_flow(alternative, videos.flow) for name, one in unseen.items()}
     if cfg.val_fraction:
@@ -130,10 +137,3 @@ def open_data(
 
 def selection_of(cfg: VideoConfig, skip_missing: bool) -> Selection:
     return Selection(cfg.fold, cfg.split_files, cfg.video_root, skip_missing, cfg.find_lists)
-
-
-def augmentation_of(cfg: VideoConfig) -> Augmentation:
-    chances = (cfg.flip, cfg.reverse, cfg.color_jitter, cfg.grey, cfg.blur)
-    if isinstance(cfg, Config):
-        return Augmentation(*chances, cfg.clip_gap, cfg.separate_crops)
-    return Augmentation(*chances)

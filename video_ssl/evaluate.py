@@ -25,13 +25,14 @@ from common.script import run_script
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish
 
-from .features import Features, class_logits, extract, mean_of_classifiers, views_of
+from .dataset import views_of
 from .formats.catalogue import Catalogue, refuse_shared_sources
-from .formats.flow import find_flow
+from .formats.prepared import find_flow
 from .formats.selection import TESTING, TRAINING, Selection
+from .inference.classifiers import class_logits, mean_of_classifiers, probe_logits
 from .inference.leaks import warn_of_trained_videos
 from .inference.plots import draw_neighbours, draw_recalls
-from .metrics import classification, probe_logits, score_features
+from .metrics import Features, classification, extract, score_features
 from .model import Classifier, VideoNetwork
 from .options import Modality, Split, VideoConfig
 from .weights import Trained, choose_modality, load_flow_classifier, load_trained, training_runs
@@ -87,25 +88,23 @@ class Options(InferenceOptions):
 @dataclass(frozen=True)
 class Evaluator:
     trained: Trained
-    inference: Inference
-    modality: str | None
-    clips: int
-    crops: int
-    probe_penalty: float | None
-    """None for no probe."""
-    runs: Sequence[VideoConfig] = ()
+    runs: Sequence[VideoConfig]
     """Those that made the model."""
-    probe_crops: int | None = None
-    """By default `crops`."""
-    searches_gallery: bool = True
-    """False if only the probe has asked for one."""
+    inference: Inference
+    options: Options
 
-    def open(
-        self, selection: Selection, path: Path, split: str | None, gallery_path: Path | None
-    ) -> tuple[Catalogue, Catalogue | None]:
+    def __post_init__(self) -> None:
+        use_channels_last(self.trained.model.to(self.inference.device))
+
+    @property
+    def _searches_gallery(self) -> bool:
+        """False if only the probe has asked for one."""
+        return bool(self.options.gallery or not self.trained.classes)
+
+    def open(self, selection: Selection, path: Path) -> tuple[Catalogue, Catalogue | None]:
         """The videos to score and those to search, checked before any is read."""
-        videos, gallery = selection.open(path, split, TESTING), None
-        probes = self.probe_penalty is not None
+        videos, gallery = selection.open(path, self.options.split, TESTING), None
+        probes, gallery_path = self.options.probe, self.options.gallery
         wants_gallery = videos.classes and (probes or not self.trained.classes)
         if gallery_path or (wants_gallery and selection.has_training_part(path)):
             gallery = selection.open(gallery_path or path, None, TRAINING)
@@ -116,15 +115,17 @@ class Evaluator:
         if probes:
             require(gallery, f"--probe needs labelled videos apart from {path}. Pass --gallery.")
             refuse_shared_sources(gallery or videos, videos)
-        warn_of_trained_videos(self.runs or [self.trained.cfg], path, videos, selection)
+        warn_of_trained_videos(self.runs, path, videos, selection)
         log.info(f"Scoring {videos.describe()}.")
-        searched = gallery.describe() if gallery and self.searches_gallery else None
+        searched = gallery.describe() if gallery and self._searches_gallery else None
         log.info(f"Searching {searched or 'those of other sources'}.")
 
         if "flow" in self._modalities():
             if all(find_flow(each.root)[0] for each in (videos, gallery or videos)):
-                stored = ("pass --modality rgb", self.trained.flow)
-                return videos.with_flow(*stored), gallery.with_flow(*stored) if gallery else None
+                fix, flow = "pass --modality rgb", self.trained.flow
+                return videos.with_flow(fix, flow), gallery.with_flow(
+                    fix, flow
+                ) if gallery else None
             alone = self._modalities() == ("flow",)
             log.info(f"There is no stored flow, so {'it is computed' if alone else 'RGB is used'}.")
         return videos, gallery
@@ -135,23 +136,24 @@ class Evaluator:
     ) -> tuple[Metrics, Features, Features]:
         """The metrics, and the features of the videos and of what was searched."""
         model, cfg, flow, classes = self.trained
-        device = self.inference.device
+        device, options = self.inference.device, self.options
+        crops = options.crops or (3 if classes else 1)
         wanted = self._modalities()
         modalities = [name for name in wanted if name != "flow" or videos.flow_files] or wanted
-        views = views_of(cfg, modalities, self.clips, self.crops, flow)
+        views = views_of(cfg, modalities, options.clips, crops, flow)
         queries = extract(model, videos, views, self.inference)
         searched = None
-        if gallery and self.searches_gallery:
+        if gallery and self._searches_gallery:
             searched = extract(model, gallery, views, self.inference, ends=False)
 
         metrics: Metrics = {}
         if isinstance(model, Classifier):
             labels = queries.videos.labels_among(classes, "the model")
             metrics |= classification(class_logits(model, queries), labels)
-        if gallery and self.probe_penalty is not None:
-            crops, known, unseen = self.probe_crops or self.crops, searched, queries
-            if crops != self.crops or not known:  # the other figures must not change with it
-                own = views_of(cfg, modalities[:1], self.clips, crops, flow)
+        if gallery and options.probe:
+            probe_crops, known, unseen = options.crops or 3, searched, queries
+            if probe_crops != crops or not known:  # the other figures must not change with it
+                own = views_of(cfg, modalities[:1], options.clips, probe_crops, flow)
                 known, unseen = (
                     extract(model, v, own, self.inference, ends=False) for v in (gallery, videos)
                 )
@@ -160,19 +162,19 @@ class Evaluator:
                 torch.from_numpy(known.videos.labels).to(device),
                 len(gallery.classes),
                 unseen.means[0].to(device),
-                self.probe_penalty,
+                options.probe_penalty,
             )
             labels = unseen.videos.labels_among(gallery.classes, "the gallery")
             metrics |= {f"probe_{k}": v for k, v in classification(logits, labels).items()}
-            metrics["probe_crops"] = crops
+            metrics["probe_crops"] = probe_crops
         metrics |= score_features(model, queries, searched, device)
-        metrics |= {"clips": self.clips, "crops": self.crops}
+        metrics |= {"clips": options.clips, "crops": crops}
         if skipped := len(videos) - len(queries.videos):
             metrics["skipped"] = skipped
         return metrics, queries, searched or queries
 
     def _modalities(self) -> tuple[str, ...]:
-        return (self.modality,) if self.modality else self.trained.model.modalities
+        return (self.options.modality,) if self.options.modality else self.trained.model.modalities
 
 
 def evaluate(options: Options) -> None:
@@ -185,30 +187,21 @@ def evaluate(options: Options) -> None:
             fold, options.split_files, options.video_root, options.skip_unreadable
         )
         inference = Inference.of(options, device)
-
-        def evaluator_of(one: Trained, its_runs: Sequence[VideoConfig]) -> Evaluator:
-            use_channels_last(one.model.to(device))
-            crops = options.crops or (3 if one.classes else 1)
-            penalty = options.probe_penalty if options.probe else None
-            return Evaluator(
-                *(one, inference, options.modality, options.clips, crops, penalty, its_runs),
-                probe_crops=options.crops or 3,
-                searches_gallery=bool(options.gallery or not one.classes),
-            )
-
         of_flow = None
         if second := options.flow_checkpoint:
             require(not options.modality, "--flow-checkpoint scores both. Drop --modality.")
-            of_flow = evaluator_of(load_flow_classifier(second, trained), training_runs(second))
-            of_flow = dataclasses.replace(of_flow, probe_penalty=None)
+            classifier = load_flow_classifier(second, trained)
+            only_classes = dataclasses.replace(options, probe=False, gallery=None)
+            of_flow = Evaluator(classifier, training_runs(second), inference, only_classes)
 
         sets = {}
         for name, path in name_sets(options.data).items():
-            asked = (selection, path, options.split)
-            fitting = trained if runs or not trained.classes else _for_classes(trained, *asked)
-            evaluator = evaluator_of(fitting, runs)
-            with_flow = of_flow and of_flow.open(*asked, None)[0]
-            sets[name] = evaluator, evaluator.open(*asked, options.gallery), with_flow
+            fitting = trained
+            if trained.classes and not runs:
+                fitting = _for_classes(trained, selection, path, options.split)
+            evaluator = Evaluator(fitting, runs, inference, options)
+            with_flow = of_flow and of_flow.open(selection, path)[0]
+            sets[name] = evaluator, evaluator.open(selection, path), with_flow
         results = {}
         for name, (evaluator, opened, with_flow) in sets.items():
             results[name], queries, searched = evaluator.score(*opened)

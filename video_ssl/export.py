@@ -11,8 +11,8 @@ from common.script import run_script
 from common.scripts.export import Exportable, write_export
 from common.scripts.options import ExportOptions
 
-from .features import clip_shape
-from .formats.flow import LIMIT, UNIT_SIDE
+from .dataset import clip_shape
+from .formats.prepared import LIMIT, UNIT_SIDE
 from .weights import choose_modality, exported_part, load_trainable, small_clips
 
 

@@ -21,11 +21,11 @@ from common.options import plain_values
 from common.run import Run
 from common.script import run_script
 
-from .dataset import TrainingClips, augmentation_of, open_data
-from .features import Features, clip_shape, extract, views_of
+from .augmentation import augmentation_of
+from .dataset import TrainingClips, clip_shape, open_data, views_of
 from .formats.catalogue import refuse_shared_sources
 from .formats.clips import DecodedVideos
-from .metrics import classification
+from .metrics import Features, classification, extract
 from .model import Classifier, VideoNetwork
 from .options import Config, FinetuneConfig
 from .weights import Trained, build_backbone, choose_modality, load_trainable, small_clips
@@ -53,13 +53,9 @@ def finetune(cfg: FinetuneConfig) -> None:
             each.labels_among(videos.classes, "the training set")
         for each in validation_sets.values():
             refuse_shared_sources(videos, each)
-        augmentation = augmentation_of(cfg)
-        cutting = (clip_shape(start.cfg), augmentation, DecodedVideos(cfg.cache_megabytes))
-        loader = run.loader(
-            TrainingClips(
-                videos, [modality], [(1, start.cfg.long_frames)], *cutting, draws_colors_only=True
-            )
-        )
+        augmentation, decoded = augmentation_of(cfg), DecodedVideos(cfg.cache_megabytes)
+        groups, shape = [(1, start.cfg.long_frames)], clip_shape(start.cfg)
+        loader = run.loader(TrainingClips(videos, [modality], groups, shape, augmentation, decoded))
 
         backbone = build_backbone(start.cfg, modality)
         backbone.load_state_dict(start.model.backbones[modality].state_dict())

@@ -1,10 +1,16 @@
-"""The loss: every clip predicts the assignments of its video's long clips."""
+"""The loss: every clip predicts the assignments of its video's long clips.
+
+Beside it are the term that keeps the prototypes apart, and the queue that joins the assignment.
+"""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from common.distributed import all_gather, share_of
 
 from .options import Mode
 from .sinkhorn import log_assign
@@ -52,3 +58,42 @@ class SwappedPrediction:
                 released_sign=self.released_sign,
             )
         return assigned[:, :, :videos].softmax(-1)
+
+
+def prototype_spread_loss(prototypes: Tensor) -> Tensor:
+    """Mean of 1 + cosine to each prototype's nearest neighbour; rows (K, D) are unit length."""
+    with torch.no_grad():
+        nearest = (prototypes @ prototypes.T).fill_diagonal_(-2).argmax(1)
+    return 1 + (prototypes * prototypes.index_select(0, nearest)).sum(1).mean()
+
+
+class EmbeddingQueue:
+    """The long clips' embeddings from recent steps, which make a small batch look larger.
+
+    It holds (modality, long clip, slot, D), newest first. Every rank keeps all of it.
+    """
+
+    def __init__(self, embeddings: Tensor) -> None:
+        self.embeddings, self.filled = embeddings, 0
+        self.length = embeddings.shape[2]
+
+    def share(self) -> Tensor | None:
+        """The slots that this rank adds to the assignment; None until the queue is full."""
+        if not self.length or self.filled < self.length:
+            return None
+        mine = share_of(self.length)
+        return self.embeddings[:, :, mine.start : mine.stop]
+
+    def push(self, embeddings: Tensor) -> None:
+        """Add every rank's (modality, long clip, video, D). Every rank must call it."""
+        if self.length:
+            newest = all_gather(embeddings.detach().movedim(2, 0)).movedim(0, 2)
+            self.embeddings = torch.cat([newest, self.embeddings], dim=2)[:, :, : self.length]
+            self.filled = min(self.length, self.filled + newest.shape[2])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"embeddings": self.embeddings.contiguous(), "filled": self.filled}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.embeddings.copy_(state["embeddings"])
+        self.filled = state["filled"]

@@ -1,16 +1,60 @@
-"""How good features are: by retrieval, by a linear probe, and without labels."""
+"""A set's features, and how good they are: by retrieval, and without labels."""
 
-from collections.abc import Sequence
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.metrics import Metrics, nearest_rows
+from common.distributed import sum_in_place
+from common.inference import Inference
+from common.logs import log
+from common.metrics import Metrics, join_sets, nearest_rows
 
-from .features import Features
+from .dataset import EvaluationClips, Views
+from .formats.catalogue import Catalogue
+from .goca import SwappedPrediction
 from .model import ClusterNetwork, VideoNetwork
+from .options import Config
+
+RECALL_AT = (1, 5, 10, 20, 50)
+
+
+class Features(NamedTuple):
+    videos: Catalogue
+    """Those that could be read."""
+    modalities: Sequence[str]
+    means: Tensor
+    """(modality, video, F): the mean over a video's views."""
+    ends: Tensor
+    """(modality, 2, video, F): its first view and its last; or none, if they were not kept."""
+
+    def unit(self, modality: int | None = 0) -> Tensor:
+        """(video, F) of unit length. None takes the mean of the modalities."""
+        if modality is None:
+            return F.normalize(F.normalize(self.means, dim=2).mean(0), dim=1)
+        return F.normalize(self.means[modality], dim=1)
+
+
+def extract(
+    model: VideoNetwork, videos: Catalogue, views: Views, inference: Inference, ends: bool = True
+) -> Features:
+    def of_batch(clips: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        features = torch.stack([model.features(name, clips[name]) for name in views.modalities])
+        features = features.float().transpose(1, 2)
+        return features.mean(1), features[:, [0, -1] if ends else []]
+
+    batches, skipped = inference.map(of_batch, EvaluationClips(videos, views))
+    if skipped:
+        videos = videos.subset(np.setdiff1d(np.arange(len(videos)), skipped))
+    means, first_and_last = zip(*batches, strict=True)
+    return Features(
+        videos, views.modalities, torch.cat(means, dim=1), torch.cat(first_and_last, dim=2)
+    )
 
 
 def score_features(
@@ -81,9 +125,6 @@ def _entropy(weights: np.ndarray) -> float:
     return float(-(shares * np.log(shares)).sum())
 
 
-RECALL_AT = (1, 5, 10, 20, 50)
-
-
 def nearest(
     queries: Tensor,
     gallery: Tensor,
@@ -113,32 +154,82 @@ def recalls(
     return {f"recall_at_{k}": float(hits[:, :k].any(1).mean()) for k in RECALL_AT}
 
 
-_ITERATIONS = 300
+class Validator:
+    """Searches the training videos for each set that has their classes, and else the set itself."""
+
+    def __init__(
+        self,
+        sets: Mapping[str, Catalogue],
+        training: Catalogue,
+        gallery_size: int,
+        views: Views,
+        inference: Inference,
+    ) -> None:
+        self._sets, self._views, self._inference = sets, views, inference
+        known = set(training.classes)
+        self._searching = {n for n, s in sets.items() if s.classes and known >= set(s.classes)}
+        spaced = np.linspace(0, len(training) - 1, min(gallery_size, len(training)))
+        self._gallery = training.subset(spaced.round().astype(int))
+
+    def __call__(self, model: ClusterNetwork, criterion: SwappedPrediction, batch: int) -> Metrics:
+        gallery, device = None, self._inference.device
+        if self._searching:  # training replaces its broken videos, so they must not stop it here
+            lenient = dataclasses.replace(self._inference, skip_unreadable=True)
+            gallery = extract(model, self._gallery, self._views, lenient, ends=False)
+        results = {}
+        for name, videos in self._sets.items():
+            queries = extract(model, videos, self._views, self._inference)
+            with torch.autocast(device.type, enabled=False):
+                searched = gallery if name in self._searching else None
+                metrics = score_features(model, queries, searched, device)
+                loss = _loss(model, criterion, queries, batch)
+            retrieval = metrics.get("recall_at_1", metrics["self_retrieval"])
+            # The other recalls would crowd the log and the curves. evaluate.py has them.
+            shown = {
+                k: v
+                for k, v in metrics.items()
+                if k in Config.METRICS or not re.search(r"_at_(?!1$)", k)
+            }
+            results[name] = {"loss": loss, "retrieval": retrieval, **shown}
+        return join_sets(results)
 
 
-def probe_logits(
-    features: Tensor, labels: Tensor, classes: int, unseen: Tensor, penalty: float = 1.0
-) -> Tensor:
-    """Fit standardised (n, F) by L-BFGS, and return the logits of `unseen`.
+def _loss(
+    model: ClusterNetwork, criterion: SwappedPrediction, queries: Features, batch: int
+) -> float:
+    """Between each video's first and last clip, in batches that mix the classes.
 
-    It minimises the summed cross-entropy plus `penalty · ‖W‖² / 2`. That is convex, so there is
-    no rate or seed to choose.
+    Every rank brings the same rows to Sinkhorn, which is as if they were there once.
     """
-    deviation, mean = torch.std_mean(features, dim=0, correction=0)
-    deviation = deviation.where(deviation > 1e-6, 1)
-    standardised = (features - mean).div_(deviation)
-    weight = features.new_zeros(classes, features.shape[1], requires_grad=True)
-    bias = features.new_zeros(classes, requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [weight, bias], max_iter=_ITERATIONS, history_size=20, line_search_fn="strong_wolfe"
-    )
+    criterion = dataclasses.replace(criterion, long_clips=2)
+    batches = max(1, len(queries.videos) // batch)
+    embeddings = model.project_set(queries.ends.to(model.prototypes.device))
+    parts = (embeddings[:, :, index::batches] for index in range(batches))
+    return float(torch.stack([criterion(part @ model.prototypes.T) for part in parts]).mean())
 
-    def objective() -> Tensor:
-        optimizer.zero_grad()
-        loss = F.cross_entropy(F.linear(standardised, weight, bias), labels)
-        loss = loss + penalty * weight.square().sum() / (2 * len(features))
-        loss.backward()
-        return loss.detach()
 
-    optimizer.step(objective)
-    return F.linear((unseen - mean) / deviation, weight, bias).detach()
+_COLLAPSED_SHARE = 0.05
+
+
+def count_used(scores: Tensor) -> Tensor:
+    """How many prototypes are nearest to some row (..., K) of some rank. All ranks must call it."""
+    hits = scores.new_zeros(scores.shape[-1]).scatter_(0, scores.argmax(-1).flatten(), 1.0)
+    return sum_in_place(hits).count_nonzero()
+
+
+def warn_of_collapse(used: int, clips: int, prototypes: int) -> None:
+    possible = min(clips, prototypes)
+    if possible > 1 and used <= max(1, _COLLAPSED_SHARE * possible):
+        log.warning(
+            f"{clips:,} clips use only {used} of {prototypes:,} prototypes: the features may have "
+            "collapsed. Try a lower --lr or --epsilon, or a larger batch."
+        )
+
+
+def warn_of_few_samples(batch: int, queue: int, prototypes: int) -> None:
+    if batch + queue < prototypes:
+        log.warning(
+            f"The batch ({batch:,}) and the queue ({queue:,}) hold fewer samples than there are "
+            f"prototypes ({prototypes:,}), so each sample is spread over several. "
+            "For sharper assignments, raise --queue-length or lower --prototypes."
+        )

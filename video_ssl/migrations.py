@@ -1,6 +1,11 @@
 """Brings what earlier releases stored up to date. No other file of this task asks for its age."""
 
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+from common.errors import UnreadableSample
 
 FORMERLY: dict[str, Any] = {"find_lists": False, "s3d_form": "torchvision"}
 """For the options that a stored run lacks: the values that it behaved by."""
@@ -24,3 +29,12 @@ CORRECTED_RECIPES: dict[str, dict[str, Any]] = {
     "unlabelled.py": {"clip_gap": 0},
 }
 """What the recipes in configs/ said before. A run that began with these values keeps them."""
+
+
+def unrecorded_files(out: Path, files_of: Callable[[int], list[str]], index: int) -> list[str]:
+    """A job's files in a folder that was prepared without records, if all of them are there."""
+    with contextlib.suppress(UnreadableSample):
+        names = files_of(index)
+        if all((out / name).exists() for name in names):
+            return names
+    return []

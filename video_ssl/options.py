@@ -35,7 +35,10 @@ class VideoConfig(RecipeConfig):
     """What pretraining and fine-tuning share."""
 
     FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
-        *("split_files", "video_root", "skip_unreadable", "cache_megabytes")
+        "split_files",
+        "video_root",
+        "skip_unreadable",
+        "cache_megabytes",
     }
     FORMERLY = migrations.FORMERLY
     CORRECTED_RECIPES = migrations.CORRECTED_RECIPES

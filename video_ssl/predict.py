@@ -26,12 +26,14 @@ from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish_predictions
 from common.scripts.predicting import Predictor, Row
 
-from .features import Features, class_logits, extract, mean_of_classifiers, views_of
+from .dataset import views_of
 from .formats.catalogue import Catalogue
 from .formats.selection import find_videos
+from .inference.classifiers import class_logits, mean_of_classifiers
 from .inference.gallery import Gallery, span_of
 from .inference.plots import Tile, draw_contact_sheet
 from .inference.windows import Windows
+from .metrics import Features, extract
 from .options import Modality
 from .weights import Trained, choose_modality, load_flow_classifier, load_trained
 

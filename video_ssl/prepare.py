@@ -3,7 +3,7 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-import contextlib
+import functools
 import itertools
 from collections import Counter
 from collections.abc import Container
@@ -16,8 +16,7 @@ from pydantic import Field
 
 from common.config import parse_flags
 from common.distributed import is_main, object_from_main, process_group, world_size
-from common.errors import UnreadableSample, name_some, require
-from common.files import write_text
+from common.errors import name_some, require
 from common.formats.folders import subfolders, walk_files
 from common.formats.names import folder_name
 from common.formats.splits import split_folders
@@ -25,11 +24,11 @@ from common.formats.videos import VIDEO_SUFFIXES, Video
 from common.logs import log
 from common.script import run_script
 from common.scripts.options import PreparingOptions
-from common.scripts.preparing import LONG_WAIT, Job, Outcome, Preparing, Work
+from common.scripts.preparing import LONG_WAIT, Job, Outcome, Preparing, Work, report_skipped
 
+from . import migrations
 from .formats.catalogue import segment_name
-from .formats.flow import flow_seconds, write_flow
-from .formats.prepared import PreparedFolder, write_seekable
+from .formats.prepared import PreparedFolder, flow_seconds, write_flow, write_seekable
 from .formats.selection import (
     TESTING,
     Selection,
@@ -73,14 +72,13 @@ _MANY_VIDEOS, _LONG_HOURS = 100, 12
 
 
 @dataclass(frozen=True)
-class Preparation(PreparedFolder):
-    pack: bool = False
-    remove_missing: bool = True
+class Preparation:
+    options: Options
+    folder: PreparedFolder
 
-    def run(
-        self, data: Path, split_files: Path | None = None, split: str = "all", fold: int = 1
-    ) -> None:
-        """Bring `out` up to date. Every rank must call it."""
+    def run(self) -> None:
+        """Bring --out up to date. Every rank must call it."""
+        options, data, split = self.options, self.options.data, self.options.split
         root, names = find_videos(data)
         labels = sidecar_labels(root)  # they become class folders
         stems = Counter(_stem(name, labels.get(name)) for name in names)
@@ -89,7 +87,7 @@ class Preparation(PreparedFolder):
             not twins,
             f"In {root}, files differ only in their ending: {name_some(twins)}. Rename one.",
         )
-        selection = Selection(fold, split_files, skip_missing=True)
+        selection = Selection(options.fold, options.split_files, skip_missing=True)
         lists = selection.official_files(data, names, fold=None)
         for path in lists:
             read_split_file(path)  # a fault shows now, and not after days of work
@@ -97,22 +95,27 @@ class Preparation(PreparedFolder):
             warn_if_splits_are_merged(data, names)
         wanted = set(names if split == "all" else selection.open(data, split, TESTING).names)
         sources = {stem: root / n for stem, n in zip(stems, names, strict=True) if n in wanted}
-        self.claim(data)
-        if self.flow_method and is_main():
-            self._warn_of_cost(list(sources.values()), self.flow_method)
-        with Preparing(self.out, data, self.remove_missing) as preparing:
+        self.folder.claim(data)
+        if self.folder.flow_method and is_main():
+            self._warn_of_cost(list(sources.values()), self.folder.flow_method)
+        with Preparing(options.out, data, options.remove_missing) as preparing:
             videos = self._update_videos(preparing, [*sources.values()], [*sources], stems)
             preparing.copy("split file", {f"splits/{path.name}": path for path in lists})
             flows = self._update_flow(preparing, videos)
-            self._report([*videos.problems.values()], [*flows.problems.values()], len(sources))
+            problems = sorted([*videos.problems.values(), *flows.problems.values()])
+            ready = len(sources) - len(videos.problems)
+            report_skipped(options.out / "skipped.txt", problems, "video", is_all=not ready)
+            log.info(f"{ready:,} video(s) are ready. Train with --data {options.out}.")
 
     def _warn_of_cost(self, sources: list[Path], method: str) -> None:
         if len(sources) < _MANY_VIDEOS:
             return
-        hours = flow_seconds(sources[:: max(1, len(sources) // 10)], self.short_side, method)
+        hours = flow_seconds(
+            sources[:: max(1, len(sources) // 10)], self.options.short_side, method
+        )
         hours *= len(sources) / 3600
         if hours / world_size() > _LONG_HOURS:
-            quicker = "--flow dis, " * (method != "dis")
+            quicker = "" if method == "dis" else "--flow dis, "
             log.warning(
                 f"By a sample, the flow of all {len(sources):,} videos takes {hours:,.0f} CPU "
                 f"hours, which {world_size()} rank(s) share. Consider more ranks, {quicker}a "
@@ -123,7 +126,7 @@ class Preparation(PreparedFolder):
         self, preparing: Preparing, sources: list[Path], stems: list[str], existing: Container[str]
     ) -> Outcome:
         def make(index: int, draft: Path) -> None:
-            video = Video(sources[index], self.short_side)
+            video = Video(sources[index], self.options.short_side)
             names = self._files_of(video, stems[index])
             length = len(video) if len(names) > 1 else 1
             rate = max(Fraction(1), video.rate.limit_denominator(1001))
@@ -133,59 +136,55 @@ class Preparation(PreparedFolder):
             ):
                 write_seekable(draft / name, (frame.pixels for frame in frames), rate)
 
-        def find_older(index: int) -> list[str]:
-            with contextlib.suppress(UnreadableSample):
-                names = self._files_of(Video(sources[index]), stems[index])
-                return names * all((self.out / name).exists() for name in names)
-            return []
+        def files_of(index: int) -> list[str]:
+            return self._files_of(Video(sources[index]), stems[index])
 
-        jobs = [Job(stem, (source,)) for stem, source in zip(stems, sources, strict=True)]
-        spares = existing.__contains__  # those of another --split
-        return preparing.update(
-            Work("video", jobs, make, VIDEO_SUFFIXES, "videos", find_older, spares, pack=self.pack)
+        work = Work(
+            "video",
+            [Job(stem, (source,)) for stem, source in zip(stems, sources, strict=True)],
+            make,
+            VIDEO_SUFFIXES,
+            "videos",
+            find_older=functools.partial(migrations.unrecorded_files, self.options.out, files_of),
+            spares=existing.__contains__,  # those of another --split
+            pack=self.options.pack,
         )
+        return preparing.update(work)
 
     def _files_of(self, video: Video, stem: str) -> list[str]:
         count = 1
-        if self.segment_seconds:
-            count = min(len(video), round(len(video) / video.rate / self.segment_seconds))
+        if self.options.segment_seconds:
+            count = min(len(video), round(len(video) / video.rate / self.options.segment_seconds))
         stems = [segment_name(stem, number) for number in range(count)] if count > 1 else [stem]
         return [f"videos/{each}.mp4" for each in stems]
 
     def _update_flow(self, preparing: Preparing, videos: Outcome) -> Outcome:
         """It is computed from the stored videos, so that the two have the same frames."""
         checksums = {n: c for record in videos.records.values() for n, c in record.files.items()}
-        names = walk_files(self.out / "videos", VIDEO_SUFFIXES) if is_main() else ()
+        names = walk_files(self.options.out / "videos", VIDEO_SUFFIXES) if is_main() else ()
         jobs = object_from_main([Job(n, (), str(checksums.get(f"videos/{n}"))) for n in names])
         files = [f"videos_flow/{job.name}" for job in jobs]
 
         def make(index: int, draft: Path) -> None:
-            assert self.flow_method
-            video = self.out / "videos" / jobs[index].name
-            write_flow(video, draft / files[index], self.flow_method, preparing.until_stopped)
+            assert self.folder.flow_method
+            video = self.options.out / "videos" / jobs[index].name
+            write_flow(
+                video, draft / files[index], self.folder.flow_method, preparing.until_stopped
+            )
 
         work = Work(
             "flow video",
             jobs,
-            make if self.flow_method else None,
+            make if self.folder.flow_method else None,
             VIDEO_SUFFIXES,
             "videos_flow",
-            find_older=lambda index: [files[index]] * (self.out / files[index]).exists(),
+            find_older=functools.partial(
+                migrations.unrecorded_files, self.options.out, lambda index: [files[index]]
+            ),
             is_derived=True,
-            pack=self.pack,
+            pack=self.options.pack,
         )
         return preparing.update(work)
-
-    def _report(self, unread: list[str], without_flow: list[str], total: int) -> None:
-        skipped, problems = self.out / "skipped.txt", sorted([*unread, *without_flow])
-        if is_main():
-            write_text(skipped, "".join(f"{why}\n" for why in problems))
-        for why in problems[:5]:
-            log.warning(why)
-        require(len(unread) < total, f"No video could be read. {skipped} says why.")
-        if problems:
-            log.warning(f"{len(problems):,} video(s) were left out. {skipped} names them all.")
-        log.info(f"{total - len(unread):,} video(s) are ready. Train with --data {self.out}.")
 
 
 def _stem(name: str, label: str | None) -> str:
@@ -195,10 +194,9 @@ def _stem(name: str, label: str | None) -> str:
 
 def prepare(options: Options) -> None:
     method = None if options.flow == "none" else options.flow
-    settings = (options.short_side, method, options.segment_seconds)
-    preparation = Preparation(options.out, *settings, options.pack, options.remove_missing)
+    folder = PreparedFolder(options.out, options.short_side, method, options.segment_seconds)
     with process_group("cpu", timeout=LONG_WAIT):
-        preparation.run(options.data, options.split_files, options.split, options.fold)
+        Preparation(options, folder).run()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,8 @@ def assign(
     """Probabilities (..., n, K) for this rank's scores (..., n, K). Every rank must call it.
 
     The ranks' rows form one batch. Leading axes are separate problems, solved in one pass.
-    `prior` holds probabilities too, whose rows sum to 1.
+    `prior` holds probabilities too, whose rows sum to 1. The formula is in `log_assign`, which
+    training calls.
     """
     if prior is not None:
         prior = _at_least_float32(prior)

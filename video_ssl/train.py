@@ -15,21 +15,13 @@ from common.run import Run
 from common.script import run_script
 from common.weights import settle
 
-from .clustering.embedding_queue import EmbeddingQueue
-from .clustering.prototypes import (
-    count_used,
-    prototype_spread_loss,
-    warn_of_collapse,
-    warn_of_few_samples,
-)
-from .dataset import TrainingClips, augmentation_of, open_data
+from .augmentation import augmentation_of
+from .dataset import TrainingClips, clip_shape, open_data, views_of
 from .demo import demo_data
-from .features import clip_shape, views_of
 from .formats.clips import DecodedVideos
-from .goca import SwappedPrediction
-from .larc import LARC
+from .goca import EmbeddingQueue, SwappedPrediction, prototype_spread_loss
+from .metrics import Validator, count_used, warn_of_collapse, warn_of_few_samples
 from .options import Config
-from .validation import Validator
 from .weights import build_network, choose_open_options, init_network, small_clips
 
 
@@ -37,10 +29,9 @@ def train(cfg: Config) -> None:
     with Run(cfg := settle(cfg, choose_open_options)) as run:
         videos, validation_sets = open_data(cfg, cfg.modalities, "--mode")
         groups = [(cfg.long_clips, cfg.long_frames), (cfg.short_clips, cfg.short_frames)]
-        augmentation = augmentation_of(cfg)
-        cutting = (clip_shape(cfg), augmentation, DecodedVideos(cfg.cache_megabytes))
+        augmentation, decoded = augmentation_of(cfg), DecodedVideos(cfg.cache_megabytes)
         loader = run.loader(
-            TrainingClips(videos, cfg.modalities, groups, *cutting, draws_colors_only=True)
+            TrainingClips(videos, cfg.modalities, groups, clip_shape(cfg), augmentation, decoded)
         )
 
         model = build_network(cfg)
@@ -53,7 +44,7 @@ def train(cfg: Config) -> None:
         together = cfg.batch_size // cfg.accumulate
         warn_of_few_samples(together, slots, cfg.prototypes)
 
-        average, optimizer = start_average(model, cfg.ema), _build_optimizer(cfg, model)
+        average, optimizer = start_average(model, cfg.ema), build_optimizer(cfg, model)
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         run.restore(model=model, average=average, queue=queue, optimizer=optimizer)
         run.fingerprint_network({name: [small_clips(cfg, name)] for name in cfg.modalities})
@@ -99,10 +90,20 @@ def train(cfg: Config) -> None:
                     run.report(validate(average, criterion, together))
 
 
-def _build_optimizer(cfg: Config, model: torch.nn.Module) -> torch.optim.Optimizer:
+def build_optimizer(cfg: Config, model: torch.nn.Module) -> torch.optim.Optimizer:
     groups = parameter_groups(model, cfg.decay_norm_bias)
     if cfg.optimizer == "larc":
-        return LARC(groups, cfg.momentum, cfg.weight_decay, cfg.trust)
+        from timm.optim import Lars
+
+        # LARC without clipping (You et al., 2017). It also adapts the weights that do not decay.
+        return Lars(
+            groups,
+            momentum=cfg.momentum,
+            weight_decay=cfg.weight_decay,
+            trust_coeff=cfg.trust,
+            always_adapt=True,
+            foreach=True,
+        )
     return fused_optimizer(cfg.optimizer, groups, cfg.weight_decay, cfg.momentum)
 
 

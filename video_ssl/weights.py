@@ -4,20 +4,21 @@ import dataclasses
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.checkpoint import check_checkpoint, is_ours, read_torch_file, validated_weights
 from common.config import config_from_checkpoint, config_from_recipe
 from common.encoders import describe, is_public
-from common.errors import require
+from common.errors import UserError, require
 from common.weights import WeightsFile, load_exactly, load_matching, rename_keys
 
-from .backbones import Backbone, FrameEncoder
-from .clustering.prototypes import read_prototypes, spread
 from .formats import published
-from .formats.flow import FlowSettings
-from .model import Classifier, ClusterNetwork, VideoNetwork
+from .formats.prepared import FlowSettings
+from .goca import prototype_spread_loss
+from .model import Backbone, Classifier, ClusterNetwork, FrameEncoder, VideoNetwork
 from .options import Config, FinetuneConfig, VideoConfig
 from .views import view_called
 
@@ -27,8 +28,7 @@ _KINETICS = ((0.43216, 0.394666, 0.37645), (0.22803, 0.22145, 0.216989))
 def build_backbone(cfg: Config, modality: str) -> Backbone:
     is_kinetics = (modality, cfg.statistics) == ("rgb", "kinetics")
     mean, std = _KINETICS if is_kinetics else view_called(modality).statistics
-    shape = (len(mean), cfg.pooling, cfg.pooling_grid)
-    return Backbone(cfg.backbone, *shape, (mean, std), cfg.s3d_form)
+    return Backbone(cfg.backbone, cfg.pooling, cfg.pooling_grid, (mean, std), cfg.s3d_form)
 
 
 def choose_open_options(cfg: Config) -> dict[str, Any]:
@@ -42,7 +42,9 @@ def choose_open_options(cfg: Config) -> dict[str, Any]:
 def build_network(cfg: Config) -> ClusterNetwork:
     return ClusterNetwork(
         {modality: build_backbone(cfg, modality) for modality in cfg.modalities},
-        *(cfg.hidden_size, cfg.embedding_size, cfg.prototypes),
+        cfg.hidden_size,
+        cfg.embedding_size,
+        cfg.prototypes,
         shared_head=cfg.shared_head,
         averages=cfg.mode == "average",
     )
@@ -57,6 +59,38 @@ def init_network(model: ClusterNetwork, init: Path | None, prototype_file: Path 
         load_matching(model, load_trainable(init).model.state_dict(), init)
     if prototype_file:
         prototypes.copy_(read_prototypes(prototype_file, *prototypes.shape))
+
+
+_SPREADING_STEPS = 200
+
+
+def spread(prototypes: Tensor) -> Tensor:
+    """Move unit rows (K, D) apart, by projected gradient descent on `prototype_spread_loss`."""
+    for step in range(_SPREADING_STEPS):
+        prototypes = prototypes.detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(prototype_spread_loss(prototypes), prototypes)
+        rate = 0.1 * len(prototypes) * (1 - step / _SPREADING_STEPS) ** 2
+        prototypes = F.normalize(prototypes - rate * gradient, dim=1)
+    return prototypes.detach()
+
+
+def read_prototypes(path: Path, count: int, size: int) -> Tensor:
+    require(path.is_file(), f"--prototype-file: no file {path}. Check the path.")
+    try:
+        rows = torch.from_numpy(np.load(path, mmap_mode="r").astype(np.float32).view(np.ndarray))
+    except Exception:  # a damaged header raises many kinds
+        raise UserError(f"{path} is not an array of numbers. Write it with numpy.save.") from None
+    require(
+        rows.shape == (count, size),
+        f"{path} has the shape {tuple(rows.shape)}, not ({count}, {size}). "
+        "Make --prototypes and --embedding-size its rows and columns.",
+    )
+    lengths = rows.norm(dim=1, keepdim=True)
+    require(
+        lengths.isfinite().all() and lengths.all(),
+        f"{path} has a row that is zero or not finite. Give each prototype a direction.",
+    )
+    return rows / lengths
 
 
 class Trained(NamedTuple):
@@ -93,11 +127,12 @@ def load_trainable(checkpoint: Path | str) -> Trained:
     )
     path = Path(checkpoint)
     stored = published.download(path) if published.is_name(path) else read_torch_file(path)
+    is_export = is_ours(stored) and "preprocessing" in stored
     if is_ours(stored):
         cfg, state = _runs_of(stored, path)[0], validated_weights(stored)
         modality, classes = stored.get("modality"), stored.get("classes", [])
         flow = stored.get("flow") or stored.get("preprocessing", {}).get("flow")
-        if "preprocessing" in stored:  # an export is the backbone, or it and the head in a row
+        if is_export:  # an export is the backbone, or it and the head in a row
             parts = [(r"^0\.", ""), (r"^1\.", "head.")] if classes else []
             state = rename_keys(state, [*parts, (r"^(?!head\.)", f"backbones.{modality}.")])
     else:
@@ -112,7 +147,6 @@ def load_trainable(checkpoint: Path | str) -> Trained:
         else:
             model = VideoNetwork({modality: build_backbone(cfg, modality)})
     load_exactly(model, state, path)
-    is_export = is_ours(stored) and "preprocessing" in stored
     saved = exported_part(model, modality) if is_export else model
     WeightsFile(path, stored, is_ours(stored)).check_code(saved)
     return Trained(model.eval(), cfg, FlowSettings(**flow) if flow else None, classes)

@@ -8,8 +8,7 @@ import torch.distributed as dist
 from common import distributed
 from common.distributed import share_of
 from tests.reference import assert_matches, numbers
-from video_ssl.clustering.embedding_queue import EmbeddingQueue
-from video_ssl.goca import SwappedPrediction
+from video_ssl.goca import EmbeddingQueue, SwappedPrediction
 from video_ssl.sinkhorn import assign
 
 
@@ -21,7 +20,8 @@ def check():
     guided = assign(scores[0, 0, mine], 0.02, assign(scores[1, 0, mine], 0.02), 0.03)
     assert_matches(guided, reference["sinkhorn/guided"][mine])
 
-    queue = EmbeddingQueue(reference["queue"], filled=16)
+    queue = EmbeddingQueue(torch.zeros_like(reference["queue"]))
+    queue.load_state_dict({"embeddings": reference["queue"], "filled": 16})
     with (
         mock.patch.object(distributed, "_gather_into", wraps=distributed._gather_into) as gathers,
         mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as sums,

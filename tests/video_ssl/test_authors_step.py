@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from common.config import config_from_recipe
 from common.runtime.reporter import Scores
 from tests.processes import assert_same_bits, checkpoint, run, summary
-from video_ssl.augmentation import Augmentation, draw_starts
+from video_ssl.augmentation import augmentation_of, draw_starts
 from video_ssl.formats.clips import ClipShape
 from video_ssl.options import Config
 from video_ssl.weights import build_network
@@ -49,11 +49,12 @@ def test_starts_fit_and_lie_as_far_apart_as_there_is_room(latest, seed):
 
 def test_separate_crops_share_only_the_time():
     shape, rng = ClipShape(2, 24, (26, 64)), np.random.default_rng(0)
-    apart = Augmentation(reverse=0.5, clip_gap=16, separate_crops=True)
+    apart = augmentation_of(Config(reverse=0.5, clip_gap=16, separate_crops=True))
     for clip in apart.draw_clips(shape, [8, 8, 4, 4], 100, rng):
         flow = apart.for_flow(clip, shape, rng)
         assert flow.numbers is clip.numbers and flow.backwards == clip.backwards
-        assert flow.place != clip.place and Augmentation().for_flow(clip, shape, rng) is clip
+        assert flow.place != clip.place
+        assert augmentation_of(Config()).for_flow(clip, shape, rng) is clip
 
 
 def test_the_cache_changes_no_bit(videos, tmp_path):

@@ -11,8 +11,7 @@ from common.config import load_config
 from common.errors import UserError
 from common.files import write_json
 from tests.processes import checkpoint
-from video_ssl.dataset import EvaluationClips
-from video_ssl.features import views_of
+from video_ssl.dataset import EvaluationClips, views_of
 from video_ssl.finetune import finetune
 from video_ssl.formats.catalogue import Catalogue
 from video_ssl.formats.selection import TESTING, TRAINING, Selection

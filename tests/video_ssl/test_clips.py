@@ -3,18 +3,27 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms.v2.functional as T
+from torch.utils.data import default_collate
 
 from common.data import Draw
 from common.errors import UnreadableSample
-from common.formats.videos import write_video
+from common.formats.videos import Video, write_video
 from tests.common.test_videos import decoded
-from video_ssl.augmentation import Augmentation
+from video_ssl.augmentation import augmentation_of
 from video_ssl.dataset import TrainingClips
 from video_ssl.formats.clips import Clip, ClipShape, Recording
-from video_ssl.formats.flow import FlowSettings, write_flow
+from video_ssl.formats.prepared import FlowSettings, write_flow
 from video_ssl.formats.selection import TRAINING, Selection
+from video_ssl.options import Config
 
 from .conftest import prepare_here, write_pan
+
+
+def recolored(clips, rng, **chances):
+    """The clips (N, T, S, S, 3) of one video, as a step changes them."""
+    augmentation = augmentation_of(Config(**chances))
+    drawn = default_collate([augmentation.draw_colors(len(clips), rng)])
+    return augmentation.recolor(clips[None], drawn)[0]
 
 
 def in_pixels(flow, short_side):
@@ -77,7 +86,7 @@ def test_clips_of_real_videos_equal_the_frames_of_a_full_decode(real_data, name)
     whole = decoded(path := real_data / "video" / name)
     side, rng = whole.shape[1], np.random.default_rng(0)
     shape = ClipShape(2, side, (side, side))
-    clips = [Augmentation().draw_clip(shape, n, len(whole), rng) for n in (40, 16, 16)]
+    clips = [augmentation_of(Config()).draw_clip(shape, n, len(whole), rng) for n in (40, 16, 16)]
     for clip, pixels in zip(clips, Recording(path, shape, None).cut("rgb", clips), strict=True):
         left = round(clip.place[1] * (whole.shape[2] - side))
         expected = whole[clip.numbers, :, left : left + side]
@@ -86,7 +95,8 @@ def test_clips_of_real_videos_equal_the_frames_of_a_full_decode(real_data, name)
 
 def test_clips_reach_both_ends_of_a_video_and_loop_in_a_short_one():
     shape, rng = ClipShape(2, 16, (16, 20)), np.random.default_rng(0)
-    drawn = {tuple(Augmentation().draw_clip(shape, 3, 7, rng).numbers) for _ in range(50)}
+    chances = augmentation_of(Config())
+    drawn = {tuple(chances.draw_clip(shape, 3, 7, rng).numbers) for _ in range(50)}
     assert drawn == {(0, 2, 4), (1, 3, 5), (2, 4, 6)}
     assert [c.numbers.tolist() for c in shape.evenly_spaced(2, 3, 9)] == [[0, 2, 4], [4, 6, 8]]
     assert [c.numbers.tolist() for c in shape.evenly_spaced(2, 3, 3)] == [[0, 2, 1], [1, 0, 2]]
@@ -96,11 +106,10 @@ def test_clips_reach_both_ends_of_a_video_and_loop_in_a_short_one():
 @pytest.mark.parametrize("seed", range(12))
 def test_each_clip_of_a_batch_gets_its_own_draws_as_torchvision_applies_them(seed):
     clips = torch.randint(256, (3, 1, 112, 112, 3), dtype=torch.uint8)
-    chances, rng = Augmentation(grey=0.3), np.random.default_rng(seed)
-    drawn = torch.from_numpy(np.stack([chances.draw_colors(rng) for _ in clips]))
+    changed = recolored(clips, np.random.default_rng(seed), grey=0.3)
     changes = [T.adjust_brightness, T.adjust_contrast, T.adjust_saturation, T.adjust_hue]
     rng = np.random.default_rng(seed)
-    for clip, ours in zip(clips, chances.apply_colors(clips, drawn), strict=True):
+    for clip, ours in zip(clips, changed, strict=True):
         frames = clip.movedim(3, 1) / 255
         for kind in rng.permutation(4) if rng.random() < 0.8 else ():
             reach = (0.4, 0.4, 0.2, 0.1)[kind]
@@ -114,22 +123,26 @@ def test_each_clip_of_a_batch_gets_its_own_draws_as_torchvision_applies_them(see
 
 def test_one_draw_serves_all_frames_and_the_blur_is_applied():
     frame = np.random.default_rng(0).integers(256, size=(112, 112, 3), dtype=np.uint8)
+    clips = torch.from_numpy(np.stack([frame] * 3))[None]
     for seed in range(10):
-        clip = Augmentation().recolor(np.stack([frame] * 3), np.random.default_rng(seed))
-        assert np.array_equal(clip[0], clip[2])
-    blurring = Augmentation(color_jitter=0, grey=0, blur=1)
-    assert blurring.recolor(frame[None].copy(), np.random.default_rng(1)).std() < frame.std() / 2
+        (clip,) = recolored(clips, np.random.default_rng(seed))
+        assert torch.equal(clip[0], clip[2])
+    blurred = recolored(clips, np.random.default_rng(1), color_jitter=0, grey=0, blur=1)
+    assert blurred.std() < frame.std() / 2
 
 
 def test_flow_gets_no_colour_change(tmp_path):
     write_pan(tmp_path / "raw/a.mp4", size=(64, 64), step=(2, -2))
     videos = Selection().open(prepare_here(tmp_path / "raw", tmp_path / "out"), None, TRAINING)
-    always = Augmentation(flip=0, color_jitter=1, grey=1, blur=1)
+    always = augmentation_of(Config(flip=0, color_jitter=1, grey=1, blur=1))
     shape = ClipShape(1, 24, (32, 32))
-    clips = TrainingClips(videos.with_flow(""), ["rgb", "flow"], [(2, 4), (3, 2)], shape, always)
+    clips = TrainingClips(
+        videos.with_flow(""), ["rgb", "flow"], [(2, 4), (3, 2)], shape, always, Video
+    )
     sample, _ = clips.load(Draw(0, 0, np.random.default_rng(0)))
     assert [group.shape for group in sample["rgb"]] == [(2, 4, 24, 24, 3), (3, 2, 24, 24, 3)]
-    for clip in (clip for group in sample["flow"] for clip in group):
+    flows = always.recolor_batch(default_collate([sample]))["flow"]
+    for clip in (clip for group in flows for clip in group[0].numpy()):
         np.testing.assert_allclose(in_pixels(clip.mean((0, 1, 2)), 32), [1, -1], atol=0.15)
 
 

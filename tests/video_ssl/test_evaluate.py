@@ -18,12 +18,8 @@ from common.formats.images import read_image
 from tests.processes import run, summary
 from video_ssl import metrics
 from video_ssl.demo import MOTIONS
-from video_ssl.metrics import (
-    effective_rank,
-    normalized_mutual_information,
-    probe_logits,
-    self_retrieval,
-)
+from video_ssl.inference.classifiers import probe_logits
+from video_ssl.metrics import effective_rank, normalized_mutual_information, self_retrieval
 from video_ssl.weights import load_model
 
 from .conftest import evaluate_here, predict_here

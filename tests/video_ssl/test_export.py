@@ -5,8 +5,8 @@ from torch import nn
 from common.config import load_config
 from tests.exports import exported
 from video_ssl import export
-from video_ssl.backbones import pool
 from video_ssl.finetune import finetune
+from video_ssl.model import pool
 from video_ssl.options import FinetuneConfig
 from video_ssl.weights import load_model, load_trained
 

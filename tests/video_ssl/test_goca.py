@@ -10,19 +10,12 @@ from hypothesis import strategies as st
 from common.errors import UserError
 from tests.processes import run
 from tests.reference import assert_matches, numbers
-from video_ssl.clustering.embedding_queue import EmbeddingQueue
-from video_ssl.clustering.prototypes import (
-    count_used,
-    prototype_spread_loss,
-    read_prototypes,
-    spread,
-    warn_of_collapse,
-)
-from video_ssl.goca import SwappedPrediction
-from video_ssl.larc import LARC
+from video_ssl.goca import EmbeddingQueue, SwappedPrediction, prototype_spread_loss
+from video_ssl.metrics import count_used, warn_of_collapse
 from video_ssl.options import Config
 from video_ssl.sinkhorn import assign
-from video_ssl.weights import build_backbone, build_network
+from video_ssl.train import build_optimizer
+from video_ssl.weights import build_backbone, build_network, read_prototypes, spread
 
 REFERENCE = {name: torch.tensor(value).float() for name, value in numbers("video_ssl").items()}
 PROTOTYPES, EMBEDDINGS = REFERENCE["prototypes"], REFERENCE["embeddings"]
@@ -127,19 +120,22 @@ def test_a_collapse_is_counted_and_named(caplog):
 
 
 def test_larc_takes_the_plain_formulas_steps():
-    ours = [torch.randn(4, 3), torch.zeros(3), torch.randn(2), torch.randn(2)]
-    plain = [weight.clone() for weight in ours]
-    larc, sgd = LARC(ours, 0.9, 0.1), torch.optim.SGD(plain, 0.5, momentum=0.9)
+    ours = torch.nn.ParameterList(
+        [torch.randn(4, 3), torch.zeros(3), torch.randn(2), torch.randn(2)]
+    )
+    plain = [weight.detach().clone() for weight in ours]
+    larc = build_optimizer(Config(weight_decay=0.1), ours)
+    sgd = torch.optim.SGD(plain, 0.5, momentum=0.9)
     larc.param_groups[0]["lr"] = 0.5
     for _ in range(3):
         gradients = [torch.randn(4, 3), torch.randn(3), torch.zeros(2)]  # the last has none
         for weight, w, g in zip(ours, plain, gradients, strict=False):
-            weight.grad, w.grad = g.clone(), g
+            weight.grad, w.grad = g.clone(), g + 0.1 * w
             if w.norm() and g.norm():
                 w.grad = (g + 0.1 * w) * 0.001 * w.norm() / (g.norm() + 0.1 * w.norm() + 1e-8)
         larc.step()
         sgd.step()
-        torch.testing.assert_close(ours, plain)
+        torch.testing.assert_close(list(ours), plain)
 
 
 @pytest.mark.parametrize(("name", "grid", "size"), [("r2plus1d_18", 2, 2048), ("s3d", 1, 1024)])

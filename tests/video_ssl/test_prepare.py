@@ -9,7 +9,7 @@ from common.errors import UserError
 from common.formats.videos import Video, write_video
 from tests.common.test_videos import remux
 from tests.processes import history, run
-from video_ssl.formats.flow import flow_estimator
+from video_ssl.formats.prepared import flow_estimator
 from video_ssl.formats.selection import TESTING, Selection
 
 from .conftest import evaluate_here, predict_here, prepare_here, train_here, write_pan

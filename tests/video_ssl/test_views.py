@@ -14,7 +14,7 @@ from common.weights import settle
 from tests.copies import copy_of, readme_edits
 from tests.processes import checkpoint, history, run
 from video_ssl import finetune
-from video_ssl.features import clip_shape
+from video_ssl.dataset import clip_shape
 from video_ssl.formats import published
 from video_ssl.formats.clips import Clip, ClipShape, Recording
 from video_ssl.options import Config, FinetuneConfig

@@ -18,7 +18,7 @@ from common.logs import log
 from common.migrations import are_composed
 from common.seeds import Stream, generator, held_out
 
-from .flow import FlowSettings, find_flow
+from .prepared import FlowSettings, find_flow
 
 _SEGMENT = re.compile(r"\.part\d{4,}$")
 _UCF_CLIP = re.compile(r"(?<=_g\d\d)_c\d\d$")

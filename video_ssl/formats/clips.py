@@ -12,7 +12,7 @@ from common.errors import UnreadableSample
 from common.formats.videos import Video
 
 from ..views import VIEWS, Clip
-from .flow import FlowSettings, flow_estimator
+from .prepared import FlowSettings, flow_estimator
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,8 @@ class Selection:
         missing: list[Listed] = []
         for row in rows:
             found = next(filter(None, map(index.find, (row.name, *row.other_names))), [])
-            missing += [] if found else [row]
+            if not found:
+                missing.append(row)
             labelled |= dict.fromkeys(found, row.label)
         problem = (
             f"{root} lacks {len(missing):,} of the {len(rows):,} listed videos: "

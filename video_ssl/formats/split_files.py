@@ -49,7 +49,8 @@ def find_split_files(folder: Path, fold: int | None) -> list[Path]:
     for path in tables:
         if match := _UCF.fullmatch(path.name) or _HMDB.fullmatch(path.name):
             folds.add(int(match[2]))
-            found += [path] * (fold in (None, int(match[2])))
+            if fold in (None, int(match[2])):
+                found.append(path)
         elif _MMACTION.fullmatch(path.name) or (
             path.suffix.lower() == ".csv" and _is_kinetics(path)
         ):

@@ -10,8 +10,7 @@ from common.formats.figures import escape_math, new_figure, save_figure
 from common.formats.videos import Video
 from common.metrics import Metrics
 
-from ..features import Features
-from ..metrics import RECALL_AT, nearest
+from ..metrics import RECALL_AT, Features, nearest
 
 _FRAMES, _SIDE, _MOST_QUERIES = 3, 96, 8
 

@@ -21,8 +21,9 @@ from common.logs import progress_bar
 from common.workers import load_in_workers
 
 from ..dataset import Views
-from ..formats.clips import Clip, Recording
+from ..formats.clips import Recording
 from ..model import VideoNetwork
+from ..views import Clip
 
 
 class Window(NamedTuple):
@@ -37,9 +38,9 @@ class Window(NamedTuple):
 @dataclass(frozen=True)
 class Windows:
     views: Views
-    seconds: float | None = None
+    seconds: float | None
     """None takes each video whole."""
-    step: float | None = None
+    step: float | None
     """By default a quarter of `seconds`."""
 
     def of(self, file: str) -> list[Window]:
