@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from htr.augmentation import draw_corner_moves, warp
 from htr.ctc import ctc_losses
 from htr.formats.rendering import bundled_fonts, draw_text, load_font
-from htr.model import OrigamiNet
 from htr.options import Config
+from htr.weights import build_network
 
 from .htr_plain import plain_warp
 from .measure import Case
@@ -24,7 +24,8 @@ def htr_checkpointing(device: torch.device, scratch: Path) -> Case:
     """One page's forward pass, CTC and backward pass, with activation checkpointing and without."""
     cfg = Config()
     plain, ours = (
-        OrigamiNet(cfg.gated_layout, CLASSES, how).to(device) for how in ("none", "blocks")
+        build_network(Config(activation_checkpointing=how), CLASSES).to(device)
+        for how in ("none", "blocks")
     )
     ours.load_state_dict(plain.state_dict())
     page = torch.from_numpy(_page(cfg)).to(device)[None, None] / 255

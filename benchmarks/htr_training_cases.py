@@ -16,8 +16,8 @@ from htr.ctc import ctc_losses
 from htr.dataset import Stack
 from htr.formats.published import rename
 from htr.formats.rendering import bundled_fonts, draw_text, load_font
-from htr.model import OrigamiNet
 from htr.options import Config
+from htr.weights import build_network
 
 from .htr_cases import CHARACTERS, CLASSES
 from .htr_plain import PlainNet
@@ -59,7 +59,7 @@ def _load_published_layout(plain: PlainNet, ours: dict[str, Tensor]) -> None:
     """`rename` only goes the other way, but what it returns are views of the plain weights."""
     for name, view in rename(plain.state_dict()).items():
         view.copy_(ours[name])
-    assert set(ours) == set(OrigamiNet(Config().gated_layout, CLASSES).state_dict())
+    assert set(ours) == set(build_network(Config(), CLASSES).state_dict())
 
 
 def htr_loader(device: torch.device, scratch: Path) -> Case:

@@ -127,7 +127,7 @@ def bronod(data: Path, out: Path) -> Path:
 def pages_by_writer(data: Path) -> dict[str, list[Source]]:
     """Each folder's pages, in the order of their names."""
     writers = defaultdict(list)
-    for source in sorted(match_images(find_xml_files(data, None), None, False, [])):
+    for source in sorted(match_images(find_xml_files(data, None), None, False).sources):
         writers[source.xml_file.parent.name].append(source)
     return writers
 

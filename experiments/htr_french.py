@@ -26,8 +26,7 @@ from common.weights import open_weights
 from htr.export import exportable
 from htr.finder.finding import load_finder
 from htr.formats.cropping import find_xml_files, match_images
-from htr.formats.origins import find_origins
-from htr.formats.samples import Sample, open_samples
+from htr.formats.samples import Sample, find_origins, open_samples
 from htr.options import FinderConfig
 from htr.weights import load_trained
 
@@ -145,7 +144,7 @@ def link_pages(options: Options) -> None:
     for one in SETS:
         clone = options.data / one.name
         images = clone / one.images if one.images else None
-        sources = match_images(find_xml_files(clone, None), images, True, [])
+        sources = match_images(find_xml_files(clone, None), images, True).sources
         random.Random(0).shuffle(sources)
         taken = Counter[str | None]()
         for xml_file, image, name in sources:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ def ctc_losses(logits: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tenso
 @torch._disable_dynamo  # it is one kernel already, and the lengths differ in every batch
 def _sum_over_paths(log_probabilities: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tensor:
     positions, samples, _ = log_probabilities.shape
-    sizes: Any = [positions] * samples, list(lengths)  # as tensors, they would visit the device
-    return F.ctc_loss(log_probabilities, targets, *sizes, reduction="none")  # type: ignore[misc]
+    room, needed = [positions] * samples, list(lengths)  # as tensors, they would visit the device
+    return F.ctc_loss(log_probabilities, targets, room, needed, reduction="none")  # type: ignore[arg-type]
 
 
 def positions_needed(text: str) -> int:

@@ -24,14 +24,12 @@ from common.metrics import name_sets
 from .augmentation import Augmentation
 from .ctc import positions_needed
 from .formats.samples import Sample, open_samples, split_by_folder, split_by_page
-from .formats.transcripts import Spelling
 from .network.layout import AnyLayout, Layout, Size
 from .options import Config
 from .pages.canvas import WHITE, Canvas
 from .pages.composing import Composer, is_line, line_canvas
 from .pages.framing import Frame, PageCanvas, canvas_of
-from .text.alphabet import Alphabet, describe_characters
-from .text.direction import has_right_to_left, runs_right_to_left
+from .text.alphabet import Alphabet, describe_characters, has_right_to_left, runs_right_to_left
 from .weights import starting_characters
 
 
@@ -98,8 +96,8 @@ def _measure_each(
 class TrainingImages:
     """Samples of uint8 pixels (H, W, colours) and their transcript's classes.
 
-    `augment` takes the place of the bare warp. `widened` has the shapes of some cramped lines, or
-    the frames of scans. Each of the `composer`'s lines begins a new page.
+    `shapes` has those of some cramped lines, or the frames of scans. Each of the `composer`'s lines
+    begins a new page.
     """
 
     def __init__(
@@ -107,14 +105,12 @@ class TrainingImages:
         samples: Sequence[Sample],
         alphabet: Alphabet,
         canvas: Canvas,
-        warp: float,
-        augment: Augmentation | None = None,
-        widened: Mapping[Path, Any] | None = None,
-        composer: Composer | None = None,
+        augment: Augmentation,
+        shapes: Mapping[Path, Any],
+        composer: Composer,
     ) -> None:
-        self.samples, self.alphabet, self.canvas, self.warp = samples, alphabet, canvas, warp
-        self._augment, self._widened = augment, widened or {}
-        self._composer, self._lines = composer, set(composer.lines if composer else ())
+        self.samples, self.alphabet, self.canvas, self.augment = samples, alphabet, canvas, augment
+        self._shapes, self._composer, self._lines = shapes, composer, set(composer.lines)
         checksum = zlib.crc32("\0".join(sample.text for sample in samples).encode())
         self.fingerprint = f"{len(samples):,} samples with text checksum {checksum:08x}"
 
@@ -123,14 +119,13 @@ class TrainingImages:
 
     def load(self, draw: Draw) -> tuple[np.ndarray, list[int]]:
         image, text = sample = self.samples[draw.sample]
-        augment = self._augment or Augmentation(self.warp)
-        if self._composer and sample in self._lines:
-            of_lines = dataclasses.replace(augment, line_height=None)
+        if sample in self._lines:
+            of_lines = dataclasses.replace(self.augment, line_height=None)
             pixels, text = self._composer.draw(sample, draw.step, of_lines, draw.rng)
             if not isinstance(self.canvas, PageCanvas):
                 pixels = self.canvas.fit(pixels)
         else:
-            pixels = augment(self.canvas.load(image, self._widened.get(image)), draw.rng)
+            pixels = self.augment(self.canvas.load(image, self._shapes.get(image)), draw.rng)
         return pixels, self.alphabet.target(text)
 
 
@@ -174,8 +169,7 @@ def keep_those_that_fit(
     samples: Sequence[Sample], sizes: Sequence[Size], canvas: Canvas, layout: AnyLayout, skip: bool
 ) -> list[int]:
     """The indices of the samples that fit. Any other is an error, or with `skip` a warning."""
-    too_long = find_too_long(samples, sizes, canvas, layout)
-    if too_long:
+    if too_long := find_too_long(samples, sizes, canvas, layout):
         needs = {index: positions_needed(samples[index].text) for index in too_long}
         names = [
             f"{samples[index].image} (needs {need:,} positions, has "
@@ -228,13 +222,17 @@ class TrainingData(NamedTuple):
     validation_sets: dict[str, list[Sample]]
 
 
-def open_data(cfg: Config, resumed_alphabet: str | None = None) -> TrainingData:
+def open_data(cfg: Config, resumed_alphabet: str | None) -> TrainingData:
     assert cfg.data is not None
     canvas, layout = canvas_of(cfg), cfg.layout
-    spelling = Spelling(cfg.normalization, cfg.delete_characters)
-    reading = (cfg.image_root, cfg.keep_line_breaks, cfg.skip_unreadable, spelling)
-    samples = open_samples(cfg.data, *reading)
-    sets = {name: open_samples(path, *reading) for name, path in name_sets(cfg.val_data).items()}
+
+    def read(path: Path) -> list[Sample]:
+        return open_samples(
+            path, cfg.image_root, cfg.keep_line_breaks, cfg.skip_unreadable, cfg.spelling
+        )
+
+    samples = read(cfg.data)
+    sets = {name: read(path) for name, path in name_sets(cfg.val_data).items()}
     for name, some in sets.items():
         warn_of_shared_files(name, [one.image for one in some], (one.image for one in samples))
     if cfg.val_folders:
@@ -262,8 +260,7 @@ def open_data(cfg: Config, resumed_alphabet: str | None = None) -> TrainingData:
     by_width = functools.partial(order_by_width, np.array([w for _, w in padded]), cfg.batch_size)
     line_height = cfg.height if cfg.join_rows else None
     augment = Augmentation(cfg.warp, cfg.shear, cfg.blur, cfg.erase, cfg.distort, line_height)
-    composer = Composer(lines, cfg) if lines else None
-    images = TrainingImages(samples, alphabet, canvas, cfg.warp, augment, shapes, composer)
+    images = TrainingImages(samples, alphabet, canvas, augment, shapes, Composer(lines, cfg))
     return TrainingData(images, by_width if cfg.pad_multiple and not cfg.join_rows else None, sets)
 
 

@@ -12,7 +12,6 @@ from common.config import parse_flags
 from common.distributed import is_main, process_group
 from common.errors import require
 from common.formats.splits import warn_if_trained_on
-from common.inference import Inference
 from common.logs import log
 from common.metrics import name_sets
 from common.options import has_list, unless
@@ -20,14 +19,11 @@ from common.script import run_script
 from common.scripts.outputs import Output, format_columns, publish, written_through
 
 from .dataset import warn_of_unknown_characters
-from .formats.transcripts import Spelling
-from .inference.options import ReadingOptions
+from .inference.loading import ReadingOptions, load_reader
 from .inference.plots import draw_errors
 from .inference.report import Table, write_report
 from .inference.scoring import Item, Scorer, break_down
-from .predict import build_cutter, build_reader, cut_of
 from .text.reader import Reading, score_readings
-from .weights import load_trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,13 +57,8 @@ _ROWS_SHOWN = 12
 def evaluate(options: Options) -> None:
     require(options.data, "--data needs at least one path.")
     with process_group(options.device) as device:
-        trained = load_trained(options.checkpoint, options.cfg)
-        inference = Inference.of(options, device)
-        reader = build_reader(trained, inference, options.alphabet, options.image_root, options)
-        cfg = trained.cfg
-        spelling = Spelling(cfg.normalization, cfg.delete_characters)
-        cutting = (cut_of(trained), build_cutter(trained, reader, options))
-        scorer = Scorer(reader, spelling, cfg.keep_line_breaks, *cutting, options.image_root)
+        cfg, reader, cut, cutter = load_reader(options, options.image_root, device)
+        scorer = Scorer(reader, cfg.spelling, cfg.keep_line_breaks, cut, cutter, options.image_root)
         paths = name_sets(options.data)
         sets = {name: scorer.open(path) for name, path in paths.items()}
 

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from rapidfuzz.distance import Levenshtein
 
-from .text.direction import clusters
+from .text.alphabet import clusters
 
 
 def score_texts(truths: Sequence[str], readings: Sequence[str]) -> dict[str, float]:

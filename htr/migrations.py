@@ -1,8 +1,12 @@
 """Brings what earlier releases stored up to date. No other file of this task asks for its age."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Final
 
-FORMERLY: dict[str, Any] = {"cut": "outline"}
+UNRECORDED_CUT: Final = "outline"
+"""Of lines and models with no record of theirs. It was the only cut before there was a record."""
+
+FORMERLY: dict[str, Any] = {"cut": UNRECORDED_CUT}
 """For the options that a stored run lacks: the values that it behaved by."""
 
 CORRECTED_RECIPES: dict[str, dict[str, Any]] = {
@@ -11,3 +15,18 @@ CORRECTED_RECIPES: dict[str, dict[str, Any]] = {
     "icdar2017.py": {"normalization": "NFC", "delete_characters": ""},
 }
 """What the recipes in configs/ said before. A run that began with these values keeps them."""
+
+
+def cut_of_folder(settings: Mapping[str, Any]) -> Any:
+    """From its prepared.json."""
+    return settings.get("cut", UNRECORDED_CUT)
+
+
+def cut_as_settings(cut: str) -> dict[str, str]:
+    """For prepared.json, which must stay equal to that of a folder with no such entry."""
+    return {} if cut == UNRECORDED_CUT else {"cut": cut}
+
+
+def is_right_to_left(checkpoint: Mapping[str, Any]) -> bool:
+    """Those that do not say were trained from left to right."""
+    return checkpoint.get("right_to_left", False)

@@ -2,33 +2,27 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from common.config import read_recipe
 from common.errors import require
-from common.options import (
-    RecipeConfig,
-    ShareBelowOne,
-    flag,
-    has_list,
-    unless,
-)
+from common.options import RecipeConfig, ShareBelowOne, flag, has_list, unless
 
 from . import migrations
+from .formats.transcripts import Spelling
 from .network.layout import AnyLayout, Layout, ResidualLayout, Resize
 
+_Stretch = tuple[NonNegativeInt, PositiveInt, PositiveInt]
 _GATED = ("stem_channels", "channels", "multiplier", "pool", "narrow")
 _RESIDUAL = ("stages", "context_channels", "context_layers")
 SHAPING = ("encoder", "height", "colour", "layers", "unfold", *_GATED, *_RESIDUAL)
 """The options that weights depend on."""
-_OF_INIT = (
-    *SHAPING,
-    *("width", "pad_multiple", "stretch_contrast", "normalization"),
-    *("join_rows", "line_height", "page_lines"),
-    *("optimizer", "lr", "clip_norm", "average_decay", "dropout", "warp", "distort"),
-)
+_INPUT = ("width", "pad_multiple", "stretch_contrast", "normalization")
+_PAGES = ("join_rows", "line_height", "page_lines")
+_TRAINING = ("optimizer", "lr", "clip_norm", "average_decay", "dropout", "warp", "distort")
+_OF_INIT = SHAPING + _INPUT + _PAGES + _TRAINING
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +37,9 @@ class Config(RecipeConfig):
     FORMERLY = migrations.FORMERLY
     CORRECTED_RECIPES = migrations.CORRECTED_RECIPES
     FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
-        *("image_root", "skip_unreadable", "init_alphabet")
+        "image_root",
+        "skip_unreadable",
+        "init_alphabet",
     }
 
     lr: float = 0.01
@@ -114,7 +110,7 @@ class Config(RecipeConfig):
 
     encoder: Literal["gated", "residual"] = "gated"
     """The paper's gate blocks, or a plain residual network, which learns faster."""
-    stages: tuple[int, ...] = (24, 64, 96)
+    stages: Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = (24, 64, 96)
     """Residual: each stage's width. A stage halves the height, and the first two also the width."""
     context_channels: Annotated[int, Field(ge=2)] = 192
     """Residual: the width of the layers that then look along the line."""
@@ -135,7 +131,7 @@ class Config(RecipeConfig):
     """The layers that halve the map's height and width."""
     narrow: tuple[int, ...] = (6, 8)
     """The layers that halve its width only."""
-    unfold: tuple[tuple[int, int, int], ...] = ((10, 450, 15), (11, 1100, 8))
+    unfold: tuple[_Stretch, ...] = ((10, 450, 15), (11, 1100, 8))
     """Triples of a layer and the height and width it stretches to. With none, lines are read."""
 
     freeze: tuple[str, ...] = ()
@@ -170,14 +166,12 @@ class Config(RecipeConfig):
             not (self.val_folders and self.val_fraction),
             "--val-folders and --val-fraction both hold lines out. Keep one.",
         )
-        if self.encoder == "gated":
-            self._check_layout()
-        else:
-            require(min(self.stages, default=0) >= 1, "--stages needs widths, such as 24 64 96.")
-            require(
-                all(0 <= n < self.layers and min(size) >= 1 for n, *size in self.unfold),
-                f"--unfold needs layers from 0 to {self.layers - 1}, and sizes above 0.",
-            )
+        if isinstance(layout := self.layout, Layout):
+            self._check_layout(layout)
+        require(
+            all(layer < self.layers for layer, _, _ in self.unfold),
+            f"--unfold needs layers from 0 to {self.layers - 1}.",
+        )
 
     @property
     def validates(self) -> bool:
@@ -239,28 +233,38 @@ class Config(RecipeConfig):
         return "\n" if self.keep_line_breaks else " "
 
     @property
+    def spelling(self) -> Spelling:
+        return Spelling(self.normalization, self.delete_characters)
+
+    @property
     def layout(self) -> AnyLayout:
-        if self.encoder == "gated":
-            return self.gated_layout
-        shape = (self.row_height, self.stages, self.context_channels, self.context_layers)
+        colours = 3 if self.colour else 1
         stretches = {layer: (height, width) for layer, height, width in self.unfold}
-        return ResidualLayout(3 if self.colour else 1, *shape, self.layers, stretches, **self._rows)
-
-    @property
-    def _rows(self) -> dict[str, Any]:
-        return {"joins_rows": self.join_rows, "row_height": self.row_height}
-
-    @property
-    def gated_layout(self) -> Layout:
+        if self.encoder == "residual":
+            return ResidualLayout(
+                colours=colours,
+                height=self.row_height,
+                stages=self.stages,
+                context_channels=self.context_channels,
+                context_layers=self.context_layers,
+                layers=self.layers,
+                stretches=stretches,
+                joins_rows=self.join_rows,
+            )
         resizes: dict[int, Resize] = dict.fromkeys(self.pool, "pool")
         resizes.update((layer, "narrow") for layer in self.narrow)
-        resizes.update((layer, (height, width)) for layer, height, width in self.unfold)
-        colours, channels = 3 if self.colour else 1, dict(self.channels)
-        shape = (self.stem_channels, self.layers, channels, self.multiplier, resizes)
-        return Layout(colours, *shape, **self._rows)
+        return Layout(
+            colours=colours,
+            stem_channels=self.stem_channels,
+            layers=self.layers,
+            channels=dict(self.channels),
+            multiplier=self.multiplier,
+            resizes=resizes | stretches,
+            row_height=self.row_height,
+            joins_rows=self.join_rows,
+        )
 
-    def _check_layout(self) -> None:
-        layout = self.gated_layout
+    def _check_layout(self, layout: Layout) -> None:
         named = {
             "channels": [layer for layer, _ in self.channels],
             "pool": self.pool,

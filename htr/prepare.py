@@ -13,28 +13,34 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from common.config import parse_flags
 from common.distributed import is_main, object_from_main, process_group
-from common.errors import HOW_TO_SKIP, UserError, name_some, require
+from common.errors import HOW_TO_SKIP, UserError, require
 from common.files import write_text
-from common.formats.folders import exists, is_folder, read_bytes
+from common.formats.folders import exists, is_file, is_folder, read_bytes
 from common.formats.images import IMAGE_SUFFIXES, Mode, read_image, write_image
 from common.formats.parquet import find_tables
 from common.formats.prepared import record_settings
 from common.formats.splits import warn_of_unread_splits
 from common.logs import log
-from common.options import (
-    plain_values,
-    unless,
-)
+from common.options import plain_values, unless
 from common.script import run_script
 from common.scripts.options import PreparingOptions
-from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
+from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work, report_skipped
 from common.scripts.preparing.tables import convert_tables
 
+from . import migrations
 from .formats.corrections import Corrections, TableCorrections, describe
-from .formats.cropping import Piece, Remark, cut_pieces, find_xml_files, match_images, read_split
-from .formats.iam import read_line_table
-from .formats.origins import recorded_cut, write_origins
+from .formats.cropping import (
+    Piece,
+    Remark,
+    Unit,
+    cut_pieces,
+    find_xml_files,
+    match_images,
+    read_split,
+)
+from .formats.iam import is_line_table, read_line_table
 from .formats.rendering import Renderer
+from .formats.samples import recorded_cut, write_origins
 from .pages.canvas import no_taller
 
 
@@ -52,7 +58,7 @@ class Options(PreparingOptions):
     """The folder for the images and their transcripts."""
     pack: bool = False
     """Write a few large tars in place of many files. Every script reads them as the folder."""
-    unit: Literal["pages", "regions", "lines"] = "lines"
+    unit: Unit = "lines"
     """What one sample shows."""
     cut: Literal["auto", "even", "outline"] = "auto"
     """Cut lines at the size of their writing, or by their outlines. auto: even in a new folder."""
@@ -85,25 +91,19 @@ class Options(PreparingOptions):
 
     @property
     def is_iam_table(self) -> bool:
-        from .formats.iam import is_line_table
-
         return self._is_text and is_line_table(self.data)
 
     @property
     def _is_text(self) -> bool:
-        from common.formats.folders import is_file
-
         return self.data.suffix.lower() == ".txt" and is_file(self.data)
 
     def unused(self) -> dict[str, str]:
         if not self.renders:
-            unused = dict.fromkeys(
-                ("count", "line_length", "page_lines", "seed"), "a .txt as --data"
-            )
+            of_texts = ("count", "line_length", "page_lines", "seed")
+            unused = dict.fromkeys(of_texts, "a .txt as --data")
             return unused | unless(self.unit == "lines", "--unit lines", "cut")
-        unused = dict.fromkeys(
-            ("image_root", "only", "colour", "cut", "skip_unreadable"), "scans as --data"
-        )
+        of_scans = ("image_root", "only", "colour", "cut", "skip_unreadable")
+        unused = dict.fromkeys(of_scans, "scans as --data")
         return unused | unless(self.unit != "lines", "--unit pages", "page_lines")
 
 
@@ -119,20 +119,26 @@ def prepare(options: Options) -> None:
                 not options.max_height,
                 "A table's images are copied as they are. Drop --max-height.",
             )
-            more = (options.pack, options.remove_missing, TableCorrections(options.out))
-            convert_tables(tables, options.data, options.out, None, *more)
+            convert_tables(
+                tables,
+                options.data,
+                options.out,
+                class_folder=None,
+                pack=options.pack,
+                remove_missing=options.remove_missing,
+                edits=TableCorrections(options.out),
+            )
         else:
             require(not options.fonts, "--fonts is for rendering. Give a .txt file as --data.")
             crop(options)
 
 
 def crop(options: Options) -> None:
-    unused, unreadable = list[str](), list[str]()
     xml_files = find_xml_files(options.data, options.only)
     if is_folder(options.data) and not options.only:
         folders = (file.parent.relative_to(options.data).as_posix() for file in xml_files)
         warn_of_unread_splits(options.data, folders, "Pass a list of one split's pages as --only.")
-    sources = match_images(xml_files, options.image_root, True, unused, unreadable)
+    sources, unused, unreadable = match_images(xml_files, options.image_root, skip_unreadable=True)
     if not sources:  # most often --image-root is missing, which must not empty the folder
         raise UserError(f"Nothing gave a sample. {(unreadable or unused)[0]}")
     rule = (recorded_cut(options.out) or "even") if options.cut == "auto" else options.cut
@@ -224,22 +230,17 @@ def _update(
             _name_remarks([line for each in facts for line in each.get("remarks", ())], out)
             corrections.conclude(records.values())
             if unit == "page":
-                write_origins(
-                    out, {each["page"]: [s[0] for s in each["samples"]] for each in facts}
-                )
-            write_text(listing, "".join(f"{why}\n" for why in skipped))
+                names = {each["page"]: [s[0] for s in each["samples"]] for each in facts}
+                write_origins(out, names)
     count, skipped = object_from_main((sum(len(each["samples"]) for each in facts), skipped))
 
     if count:
         log.info(f"{count:,} samples are in {out}.")
-    if (bad := [*unreadable, *problems.values()]) and not options.skip_unreadable:
-        more = f" {listing} names {len(bad) - 1:,} more." * (len(bad) > 1)
+    bad = [] if options.skip_unreadable else [*unreadable, *problems.values()]
+    report_skipped(listing, skipped, unit, is_all=not (count or blocked or bad))
+    if bad:
+        more = f" {listing} names {len(bad) - 1:,} more." if len(bad) > 1 else ""
         raise UserError(f"{bad[0]} {HOW_TO_SKIP}{more}")
-    if not (count or blocked):
-        raise UserError(f"Nothing gave a sample. {' '.join(skipped[:3])} {listing} names all.")
-    if skipped:
-        shown = name_some([why.rstrip(".") for why in skipped], 10)
-        log.warning(f"Skipped {len(skipped):,}, as {listing} lists: {shown}.")
 
 
 def _name_remarks(remarks: list[str], out: Path) -> None:
@@ -251,12 +252,11 @@ def _name_remarks(remarks: list[str], out: Path) -> None:
         )
 
 
-def _record_settings(options: Options, *names: str, cut: str = "outline") -> None:
+def _record_settings(options: Options, *names: str, cut: str = migrations.UNRECORDED_CUT) -> None:
     """What must not change within one folder. Another source's pages could have the same names."""
     values = plain_values(options) | {"data": str(options.data.resolve())}
     settings = {name: values[name] for name in ("data", "unit", "max_height", *names)}
-    settings |= {} if cut == "outline" else {"cut": cut}  # which the releases' folders lack
-    record_settings(options.out, options.data, settings)
+    record_settings(options.out, options.data, settings | migrations.cut_as_settings(cut))
 
 
 if __name__ == "__main__":

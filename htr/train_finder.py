@@ -4,6 +4,7 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -72,9 +73,9 @@ def train_finder(cfg: FinderConfig) -> None:
 
 def open_data(cfg: FinderConfig) -> tuple[list[Page], dict[str, list[Page]]]:
     assert cfg.data
-    reading = (cfg.image_root, cfg.skip_unreadable)
-    pages = open_pages(cfg.data, *reading)
-    sets = {name: open_pages(path, *reading) for name, path in name_sets(cfg.val_data).items()}
+    read = partial(open_pages, image_root=cfg.image_root, skip_unreadable=cfg.skip_unreadable)
+    pages = read(cfg.data)
+    sets = {name: read(path) for name, path in name_sets(cfg.val_data).items()}
     for name, some in sets.items():
         warn_of_shared_files(name, [one.image for one in some], (one.image for one in pages))
     if cfg.val_fraction:

@@ -41,7 +41,7 @@ class _Votes(nn.Linear):
 
 
 class ResidualRows(ResidualNet):
-    def __init__(self, layout: ResidualLayout, classes: int, dropout: float = 0.0) -> None:
+    def __init__(self, layout: ResidualLayout, classes: int, dropout: float) -> None:
         super().__init__(layout, classes, dropout)
         self.votes = _Votes(self.channels)
 
@@ -51,7 +51,7 @@ class ResidualRows(ResidualNet):
 
 
 class GatedRows(OrigamiNet):
-    def __init__(self, layout: Layout, classes: int, checkpointing: Checkpointing = "none") -> None:
+    def __init__(self, layout: Layout, classes: int, checkpointing: Checkpointing) -> None:
         super().__init__(layout, classes, checkpointing)
         self.votes = _Votes(self.channels)
 
@@ -81,16 +81,15 @@ class Stretch(nn.Module):
 class ResidualOrigami(ResidualNet):
     """OrigamiNet's unfolding on the residual encoder: stretch the map, and read down a column."""
 
-    def __init__(self, layout: ResidualLayout, classes: int, dropout: float = 0.0) -> None:
+    def __init__(self, layout: ResidualLayout, classes: int, dropout: float) -> None:
         super().__init__(layout, classes, dropout)
         width, inner = self.channels // 2, max(1, self.channels // 4)
         self.unfold = nn.Sequential(nn.Sequential(*conv_norm(self.channels, width, 1)))
         for layer in range(layout.layers):
             # A gate, as in the paper's blocks, can pass one column of a row and shut the others.
             conv, norm, _ = conv_norm(inner, 2 * inner, (3, 1), dilation=(1 + layer % 3, 1))
-            nn.init.zeros_(
-                (widen := nn.Conv2d(inner, width, 1)).weight
-            )  # it hides nothing at first
+            widen = nn.Conv2d(inner, width, 1)
+            nn.init.zeros_(widen.weight)  # it hides nothing at first
             narrow = conv_norm(width, inner, (1, 3))
             self.unfold.append(Residual(*narrow, conv, norm, nn.GLU(1), widen))
             if size := layout.stretches.get(layer):

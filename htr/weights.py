@@ -13,9 +13,9 @@ from common.logs import log, log_later
 from common.options import flag
 from common.weights import WeightsFile, load_matching, open_weights
 
+from . import migrations
 from .formats import published
-from .formats.origins import recorded_cut
-from .formats.samples import find_images
+from .formats.samples import find_images, recorded_cut
 from .model import OrigamiNet
 from .network.layout import Layout
 from .options import SHAPING, Config
@@ -39,9 +39,9 @@ def choose_open_options(cfg: Config) -> dict[str, Any]:
     """What the options leave to --init and to the data."""
     values: dict[str, Any] = {"cut": _cut_of_data(cfg)} if cfg.cut == "auto" else {}
     wants_init = cfg.network_of_init or (cfg.join_rows and not cfg.writing_size)
-    theirs = (
-        open_weights(cfg.init, cfg.TASK).options(Config, None) if cfg.init and wants_init else None
-    )
+    theirs = None
+    if cfg.init and wants_init:
+        theirs = open_weights(cfg.init, cfg.TASK).options(Config, None)
     if theirs:
         if not theirs.init:  # a rate that suits the network, lowered just once
             theirs = dataclasses.replace(theirs, lr=theirs.lr / 4)
@@ -60,7 +60,7 @@ def _cut_of_data(cfg: Config) -> str:
     cuts = {recorded_cut(folder) for folder in folders} - {None}
     if len(cuts) > 1:
         log_later(f"warning: {cfg.data} mixes lines of both cuts. The model takes --cut even.")
-    return min(cuts, default="outline")
+    return min(cuts, default=migrations.UNRECORDED_CUT)
 
 
 def _output_rows(state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -157,7 +157,7 @@ def _read_weights(file: WeightsFile) -> tuple[dict[str, Tensor], Alphabet | None
         return published.network_state(file.contents, file.path), None
     if (characters := file.get("alphabet")) is None:
         raise UserError(f"{file.path} lacks its alphabet. Use a file that training wrote.")
-    return dict(file.state()), Alphabet(characters, file.get("right_to_left", False))
+    return dict(file.state()), Alphabet(characters, migrations.is_right_to_left(file.contents))
 
 
 def _other_shape(before: Config, now: Config) -> list[str]:

@@ -13,7 +13,7 @@ from common.formats.folders import read_bytes
 from common.runtime.run_folder import RunFolder
 from face import clean
 from htr.formats.corrections import Corrections
-from htr.formats.origins import Origin, find_origins
+from htr.formats.samples import Origin, find_origins
 from relabel.dataset import open_images
 
 from .test_archives import convert

@@ -1,4 +1,4 @@
-"""Telling a page from the image of one line, and cutting out the lines that are found on it."""
+"""Cutting out the lines that are found on a page."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,8 +13,8 @@ from ..formats.documents import Document, Part
 from ..formats.scans import Cut, Scan
 from ..formats.strips import Strip, is_baseline
 from ..network.layout import Size
-from .finding import Finder, load_finder
-from .order import reading_order
+from ..pages.canvas import is_surely_line, is_surely_page
+from .finding import Finder, load_finder, reading_order
 
 
 class FoundLine(NamedTuple):
@@ -23,22 +23,14 @@ class FoundLine(NamedTuple):
     strip: Strip
 
 
-def is_surely_page(size: Size) -> bool:
-    return size[0] > max(400, size[1] / 2)
-
-
-def is_surely_line(size: Size) -> bool:
-    return size[0] <= max(128, size[1] / 6)
-
-
 @dataclass(frozen=True)
 class LineCutter:
     checkpoint: Path
     device: torch.device
-    always: bool = False
+    always: bool
     """Whether every image is a page."""
-    cut: Cut = "even"
-    right_to_left: bool = False
+    cut: Cut
+    right_to_left: bool
 
     @cached_property
     def finder(self) -> Finder:

@@ -14,8 +14,8 @@ from common.formats.images import StoredImage
 
 from ..formats.cropping import Source, map_pages
 from ..formats.documents import Document
-from ..formats.scans import line_spacing, scale_of
-from ..formats.strips import is_baseline
+from ..formats.scans import scale_of
+from ..formats.strips import is_baseline, line_spacing
 from .model import SPACING, STRIDE, ink_of
 
 _PIECE = (256, 384)
@@ -33,7 +33,8 @@ class Page(NamedTuple):
 
 def open_pages(data: Path, image_root: Path | None, skip_unreadable: bool) -> list[Page]:
     """They stay in memory, at a megabyte each. Every rank must call it."""
-    pages = [page for page in map_pages(_open_page, data, image_root, skip_unreadable) if page]
+    opened, _ = map_pages(_open_page, data, image_root, skip_unreadable)
+    pages = [page for page in opened if page]
     require(pages, f"No page of {data} has baselines. Export PAGE or ALTO files that mark them.")
     return pages
 

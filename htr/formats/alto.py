@@ -79,10 +79,11 @@ def _text(line: Element) -> str:
     """Where a line marks its spaces, strings without one between them belong together."""
     parts = children(line, "String", "SP", "HYP")
     spaced = "SP" if children(line, "SP") else "String"
-    return "".join(" " * (name_of(one) == spaced) + one.get("CONTENT", "") for one in parts).strip()
+    texts = ((" " if name_of(one) == spaced else "") + one.get("CONTENT", "") for one in parts)
+    return "".join(texts).strip()
 
 
-def set_text(line: Element, text: str, confidence: float, words: Sequence[PlacedWord] = ()) -> None:
+def set_text(line: Element, text: str, confidence: float, words: Sequence[PlacedWord]) -> None:
     """Replace a line's words. Without new ones, one string covers it, as eScriptorium's does."""
     for old in children(line, "String", "SP", "HYP"):
         line.remove(old)

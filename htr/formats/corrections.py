@@ -44,7 +44,8 @@ class Corrections:
                 files = [self._out / f"{name}{ending}" for ending in (".gt.txt", ".txt")]
                 if not (file := next(filter(exists, files), None)):
                     continue
-                beside += [file] * (file == files[0])
+                if file == files[0]:
+                    beside.append(file)
                 identity, corrected = f"{page} {pixels} {text}", read_text(file).removesuffix("\n")
                 waiting.pop(identity, None)
                 if corrected != text:
@@ -122,7 +123,8 @@ class TableCorrections(Corrections):
             for image in (name for name in files if not name.endswith(".txt")):
                 stem = image.rpartition(".")[0]
                 own, other = self._out / f"{stem}.txt", self._out / f"{stem}.gt.txt"
-                beside += [other] * other.exists()
+                if other.exists():
+                    beside.append(other)
                 is_edited = own.is_file() and checksum_of(own) != files.get(f"{stem}.txt")
                 if (is_edited or other.exists()) and exists(self._out / image):
                     key = _key_of(read_bytes(self._out / image))

@@ -70,17 +70,16 @@ def read_split(only: Path, data: Path, present: Collection[str]) -> Collection[s
     return wanted
 
 
-def match_images(
-    xml_files: list[Path],
-    image_root: Path | None,
-    skip_unreadable: bool,
-    skipped: list[str],
-    unreadable: list[str] | None = None,
-) -> list[Source]:
-    """Each image once, with the first XML file that describes it. Every rank must call it.
+class Matches(NamedTuple):
+    sources: list[Source]
+    """Each image once, with the first XML file that describes it."""
+    unused: list[str]
+    """Why other files are not needed."""
+    unreadable: list[str]
 
-    The others are named in `skipped`, or in `unreadable` if that is given and they are faulty.
-    """
+
+def match_images(xml_files: list[Path], image_root: Path | None, skip_unreadable: bool) -> Matches:
+    """Every rank must call it."""
 
     def image_of(xml_file: Path) -> Path | str | UnreadableSample:
         try:
@@ -92,16 +91,17 @@ def match_images(
             return UnreadableSample(str(error))
 
     sources, unique = dict[Path, Source](), UniqueNames()
+    unused, unreadable = [], []
     for xml_file, image in zip(xml_files, map_on_ranks(image_of, xml_files, "file"), strict=True):
         if isinstance(image, UnreadableSample):
-            (skipped if unreadable is None else unreadable).append(str(image))
+            unreadable.append(str(image))
         elif isinstance(image, str):
-            skipped.append(image)
+            unused.append(image)
         elif image in sources:
-            skipped.append(f"{xml_file} describes the same image as {sources[image].xml_file}.")
+            unused.append(f"{xml_file} describes the same image as {sources[image].xml_file}.")
         else:  # two volumes may both have a page 0001
             sources[image] = Source(xml_file, image, unique(xml_file.stem))
-    return list(sources.values())
+    return Matches(list(sources.values()), unused, unreadable)
 
 
 def map_pages(
@@ -109,17 +109,15 @@ def map_pages(
     data: Path,
     image_root: Path | None,
     skip_unreadable: bool,
-    unusable: list[str] | None = None,
-) -> list[Result]:
+) -> tuple[list[Result], int]:
     """Apply it to each page of an export. The ranks share the work, and all get the results.
 
-    The pages that are skipped are named in the log, and in `unusable`.
+    Also returns how many pages could not be used. The log names them.
     """
-    unusable = [] if unusable is None else unusable
     require(exists(data), f"No file or folder {data}. Check the path.")
-    notes: list[str] = []
-    sources = match_images(find_xml_files(data, None), image_root, skip_unreadable, notes, unusable)
-    for note in (*notes, *unusable):
+    xml_files = find_xml_files(data, None)
+    sources, unused, unreadable = match_images(xml_files, image_root, skip_unreadable)
+    for note in unused + unreadable:
         log.warning(f"{note} It is skipped.")
 
     def of_page(source: Source) -> Result | UnreadableSample:
@@ -130,19 +128,20 @@ def map_pages(
         except UnreadableSample as error:
             return UnreadableSample(str(error))
 
-    results = map_on_ranks(of_page, sources, "page")
-    for result in results:
+    results = []
+    for result in map_on_ranks(of_page, sources, "page"):
         if isinstance(result, UnreadableSample):
             skip_or_refuse(result, skip_unreadable)
-            unusable.append(str(result))
-    return [result for result in results if not isinstance(result, UnreadableSample)]
+        else:
+            results.append(result)
+    return results, len(unreadable) + len(sources) - len(results)
 
 
 def cut_pieces(
-    source: Source, unit: Unit, mode: Mode, skipped: list[str], cut: Cut = "outline"
+    source: Source, unit: Unit, mode: Mode, skipped: list[str], cut: Cut
 ) -> Iterator[Piece]:
     """A page's samples in reading order. What cannot be one is named in `skipped`."""
-    document = read_document(source[0])
+    document = read_document(source.xml_file)
     assert document is not None
     skipped += remarks_on_texts(document)
     scan, unmarked = Scan.open(document, source.image, mode, cut), list[Part]()
@@ -171,11 +170,10 @@ def cut_pieces(
             skipped.append(f"{document.path}: {unit[:-1]} {part.id or number} {flaw}.")
         else:
             name = source.name if unit == "pages" else f"{source.name}-{number:0{digits}d}"
-            pixels = scan.cut(part)
+            pixels = scan.strip(part).pixels
             if unit == "lines" and (oddity := scan.oddity(part, pixels, text)):
-                skipped.append(
-                    Remark(f"{name} ({document.path}, line {part.id or number}) {oddity}.")
-                )
+                place = f"{document.path}, line {part.id or number}"
+                skipped.append(Remark(f"{name} ({place}) {oddity}."))
             yield Piece(name, pixels, text)
 
 

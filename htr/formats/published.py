@@ -63,7 +63,7 @@ def _our_modules(module: str, blocks: set[int]) -> list[str]:
     return [f"body.block{layer}.{part}" for part in _IN_A_BLOCK.get(match[2], [])]
 
 
-def read_alphabet(path: Path, classes: int, image_root: Path | None = None) -> Alphabet:
+def read_alphabet(path: Path, classes: int, image_root: Path | None) -> Alphabet:
     """From a training set, or from a file of the characters in their classes' order."""
     if names_images(path):
         alphabet = Alphabet.of(sample.text for sample in open_samples(path, image_root))

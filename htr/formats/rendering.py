@@ -18,8 +18,7 @@ from common.logs import log
 from common.seeds import Stream, generator
 
 from ..network.layout import Size
-from ..text.alphabet import describe_characters
-from ..text.direction import has_right_to_left, runs_right_to_left, to_display
+from ..text.alphabet import describe_characters, has_right_to_left, runs_right_to_left, to_display
 from .transcripts import read_transcript
 
 

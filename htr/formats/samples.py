@@ -1,29 +1,33 @@
-"""Finding images and the transcripts beside them, in a folder or a list."""
+"""Finding images with the transcripts beside them, where each comes from, and splitting them."""
 
+import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import compress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 
 from common.errors import UserError, name_some, require
+from common.files import refuse_newer_format, write_json
 from common.formats.folders import exists, find_entry, is_file, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import PATH_COLUMN, missing_files
 from common.formats.names import composed
 from common.formats.splits import warn_of_unread_splits
-from common.formats.text import is_comment, read_columns, read_lines
+from common.formats.text import is_comment, read_columns, read_lines, read_text
 from common.inference import skip_or_refuse
 from common.logs import log
 from common.seeds import held_out
 
-from .origins import find_origins, page_in
+from .. import migrations
 from .transcripts import Spelling, read_transcript
 
 _ENDINGS = "|".join(map(re.escape, IMAGE_SUFFIXES))
 _NAMES_IMAGE = re.compile(rf"(?:{_ENDINGS})\b", re.IGNORECASE)
 _MOST_TITLE_LINES = 3
+_ORIGINS_VERSION = 1
+_ORIGINS = "origins.json"
 Item = TypeVar("Item")
 
 
@@ -138,6 +142,69 @@ def split_by_folder(
 def split_off(items: Sequence[Item], held: Any, option: str) -> tuple[list[Item], list[Item]]:
     """Those to train on, and those for which the mask `held` is true."""
     require(not all(held), f"{option} leaves nothing to train on. Hold back less.")
-    return [x for x, is_held in zip(items, held, strict=True) if not is_held], [
-        *compress(items, held)
+    kept = [not is_held for is_held in held]
+    return list(compress(items, kept)), list(compress(items, held))
+
+
+class Origin(NamedTuple):
+    page: str
+    folder: str
+    """Within the export, or within --data. It often tells the writer."""
+
+    @classmethod
+    def of(cls, file: str) -> "Origin":
+        """From a page's relative path. Tools put their XML into a page/ or an alto/ of its own."""
+        path = PurePosixPath(file)
+        is_tools = path.parent.name.lower() in ("page", "alto", "xml")
+        folder = path.parent.parent if is_tools else path.parent
+        return cls(str(folder / path.stem), str(folder))
+
+
+def write_origins(out: Path, pages: Mapping[str, Sequence[str]]) -> None:
+    """`pages` gives the names of each XML file's samples."""
+    rows = [
+        {"file": file, "folder": Origin.of(file).folder, "samples": names}
+        for file, names in pages.items()
     ]
+    write_json(out / _ORIGINS, {"format_version": _ORIGINS_VERSION, "pages": rows})
+
+
+def page_in(stem: str) -> str:
+    """The line `NAME-07` is on the page NAME."""
+    return re.sub(r"[-_]\d+$", "", stem)
+
+
+def find_origins(images: Sequence[Path], data: Path) -> list[Origin]:
+    """As recorded. Without a record, the images' own names and folders tell."""
+    recorded = {folder: _read_origins(folder) for folder in {image.parent for image in images}}
+    root = data if is_folder(data) else Path(os.path.commonpath([f.absolute() for f in recorded]))
+    origins = []
+    for image in images:
+        folder = PurePosixPath(Path(os.path.relpath(image.parent, root)).as_posix())
+        own = recorded[image.parent].get(image.stem)
+        page, inner = own or (page_in(image.stem), ".")
+        origins.append(Origin(str(folder / page), str(folder / inner)))
+    return origins
+
+
+def _read_origins(folder: Path) -> dict[str, Origin]:
+    if (stored := _read_record(folder / _ORIGINS)) is None:
+        return {}
+    try:
+        refuse_newer_format(folder / _ORIGINS, stored["format_version"], _ORIGINS_VERSION)
+        return {name: Origin.of(row["file"]) for row in stored["pages"] for name in row["samples"]}
+    except (KeyError, TypeError):
+        raise UserError(f"{folder / _ORIGINS} is not prepare.py's. Move it elsewhere.") from None
+
+
+def recorded_cut(folder: Path) -> Any:
+    """How prepare.py cut the lines in a folder. None if it did not make the folder."""
+    stored = _read_record(folder / "prepared.json")
+    return migrations.cut_of_folder(stored) if isinstance(stored, dict) else None
+
+
+def _read_record(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path)) if is_file(path) else None
+    except ValueError:
+        raise UserError(f"{path} is damaged. Run prepare.py into another folder.") from None

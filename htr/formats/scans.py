@@ -10,7 +10,6 @@ from xml.etree.ElementTree import Element
 
 import cv2
 import numpy as np
-from scipy.spatial import KDTree
 
 from common.errors import UnreadableSample
 from common.formats.folders import find_entry, is_file, is_folder
@@ -20,23 +19,26 @@ from .alto import read_alto
 from .documents import Document, Part
 from .iam import read_form
 from .page_xml import read_page
-from .sizing import cut_rows, even_heights, measure_along, measure_writing
 from .strips import (
+    LEAST_SIDE,
     Strip,
     cut_along,
     cut_band,
     cut_box,
     cut_outlined,
+    cut_rows,
+    even_heights,
     is_baseline,
     length_of,
-    resample,
+    line_spacing,
+    measure_along,
+    measure_writing,
     spanning,
     upright,
 )
 from .xml_files import name_of, read_xml
 
 Cut = Literal["even", "outline"]
-LEAST_SIDE = 8
 SCAN_SUFFIXES = (*IMAGE_SUFFIXES, ".jp2", ".j2k", ".jpx")
 _READERS = {"PcGts": read_page, "alto": read_alto, "form": read_form}
 
@@ -48,7 +50,7 @@ def read_document(path: Path) -> Document | None:
     return read(root, path) if read else None
 
 
-def find_scan(document: Document, image_root: Path | None = None) -> Path:
+def find_scan(document: Document, image_root: Path | None) -> Path:
     """The image that the file names, or one of the file's own name, beside it or just above."""
     here = document.path.absolute().parent
     folders = [here, here.parent, here.parent / "forms", here.parent / "images"]
@@ -56,7 +58,7 @@ def find_scan(document: Document, image_root: Path | None = None) -> Path:
         folders += filter(None, [find_entry(here.parents[1], "images")])
     folders = [image_root] if image_root else folders
     parts = [part for part in re.split(r"[/\\]", document.image_name) if part.strip(".")]
-    names = parts[-1:] * document.image_name.lower().endswith(SCAN_SUFFIXES)
+    names = parts[-1:] if document.image_name.lower().endswith(SCAN_SUFFIXES) else []
     # Two volumes may both have a 0001.png, so as many of the name's folders count as are there.
     for start, folder in itertools.product(range(len(parts) - 1) if names else (), folders):
         if found := _find_below(folder, parts[start:]):
@@ -105,13 +107,13 @@ class Scan:
     """The lines that are cut at the size of their writing, and not by their outlines."""
 
     @classmethod
-    def open(cls, document: Document, image: Path, mode: Mode, cut: Cut = "outline") -> "Scan":
+    def open(cls, document: Document, image: Path, mode: Mode, cut: Cut) -> "Scan":
         pixels = read_image(image, mode)
         scale_of(document, image, pixels.shape[1::-1])
         return cls.of(document, pixels, cut)
 
     @classmethod
-    def of(cls, document: Document, pixels: np.ndarray, cut: Cut = "outline") -> "Scan":
+    def of(cls, document: Document, pixels: np.ndarray, cut: Cut) -> "Scan":
         size = np.array(pixels.shape[1::-1])
         scan = cls(pixels, size / np.array(document.size or size))
         baselines = [line for line in map(scan._baseline, document.lines) if is_baseline(line)]
@@ -157,13 +159,11 @@ class Scan:
         strips = {}
         for key in (line.element for line in chosen):
             if (writing := writings[key]) and (height := heights[key]):
-                rows = writing.rows(height)
-                is_boxed = key in boxed
-                strips[key] = (
-                    cut_rows(boxed[key], *rows)
-                    if is_boxed
-                    else cut_band(self.pixels, courses[key], *rows)
-                )
+                top, bottom = writing.rows(height)
+                if key in boxed:
+                    strips[key] = cut_rows(boxed[key], top, bottom)
+                else:
+                    strips[key] = cut_band(self.pixels, courses[key], top, bottom)
         return strips
 
     def flaw(self, part: Part) -> str | None:
@@ -181,11 +181,8 @@ class Scan:
             return "has a line for an outline"
         return None
 
-    def cut(self, part: Part) -> np.ndarray:
-        """A line, levelled, or the box around a region. Outside its outline is plain paper."""
-        return self.strip(part).pixels
-
     def strip(self, part: Part) -> Strip:
+        """A line, levelled, or the box around a region. Outside its outline is plain paper."""
         if part.element in self.resized:
             return self.resized[part.element]
         if self._outline_flaw(part):
@@ -217,15 +214,3 @@ class Scan:
     def _baseline(self, part: Part) -> np.ndarray:
         points = np.empty((0, 2)) if part.baseline is None else part.baseline
         return (points * self.scale).clip(0, self.pixels.shape[1::-1])
-
-
-def line_spacing(baselines: list[np.ndarray], longest_side: int) -> float:
-    """The usual distance from a baseline's middle to the nearest other one."""
-    most = max(2.0 * LEAST_SIDE, longest_side / 10)
-    if len(baselines) < 2:
-        return most
-    paths = [resample(baseline)[::4] for baseline in baselines]
-    middles = np.array([path[len(path) // 2] for path in paths])
-    distances = np.array([KDTree(path).query(middles)[0] for path in paths])
-    np.fill_diagonal(distances, np.inf)
-    return float(np.clip(np.median(distances.min(0)), 2 * LEAST_SIDE, most))

@@ -11,9 +11,9 @@ from common.formats.folders import expand_paths, is_folder, walk_files
 from common.formats.images import StoredImage
 from common.logs import log
 
-from ..finder.cutting import is_surely_page
 from ..formats.paged import page_numbers
 from ..formats.scans import SCAN_SUFFIXES, find_scan, read_document
+from ..pages.canvas import is_surely_page
 
 
 class Job(NamedTuple):
@@ -36,10 +36,7 @@ class Job(NamedTuple):
 
 
 def find_jobs(
-    paths: Sequence[Path],
-    reads_lines: bool = False,
-    image_root: Path | None = None,
-    finds_lines: bool = False,
+    paths: Sequence[Path], reads_lines: bool, image_root: Path | None, finds_lines: bool
 ) -> list[Job]:
     """For a line model a folder stands for its PAGE and ALTO files, and else for its images."""
     files: list[Path] = []

@@ -17,8 +17,7 @@ from common.logs import log
 
 from ..ctc import Decoded, align
 from ..formats.transcripts import Spelling, clean
-from ..text.alphabet import Alphabet
-from ..text.direction import to_display
+from ..text.alphabet import Alphabet, to_display
 
 _CLASS_BITS, _HASH_FACTOR = 16, 0x9E3779B97F4A7C15
 _MOST_CANDIDATES, _CANDIDATE_GAP = 8, 7.0

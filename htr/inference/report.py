@@ -16,7 +16,7 @@ from common.metrics import Metrics, format_number
 
 from ..formats.samples import Sample
 from ..metrics import confusions, error_rate
-from ..text.direction import clusters, runs_right_to_left
+from ..text.alphabet import clusters, runs_right_to_left
 from ..text.reader import Reading
 from .plots import visible
 
@@ -44,16 +44,16 @@ def write_report(
     results: Mapping[str, Results],
     metrics: Mapping[str, Metrics],
     limit: int,
-    pictures: Mapping[Path, np.ndarray] | None = None,
-    tables: Mapping[str, Sequence[Table]] | None = None,
+    pictures: Mapping[Path, np.ndarray],
+    tables: Mapping[str, Sequence[Table]],
 ) -> None:
     """`pictures` are those of the samples that have no file. A set may have further `tables`."""
     parts = []
     for name, some in results.items():
         parts.append(f"<h1>{escape(name)}</h1>")
         parts.append(_table(metrics[name], [map(format_number, metrics[name].values())]))
-        parts += [_table(rows[0], rows[1:]) for rows in (tables or {}).get(name, ())]
-        parts += _errors(some, limit, pictures or {})
+        parts += [_table(rows[0], rows[1:]) for rows in tables[name]]
+        parts += _errors(some, limit, pictures)
     write_text(path, "\n".join([_HEAD, *parts]) + "\n")
 
 

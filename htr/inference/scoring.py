@@ -16,10 +16,16 @@ from common.inference import map_on_ranks
 from common.logs import log
 
 from ..finder.cutting import FoundLine, LineCutter
-from ..formats.cropping import Source, cut_pieces, map_pages
+from ..formats.cropping import Source, Unit, cut_pieces, map_pages
 from ..formats.documents import Document
-from ..formats.origins import Origin, find_origins
-from ..formats.samples import Sample, find_images, find_transcript, open_samples
+from ..formats.samples import (
+    Origin,
+    Sample,
+    find_images,
+    find_origins,
+    find_transcript,
+    open_samples,
+)
 from ..formats.scans import Cut
 from ..formats.transcripts import Spelling, clean
 from ..metrics import error_rate_of
@@ -68,13 +74,13 @@ class Scorer:
         """Its items, and how many images or pages could not be used."""
         skips = self.reader.inference.skip_unreadable
         if is_export(path):
-            root, unusable = path if is_folder(path) else path.parent, list[str]()
-            pages = map_pages(partial(self._of_page, root), path, self.image_root, skips, unusable)
+            of_page = partial(self._of_page, path if is_folder(path) else path.parent)
+            pages, unusable = map_pages(of_page, path, self.image_root, skips)
             if notes := [note.rstrip(".") for _, own in pages for note in own]:
                 log.warning(f"{len(notes):,} remark(s) on {path}: {name_some(notes, 10)}.")
             items = [item for own, _ in pages for item in own]
             require(items, f"{path} has no transcribed lines. Give an export with their texts.")
-            return items, len(unusable)
+            return items, unusable
         samples = open_samples(path, self.image_root, self.keep_line_breaks, skips, self.spelling)
         origins = find_origins([sample.image for sample in samples], path)
         lines = map_on_ranks(self._lines_of, [sample.image for sample in samples], "image")
@@ -91,11 +97,11 @@ class Scorer:
                 return [], [f"{source.xml_file} has no text"]
             lines = self._shrunk(self.cutter(self.reader.canvas.read(source.image)))
             return [Item(Sample(source.image, self.spelling(text)), origin, None, lines)], []
-        is_page, items = self.reader.model.layout.reads_pages, []
-        pieces = cut_pieces(
-            source, "pages" if is_page else "lines", self.reader.canvas.mode, notes, self.cut
-        )
-        for name, pixels, text in pieces:
+        unit: Unit = "pages" if self.reader.model.layout.reads_pages else "lines"
+        items = []
+        for name, pixels, text in cut_pieces(
+            source, unit, self.reader.canvas.mode, notes, self.cut
+        ):
             text = self.spelling(clean(text, self.keep_line_breaks))
             label = Path(f"{source.xml_file}#{name}")
             items.append(Item(Sample(label, text), origin, no_taller(pixels, self._tallest)))
@@ -123,7 +129,8 @@ class Scorer:
         readings = self.reader.read_against(images, [item.sample.text for item in whole])
         results = [(whole[index], reading) for index, reading in readings.items()]
 
-        lines = iter(self.reader.read_pixels([line for i in items for line in i.lines or ()]))
+        located = self.reader.locate([line for item in items for line in item.lines or ()])
+        lines = (reading for reading, _ in located.values())
         for item in (item for item in items if item.lines is not None):
             own = [next(lines)[:2] for _ in item.lines or ()]
             text = clean("\n".join(text for text, _ in own), "\n" in item.sample.text)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
@@ -14,15 +15,15 @@ from common.formats.images import StoredImage, write_image
 from common.inference import skip_or_refuse
 from common.logs import log
 
-from ..finder.cutting import FoundLine, LineCutter, is_surely_page
+from ..finder.cutting import FoundLine, LineCutter
 from ..formats import alto, page_xml
 from ..formats.documents import Document, NewLine, PlacedWord, box_around
 from ..formats.filling import FilledLine, fill_in
 from ..formats.paged import read_page
 from ..formats.scans import Cut, Scan, find_scan, read_document
 from ..formats.strips import Strip
-from ..formats.xml_files import write_xml
-from ..network.layout import Size
+from ..formats.xml_files import name_of, write_xml
+from ..pages.canvas import is_surely_page
 from ..text.reader import Located, Reader, mean_confidence
 from .jobs import Job
 from .plots import draw_found, draw_origins, trace_characters
@@ -34,16 +35,16 @@ Record = dict[str, Any]
 @dataclass(frozen=True)
 class Transcriber:
     reader: Reader
-    out: Path | None = None
-    format: Format | None = None
+    out: Path | None
+    format: Format | None
     """None is text for an image, and its own format for an XML file."""
-    plots: Path | None = None
-    image_root: Path | None = None
-    only_empty: bool = False
-    model_name: str = "OrigamiNet"
+    plots: Path | None
+    image_root: Path | None
+    only_empty: bool
+    model_name: str
     """For the XML files' metadata."""
-    cut: Cut = "outline"
-    cutter: LineCutter | None = None
+    cut: Cut
+    cutter: LineCutter | None
     """Without one, an image is read whole."""
 
     def __call__(self, jobs: Sequence[Job]) -> list[Record]:
@@ -96,7 +97,9 @@ class Transcriber:
     def _targets(self, job: Job) -> list[Path]:
         """Its transcript; and for a page of a document, the image that the XML describes."""
         writes_xml = self.format in ("page", "alto") or (job.is_xml and self.format is None)
-        endings = [".xml", *[".png"] * bool(job.page)] if writes_xml else [".txt"]
+        endings = [".xml" if writes_xml else ".txt"]
+        if writes_xml and job.page:
+            endings.append(".png")
         return [job.output(self.out, ending) for ending in endings] if self.out else []
 
     def _image_name(self, job: Job) -> str:
@@ -129,19 +132,13 @@ class Transcriber:
         found = [line for n, line in enumerate(found) if read[n].text]  # the others were stains
         readings = [one for one in read.values() if one.text]
         if not found:
-            log.warning(
-                f"No writing was found on {job.file}{f', page {job.page}' * bool(job.page)}."
-            )
+            page = f", page {job.page}" if job.page else ""
+            log.warning(f"No writing was found on {job.file}{page}.")
         new = [NewLine(line.block, line.baseline, line.strip.outline()) for line in found]
         if self.out and kind in ("page", "alto"):
             blocks = [list(own) for _, own in itertools.groupby(new, lambda line: line.block)]
-            path, size = self._targets(job)[0], (pixels.shape[0], pixels.shape[1])
-            if kind == "alto":
-                document = alto.read_alto(alto.new_lines(name, size, blocks), path)
-            else:
-                document = page_xml.read_page(page_xml.new_lines(name, size, blocks), path)
-            fill_in(document, dict(enumerate(readings)), self.model_name)
-            write_xml(path, document.root)
+            new_lines = alto.new_lines if kind == "alto" else page_xml.new_lines
+            self._write_new(job, new_lines(name, (len(pixels), pixels.shape[1]), blocks), readings)
         elif self.out:
             write_text(self._targets(job)[0], "".join(f"{one.text}\n" for one in readings))
         if self.plots:
@@ -160,7 +157,8 @@ class Transcriber:
         for index, located in self.reader.locate(decoded if decoded else files).items():
             job, (reading, words) = jobs[index], located
             width, height = decoded[index].shape[1::-1] if decoded else StoredImage(job.file).size
-            pages += [job.file] * (self.reads_lines and is_surely_page((height, width)))
+            if self.reads_lines and is_surely_page((height, width)):
+                pages.append(job.file)
             last = np.array([width - 1, height - 1])
             placed = [
                 PlacedWord(text, sure, box_around(last * [(left, 0), (right, 1)]))
@@ -168,8 +166,12 @@ class Transcriber:
             ]
             line = FilledLine(reading.text, reading.confidence, placed)
             records[job] = [_source(job) | _describe(line, self.reads_lines)]
-            if self.out and self.format in ("page", "alto"):
-                self._write_whole(job, (height, width), line)
+            name, size = self._image_name(job), (height, width)
+            if self.out and self.format == "alto":
+                self._write_new(job, alto.new_line(name, size), [line])
+            elif self.out and self.format == "page":
+                root = page_xml.new_page(name, size, line.text, line.confidence, self.reads_lines)
+                self._write_new(job, root, [line] if self.reads_lines else [])
             elif self.out:
                 write_text(self._targets(job)[0], reading.text + "\n")
             if self.plots:
@@ -182,15 +184,11 @@ class Transcriber:
             )
         return records
 
-    def _write_whole(self, job: Job, size: Size, line: FilledLine) -> None:
-        path, name = self._targets(job)[0], self._image_name(job)
-        if self.format == "alto":
-            document = alto.read_alto(alto.new_line(name, size), path)
-        else:
-            root = page_xml.new_page(name, size, line.text, line.confidence, self.reads_lines)
-            document = page_xml.read_page(root, path)
-        fill_in(document, {0: line} if document.lines else {}, self.model_name)
-        write_xml(path, document.root)
+    def _write_new(self, job: Job, root: Element, lines: Sequence[FilledLine]) -> None:
+        path = self._targets(job)[0]
+        read = alto.read_alto if name_of(root) == "alto" else page_xml.read_page
+        fill_in(read(root, path), dict(enumerate(lines)), self.model_name)
+        write_xml(path, root)
 
     def _read_xml(self, job: Job) -> list[Record]:
         document = read_document(job.file)
@@ -207,9 +205,8 @@ class Transcriber:
             f"{job.file} is {document.kind.upper()}, and is filled in as that. "
             f"Drop --format {self.format}.",
         )
-        return self._fill(
-            job, document, Scan.open(document, image, self.reader.canvas.mode, self.cut)
-        )
+        scan = Scan.open(document, image, self.reader.canvas.mode, self.cut)
+        return self._fill(job, document, scan)
 
     def _fill(self, job: Job, document: Document, scan: Scan) -> list[Record]:
         strips, lines = {}, document.lines

@@ -14,8 +14,6 @@ Resize = Literal["pool", "narrow"] | Size
 @dataclass(frozen=True, kw_only=True)
 class _Plan:
     joins_rows: bool = False
-    row_height: int = 32
-    """The pixels that a row of a page covers: a line's height."""
 
     @property
     def unfolds(self) -> bool:
@@ -55,6 +53,8 @@ class Layout(_Plan):
     """The width that a layer changes to, before the multiplier."""
     multiplier: float
     resizes: dict[int, Resize]
+    row_height: int = 32
+    """The pixels that a row of a page covers: a line's height."""
 
     @property
     def unfolds(self) -> bool:

@@ -43,9 +43,8 @@ class Muon(torch.optim.AdamW):
                 ahead = weight.grad.lerp(state["momentum"].lerp_(weight.grad, 1 - kept), kept)
                 update = orthogonalise(ahead.flatten(1).to(self._dtype))
                 weight.mul_(1 - rate * group["weight_decay"])
-                weight.sub_(
-                    update.reshape(weight.shape), alpha=0.2 * rate * max(update.shape) ** 0.5
-                )
+                size = 0.2 * rate * max(update.shape) ** 0.5
+                weight.sub_(update.reshape(weight.shape), alpha=size)
                 weight.grad = None  # AdamW then passes it over
         return super().step(closure)
 
@@ -56,5 +55,6 @@ def muon_groups(groups: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
     for group in groups:
         for orthogonal in (True, False):
             own = [p for p in group["params"] if (p.ndim == 4 and p.shape[1] > 3) == orthogonal]
-            split += [group | {"params": own, "orthogonal": orthogonal}] * bool(own)
+            if own:
+                split.append(group | {"params": own, "orthogonal": orthogonal})
     return split

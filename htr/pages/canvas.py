@@ -65,6 +65,14 @@ class Canvas:
         return fitted
 
 
+def is_surely_page(size: Size) -> bool:
+    return size[0] > max(400, size[1] / 2)
+
+
+def is_surely_line(size: Size) -> bool:
+    return size[0] <= max(128, size[1] / 6)
+
+
 def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
     while len(pixels) >= 2 * height and pixels.shape[1] >= 2 * width:  # halving is far quicker
         pixels = cv2.resize(pixels, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)

@@ -14,21 +14,19 @@ from common.inference import skip_or_refuse
 
 from ..augmentation import Augmentation
 from ..ctc import positions_needed
-from ..finder.cutting import is_surely_page
 from ..formats.samples import Sample, find_images, find_transcript
-from ..formats.sizing import HEIGHT, measure_writing
-from ..formats.strips import Strip
+from ..formats.strips import HEIGHT, Strip, measure_writing
 from ..formats.transcripts import read_transcript
 from ..network.layout import Size
 from ..options import Config
-from .canvas import WHITE, Canvas
+from .canvas import WHITE, Canvas, is_surely_page
 
 PITCHES = (0.7, 1.5)
 """From one line to the next, in line heights."""
 _STEEPEST, _MEASURED = 0.01, 200
 
 
-def compose(lines: Sequence[np.ndarray], rng: np.random.Generator, room: int = 0) -> np.ndarray:
+def compose(lines: Sequence[np.ndarray], rng: np.random.Generator, room: int) -> np.ndarray:
     """Lines (H, W, colours) at a random spacing, indent and slope, on a page for `room` or more."""
     (height, _, colours), count = lines[0].shape, max(room, len(lines))
     if count == 1:
@@ -92,9 +90,8 @@ class Composer:
         self, lines: list[tuple[np.ndarray, str]], rng: np.random.Generator
     ) -> tuple[np.ndarray, str]:
         # The paper's unfolding scales a page to one height, so a short one keeps its blank paper.
-        page = compose(
-            [line for line, _ in lines], rng, self.cfg.page_lines * bool(self.cfg.unfold)
-        )
+        room = self.cfg.page_lines if self.cfg.unfold else 0
+        page = compose([line for line, _ in lines], rng, room)
         return page, self.cfg.line_end.join(text for _, text in lines if text)
 
 

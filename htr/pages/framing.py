@@ -14,15 +14,11 @@ from numpy.polynomial.polynomial import polygrid2d, polyvander2d
 from common.formats.images import StoredImage
 from common.logs import log
 
-from ..finder.cutting import is_surely_line
-from ..finder.finding import load_finder
-from ..finder.order import reading_order
-from ..formats.scans import line_spacing
-from ..formats.sizing import HEIGHT, measure_along, usual_size
-from ..formats.strips import is_baseline, resample
+from ..finder.finding import load_finder, reading_order
+from ..formats.strips import HEIGHT, is_baseline, line_spacing, measure_along, resample, usual_size
 from ..network.layout import Size
 from ..options import Config
-from .canvas import WHITE, Canvas, resize, stretch_contrast
+from .canvas import WHITE, Canvas, is_surely_line, resize, stretch_contrast
 
 _MARGINS = (1, 2)
 """Beside the lines that were found, and above and below them, in line heights."""

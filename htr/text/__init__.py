@@ -1,1 +1,1 @@
-"""Characters, their direction and words, and the way from a network's output to a text."""
+"""The alphabet, and the way from a network's output to a text."""

@@ -22,9 +22,7 @@ from ..metrics import score_texts
 from ..model import OrigamiNet
 from ..pages.canvas import Canvas
 from ..weights import Network
-from .alphabet import Alphabet
-from .direction import to_logical
-from .words import Word, find_words
+from .alphabet import Alphabet, to_logical
 
 _PIXELS_IN_A_PASS = 1 << 20  # whatever the batch size: a large page alone takes a gigabyte
 
@@ -34,6 +32,14 @@ class Reading(NamedTuple):
     confidence: float
     loss: float
     """For the true text, if one was given. Infinite if the network has no room for it."""
+
+
+class Word(NamedTuple):
+    text: str
+    confidence: float
+    left: float
+    right: float
+    """As shares of the line's width."""
 
 
 Located = tuple[Reading, list[Word]]
@@ -56,29 +62,20 @@ class Reader:
     def read_against(
         self, images: Sequence[Path | np.ndarray], texts: Sequence[str]
     ) -> dict[int, Reading]:
-        """Each image's reading by its index, with the loss for its text."""
-        located = self._read(images, list(map(self.alphabet.target, texts))) if images else {}
-        return {index: self._spelled(reading) for index, (reading, _) in located.items()}
+        """With the loss for each text. A reading has line breaks only if the alphabet has."""
+        line_end = "\n" if "\n" in self.alphabet.class_of else " "
+        return {
+            index: reading._replace(text=reading.text.replace("\n", line_end))
+            for index, (reading, _) in self.locate(images, texts).items()
+        }
 
-    def _spelled(self, reading: Reading) -> Reading:
-        """As the transcripts are, which have line breaks only if the alphabet has."""
-        has_breaks = "\n" in self.alphabet.class_of
-        return reading if has_breaks else reading._replace(text=reading.text.replace("\n", " "))
-
-    def read_files(self, images: Sequence[Path]) -> dict[int, Reading]:
-        """Each file's reading, by its index. Those that were skipped are absent."""
-        return {index: reading for index, (reading, _) in self.locate(images).items()}
-
-    def read_pixels(self, images: Sequence[np.ndarray]) -> list[Reading]:
-        return [reading for reading, _ in self.locate(images).values()]
-
-    def locate(self, images: Sequence[Path | np.ndarray]) -> dict[int, Located]:
-        """Each image's reading with its words, by its index."""
-        return self._read(images, [[]] * len(images)) if images else {}
-
-    def _read(
-        self, images: Sequence[Path | np.ndarray], targets: list[list[int]]
+    def locate(
+        self, images: Sequence[Path | np.ndarray], texts: Sequence[str] = ()
     ) -> dict[int, Located]:
+        """Each image's reading with its words, by its index. Those that were skipped are absent."""
+        if not images:
+            return {}
+        targets = [self.alphabet.target(text) for text in texts or [""] * len(images)]
         inputs = _Inputs(images, targets, self.canvas)
         batches, skipped = self.inference.map(self._read_batch, inputs, _collate)
         indices = sorted(set(range(len(images))) - set(skipped))
@@ -119,7 +116,7 @@ def mean_confidence(lines: Sequence[tuple[str, float]]) -> float:
 
 def with_line_breaks(text: str, rows: Sequence[int]) -> str:
     """A space between characters of different rows becomes a line break."""
-    return re.sub(" ", lambda at: " \n"[rows[at.start() - 1] != rows[at.end()]], text)
+    return re.sub(" ", lambda at: " " if rows[at.start() - 1] == rows[at.end()] else "\n", text)
 
 
 def without_spare_spaces(text: str) -> list[int]:
@@ -161,3 +158,23 @@ def score_readings(results: Sequence[tuple[Sample, Reading]]) -> dict[str, float
     losses = [reading.loss for _, reading in results if math.isfinite(reading.loss)]
     loss = {"loss": fmean(losses)} if losses else {}
     return {**score_texts(truths, texts), **loss, "count": len(results)}
+
+
+def find_words(
+    text: str, places: Sequence[int], centres: Sequence[float], confidences: Sequence[float]
+) -> list[Word]:
+    """The words of a text in logical order, whose characters have `places` in display order.
+
+    `centres` and `confidences` are in display order. A word reaches about a letter past its outer
+    characters' centres, and never past the centre of a neighbouring character or space.
+    """
+    pitch = float(np.median(np.diff(centres))) if len(centres) > 1 else 1.0
+    bounds, words = [0.0, *centres, 1.0], []
+    for match in re.finditer(r"\S+", text):
+        own = places[match.start() : match.end()]
+        first, last = min(own), max(own)
+        left = max(bounds[first], centres[first] - 1.5 * pitch)
+        right = min(bounds[last + 2], centres[last] + pitch, 1.0)
+        confidence = fmean(confidences[place] for place in own)
+        words.append(Word(match[0], confidence, min(left, right), right))
+    return words

@@ -89,7 +89,7 @@ def test_a_line_on_an_arc_is_straightened(tmp_path):
 def test_a_strip_leads_back_to_the_scan(tmp_path):
     cases.turned_lines(tmp_path)
     document = read_document(tmp_path / "p.xml")
-    strip = Scan.open(document, tmp_path / "p.png", "L").strip(document.lines[2])
+    strip = Scan.open(document, tmp_path / "p.png", "L", "outline").strip(document.lines[2])
     first_half = [(20, 680), (20, 440), (60, 440), (60, 680)]  # it is read upwards
     np.testing.assert_allclose(strip.quadrilateral(0, 0.5), first_half, atol=2)
 

@@ -11,8 +11,8 @@ from htr import evaluate, predict
 from htr.formats.rendering import bundled_fonts, draw_text
 from htr.inference.report import _differences
 from htr.metrics import confusions
-from htr.text.direction import clusters, to_display, to_logical
-from htr.text.words import find_words
+from htr.text.alphabet import clusters, to_display, to_logical
+from htr.text.reader import find_words
 
 from .conftest import train_here
 from .test_prepare import prepared

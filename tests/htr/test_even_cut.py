@@ -9,8 +9,8 @@ import pytest
 from common.errors import UserError
 from common.formats.images import read_image
 from htr import evaluate
-from htr.formats.origins import find_origins, recorded_cut
-from htr.formats.sizing import measure_along
+from htr.formats.samples import find_origins, recorded_cut
+from htr.formats.strips import measure_along
 from tests.processes import checkpoint, history
 
 from . import cases

@@ -9,10 +9,8 @@ from hypothesis import strategies as st
 
 from common.config import load_config
 from common.errors import UserError
-from htr.finder.finding import load_finder
+from htr.finder.finding import load_finder, reading_order, trace_baselines
 from htr.finder.metrics import count_matches, score_matches
-from htr.finder.order import reading_order
-from htr.finder.tracing import trace_baselines
 from htr.options import FinderConfig
 from htr.train_finder import train_finder
 from tests.processes import assert_same_bits, checkpoint, history, run

@@ -88,13 +88,13 @@ def test_composed_lines_are_whole_and_in_order(count, seed):
     lines = [np.full((32, 40 + 90 * n, 1), 255, np.uint8) for n in range(count)]
     for line in lines:
         line[12:20] = 0
-    ink = compose(lines, np.random.default_rng(seed))[..., 0] < 128
+    ink = compose(lines, np.random.default_rng(seed), 0)[..., 0] < 128
     _, _, boxes, _ = cv2.connectedComponentsWithStats(ink.astype(np.uint8))
     assert sorted(boxes[1:, 2]) == boxes[1:, 2].tolist() == [line.shape[1] for line in lines]
 
 
 def test_pages_gain_lines_with_the_step_however_the_batches_are_shared(lines):
-    images = open_data(config(*ROWS, "--data", lines)).images
+    images = open_data(config(*ROWS, "--data", lines), None).images
 
     def texts(start, **sharing):
         sampler = StepSampler(len(images), 60, **sharing)  # two steps in an epoch
@@ -164,10 +164,9 @@ def test_a_gated_line_model_starts_one_on_lines_and_pages_together(line_model, l
 
 def test_a_page_that_the_unfolding_has_no_room_for_is_refused_with_a_size_that_fits(lines):
     with pytest.raises(UserError, match=r"or use --unfold 0 (\d+) 4") as error:
-        open_data(config(*UNFOLDED, "--unfold", 0, 12, 4, "--data", lines))
-    open_data(
-        config(*UNFOLDED, *str(error.value).split("or use ")[1][:-1].split(), "--data", lines)
-    )
+        open_data(config(*UNFOLDED, "--unfold", 0, 12, 4, "--data", lines), None)
+    advice = str(error.value).split("or use ")[1][:-1].split()
+    open_data(config(*UNFOLDED, *advice, "--data", lines), None)
 
 
 @pytest.mark.guard

@@ -181,7 +181,8 @@ def test_any_mutation_gives_samples_or_our_error(describe, export, boxes, data):
         parts[place] = f'"{data.draw(st.sampled_from(values))}"'
     source = Source(save(export, "".join(parts)), export / "scan 1.png", "scan")
     try:
-        pieces = list(cut_pieces(source, data.draw(st.sampled_from(["lines", "regions"])), "L", []))
+        unit = data.draw(st.sampled_from(["lines", "regions"]))
+        pieces = list(cut_pieces(source, unit, "L", [], "outline"))
     except UserError as error:
         assert "scan 1.xml" in str(error)
     else:

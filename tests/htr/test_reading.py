@@ -12,15 +12,12 @@ from benchmarks.htr_plain import PlainNet
 from common.config import config_from_recipe, parse_flags
 from common.errors import UserError
 from common.formats.images import read_image, write_image
-from common.inference import Inference
 from htr import evaluate, predict
 from htr.formats.scans import read_document
 from htr.formats.xml_files import name_of
 from htr.inference.plots import draw_origins, trace_characters
 from htr.options import Config
 from htr.pages.canvas import resize
-from htr.predict import build_reader
-from htr.weights import load_trained
 from tests.processes import run
 
 from .conftest import draw_line, write_lines
@@ -163,7 +160,7 @@ def test_predicting_never_replaces_an_input_or_one_result_with_another(
 
 
 def test_each_character_is_traced_to_its_own_ink(line_model, tmp_path):
-    reader = build_reader(load_trained(line_model), Inference(torch.device("cpu")))
+    reader = predict.load_predictor(line_model, "cpu").transcribe.reader
     fitted = reader.canvas.fit(line := draw_line("xoéxo"))
     origins = trace_characters(reader, fitted)
     assert "".join(origin.character for origin in origins) == "xoéxo"
@@ -178,7 +175,7 @@ def test_each_character_is_traced_to_its_own_ink(line_model, tmp_path):
 
 
 def test_a_reading_without_characters_still_gets_its_picture(line_model, tmp_path):
-    reader = build_reader(load_trained(line_model), Inference(torch.device("cpu")))
+    reader = predict.load_predictor(line_model, "cpu").transcribe.reader
     reader.model.output.shift.data[0] = 100  # the blank wins everywhere
     fitted = reader.canvas.fit(draw_line("xo"))
     assert trace_characters(reader, fitted) == []

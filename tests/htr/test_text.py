@@ -157,6 +157,6 @@ def test_validation_keeps_whole_pages_back(lines):
 @pytest.mark.parametrize("content", [" aé", "\ufeff aé\r\n", " \na\ne\u0301\n"])
 def test_an_alphabet_file_gives_its_characters_in_order(content, tmp_path):
     (path := tmp_path / "alphabet.txt").write_bytes(content.encode())
-    assert read_alphabet(path, classes=4).characters == " aé"
+    assert read_alphabet(path, classes=4, image_root=None).characters == " aé"
     with pytest.raises(UserError, match="gives 3 characters, and the weights have 79"):
-        read_alphabet(path, classes=80)
+        read_alphabet(path, classes=80, image_root=None)

@@ -15,6 +15,7 @@ from htr.formats.published import rename
 from htr.options import Config
 from htr.train import build_schedule
 from htr.weights import load_model
+from tests.copies import copy_of
 from tests.processes import (
     ROOT,
     assert_same_bits,
@@ -191,6 +192,15 @@ def test_each_augmentation_changes_a_line_and_repeats(option):
     assert 0.5 < np.abs(np.array(first, float) - line).mean() < 40
 
 
+def test_an_edit_of_the_augmentation_changes_the_loss(pages, tmp_path):
+    edit = ("augmentation.py", "        return pixels\n", "        return 255 - pixels\n")
+    flags = ["--data", pages, "--steps", 1, "--batch-size", 4, "--workers", 0]
+    run(copy_of("htr", tmp_path, edit) / "train.py", *flags, "--out", tmp_path / "edited")
+    run("htr/train.py", *flags, "--out", tmp_path / "stock")
+    edited, stock = (history(tmp_path / name)[0]["loss"] for name in ("edited", "stock"))
+    assert edited != pytest.approx(stock, rel=1e-3)
+
+
 def test_the_authors_weights_give_their_body_and_only_with_an_alphabet_their_output(
     lines, line_recipe, tmp_path
 ):
@@ -216,6 +226,9 @@ def test_the_authors_weights_give_their_body_and_only_with_an_alphabet_their_out
         (["--narrow", 0], "one resize at most"),
         (["--height", 2], "leave nothing"),
         (["--multiplier", 0.01], "at least 2"),
+        (["--unfold", 5, 0, 6], "--unfold"),
+        (["--encoder", "residual", "--stages"], "--stages"),
+        (["--encoder", "residual", "--unfold", 8, 9, 3], "layers from 0 to 7"),
         (["--pad-multiple", 16], "for lines"),
         (["--init", "other.pt"], "No weight in other.pt fits"),
     ],
