@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -43,10 +44,10 @@ def relabel_maps(device: torch.device, scratch: Path) -> Case:
         path.parent.mkdir(exist_ok=True)
         torch.save(one.clone(), path)
 
-    def load(samples: range | np.ndarray) -> Tensor:
+    def load(samples: list[int] | np.ndarray) -> Tensor:
         return torch.stack([torch.load(published[sample], weights_only=True) for sample in samples])
 
-    write_packed_maps(scratch / "packed", files, {}, load, torch.as_tensor, torch.device("cpu"))
+    pack(scratch / "packed", files, load)
     packed = open_label_maps(scratch / "packed")
     packed.match(files)
     batch = np.random.default_rng(0).permutation(len(files))[:BATCH]
@@ -81,6 +82,22 @@ def relabel_open(device: torch.device, scratch: Path) -> Case:
         assert actual == expected == probes.tolist()
 
     return Case(dictionary, ours, check, repeats=3)
+
+
+def pack(out: Path, files: LabelledFiles, load: Callable[[list[int]], Tensor]) -> None:
+    write_packed_maps(
+        out,
+        files,
+        {},
+        load,
+        torch.as_tensor,
+        torch.device("cpu"),
+        batch_size=32,
+        workers=None,
+        source_of=files.root.joinpath,
+        skip_unreadable=False,
+        remove_missing=True,
+    )
 
 
 def random_maps() -> Tensor:

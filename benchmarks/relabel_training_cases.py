@@ -15,13 +15,12 @@ from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.lists import LabelledFiles, scan_class_folders
 from experiments.scripts import ROOT
 from relabel.dataset import Batch
-from relabel.formats.packing import write_packed_maps
 from relabel.options import Config
 
 from .loaders import assert_same_pixels, loader_case, photo, training_loader
 from .measure import Case
 from .plain_loop import PlainLoop, Start
-from .relabel_cases import BATCH, CLASSES, random_maps
+from .relabel_cases import BATCH, CLASSES, pack, random_maps
 from .relabel_plain import cropped, pool_densely, training_crop
 from .steps import StepCase
 
@@ -41,9 +40,8 @@ def plain_loop(start: Start) -> PlainLoop:
     normalize = Normalize(*Config().scaling).to(start.device)
     pool = start.compile(pool_densely)
 
-    def metrics(loaded: tuple[Batch, Tensor]) -> dict[str, Tensor]:
-        batch, jitter = loaded
-        pixels = blend(batch.pixels.float(), jitter) + 255 * batch.light[:, None, None]
+    def metrics(batch: Batch) -> dict[str, Tensor]:
+        pixels = blend(batch.pixels.float(), batch.jitter) + 255 * batch.light[:, None, None]
         logits = model(start.laid_out(normalize(pixels)))
         targets = pool(batch.maps, batch.boxes, classes)
         hits = (logits.topk(5).indices == batch.labels[:, None]).float().mean(0)
@@ -59,19 +57,18 @@ def relabel_loader(device: torch.device, scratch: Path) -> Case:
     """256 JPEG files of 500 × 375 with their maps: crop, flip, and batch."""
     files, flags = _write_images(scratch, BATCH)
     loader = training_loader("relabel", scratch, *flags, "--batch-size", 64)
-    np.save(scratch / "dense.npy", loader.dataset.crops.maps.read(np.arange(BATCH)))  # type: ignore[attr-defined]
+    np.save(scratch / "dense.npy", loader.dataset.maps.read(np.arange(BATCH)))  # type: ignore[attr-defined]
     maps, names = np.load(scratch / "dense.npy", mmap_mode="r"), list(files.full_paths())
 
     def plain_sample(draw: Draw) -> tuple:
-        pixels, light, box, *jitter = training_crop(names[draw.sample], draw.rng)
-        return Batch(
-            pixels, light, files.labels[draw.sample], box, maps[draw.sample].copy()
-        ), *jitter
+        pixels, light, box, _, factors = training_crop(names[draw.sample], draw.rng)
+        label, its_maps = files.labels[draw.sample], maps[draw.sample].copy()
+        return Batch(pixels, factors, light, label, box, its_maps)
 
-    def check(expected: tuple, actual: tuple[Batch, Tensor]) -> None:
-        assert_same_pixels(expected[0].pixels, actual[0].pixels, levels=3)  # the filters differ
-        torch.testing.assert_close(expected[0][1:], actual[0][1:], check_dtype=False)
-        torch.testing.assert_close(expected[2].float(), actual[1][..., 0])
+    def check(expected: Batch, actual: Batch) -> None:
+        assert_same_pixels(expected.pixels, actual.pixels, levels=3)  # the filters differ
+        torch.testing.assert_close(expected[2:], actual[2:], check_dtype=False)
+        torch.testing.assert_close(expected.jitter.float(), actual.jitter[..., 0])
 
     return loader_case(loader, plain_sample, check)
 
@@ -84,7 +81,7 @@ def relabel_loader_limit(device: torch.device, scratch: Path) -> Case:
     case = loader_case(
         loader,
         lambda draw: cropped(names[draw.sample], draw.rng)[0],
-        lambda expected, actual: assert_same_pixels(expected, actual[0].pixels, levels=3),
+        lambda expected, actual: assert_same_pixels(expected, actual.pixels, levels=3),
     )
     return dataclasses.replace(case, baseline=lambda: [cropped(n, rng)[0].shape for n in names])
 
@@ -111,7 +108,7 @@ def relabel_loader_peer(device: torch.device, scratch: Path) -> Case:
         assert ours.shape == pixels.shape and abs(ours.float().mean() - pixels.float().mean()) < 8
         assert torch.cat([batch.labels for batch in actual]).sort()[0].equal(labels.sort()[0])
 
-    return Case(lambda: list(peer), lambda: [step[0][0] for step in loader.steps(0, 4)], check, 7)
+    return Case(lambda: list(peer), lambda: [step[0] for step in loader.steps(0, 4)], check, 7)
 
 
 def _write_images(folder: Path, classes: int) -> tuple[LabelledFiles, list[object]]:
@@ -122,9 +119,7 @@ def _write_images(folder: Path, classes: int) -> tuple[LabelledFiles, list[objec
     for number in range(classes):
         write_image(folder / f"train/n{number:08d}/{number}.jpg", photos[number % 16])
     files = scan_class_folders(folder / "train", IMAGE_SUFFIXES)
-    write_packed_maps(
-        folder / "maps", files, {}, lambda some: maps[: len(some)], torch.as_tensor, maps.device
-    )
+    pack(folder / "maps", files, lambda some: maps[: len(some)])
     return files, ["--cfg", RECIPE, "--data", folder / "train", "--label-maps", folder / "maps"]
 
 

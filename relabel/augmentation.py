@@ -11,9 +11,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image, ImageOps
+from torch import Tensor
 
 from common.colors import blend, blend_weights
 from common.formats.images import StoredImage
+
+from .options import Config
 
 # The principal components of ImageNet's colours, as columns, and their eigenvalues.
 _COLOR_AXES = np.array(
@@ -28,32 +31,27 @@ class Crop(NamedTuple):
     """uint8 (size, size, 3)."""
     box: np.ndarray
     """(x1, y1, x2, y2), as fractions of the image."""
+    jitter: np.ndarray
+    """(N, 3): the `blend_weights` of its colour jitter. `recolor` applies them on the device."""
     light: np.ndarray
-    """To add to every pixel's RGB in [0, 1]. That happens on the device, where nothing clips."""
+    """For `recolor` to add to every pixel's RGB in [0, 1]. There nothing clips."""
 
 
 @dataclass(frozen=True)
 class Augmentation:
-    size: int = 224
-    min_area: float = 0.08
-    flip: bool = True
-    color_jitter: float = 0.4
-    lighting: float = 0.1
-    rand_augment: int = 0
+    size: int
+    min_area: float
+    flip: bool
+    color_jitter: float
+    lighting: float
+    rand_augment: int
     """The magnitude. 0 is off."""
-    rand_augment_ops: int = 2
-    erase: float = 0.0
-    keeps_geometry: bool = True
+    rand_augment_ops: int
+    erase: float
+    keeps_geometry: bool
     """Nothing turns, shears or shifts the crop, so that its box says what it shows."""
 
     def __call__(self, stored: StoredImage, rng: np.random.Generator) -> Crop:
-        """With its colours jittered here. Training leaves that to the device."""
-        crop, jitter = self.draw(stored, rng)
-        pixels = blend(torch.from_numpy(crop.pixels)[None].float(), torch.from_numpy(jitter)[None])
-        return crop._replace(pixels=pixels[0].round().byte().numpy())
-
-    def draw(self, stored: StoredImage, rng: np.random.Generator) -> tuple[Crop, np.ndarray]:
-        """The crop, and the weights (N, 3) of its colour jitter, for `blend`."""
         size = stored.size
         left, top, right, bottom = box = random_box(*size, self.min_area, rng)
         image = stored.rgb_pixels(scale=self.size / min(right - left, bottom - top))
@@ -71,9 +69,28 @@ class Augmentation:
             pixels = np.array(change(Image.fromarray(pixels)))
         if self.erase and rng.random() < self.erase:
             _erase(pixels, rng)
-        fractions = np.array(box) / (size * 2)
-        crop = Crop(pixels, fractions.astype(np.float32), draw_light(self.lighting, rng))
-        return crop, np.array(jitter, np.float32).reshape(-1, 3)
+        fractions = (np.array(box) / (size * 2)).astype(np.float32)
+        weights = np.array(jitter, np.float32).reshape(-1, 3)
+        return Crop(pixels, fractions, weights, draw_light(self.lighting, rng))
+
+
+def augmentation_of(cfg: Config, has_maps: bool) -> Augmentation:
+    return Augmentation(
+        size=cfg.input_size,
+        min_area=cfg.min_area,
+        flip=cfg.flip,
+        color_jitter=cfg.color_jitter,
+        lighting=cfg.lighting,
+        rand_augment=cfg.rand_augment,
+        rand_augment_ops=cfg.rand_augment_ops,
+        erase=cfg.erase,
+        keeps_geometry=has_maps,
+    )
+
+
+def recolor(pixels: Tensor, jitter: Tensor, light: Tensor) -> Tensor:
+    """A batch of crops, uint8 (B, S, S, 3), to floats of about 0 to 255."""
+    return blend(pixels.float(), jitter) + 255 * light[:, None, None]
 
 
 @functools.cache

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 
-def cutmix(images: Tensor, targets: Tensor, beta: float = 1.0) -> tuple[Tensor, Tensor]:
+def cutmix(images: Tensor, targets: Tensor, beta: float) -> tuple[Tensor, Tensor]:
     """Paste a box: images (B, C, H, W), probabilities (B, classes). It uses global generators."""
     height, width = images.shape[2:]
     side = math.sqrt(1 - np.random.beta(beta, beta))

@@ -17,11 +17,11 @@ from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list,
 from common.formats.splits import warn_of_shared_files
 from common.logs import log
 from common.metrics import name_sets
-from common.migrations import are_composed
 from common.options import flag
 from common.seeds import Stream, generator
 
-from .augmentation import Augmentation, Crop, centre_crop
+from . import migrations
+from .augmentation import Augmentation, Crop, augmentation_of, centre_crop
 from .formats.classes import ModelClasses
 from .formats.label_files import has_labels, is_flat, read_flat_folder
 from .formats.label_maps import LabelMaps, open_label_maps
@@ -61,30 +61,11 @@ def open_images(
 
 class Batch(NamedTuple):
     pixels: Tensor
+    jitter: Tensor
     light: Tensor
     labels: Tensor
     boxes: Tensor
     maps: Tensor | None
-
-
-class LateJitter:
-    """The same crops, as pairs of a batch and the colour jitter that the device is to apply."""
-
-    def __init__(self, crops: "TrainingCrops") -> None:
-        self.crops, self.fingerprint = crops, crops.fingerprint
-
-    def __len__(self) -> int:
-        return len(self.crops)
-
-    def load(self, draw: Draw) -> tuple[int, Crop, np.ndarray]:
-        sample = int(self.crops.samples[draw.sample])
-        return sample, *self.crops.augment.draw(
-            StoredImage(self.crops.files.path(sample)), draw.rng
-        )
-
-    def collate(self, loaded: list[tuple[int, Crop, np.ndarray]]) -> tuple[Batch, Tensor]:
-        jitter = torch.from_numpy(np.stack([each[2] for each in loaded]))
-        return self.crops.collate([each[:2] for each in loaded]), jitter
 
 
 class TrainingCrops:
@@ -95,7 +76,7 @@ class TrainingCrops:
         files: LabelledFiles,
         samples: np.ndarray,
         augment: Augmentation,
-        maps: LabelMaps | None = None,
+        maps: LabelMaps | None,
     ) -> None:
         self.files, self.samples, self.augment, self.maps = files, samples, augment, maps
         self.fingerprint = fingerprint(files.labels[samples])
@@ -116,10 +97,12 @@ class TrainingCrops:
 
     def collate(self, loaded: list[tuple[int, Crop]]) -> Batch:
         samples, crops = np.array([sample for sample, _ in loaded]), [crop for _, crop in loaded]
-        pixels, boxes, light = (torch.from_numpy(np.stack(x)) for x in zip(*crops, strict=True))
+        fields = zip(*crops, strict=True)
+        pixels, boxes, jitter, light = (torch.from_numpy(np.stack(each)) for each in fields)
         labels = torch.from_numpy(self.files.labels[samples]).long()
         # One read for the batch is several times as fast as one for each image.
-        return Batch(pixels, light, labels, boxes, self.maps.read(samples) if self.maps else None)
+        maps = self.maps.read(samples) if self.maps else None
+        return Batch(pixels, jitter, light, labels, boxes, maps)
 
 
 @dataclass(frozen=True)
@@ -138,42 +121,32 @@ class CentreCrops:
         return centre_crop(open_image(self.paths[index]), size, fraction), int(self.labels[index])
 
 
-def open_validation(
-    path: Path,
-    classes: ModelClasses,
-    preprocessing: Preprocessing,
-    image_root: Path | None = None,
-    label_file: Path | None = None,
-) -> CentreCrops:
-    """Its classes are matched to the model's by name, so they may be a subset."""
-    files = open_images(path, image_root, label_file)
-    outputs = np.array(classes.match(files.classes, path, "Remove or rename them."))
-    paths = [files.root / name for name in files.paths]
-    return CentreCrops(paths, outputs[files.labels], preprocessing)
-
-
 def open_validation_sets(
     paths: Sequence[Path],
     classes: ModelClasses,
     preprocessing: Preprocessing,
-    image_root: Path | None = None,
-    label_file: Path | None = None,
+    image_root: Path | None,
+    label_file: Path | None,
 ) -> dict[str, CentreCrops]:
-    """The label file is for the flat folders among them, or if there is none, for all folders."""
+    """Their classes are matched to the model's by name, so they may be a subset.
+
+    The label file is for the flat folders among them, or if there is none, for all folders.
+    """
     folders = [path for path in paths if label_file and not is_file(path)]
     labelled = [path for path in folders if is_folder(path) and is_flat(path)] or folders or paths
     if label_file and paths:
         log.info(f"{label_file} gives the labels of {name_some(labelled)}.")
-    return {
-        name: open_validation(
-            path, classes, preprocessing, image_root, label_file if path in labelled else None
-        )
-        for name, path in name_sets(paths).items()
-    }
+    sets = {}
+    for name, path in name_sets(paths).items():
+        files = open_images(path, image_root, label_file if path in labelled else None)
+        outputs = np.array(classes.match(files.classes, path, "Remove or rename them."))
+        images = [files.root / image for image in files.paths]
+        sets[name] = CentreCrops(images, outputs[files.labels], preprocessing)
+    return sets
 
 
 def open_data(
-    cfg: Config, resumed: list[str] | None = None
+    cfg: Config, resumed: list[str] | None
 ) -> tuple[TrainingCrops, dict[str, CentreCrops]]:
     """`resumed` are the classes of the checkpoint that the run continues from."""
     assert cfg.data is not None
@@ -182,7 +155,7 @@ def open_data(
         f"{cfg.cfg} trains with ReLabel. Pass --label-maps, or --targets single.",
     )
     maps = open_label_maps(cfg.label_maps) if cfg.label_maps and cfg.targets != "single" else None
-    compose = are_composed(maps.classes if maps else resumed)
+    compose = migrations.composes_classes(maps.classes if maps else resumed)
     label_file = None if cfg.val_data else cfg.label_file
     files = open_images(
         cfg.data, cfg.image_root, label_file, compose, maps.classes.copy if maps else None
@@ -199,7 +172,7 @@ def open_data(
 
     classes, preprocessing = ModelClasses(files.classes, len(files.classes)), preprocessing_of(cfg)
     validation_sets = open_validation_sets(
-        cfg.val_data, classes, preprocessing, label_file=cfg.label_file
+        cfg.val_data, classes, preprocessing, None, cfg.label_file
     )
     for name, unseen in validation_sets.items():
         warn_of_shared_files(name, unseen.paths, files.full_paths())
@@ -210,11 +183,7 @@ def open_data(
         paths = [files.path(sample) for sample in np.flatnonzero(held).tolist()]
         validation_sets["unseen"] = CentreCrops(paths, files.labels[held], preprocessing)
 
-    augment = Augmentation(
-        *(cfg.input_size, cfg.min_area, cfg.flip, cfg.color_jitter, cfg.lighting),
-        *(cfg.rand_augment, cfg.rand_augment_ops, cfg.erase),
-        keeps_geometry=maps is not None,
-    )
+    augment = augmentation_of(cfg, has_maps=maps is not None)
     crops = TrainingCrops(files, np.flatnonzero(~held), augment, maps)
     labels = f"the label maps in {cfg.label_maps}" if maps else "single labels"
     labels += "" if has_labels(files) else " and no labels of their own"

@@ -1,29 +1,12 @@
-"""The paper's optimizers. The schedule sets the rate."""
+"""AdamP, which the paper uses with CutMix. The schedule sets the rate."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-
-from common.optimizers import fused_optimizer, parameter_groups
+from torch import Tensor
 
 _EPSILON = 1e-8
-
-
-def build_optimizer(
-    name: str,
-    model: nn.Module,
-    momentum: float,
-    weight_decay: float,
-    decay_norm_bias: bool = True,
-    rate_scales: Mapping[Tensor, float] | None = None,
-) -> torch.optim.Optimizer:
-    groups = parameter_groups(model, decay_norm_bias, rate_scales)
-    betas = (momentum, 0.999)
-    if name != "adamp":
-        return fused_optimizer(name, groups, weight_decay, momentum, betas, nesterov=momentum > 0)
-    return AdamP(groups, betas, weight_decay)
 
 
 class AdamP(torch.optim.Optimizer):

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from common.errors import require
 from common.options import (
@@ -28,7 +28,10 @@ class Config(EncoderConfig):
     ENCODER = "model"
     METRICS: ClassVar = {"top1": "max", "top5": "max", "mean_class_top1": "max", "loss": "min"}
     FREE_ON_RESUME = EncoderConfig.FREE_ON_RESUME | {
-        *("label_maps", "label_file", "image_root", "skip_unreadable")
+        "label_maps",
+        "label_file",
+        "image_root",
+        "skip_unreadable",
     }
 
     lr: float = 0.1
@@ -89,7 +92,7 @@ class Config(EncoderConfig):
     """Change brightness, contrast and saturation by up to this share."""
     lighting: NonNegativeFloat = 0.1
     """The standard deviation of the lighting noise."""
-    rand_augment: int = 0
+    rand_augment: Annotated[int, Field(ge=0, le=10)] = 0
     """RandAugment's magnitude, from 1 to 10. With ReLabel it never turns, shears or shifts."""
     rand_augment_ops: PositiveInt = 2
     """RandAugment's operations for each crop."""
@@ -99,7 +102,7 @@ class Config(EncoderConfig):
     """Mixup draws its share from Beta(this, this). It takes half of CutMix's micro-batches too."""
     cutmix: Share = 0.0
     """The probability that a micro-batch is mixed by CutMix."""
-    cutmix_beta: float = 1.0
+    cutmix_beta: PositiveFloat = 1.0
     """CutMix draws the kept share from Beta(this, this)."""
     cutmix_off_epochs: NonNegativeFloat = 5.0
     """CutMix is off for this many epochs at the end."""
@@ -128,11 +131,6 @@ class Config(EncoderConfig):
             f"--fold must be from 1 to --folds {self.folds}, not {self.fold}.",
         )
         require(not (self.fold and self.val_fraction), "--fold validates too. Drop --val-fraction.")
-        require(
-            0 <= self.rand_augment <= 10,
-            f"--rand-augment must be from 0 to 10, such as 9, not {self.rand_augment}.",
-        )
-        require(self.cutmix_beta > 0, f"--cutmix-beta must be positive, not {self.cutmix_beta}.")
 
     @property
     def public_encoder(self) -> str | None:

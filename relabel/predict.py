@@ -3,7 +3,6 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,7 +66,18 @@ class ClassPredictor(Predictor):
         self.inference = Inference.of(options, pick_device(options.device))
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
-        return likeliest_classes(self.classifier, list(files), self.top, self.inference)
+        network, names = self.classifier.on(self.inference.device), self.classifier.classes.names
+        images = CentreCrops(list(files), np.zeros(len(files), int), self.classifier.preprocessing)
+        top = min(self.top, len(names))
+        batches, skipped = self.inference.map(
+            lambda batch: tuple(network(batch[0]).softmax(1).topk(top)), images
+        )
+        probabilities, classes = (torch.cat(each).tolist() for each in zip(*batches, strict=True))
+        kept = np.delete(np.arange(len(files)), skipped).tolist()
+        return [
+            {"file": str(files[row]), "classes": [names[c] for c in best], "probabilities": shares}
+            for row, best, shares in zip(kept, classes, probabilities, strict=True)
+        ]
 
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> ClassPredictor:
@@ -84,10 +94,7 @@ def predict(options: Options) -> None:
 
     publish_predictions(results, map(_describe, results), options.json)
     if options.plots:
-        files = [Path(result["file"]) for result in results]
-        stored = (options.label_maps, options.transpose_maps)
-        classifier, device = predictor.classifier, predictor.inference.device
-        draw_maps(classifier, files, options.plots, device, *stored, results=results)
+        draw_maps(predictor.classifier, results, options, predictor.inference.device)
 
 
 def _describe(result: dict[str, Any]) -> str:
@@ -95,46 +102,26 @@ def _describe(result: dict[str, Any]) -> str:
     return f"{result['file']}: " + ", ".join(f"{readable(c)} {p:.3f}" for c, p in ranked)
 
 
-def likeliest_classes(
-    classifier: Trained, files: list[Path], top: int, inference: Inference
-) -> list[dict[str, Any]]:
-    network, names = classifier.on(inference.device), classifier.classes.names
-    images = CentreCrops(files, np.zeros(len(files), int), classifier.preprocessing)
-    batches, skipped = inference.map(
-        lambda batch: tuple(network(batch[0]).softmax(1).topk(min(top, len(names)))), images
-    )
-    probabilities, classes = (torch.cat(each).tolist() for each in zip(*batches, strict=True))
-    kept = np.delete(np.arange(len(files)), skipped)
-    return [
-        {"file": str(files[index]), "classes": [names[c] for c in best], "probabilities": shares}
-        for index, best, shares in zip(kept, classes, probabilities, strict=True)
-    ]
-
-
 def draw_maps(
-    classifier: Trained,
-    files: list[Path],
-    folder: Path,
-    device: torch.device,
-    stored_maps: Path | None = None,
-    transpose: bool = False,
-    results: Sequence[dict[str, Any]] = (),
+    classifier: Trained, results: Sequence[Row], options: Options, device: torch.device
 ) -> None:
     """Write `STEM_labels.png` for each image: its stored map, or the model's with its result."""
-    stored = open_label_maps(stored_maps) if stored_maps else None
+    assert options.plots
+    stored = open_label_maps(options.label_maps) if options.label_maps else None
     pools = stored or ends_in_average_pooling(classifier.model, classifier.preprocessing.size)
     teacher, unique = (Teacher if pools else CropTeacher)(classifier, device), UniqueNames()
-    for file, result in itertools.zip_longest(files, results):
-        image, prediction = open_image(file), []
+    for result in results:
+        image = open_image(file := Path(result["file"]))
         if stored:
-            maps = _stored_map(stored, file).mT if transpose else _stored_map(stored, file)
+            maps, prediction = _stored_map(stored, file), []
+            maps = maps.mT if options.transpose_maps else maps
         else:
             maps = teacher(torch.from_numpy(square(image, teacher.size))[None])[0].cpu()
-            if result:
-                prediction = list(zip(result["classes"], result["probabilities"], strict=True))
+            prediction = list(zip(result["classes"], result["probabilities"], strict=True))
         classes = stored.classes if stored else classifier.classes.names
-        draw_label_map(image, maps, classes, folder / f"{unique(file.stem)}_labels.png", prediction)
-    log.info(f"The pictures are in {folder}.")
+        picture = options.plots / f"{unique(file.stem)}_labels.png"
+        draw_label_map(image, maps, classes, picture, prediction)
+    log.info(f"The pictures are in {options.plots}.")
 
 
 def _stored_map(maps: LabelMaps, file: Path) -> Tensor:

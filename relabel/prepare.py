@@ -8,11 +8,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from common.cluster import DeviceName
@@ -25,17 +25,13 @@ from common.formats.lists import LabelledFiles
 from common.formats.parquet import find_tables
 from common.formats.prepared import refuse_out_in_data
 from common.logs import log
-from common.migrations import are_composed
-from common.options import (
-    PrecisionName,
-    has_list,
-    unless,
-)
+from common.options import PrecisionName, has_list, unless
 from common.script import run_script
 from common.scripts.options import PreparingOptions
 from common.scripts.preparing import LONG_WAIT
 from common.scripts.preparing.tables import convert_tables
 
+from . import migrations
 from .dataset import open_images
 from .formats.classes import read_class_map
 from .formats.label_files import has_labels
@@ -72,7 +68,7 @@ class Options(PreparingOptions):
     method: Literal["auto", "features", "crops"] = "auto"
     """Classify each location's features, or overlapping crops. auto takes features if the teacher
     ends in average pooling, and keeps the method of an existing --out."""
-    crops: tuple[int, ...] = ()
+    crops: tuple[PositiveInt, ...] = ()
     """For each N given, classify N × N crops. By default 4. It implies --method crops."""
     precision: PrecisionName = "auto"
     """Of the crops' passes. auto is bf16 or fp16 on a GPU, and fp32 on a CPU."""
@@ -84,7 +80,7 @@ class Options(PreparingOptions):
     """The side of the square that the teacher sees. By default its training size."""
     top_k: PositiveInt | None = None
     """Classes to keep at each location. By default 5, or all if there are fewer than 10."""
-    temperature: float = 1.0
+    temperature: Annotated[float, Field(gt=0, lt=1e6)] = 1.0
     """Divides the logits. Below 1, targets are sharper."""
     cfg: Path | None = None
     """A recipe that describes a teacher's bare weights."""
@@ -107,14 +103,12 @@ class Options(PreparingOptions):
             or (not self.teacher and find_tables(self.data)),
             "Pass either --teacher, to make maps, or --label-maps, to pack published ones.",
         )
-        require(0 < self.temperature < 1e6, "--temperature must be a positive number.")
         shaping = (self.class_map, self.size, self.top_k, self.temperature != 1)
         require(
             self.teacher or not any(shaping),
             "Published maps are packed as they are. Drop --class-map, --size, --top-k and "
             "--temperature, which belong to --teacher.",
         )
-        require(min(self.crops, default=1) >= 1, "--crops takes numbers from 1, such as 2 4.")
         require(not self.crops or self.method != "features", "--crops needs --method crops.")
         super().__post_init__()
 
@@ -132,13 +126,8 @@ def _read_squares(
     return torch.from_numpy(pixels), torch.from_numpy(teacher_of[samples])
 
 
-@dataclass(frozen=True)
-class PublishedReader:
-    files: LabelledFiles
-    maps: MapFiles
-
-    def __call__(self, samples: Sequence[int]) -> Tensor:
-        return torch.stack([self.maps.load(self.files.paths[sample]) for sample in samples])
+def _read_published(files: LabelledFiles, maps: MapFiles, samples: Sequence[int]) -> Tensor:
+    return torch.stack([maps.load(files.paths[sample]) for sample in samples])
 
 
 def prepare(options: Options) -> None:
@@ -159,7 +148,10 @@ def prepare(options: Options) -> None:
             made = subfolders(options.label_maps)
         listed = options.teacher and options.classes
         files = open_images(
-            *(options.data, options.image_root, options.label_file, are_composed(made)),
+            options.data,
+            options.image_root,
+            options.label_file,
+            migrations.composes_classes(made),
             (lambda: list(read_descriptions(listed, None))) if listed else None,
         )
         if not has_labels(files):
@@ -171,7 +163,7 @@ def prepare(options: Options) -> None:
             report_on_maps(maps, files, options.out, sharpness)
 
 
-def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> float | None:
+def make_maps(options: Options, files: LabelledFiles, device: torch.device) -> float | None:
     """Returns the teacher's sharpness over all its classes, if the data has only some of them."""
     source = Path(str(options.teacher))
     sources = find_folds(source) if source.is_dir() else [source]
@@ -182,13 +174,17 @@ def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
     classifiers = [load_trained(each, options.cfg, prompts) for each in sources]
     first = classifiers[0]
     grids = _crop_grids(first, options)
-    size = options.size or _default_size(first, options.out)
+    size = options.size or migrations.default_size(
+        first.preprocessing.size, stored_settings(options.out), options.out
+    )
 
     def teacher(classifier: Trained, outputs: list[list[int]] | None) -> Teacher:
-        shared = (classifier, device, outputs, size, options.top_k, options.temperature)
-        if grids:
-            return CropTeacher(*shared, grids=grids, precision=options.precision)
-        return Teacher(*shared)
+        top_k, temperature = options.top_k, options.temperature
+        if not grids:
+            return Teacher(classifier, device, outputs, size, top_k, temperature)
+        return CropTeacher(
+            classifier, device, outputs, size, top_k, temperature, grids, options.precision
+        )
 
     teachers = [teacher(one, _outputs(one, options, files)) for one in classifiers]
     batch_size = -(-options.batch_size // teachers[0].passes)
@@ -211,6 +207,7 @@ def make_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
         device,
         batch_size,
         options.workers,
+        source_of=files.root.joinpath,
         skip_unreadable=options.skip_unreadable,
         remove_missing=options.remove_missing,
     )
@@ -239,10 +236,12 @@ def _log_cost(teacher: Teacher, images: int, batch_size: int) -> None:
         if (seconds := time.perf_counter() - start) > 3:
             break
     seconds /= len(blank)
-    cheaper = " Fewer --crops cost less, and so does --precision bf16 on a CPU that has it."
+    cheaper = ""
+    if teacher.passes > 1:
+        cheaper = " Fewer --crops cost less, and so does --precision bf16 on a CPU that has it."
     log.info(
         f"An image takes {teacher.passes} pass(es) and about {seconds:.2g} s, so all of them take "
-        f"{images * seconds / world_size() / 60:,.1f} minutes.{cheaper * (teacher.passes > 1)}"
+        f"{images * seconds / world_size() / 60:,.1f} minutes.{cheaper}"
     )
 
 
@@ -253,16 +252,7 @@ def _outputs(classifier: Trained, options: Options, files: LabelledFiles) -> lis
     return [[one] for one in classifier.classes.match(files.classes, options.data, fix)]
 
 
-def _default_size(classifier: Trained, out: Path) -> int:
-    """A release's default was twice the training size, and its folders continue with that."""
-    size = classifier.preprocessing.size
-    if stored_settings(out).get("size") != 2 * size:
-        return size
-    log.warning(f"{out} keeps its --size {2 * size}. A new --out gets {size}, and sharper maps.")
-    return 2 * size
-
-
-def pack_maps(options: Options, files: "LabelledFiles", device: "torch.device") -> None:
+def pack_maps(options: Options, files: LabelledFiles, device: torch.device) -> None:
     assert options.label_maps is not None
     require(is_folder(options.label_maps), f"--label-maps: no folder {options.label_maps}.")
     require(
@@ -275,12 +265,13 @@ def pack_maps(options: Options, files: "LabelledFiles", device: "torch.device") 
         options.out,
         files,
         {"published": published.checksum(len(files))},
-        PublishedReader(files, published),
+        functools.partial(_read_published, files, published),
         torch.as_tensor,
         device,
         options.batch_size,
         options.workers,
         source_of=published.file_of,
+        skip_unreadable=False,
         remove_missing=options.remove_missing,
     )
 

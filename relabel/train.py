@@ -3,6 +3,8 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,22 +12,24 @@ from torch import Tensor
 
 from common import schedules
 from common.averaging import start_average, update_average
-from common.colors import Normalize, blend
+from common.colors import Normalize
 from common.config import load_config
 from common.inference import Inference
 from common.logs import log
 from common.metrics import join_sets
+from common.optimizers import fused_optimizer, parameter_groups
 from common.run import Run
 from common.script import run_script
 from common.weights import settle
 
+from .augmentation import recolor
 from .cutmix import cutmix, mixup
-from .dataset import Batch, LateJitter, open_data
+from .dataset import Batch, open_data
 from .demo import demo_data
 from .formats.label_files import has_labels
 from .label_pooling import pool_labels, whole_images
 from .metrics import classify, top_accuracies
-from .optimizer import build_optimizer
+from .optimizer import AdamP
 from .options import Config
 from .weights import encoder_of, new_model
 
@@ -33,7 +37,7 @@ from .weights import encoder_of, new_model
 def train(cfg: Config) -> None:
     with Run(cfg := settle(cfg)) as run:
         crops, validation_sets = open_data(cfg, run.attached("classes"))
-        loader = run.loader(samples := LateJitter(crops), samples.collate)
+        loader = run.loader(crops, crops.collate)
         classes, is_labelled = crops.files.classes, has_labels(crops.files)
         run.check_classes("classes", classes)
 
@@ -44,9 +48,7 @@ def train(cfg: Config) -> None:
         )
         encoder_of(model).tune(cfg.tune)
         scales = encoder_of(model).rate_scales(cfg.layer_decay)
-        optimizer = build_optimizer(
-            cfg.optimizer, model, cfg.momentum, cfg.weight_decay, cfg.decay_norm_bias, scales
-        )
+        optimizer = build_optimizer(cfg, parameter_groups(model, cfg.decay_norm_bias, scales))
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         cutmix_ends = run.total_steps(loader) - cfg.cutmix_off_epochs * loader.steps_per_epoch
         if cfg.cutmix and cutmix_ends <= 0:
@@ -61,15 +63,12 @@ def train(cfg: Config) -> None:
         normalize = Normalize(*cfg.scaling).to(run.device)
         inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)
         targets_of, cross_entropy = run.compile(make_targets), run.compile(F.cross_entropy)
-        pooling = (cfg.transpose_maps, cfg.own_label, cfg.localized, cfg.multi_label)
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
-            for batch, jitter in step.micro_batches():
-                images = normalize(
-                    blend(batch.pixels.float(), jitter) + 255 * batch.light[:, None, None]
-                )
-                targets = targets_of(batch, len(classes), *pooling)
+            for batch in step.micro_batches():
+                images = normalize(recolor(batch.pixels, batch.jitter, batch.light))
+                targets = targets_of(cfg, batch, len(classes))
                 cuts = step.index < cutmix_ends and np.random.random() < cfg.cutmix
                 if cfg.mixup and (not cuts or np.random.random() < 0.5):
                     images, targets = mixup(images, targets, cfg.mixup)
@@ -94,14 +93,7 @@ def train(cfg: Config) -> None:
                 run.report(join_sets(results))
 
 
-def make_targets(
-    batch: Batch,
-    classes: int,
-    transpose_maps: bool,
-    own_label: float = 0.0,
-    localized: bool = True,
-    multi_label: bool = True,
-) -> Tensor:
+def make_targets(cfg: Config, batch: Batch, classes: int) -> Tensor:
     """Probabilities (B, classes): the labels under each crop, or else its image's one label."""
 
     def one_hot(labels: Tensor) -> Tensor:
@@ -111,10 +103,19 @@ def make_targets(
 
     if batch.maps is None:
         return one_hot(batch.labels)
-    maps = batch.maps.mT if transpose_maps else batch.maps
-    pooled = pool_labels(maps, batch.boxes if localized else whole_images(maps), classes)
-    pooled = pooled if multi_label else one_hot(pooled.argmax(1))
-    return pooled.lerp(one_hot(batch.labels), own_label) if own_label else pooled
+    maps = batch.maps.mT if cfg.transpose_maps else batch.maps
+    pooled = pool_labels(maps, batch.boxes if cfg.localized else whole_images(maps), classes)
+    pooled = pooled if cfg.multi_label else one_hot(pooled.argmax(1))
+    return pooled.lerp(one_hot(batch.labels), cfg.own_label) if cfg.own_label else pooled
+
+
+def build_optimizer(cfg: Config, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    betas = (cfg.momentum, 0.999)
+    if cfg.optimizer == "adamp":
+        return AdamP(groups, betas, cfg.weight_decay)
+    return fused_optimizer(
+        cfg.optimizer, groups, cfg.weight_decay, cfg.momentum, betas, nesterov=cfg.momentum > 0
+    )
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:

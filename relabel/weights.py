@@ -24,7 +24,7 @@ from .options import Config
 def build_network(
     name: str,
     classes: int,
-    size: int = 224,
+    size: int,
     pretrained: bool = False,
     drop_path: float = 0.0,
     architecture: str | None = None,
@@ -72,7 +72,8 @@ def new_model(cfg: Config, classes: int, resumed: bool) -> nn.Module:
     configure_batch_norm(model, cfg.bn_momentum, cfg.bn_eps)
     count_outputs(model, cfg.input_size)
     if cfg.init and not resumed:
-        init_network(model, cfg.init)
+        file = open_weights(cfg.init, Config.TASK)
+        file.initialise(model, file.state("state_dict", "model"))
     return model
 
 
@@ -189,11 +190,6 @@ def _described_by_timm(stored: Any) -> Config | None:
 def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:
     """The network in eval mode: a normalised batch (B, 3, H, W) to logits (B, classes)."""
     return load_trained(checkpoint, cfg).model
-
-
-def init_network(model: nn.Module, path: Path) -> None:
-    file = open_weights(path, Config.TASK)
-    file.initialise(model, file.state("state_dict", "model"))
 
 
 def _classes_in(state: dict[str, Tensor], cfg: Config, path: Path) -> int:

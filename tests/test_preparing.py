@@ -75,7 +75,7 @@ def flags(tmp_path_factory):
     from relabel.weights import build_network
 
     folder = tmp_path_factory.mktemp("teacher")
-    torch.save(build_network("tiny", 2).state_dict(), folder / "teacher.pth")
+    torch.save(build_network("tiny", 2, 224).state_dict(), folder / "teacher.pth")
     (folder / "cfg.py").write_text("model, image_size = 'tiny', 16")
     teacher = ["--teacher", folder / "teacher.pth", "--cfg", folder / "cfg.py", "--device", "cpu"]
     return {

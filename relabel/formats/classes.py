@@ -107,7 +107,8 @@ def read_class_map(path: Path, teacher: ModelClasses, folders: Sequence[str]) ->
     for number, fields in rows:
         folder, output = folder_of(fields[:-1]), teacher.find(fields[-1]) if fields else None
         if folder is None:
-            unused += [number] * (output is not None)  # a header names no class of the teacher's
+            if output is not None:  # a header names no class of the teacher's
+                unused.append(number)
         elif output is None:
             raise UserError(
                 f"{path}, line {number}: the teacher has no class {fields[-1]}. Give a name "

@@ -31,6 +31,7 @@ from common.formats.text import read_text
 
 FORMAT_VERSION = 1
 MANIFEST, MAPS, IMAGES, PARTS = "label_maps.json", "maps.npy", "images.txt", "parts"
+KEYS, PLAN = ".maps.keys", f"{PARTS}/plan.json"
 _PROBE_TOLERANCE = 10  # grey levels; resizing and recompressing change a thumbnail by 1 or 2
 
 
@@ -81,7 +82,7 @@ def open_label_maps(folder: Path) -> LabelMaps:
     if exists(folder / MANIFEST):
         return PackedMaps(folder)
     require(
-        not exists(folder / PARTS / "plan.json"),
+        not exists(folder / PLAN),
         f"{folder} is unfinished. Run the same prepare.py command again.",
     )
     return MapFiles(folder)

@@ -1,6 +1,7 @@
 """Writing packed label maps: in parts that ranks share and a restart keeps, joined at the end.
 
 Each map has a key, the digest of its source and the settings. A map whose key is known is reused.
+The preparing engine finds those digests, keeps their records, and shares the work.
 """
 
 import functools
@@ -29,12 +30,12 @@ from common.scripts.preparing.plan import advice_if_gone, require_few_lost
 from common.scripts.preparing.records import Record, SourceRecords
 from common.workers import load_in_workers
 
+from .. import migrations
 from .label_files import has_labels
-from .label_maps import FORMAT_VERSION, IMAGES, MANIFEST, MAPS, PARTS, thumbnail
+from .label_maps import FORMAT_VERSION, IMAGES, KEYS, MANIFEST, MAPS, PARTS, PLAN, thumbnail
 
 _BATCHES_IN_A_PART = 8
 _PROBES = 8
-_KEYS, _PLAN = ".maps.keys", f"{PARTS}/plan.json"
 _ROWS_AT_ONCE = 4096
 _CERTAIN = 20.0  # a logit that leaves the other classes nothing
 
@@ -46,16 +47,16 @@ def write_packed_maps(
     load: Callable[[Any], Any],
     make: Callable[[Any], Tensor],
     device: torch.device,
-    batch_size: int = 32,
-    workers: int | None = None,
-    source_of: Callable[[str], Path] | None = None,
-    skip_unreadable: bool = False,
-    remove_missing: bool = True,
+    batch_size: int,
+    workers: int | None,
+    source_of: Callable[[str], Path],
+    skip_unreadable: bool,
+    remove_missing: bool,
 ) -> None:
     """Pack `make(load(samples))` for all samples. `load` runs in loader workers.
 
     `settings` say how the maps are made: a folder that was begun with others is refused.
-    `source_of` gives the file that an image's map is made from, if that is not the image.
+    `source_of` gives the file that an image's map is made from.
     """
     wanted = {
         "format_version": FORMAT_VERSION,
@@ -63,12 +64,12 @@ def write_packed_maps(
         "image_names": hashlib.sha256(_image_lines(files)).hexdigest(),
         "classes": files.classes,
     }
-    if object_from_main(is_main() and _is_complete_without_keys(out, files, wanted)):
+    if not object_from_main(is_main() and _may_update(out, files, wanted)):
+        log.info(f"{out} is already complete.")
         return
     # Published maps are copied one by one, so a checksum of several decides nothing.
     recipe = json.dumps([files.classes, settings | {"published": None}])
     recipe = hashlib.sha256(recipe.encode()).hexdigest()
-    source_of = source_of or files.root.joinpath
     jobs = [Job(name, (str(source_of(name)),), recipe) for name in files.paths]
 
     with Preparing(out, files.root) as preparing:
@@ -77,15 +78,11 @@ def write_packed_maps(
         identities = preparing.identify(jobs, before)
         keys, todo = [], None
         if is_main():
-            # `load` may know of samples that have no file.
             keys = [identities[i][1] or _key_by_name(job) for i, job in enumerate(jobs)]
             _refuse_other_data(out, origin, before, keys, remove_missing)
             if not remove_missing:
                 present = {job.name for i, job in enumerate(jobs) if identities[i][1]}
-                had = {name: record.digest for name, record in before.items() if record.digest}
-                moved = set(keys).intersection(had.values())
-                known = {name for name in had if name in present or had[name] not in moved}
-                require_few_lost(out, "image", known - present, known)
+                _refuse_losing(out, before, present, keys)
             records = {job.name: Record(origin, *identities[i], {}) for i, job in enumerate(jobs)}
             stored.write(records)
             todo = _begin(out, wanted, keys)
@@ -96,8 +93,8 @@ def write_packed_maps(
             preparing, todo, load, make, len(files.classes), device, batch_size, workers
         )
         if problems and not skip_unreadable:
-            hint = f" {HOW_TO_SKIP}" * ("published" not in settings)
-            more = f" {len(problems) - 1:,} more cannot be read." * (len(problems) > 1)
+            hint = "" if "published" in settings else f" {HOW_TO_SKIP}"
+            more = f" {len(problems) - 1:,} more cannot be read." if problems[1:] else ""
             raise UserError(f"{problems[0]}{hint}{more} The other maps are done, and are kept.")
         stand_in = "is its folder's label" if has_labels(files) else "prefers no class"
         for why in problems:
@@ -117,41 +114,45 @@ def stored_classes(out: Path) -> list[str]:
 
 
 def _read_description(out: Path) -> tuple[Path | None, dict[str, Any]]:
-    path = next(filter(Path.exists, (out / MANIFEST, out / _PLAN)), None)
+    path = next(filter(Path.exists, (out / MANIFEST, out / PLAN)), None)
     stored = read_json(path) if path else {}
     require(isinstance(stored, dict), f"{path} is damaged. Choose another --out.")
     return path, stored
 
 
-def _is_complete_without_keys(out: Path, files: LabelledFiles, wanted: dict[str, Any]) -> bool:
-    """Refuse a folder with other settings. One that a release finished is only looked at."""
+def _may_update(out: Path, files: LabelledFiles, wanted: dict[str, Any]) -> bool:
+    """Refuse a folder with other settings. False for a finished one that must stay as it is."""
     path, stored = _read_description(out)
     if path is None:
         foreign = [name for name in (MAPS, IMAGES, f"{PARTS}/[!.]*") if any(out.glob(name))]
         require(not foreign, f"{out} holds {name_some(foreign)} of its own. Choose another --out.")
-        return False
+        return True
     changed = [key for key, value in wanted.items() if stored.get(key) != value]
-    has_keys = (out / _KEYS).exists() or (path.name != MANIFEST and "part_size" not in stored)
-    if has_keys:  # the teacher's checksum covers the classes
+    if not (is_fixed := migrations.lacks_keys(out, stored)):
+        free = {"image_names", "classes"}
         is_published = "published" in wanted["settings"] and "published" in stored["settings"]
-        free = {"image_names", "classes", *["settings"] * (is_published or "classes" in changed)}
+        if is_published or "classes" in changed:  # the teacher's checksum covers the classes
+            free.add("settings")
         changed = [key for key in changed if key not in free]
     require(
         not changed,
         f"{out} was made with other {' and '.join(changed).replace('_', ' ')} "
         f"(see {path.name}). Choose another --out.",
     )
-    if has_keys or path.name != MANIFEST:
+    if is_fixed and path.name == MANIFEST:
+        migrations.warn_of_stale_maps(out, files)
         return False
-    made = path.stat().st_mtime_ns
-    paths = (files.root / name for name in files.paths)
-    if stale := [each for each in paths if each.exists() and each.stat().st_mtime_ns > made]:
-        log.warning(
-            f"{len(stale):,} map(s) in {out} look stale, since their image is newer: "
-            f"{name_some(stale, 20)}. It has no record of its sources. Choose another --out."
-        )
-    log.info(f"{out} is already complete.")
     return True
+
+
+def _refuse_losing(
+    out: Path, before: dict[str, Record], present: set[str], keys: list[str]
+) -> None:
+    """An image that has only moved is not lost."""
+    had = {name: record.digest for name, record in before.items() if record.digest}
+    moved = set(keys).intersection(had.values())
+    known = {name for name in had if name in present or had[name] not in moved}
+    require_few_lost(out, "image", known - present, known)
 
 
 def _refuse_other_data(
@@ -171,20 +172,20 @@ def _begin(out: Path, wanted: dict[str, Any], keys: list[str]) -> dict[int, str]
     """The images that have no map yet, with their keys. None if the folder is complete."""
     earlier = out / PARTS / "earlier.npy"
     if (out / MANIFEST).exists():
-        stored = _read_keys(out / _KEYS)
+        stored = _read_keys(out / KEYS)
         is_whole = (out / MAPS).exists() and (out / IMAGES).exists()
         names = read_json(out / MANIFEST)["image_names"]
         if is_whole and (stored, names) == (keys, wanted["image_names"]):
             shutil.rmtree(out / PARTS, ignore_errors=True)
             return None
         if (out / MAPS).exists():  # they become a part, and each step of that may be repeated
-            write_json(out / _PLAN, wanted)
+            write_json(out / PLAN, wanted)
             _write_keys(earlier.with_suffix(".keys"), stored)
             (out / MAPS).replace(earlier)
-    elif (out / _PLAN).exists() and (size := read_json(out / _PLAN).get("part_size")):
-        for part in (out / PARTS).glob("[0-9]*.npy"):  # a release named them by their first image
-            _write_keys(part.with_suffix(".keys"), keys[int(part.stem) :][:size])
-    write_json(out / _PLAN, wanted)
+    else:
+        for part, its_keys in migrations.keys_of_numbered_parts(out, keys).items():
+            _write_keys(part.with_suffix(".keys"), its_keys)
+    write_json(out / PLAN, wanted)
     (out / MANIFEST).unlink(missing_ok=True)
 
     known = _find_maps(out)
@@ -199,23 +200,18 @@ def _begin(out: Path, wanted: dict[str, Any], keys: list[str]) -> dict[int, str]
 
 def _load_readable(load: Callable[[Any], Any], batch: tuple[list[int], bool]) -> tuple[Any, ...]:
     """Load a batch without its bad samples."""
-
-    def some(samples: list[int]) -> Any:
-        span = range(samples[0], samples[-1] + 1)
-        return load(span if len(span) == len(samples) else samples)
-
     samples, ends_part = batch
     problems: dict[int, str] = {}
     try:
-        return some(samples), samples, problems, ends_part
+        return load(samples), samples, problems, ends_part
     except UserError:
         for sample in samples:
             try:
-                some([sample])
+                load([sample])
             except UserError as error:
                 problems[sample] = str(error)
     good = [sample for sample in samples if sample not in problems]
-    return some(good) if good else None, good, problems, ends_part
+    return load(good) if good else None, good, problems, ends_part
 
 
 def _write_parts(
@@ -257,6 +253,7 @@ def _write_parts(
 
 
 def _key_by_name(job: Job) -> str:
+    """For a source that cannot be read, so that loading it is tried, and says why."""
     return hashlib.sha256(ascii((job.name, job.recipe)).encode()).hexdigest()[:20]
 
 
@@ -320,7 +317,7 @@ def _join(preparing: Preparing, keys: list[str], files: LabelledFiles, wanted: d
             file.write(records.tobytes())
     with atomic_write(out / IMAGES) as file:
         file.write(_image_lines(files))
-    _write_keys(out / _KEYS, [key if key in known else "" for key in keys])
+    _write_keys(out / KEYS, [key if key in known else "" for key in keys])
     probed = [files.paths[index] for index in np.linspace(0, len(files) - 1, _PROBES).astype(int)]
     probes = {name: colors for name in probed if (colors := thumbnail(files.root / name))}
     # The manifest comes last: it says that the folder is whole.

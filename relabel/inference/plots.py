@@ -31,7 +31,7 @@ def draw_label_map(
     maps: Tensor,
     classes: Sequence[str],
     path: Path,
-    prediction: Sequence[tuple[str, float]] = (),
+    prediction: Sequence[tuple[str, float]],
 ) -> None:
     """The image, the best class at each location of its map (2, k, H, W), and four crops.
 

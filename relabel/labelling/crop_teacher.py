@@ -12,6 +12,7 @@ from common.options import PrecisionName
 from common.precision import Precision
 
 from ..teacher import Teacher, explained
+from ..weights import Trained
 
 DEFAULT_GRIDS = (4,)
 
@@ -40,11 +41,16 @@ class CropTeacher(Teacher):
 
     def __init__(
         self,
-        *teacher: Any,
+        classifier: Trained,
+        device: torch.device,
+        outputs: list[list[int]] | None = None,
+        size: int | None = None,
+        top_k: int | None = None,
+        temperature: float = 1.0,
         grids: Sequence[int] = DEFAULT_GRIDS,
         precision: PrecisionName = "auto",
     ) -> None:
-        super().__init__(*teacher)
+        super().__init__(classifier, device, outputs, size, top_k, temperature)
         self._grids, self._crop_size = sorted(set(grids)), self.size
         finest, boxes = max(grids), crop_boxes(self._grids)
         self.size = -(-self._crop_size * (finest + 1) // 2)  # so that no crop is enlarged

@@ -12,7 +12,6 @@ from common.files import write_csv, write_json
 from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
 from common.logs import log
-from common.metrics import Metrics
 
 from ..formats.label_files import has_labels
 from ..formats.label_maps import FORMAT_VERSION, LabelMaps, PackedMaps
@@ -46,8 +45,8 @@ def localities(maps: Tensor) -> Tensor:
 
 
 def report_on_maps(
-    maps: LabelMaps, files: LabelledFiles, out: Path, over_all_classes: float | None = None
-) -> Metrics:
+    maps: LabelMaps, files: LabelledFiles, out: Path, over_all_classes: float | None
+) -> None:
     """Log the figures, and write `report.json`, with the suspects or else the images' labels."""
     results = []
     for start in range(0, len(files), _BATCH):
@@ -88,7 +87,6 @@ def report_on_maps(
                 f"{flat}, so a crop gets its whole image's label. Unless one thing fills each "
                 "image, make maps in a new --out, with a --teacher and --method crops."
             )
-    return report
 
 
 def _write_suspects(
@@ -98,8 +96,11 @@ def _write_suspects(
     # By the odds against the label. A difference would put first whatever the teacher is sure of.
     suspects = [
         Suspect(
-            *(files.paths[i], files.classes[files.labels[i]], round(float(of_own[i]), 4)),
-            *(files.classes[best[i]], round(float(of_best[i]), 4)),
+            file=files.paths[i],
+            folder_class=files.classes[files.labels[i]],
+            folder_probability=round(float(of_own[i]), 4),
+            map_class=files.classes[best[i]],
+            map_probability=round(float(of_best[i]), 4),
         )
         for i in others[np.argsort((of_own / of_best)[others], kind="stable")].tolist()
     ]

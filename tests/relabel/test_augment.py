@@ -11,7 +11,7 @@ from torchvision import transforms
 from common.data import Draw
 from common.formats.images import StoredImage, write_image
 from common.seeds import Stream, seeded_globals
-from relabel.augmentation import Augmentation, centre_crop, draw_light, random_box
+from relabel.augmentation import augmentation_of, centre_crop, draw_light, random_box, recolor
 from relabel.cutmix import cutmix, mixup
 from relabel.dataset import open_data
 from relabel.options import Config
@@ -47,7 +47,7 @@ def test_the_centre_of_a_sliver_is_found_without_resizing_all_of_it():
 
 def test_lighting_lies_along_imagenets_first_colour_axis():
     rng = np.random.default_rng(0)
-    lights = np.array([draw_light(Augmentation().lighting, rng) for _ in range(1000)])
+    lights = np.array([draw_light(Config.lighting, rng) for _ in range(1000)])
     variances, axes = np.linalg.eigh(np.cov(lights.T))
     np.testing.assert_allclose(np.sqrt(variances), [0.00045, 0.00188, 0.02175], rtol=0.1)
     np.testing.assert_allclose(abs(axes[:, 2]), [0.5675, 0.5808, 0.5836], atol=0.01)
@@ -57,14 +57,14 @@ def test_lighting_lies_along_imagenets_first_colour_axis():
 def test_cutmix_mixes_targets_by_the_true_area(seed, batch):
     np.random.seed(seed)
     images = torch.eye(batch)[:, :, None, None].expand(-1, -1, 9, 14)
-    mixed, targets = cutmix(images, torch.eye(batch))
+    mixed, targets = cutmix(images, torch.eye(batch), 1.0)
     torch.testing.assert_close(targets, mixed.mean((2, 3)))
 
 
 def test_cutmix_pastes_what_a_clipped_box_covers_on_average():
     np.random.seed(0)
     images = torch.eye(50)[:, :, None, None].expand(-1, -1, 16, 16)
-    pasted = [1 - cutmix(images, torch.eye(50))[1].diag().min() for _ in range(600)]
+    pasted = [1 - cutmix(images, torch.eye(50), 1.0)[1].diag().min() for _ in range(600)]
     # A side s keeps s − s²/4 after clipping, and s² is uniform: the mean area is 0.3208.
     assert np.mean(pasted) == pytest.approx(1 / 2 - 1 / 5 + 1 / 48, abs=0.02)
 
@@ -86,12 +86,15 @@ def test_a_training_crop_is_torchvisions(tmp_path, name):
     coarse = Image.fromarray(np.random.default_rng(0).integers(256, size=(4, 5, 3), dtype="u1"))
     size = (803, 601) if name == "large.jpg" else (50, 40)
     write_image(tmp_path / name, np.array(coarse.resize(size, Image.Resampling.BICUBIC)))
+    augment = augmentation_of(Config(image_size=32), has_maps=True)
     for seed in range(20):
-        crop = Augmentation(32)(StoredImage(tmp_path / name), np.random.default_rng(seed))
+        crop = augment(StoredImage(tmp_path / name), np.random.default_rng(seed))
         expected, light, box = training_crop(tmp_path / name, np.random.default_rng(seed), 32)
         np.testing.assert_allclose(crop.box, box, rtol=1e-6)
         # Pillow rounds down after each of three colour changes.
-        assert np.abs(crop.pixels - expected.movedim(0, 2).float().numpy()).mean() < 3
+        pixels, jitter = (torch.from_numpy(each)[None] for each in (crop.pixels, crop.jitter))
+        unlit = recolor(pixels, jitter, torch.zeros(1, 3))[0]
+        assert (unlit - expected.movedim(0, 2)).abs().mean() < 3
         np.testing.assert_array_equal(crop.light, light)
 
 
@@ -113,7 +116,7 @@ def striped_crops(folder, targets):
         torch.save(torch.stack([torch.full_like(cells, 8), cells]), folder / f"maps/{name}/0.pt")
     data = {"data": folder / "data", "label_maps": folder / "maps", "targets": targets}
     crops, _ = open_data(
-        Config(**data, image_size=64, rand_augment=9, rand_augment_ops=4, erase=0.5)
+        Config(**data, image_size=64, rand_augment=9, rand_augment_ops=4, erase=0.5), None
     )
     with seeded_globals(0, Stream.TRANSFORMS):
         return crops.collate([crops.load(Draw(0, 0, np.random.default_rng(n))) for n in range(300)])
@@ -128,7 +131,7 @@ def stripes_seen(pixels):
 
 def test_with_every_augmentation_a_target_follows_its_object(tmp_path):
     batch = striped_crops(tmp_path, "relabel")
-    seen, targets = stripes_seen(batch.pixels), make_targets(batch, 2, False)
+    seen, targets = stripes_seen(batch.pixels), make_targets(Config(), batch, 2)
     clear = (seen.sum(1) > 200) & (seen.max(1).values > 4 * seen.min(1).values)
     assert clear.sum() > 40
     assert torch.equal(targets.argmax(1)[clear], seen.argmax(1)[clear])

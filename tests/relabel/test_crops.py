@@ -114,10 +114,10 @@ def test_the_papers_four_targets():
     """Class 0 fills the left three quarters, and the crop lies in the last."""
     maps = torch.zeros(1, 2, 1, 8, 8)
     maps[:, 0], maps[:, 1, :, :, 6:] = 2.0, 1
-    batch = Batch(None, None, torch.tensor([2]), torch.tensor([[0.85, 0.2, 1.0, 0.8]]), maps)
+    batch = Batch(None, None, None, torch.tensor([2]), torch.tensor([[0.85, 0.2, 1.0, 0.8]]), maps)
 
     def target(localized, multi_label):
-        return make_targets(batch, 3, False, 0.0, localized, multi_label)[0]
+        return make_targets(Config(localized=localized, multi_label=multi_label), batch, 3)[0]
 
     torch.testing.assert_close(target(True, True), torch.tensor([0.0, 2, 0]).softmax(0))
     torch.testing.assert_close(target(False, True), torch.tensor([1.5, 0.5, 0]).softmax(0))

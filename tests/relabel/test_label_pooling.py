@@ -6,10 +6,11 @@ from hypothesis import strategies as st
 
 from benchmarks.relabel_plain import pool_densely
 from common.data import Draw
-from relabel.augmentation import Augmentation
+from relabel.augmentation import augmentation_of
 from relabel.dataset import TrainingCrops, open_images
 from relabel.formats.label_maps import open_label_maps
 from relabel.label_pooling import pool_labels
+from relabel.options import Config
 from relabel.prepare import Options, prepare
 from relabel.train import make_targets
 from tests.reference import assert_matches, numbers
@@ -51,7 +52,8 @@ def test_a_crop_at_the_top_right_gets_the_labels_of_the_top_right(
     files = open_images(quarters / "train")
     maps = open_label_maps(tmp_path if source in made else quarters / "maps")
     maps.match(files)
-    crops = TrainingCrops(files, np.arange(32), Augmentation(8, 0.02, True, 0, 0), maps)
+    cfg = Config(image_size=8, min_area=0.02, color_jitter=0, lighting=0)
+    crops = TrainingCrops(files, np.arange(32), augmentation_of(cfg, has_maps=True), maps)
     rng = np.random.default_rng(0)
     loaded = [crops.load(Draw(number % 32, 0, rng)) for number in range(3000)]
     batch = crops.collate([each for each in loaded if each[1].box[0] >= 0.5 >= each[1].box[3]])
@@ -60,8 +62,8 @@ def test_a_crop_at_the_top_right_gets_the_labels_of_the_top_right(
     shown = torch.cdist(
         batch.pixels[:, 4, 4].float(), torch.tensor([*COLORS.values()]).float()
     ).argmin(1)
-    assert torch.equal(make_targets(batch, 4, transpose_maps=False).argmax(1), shown)
+    assert torch.equal(make_targets(cfg, batch, 4).argmax(1), shown)
     # The authors' reading takes the bottom left instead.
     mirrored = pool_densely(batch.maps, batch.boxes[:, [1, 0, 3, 2]], 4)
-    assert_matches(make_targets(batch, 4, transpose_maps=True), mirrored)
+    assert_matches(make_targets(Config(transpose_maps=True), batch, 4), mirrored)
     assert (mirrored.argmax(1) == shown).float().mean() < 0.6

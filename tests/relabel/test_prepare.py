@@ -11,8 +11,6 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from common.errors import UserError
-from common.formats.lists import LabelledFiles
-from common.formats.names import PackedStrings
 from relabel.dataset import open_images
 from relabel.formats import packing
 from relabel.formats.classes import ModelClasses, read_class_map
@@ -198,7 +196,7 @@ def test_a_class_map_may_name_the_teachers_classes_in_order(tmp_path):
 
 @pytest.mark.parametrize("name", ["tiny", "resnet18", "mobilenet_v2", "timm/test_resnet"])
 def test_local_logits_average_to_a_linear_classifiers_own(name):
-    model, images = build_network(name, 7).train(), torch.randn(2, 3, 64, 96)
+    model, images = build_network(name, 7, 224).train(), torch.randn(2, 3, 64, 96)
     for _ in range(3):  # so that BN's statistics let a signal through
         model(images)
     with torch.no_grad():
@@ -215,7 +213,7 @@ def test_a_transformer_gives_a_logit_for_each_patch_and_alexnet_is_refused():
         7,
     )
     with torch.device("meta"), pytest.raises(UserError, match="global pooling"):
-        local_logits(build_network("alexnet", 7), torch.randn(1, 3, 224, 224))
+        local_logits(build_network("alexnet", 7, 224), torch.randn(1, 3, 224, 224))
 
 
 def test_a_teachers_offset_changes_no_target_and_its_temperature_does(trained):
@@ -295,11 +293,3 @@ def test_a_header_may_reorder_a_class_map_and_a_label_file(tmp_path):
     (tmp_path / "labels.csv").write_text("image,class\na.jpg,dog\nb.jpg,n/a\n")
     with pytest.raises(UserError, match="line 3: `n/a` stands for a missing label"):
         open_images(tmp_path)
-
-
-def test_a_program_may_pack_maps_for_images_that_are_not_there(tmp_path):
-    files = LabelledFiles(tmp_path, PackedStrings(["a/0.jpg", "a/1.jpg"]), np.zeros(2, int), ["a"])
-    maps = torch.rand(2, 2, 1, 3, 3) * torch.tensor([1, 0]).view(2, 1, 1, 1)
-    load, cpu = (lambda samples: maps[samples.start : samples.stop]), torch.device("cpu")
-    packing.write_packed_maps(tmp_path / "out", files, {}, load, torch.as_tensor, cpu, workers=0)
-    assert torch.equal(open_label_maps(tmp_path / "out").lookup("a/1.jpg"), maps[1])

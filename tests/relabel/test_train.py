@@ -93,8 +93,8 @@ def test_each_part_of_todays_recipe_changes_the_run(quarters, tmp_path):
 
 def test_the_own_label_takes_its_share_of_the_target():
     maps = torch.tensor([30.0, 2]).view(1, 2, 1, 1, 1)
-    batch = Batch(None, None, torch.tensor([0]), torch.tensor([[0.0, 0, 1, 1]]), maps)
-    targets = relabel.train.make_targets(batch, 3, False, own_label=0.25)
+    batch = Batch(None, None, None, torch.tensor([0]), torch.tensor([[0.0, 0, 1, 1]]), maps)
+    targets = relabel.train.make_targets(Config(own_label=0.25), batch, 3)
     torch.testing.assert_close(targets, torch.tensor([[0.25, 0, 0.75]]))
 
 
