@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from deepfake import agda
-from deepfake.backbones import SqueezeExcite
-from deepfake.model import MultiAttentionNetwork
+from deepfake.model import MultiAttentionNetwork, SqueezeExcite
 
 
 class PlainNetwork(nn.Module):

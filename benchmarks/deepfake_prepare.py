@@ -17,10 +17,9 @@ import cv2
 from common.config import parse_flags
 from common.formats.videos import Video, write_video
 from common.script import run_script
-from deepfake.formats.manifest import CropSettings
+from deepfake import prepare
 from deepfake.formats.selection import Selection
 from deepfake.inference.tracking import face_finder
-from deepfake.prepare import prepare_videos
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,17 +39,18 @@ def main(options: Options) -> None:
     clip = [cv2.resize(frame.pixels, options.size) for frame in Video(options.video).frames()]
     finder = face_finder(options.detector, 0.7)
     cases = {
-        "every frame at every size": (CropSettings(), lambda pixels: finder(pixels)),
-        "the default": (CropSettings(), finder),
-        "--frames 32": (CropSettings(frames=32), finder),
+        "every frame at every size": (None, lambda pixels: finder(pixels)),
+        "the default": (None, finder),
+        "--frames 32": (32, finder),
     }
     with tempfile.TemporaryDirectory() as scratch:
         frames = itertools.islice(itertools.cycle(clip + clip[::-1]), 500)
         write_video(Path(scratch, "in/real/a.mp4"), frames, options={"crf": "23"})
-        videos, first = Selection().open_videos(Path(scratch, "in")), None
-        for name, (settings, find_faces) in cases.items():
+        videos, first = Selection().scan_videos(data := Path(scratch, "in")), None
+        for name, (count, find_faces) in cases.items():
             start = time.process_time()
-            prepare_videos(videos, out := Path(scratch, name), settings, find_faces)
+            flags = prepare.Options(data=data, out=(out := Path(scratch, name)), frames=count)
+            prepare.prepare_videos(flags, videos, ["real/a"], find_faces)
             first = first or time.process_time() - start
             seconds, crops = time.process_time() - start, list(out.rglob("*.jpg"))
             megabytes = sum(crop.stat().st_size for crop in crops) / 1e6

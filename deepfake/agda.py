@@ -11,18 +11,15 @@ from torch import Tensor
 from .attention import resize
 from .options import AgdaMode, Config
 
-TAPS, SIGMA = Config.agda_taps, Config.agda_sigma
-DILATION, NOISE, RESIZE = Config.agda_dilation, Config.agda_noise, Config.agda_resize
-
 
 class Settings(NamedTuple):
     threshold: tuple[float, float] = Config.agda_threshold
     steepness: tuple[float, float] = Config.agda_steepness
-    taps: int = TAPS
-    sigma: float = SIGMA
-    dilation: int = DILATION
-    noise: float = NOISE
-    resize: float = RESIZE
+    taps: int = Config.agda_taps
+    sigma: float = Config.agda_sigma
+    dilation: int = Config.agda_dilation
+    noise: float = Config.agda_noise
+    resize: float = Config.agda_resize
 
     @classmethod
     def of(cls, cfg: Config) -> "Settings":
@@ -35,15 +32,15 @@ def augment(
 ) -> tuple[Tensor, Tensor]:
     """The degraded images (B, 3, H, W), and for each the number of the map that was drawn."""
     region, drawn = draw_region(attention, images.shape[2:])
-    thresholds, steepnesses, taps, sigma, dilation, noise, factor = settings or Settings()
-    threshold, steepness = random.uniform(*thresholds), random.uniform(*steepnesses)
+    settings = settings or Settings()
+    threshold, steepness = random.uniform(*settings.threshold), random.uniform(*settings.steepness)
     if mode == "mix":
         mode = "soft" if random.random() < 0.5 else "hard"
     if mode == "soft":
-        return soft(images, region, threshold, steepness, noise, taps, sigma, factor), drawn
+        return soft(images, region, threshold, steepness, settings), drawn
     if mode == "hard":
         return hard(images, region, threshold), drawn
-    return pointwise(images, region, taps, sigma, dilation), drawn
+    return pointwise(images, region, settings.taps, settings.sigma, settings.dilation), drawn
 
 
 def draw_region(attention: Tensor, size: torch.Size) -> tuple[Tensor, Tensor]:
@@ -55,32 +52,23 @@ def draw_region(attention: Tensor, size: torch.Size) -> tuple[Tensor, Tensor]:
 
 
 def soft(
-    images: Tensor,
-    region: Tensor,
-    threshold: float,
-    steepness: float,
-    noise: float = NOISE,
-    taps: int = TAPS,
-    sigma: float = SIGMA,
-    factor: float = RESIZE,
+    images: Tensor, region: Tensor, threshold: float, steepness: float, settings: Settings
 ) -> Tensor:
     """Blend in a blurred and noisy copy, by a sigmoid of the region that starts from 0."""
     floor = 1 / (1 + math.exp(steepness * threshold))
     share = ((steepness * (region - threshold)).sigmoid() - floor) / (1 - floor)
-    small = _blur(resize(images, [int(side * factor) for side in images.shape[2:]]), taps, sigma)
-    degraded = resize(
-        small + noise * torch.randn(small.shape, device=small.device), images.shape[2:]
-    )
-    return images.lerp(degraded, share)
+    size = images.shape[2:]
+    small = resize(images, [int(side * settings.resize) for side in size])
+    small = _blur(small, settings.taps, settings.sigma)
+    noise = settings.noise * torch.randn(small.shape, device=small.device)
+    return images.lerp(resize(small + noise, size), share)
 
 
 def hard(images: Tensor, region: Tensor, threshold: float) -> Tensor:
     return images * (region < threshold)
 
 
-def pointwise(
-    images: Tensor, region: Tensor, taps: int = TAPS, sigma: float = SIGMA, dilation: int = DILATION
-) -> Tensor:
+def pointwise(images: Tensor, region: Tensor, taps: int, sigma: float, dilation: int) -> Tensor:
     """Blur each pixel by its own amount: a neighbour at distance d weighs exp(−d² / (2·σ·A))."""
     reach = taps // 2 * dilation
     offsets = torch.arange(-reach, reach + 1, dilation, device=images.device)

@@ -12,7 +12,7 @@ class AttentionMaps(nn.Module):
 
     border_mask: Tensor
 
-    def __init__(self, channels: int, maps: int, width: int | None = None) -> None:
+    def __init__(self, channels: int, maps: int, width: int | None) -> None:
         super().__init__()
         width = width or channels
         self.conv1 = nn.Conv2d(channels, width, 3, padding=1)

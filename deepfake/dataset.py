@@ -4,24 +4,25 @@ import copy
 import dataclasses
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 from PIL import Image
+from torch import Tensor
 
-from common.data import Draw
+from common.data import Draw, collate_samples
 from common.errors import UnreadableSample, name_some, require
 from common.formats.folders import is_folder, read_bytes, span_of, walk_files
 from common.formats.images import IMAGE_SUFFIXES, read_image, read_square, to_square
 from common.formats.names import PackedStrings
 from common.logs import log
 
-from .augmentation import Augmentation
+from .augmentation import Augmentation, compress, jitter_colours, self_blend
 from .formats.catalogue import FAKE, REAL, Catalogue
 from .formats.selection import Selection
-from .inference.perturbations import Perturbation
 from .options import Config
 
 _OTHER_FACE = re.compile(r"^\d{6,}\.face(\d+)\.jpg$")
@@ -85,10 +86,10 @@ class TrainingFrames:
         videos: Catalogue,
         classes: Sequence[str],
         size: int,
-        frames_per_video: int = 50,
-        stride: int = 10,
-        augmentation: Augmentation | None = None,
-        centre_crop: bool = False,
+        frames_per_video: int,
+        stride: int,
+        augmentation: Augmentation,
+        centre_crop: bool,
     ) -> None:
         self.size, self.frames_per_video, self.stride = size, frames_per_video, stride
         self.augmentation, self.centre_crop = augmentation, centre_crop
@@ -125,22 +126,60 @@ class TrainingFrames:
 
     def load(self, draw: Draw) -> tuple[np.ndarray, int]:
         file, label = self.locate(draw.sample, draw.epoch)
-        pixels = self.read(file)
-        return self.augmentation(pixels, draw.rng) if self.augmentation else pixels, label
+        return self.augmentation(self.read(file), draw.rng), label
+
+
+@dataclass(frozen=True)
+class BlendedPairs:
+    """Samples of a real crop and a fake: its own blend, or one of the data's fakes."""
+
+    frames: TrainingFrames
+    scale: float
+    """The side of a crop, in lengths of the face's box."""
+
+    @property
+    def fingerprint(self) -> str:
+        return self.frames.fingerprint
+
+    def __len__(self) -> int:
+        return len(self.frames)
+
+    def load(self, draw: Draw) -> list[tuple[np.ndarray, int]]:
+        frames, rng = self.frames, draw.rng
+        file, label = frames.locate(draw.sample, draw.epoch)
+        if label:  # the real samples come first
+            real = frames.locate(int(rng.integers(len(frames) // 2)), draw.epoch)[0]
+            pair = frames.read(real), frames.read(file)
+        else:
+            pair = self_blend(frames.read(file), self.scale, rng)[:2]
+        # Both get the same draws, so that nothing but the blend tells them apart.
+        seed = rng.integers(2**63)
+        return [(self._augment(one, np.random.default_rng(seed)), n) for n, one in enumerate(pair)]
+
+    def _augment(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        pixels = jitter_colours(pixels, rng)
+        if rng.random() < 0.5:
+            pixels = compress(pixels, int(rng.integers(40, 101)))
+        return self.frames.augmentation(pixels, rng)
+
+
+def collate_pairs(pairs: list[list[tuple[np.ndarray, int]]]) -> list[Tensor]:
+    return collate_samples([sample for pair in pairs for sample in pair])
 
 
 class EvaluationFrames:
     """Frames of each video: evenly spaced, or `stride` apart from its start. None comes twice."""
 
-    perturbation: Perturbation | None = None
+    perturbation: Callable[[np.ndarray, int], np.ndarray] | None = None
+    """From a stored crop and a seed to the damaged crop."""
 
     def __init__(
         self,
         videos: Catalogue,
         size: int,
-        frames_per_video: int = 20,
-        stride: int | None = None,
-        centre_crop: bool = False,
+        frames_per_video: int,
+        stride: int | None,
+        centre_crop: bool,
         all_faces: bool = False,
     ) -> None:
         self.videos, self.size, self.frames_per_video = videos, size, frames_per_video
@@ -162,10 +201,10 @@ class EvaluationFrames:
         file = Path(self.files[index])
         if self.perturbation is None:
             return read_crop(file, self.size, self.centre_crop)
-        pixels = self.perturbation(read_image(file), seed=index)
+        pixels = self.perturbation(read_image(file), index)
         return fit_crop(pixels, self.size, self.centre_crop, file)
 
-    def perturbed(self, perturbation: Perturbation) -> Self:
+    def perturbed(self, perturbation: Callable[[np.ndarray, int], np.ndarray]) -> Self:
         twin = copy.copy(self)
         twin.perturbation = perturbation
         return twin
@@ -186,12 +225,16 @@ def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
         videos, unseen["unseen"] = videos.hold_out(cfg.val_fraction)
         videos = videos.only_real() if cfg.real_only else videos
         videos.require_both_classes(needs_fakes=not cfg.self_blend)
-    log.info(f"Training on {videos.describe()}{', and their self-blends' * cfg.self_blend}.")
+    blends = ", and their self-blends" if cfg.self_blend else ""
+    log.info(f"Training on {videos.describe()}{blends}.")
     for one in unseen.values():
         refuse_shared_videos(videos, one)
         log.info(f"Validating on {one.describe()}.")
-    sampling = (cfg.input_size, cfg.val_frames_per_video, cfg.val_frame_stride, cfg.centre_crop)
-    return videos, {name: EvaluationFrames(one, *sampling) for name, one in unseen.items()}
+    count, stride = cfg.val_frames_per_video, cfg.val_frame_stride
+    return videos, {
+        name: EvaluationFrames(one, cfg.input_size, count, stride, cfg.centre_crop)
+        for name, one in unseen.items()
+    }
 
 
 def refuse_shared_videos(training: Catalogue, validation: Catalogue) -> None:

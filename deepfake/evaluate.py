@@ -20,11 +20,7 @@ from common.formats.splits import warn_if_trained_on
 from common.inference import Inference
 from common.logs import log
 from common.metrics import Metrics
-from common.options import (
-    ShareBelowOne,
-    has_list,
-    unless,
-)
+from common.options import ShareBelowOne, has_list, unless
 from common.precision import use_channels_last
 from common.script import run_script
 from common.scripts.options import InferenceOptions
@@ -91,7 +87,7 @@ def evaluate(options: Options) -> None:
         use_channels_last(model.to(device))
         sets = {}
         centre_crop = cfg.centre_crop if options.centre_crop is None else options.centre_crop
-        sampling = (cfg.input_size, options.frames_per_video, options.frame_stride, centre_crop)
+        count, stride = options.frames_per_video, options.frame_stride
         opened = selection.open_sets(options.data)
         for path, (name, videos) in zip(options.data, opened.items(), strict=True):
             require(
@@ -102,7 +98,9 @@ def evaluate(options: Options) -> None:
             log.info(f"Scoring {videos.describe()}.")
             if videos.split in (None, cfg.split or "train") or cfg.split == "all":
                 warn_if_trained_on(path, cfg.data)
-            sets[name] = EvaluationFrames(videos, *sampling, options.most_suspicious_face)
+            sets[name] = EvaluationFrames(
+                videos, cfg.input_size, count, stride, centre_crop, options.most_suspicious_face
+            )
             warn_of_other_crops(crops, sets[name])
         inference = Inference.of(options, device)
         results = {name: score(model, frames, inference) for name, frames in sets.items()}
@@ -119,7 +117,7 @@ def evaluate(options: Options) -> None:
                 named = (method for method in scored.videos.methods if seen and method != FAKE)
                 metrics[name] |= {f"{one}_seen": int(one.lower() in known) for one in named}
             tables = [summary_table(results, metrics, seen)]
-            tables += [sweep_table(*each) for each in metrics.items() if options.perturb]
+            tables += [sweep_table(name, one) for name, one in metrics.items() if options.perturb]
             publish(metrics, options.json, table="\n\n".join(tables))
             if options.csv:
                 with written_through(options.csv) as target:
@@ -179,8 +177,9 @@ def write_scores(results: Mapping[str, Scored], path: Path) -> None:
     rows = []
     for name, scored in results.items():
         scores, _ = scored.against_real("video")
-        columns = (scored.videos.entries, scored.frame_counts.tolist(), scores.tolist())
-        for entry, frames, probability in zip(*columns, strict=True):
+        for entry, frames, probability in zip(
+            scored.videos.entries, scored.frame_counts.tolist(), scores.tolist(), strict=True
+        ):
             texts = [_as_text(each) for each in (name, entry.name, entry.method)]
             rows.append([*texts, int(entry.is_fake), frames, probability])
     header = ["set", "video", "method", "label", "frames", "score"]

@@ -76,8 +76,8 @@ class Scored:
     frames: np.ndarray
     """Each frame's probability of each class."""
     video_of_frame: np.ndarray
-    skipped: int = 0
-    most_suspicious: np.ndarray | None = None
+    skipped: int
+    most_suspicious: np.ndarray | None
     """Each video's probabilities by its most suspicious face, if those stand for it."""
 
     @property
@@ -118,9 +118,7 @@ class Scored:
         counts = {"count": len(self.frames), "skipped": self.skipped}
         return metrics | {"loss": metrics["frame_log_loss"]} | counts
 
-    def report(
-        self, class_names: list[str] | None = None, threshold: float | None = None, fpr: float = 0.1
-    ) -> Metrics:
+    def report(self, class_names: list[str] | None, threshold: float | None, fpr: float) -> Metrics:
         """The summary and the further figures, and both for each method."""
         videos = {"videos": len(self.videos.entries), "skipped_videos": len(self.videos.absent)}
         result = (

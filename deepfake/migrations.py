@@ -1,6 +1,11 @@
 """Brings what earlier releases stored up to date. No other file of this task asks for its age."""
 
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
+
+from common.formats.folders import walk_files
+from common.formats.images import IMAGE_SUFFIXES
 
 CORRECTED_RECIPES: dict[str, dict[str, Any]] = {
     "dfdc_efficientnet_b4.py": {"frames_per_video": 50},
@@ -17,3 +22,20 @@ CORRECTED_RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 """What the recipes in configs/ said before. A run that began with these values keeps them."""
+
+
+def without_later_settings(crops: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are off are left out, so the crops compare equal to those made before them."""
+    return {k: v for k, v in crops.items() if v or k not in ("frames", "all_faces")}
+
+
+def methods_in_options(options: Mapping[str, Any]) -> list[str] | None:
+    """For a checkpoint that does not list the methods it learnt from: its --methods, if any."""
+    return options.get("methods") or None
+
+
+def unrecorded_crops(out: Path, videos: Sequence[str], index: int) -> list[str]:
+    """A video's crops in a folder that was prepared without records."""
+    folder = out / videos[index]
+    files = walk_files(folder, IMAGE_SUFFIXES) if folder.is_dir() else ()
+    return [f"{videos[index]}/{file}" for file in files]

@@ -153,7 +153,7 @@ class Config(EncoderConfig):
 
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """For sgd, also set --lr."""
-    betas: tuple[float, float] = (0.9, 0.999)
+    betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.999)
     """AdamW's betas. The first is SGD's momentum."""
     weight_decay: NonNegativeFloat = 1e-6
     """The weight decay."""
@@ -178,10 +178,6 @@ class Config(EncoderConfig):
         )
         self._check_agda()
         require(self.alpha, "--alpha cannot be 0. To keep the centres still, use --freeze centres.")
-        require(
-            all(0 <= beta < 1 for beta in self.betas),
-            f"--betas must be from 0 to below 1, not {self.betas}.",
-        )
 
     def _check_agda(self) -> None:
         # A public encoder's size is checked once it has been filled in.

@@ -5,7 +5,7 @@ if not __package__:  # started by path
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -23,10 +23,7 @@ from common.formats.folders import expand_paths
 from common.formats.images import IMAGE_SUFFIXES, read_image
 from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
 from common.logs import log, progress_bar
-from common.options import (
-    Share,
-    unless,
-)
+from common.options import Share, unless
 from common.precision import use_channels_last
 from common.script import run_script
 from common.scripts.options import InferenceOptions
@@ -34,7 +31,7 @@ from common.scripts.outputs import publish_predictions, require_finite_results
 from common.scripts.predicting import Predictor, Row
 
 from .dataset import fit_crop
-from .formats.manifest import CropSettings
+from .formats.catalogue import CropSettings
 from .inference import tracking
 from .inference.evidence import evidence_maps
 from .inference.plots import draw_face
@@ -42,7 +39,7 @@ from .inference.tracking import FindFaces, Track, Tracker, crop_face
 from .inference.verdicts import Evidence, Face, Sighting
 from .metrics import probabilities
 from .model import MultiAttentionNetwork, build_normalize
-from .weights import Trained, fitted_threshold, load_trained
+from .weights import fitted_threshold, load_trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,27 +76,34 @@ class _Crop(NamedTuple):
     pixels: np.ndarray
 
 
-@dataclass
-class Examiner:
-    trained: Trained
-    device: torch.device
-    finder: Callable[[], FindFaces]
-    """Makes the detector, which crops that are given as such do not need."""
-    crop: Literal["auto", "always", "never"] = "auto"
-    every: int = 1
-    batch_size: int = 64
+class FakePredictor(Predictor):
+    TAKES_VIDEOS = True
 
-    def __post_init__(self) -> None:
+    def __init__(self, options: Options) -> None:
+        self.options, self.trained = options, load_trained(options.checkpoint, options.cfg)
+        self.device = pick_device(options.device)
         use_channels_last(self.trained.model.to(self.device))
         self._normalize = build_normalize().to(self.device)
         self._size = self.trained.cfg.input_size
         self._settings = CropSettings(**self.trained.crops or {"size": self._size})
+        self.threshold, origin = _choose_threshold(options)
+        log.info(f"A face counts as fake above {self.threshold:.4g}, {origin}")
 
-    def __call__(self, path: Path) -> list[Face]:
+    @functools.cached_property
+    def _find_faces(self) -> FindFaces:
+        """Made late, since crops that are given as such need no detector."""
+        if not self.trained.crops:
+            log.warning(
+                "prepare.py did not make this model's training crops, so its usual cropping "
+                "may not be what the model knows."
+            )
+        return tracking.face_finder(self.options.detector, self.options.min_score)
+
+    def examine(self, path: Path) -> list[Face]:
         """The faces, in the order of their first appearance."""
         faces: dict[Track, Face] = {}
         crops = self._crops(path)
-        while batch := list(itertools.islice(crops, self.batch_size)):
+        while batch := list(itertools.islice(crops, self.options.batch_size)):
             for crop, classes, attention in zip(batch, *self._judge(batch), strict=True):
                 box = crop.track.boxes[crop.frame].astype(float).round(1).tolist()
                 sighting = Sighting(crop.frame, crop.time, box, classes)
@@ -118,14 +122,17 @@ class Examiner:
         return evidence_maps(self.trained.model, self._normalize(pixels))[0].cpu().numpy()
 
     def _crops(self, path: Path) -> Iterator[_Crop]:
-        is_crop, settings = self.crop == "never", self._settings
+        is_crop, settings = self.options.crop == "never", self._settings
         frames: Iterable[Frame]
         if path.suffix.lower() in IMAGE_SUFFIXES:
             frames = [Frame(0, 0.0, pixels := read_image(path))]
-            is_crop |= self.crop == "auto" and pixels.shape[:2] == (settings.size, settings.size)
+            is_crop |= self.options.crop == "auto" and pixels.shape[:2] == (
+                settings.size,
+                settings.size,
+            )
         else:
-            frames = Video(path).frames(self.every)
-        tracker = Tracker(_whole_picture if is_crop else self.finder())
+            frames = Video(path).frames(self.options.every)
+        tracker = Tracker(_whole_picture if is_crop else self._find_faces)
         for frame in frames:
             for track in tracker.look(frame):
                 pixels = frame.pixels
@@ -143,33 +150,12 @@ class Examiner:
         details = model(images, details=True)
         return probabilities(details.logits), details.attention.cpu().numpy()
 
-
-class FakePredictor(Predictor):
-    TAKES_VIDEOS = True
-
-    def __init__(self, options: Options) -> None:
-        trained, device = load_trained(options.checkpoint, options.cfg), pick_device(options.device)
-
-        @functools.cache
-        def finder() -> FindFaces:
-            if not trained.crops:
-                log.warning(
-                    "prepare.py did not make this model's training crops, so its usual cropping "
-                    "may not be what the model knows."
-                )
-            return tracking.face_finder(options.detector, options.min_score)
-
-        looking = (options.crop, options.every, options.batch_size)
-        self.examine = Examiner(trained, device, finder, *looking)
-        self.threshold, origin = _choose_threshold(options)
-        log.info(f"A face counts as fake above {self.threshold:.4g}, {origin}")
-
     def rows(self, files: Sequence[Path]) -> list[Row]:
         return [self.row(file, self.examine(file)) for file in files]
 
     def row(self, file: Path, faces: list[Face]) -> Row:
         """A file is as likely fake as its most suspicious face."""
-        described = [face.record(self.examine.trained.classes) for face in faces]
+        described = [face.record(self.trained.classes) for face in faces]
         require_finite_results(described)
         for face in described:
             face["fake"] = face["probability"] > self.threshold
@@ -211,7 +197,7 @@ def predict(options: Options) -> None:
                 print(f"{file}  face {number}  {describe(face)}  called {verdict}", flush=True)
             if options.plots:
                 picture = options.plots / f"{stem}_face{number}.png"
-                title, evidence = f"{file.name}, face {number}", predictor.examine.explain(face)
+                title, evidence = f"{file.name}, face {number}", predictor.explain(face)
                 draw_face(face, title, picture, evidence, predictor.threshold)
                 records[-1]["faces"][number - 1]["picture"] = str(picture)
 

@@ -3,17 +3,19 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from math import inf
 from pathlib import Path
+from typing import Annotated
 
 import numpy as np
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from common.config import parse_flags
-from common.distributed import is_main, process_group
-from common.errors import UnreadableSample, UserError, name_some, require
+from common.distributed import is_main, object_from_main, process_group
+from common.errors import UnreadableSample, require
 from common.files import write_text
 from common.formats.folders import exists, walk_files
 from common.formats.images import IMAGE_SUFFIXES, write_image
@@ -23,13 +25,19 @@ from common.formats.videos import Frame, Video
 from common.logs import log
 from common.script import run_script
 from common.scripts.options import PreparingOptions
-from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work
+from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work, report_skipped
 from common.scripts.preparing.tables import convert_tables
 
-from .formats import manifest
-from .formats.catalogue import Catalogue, Entry
+from . import migrations
+from .formats.catalogue import (
+    MANIFEST,
+    Catalogue,
+    CropSettings,
+    Entry,
+    read_manifest,
+    write_manifest,
+)
 from .formats.labels import class_folder
-from .formats.manifest import CropSettings
 from .formats.selection import Selection
 from .inference import tracking
 from .inference.tracking import FindFaces, Track, Tracker, crop_face, mask_coverage
@@ -60,7 +68,7 @@ class Options(PreparingOptions):
     """Prepare only these methods' fakes. By default all."""
     real_only: bool = False
     """Prepare no fakes, as for train.py --self-blend."""
-    scale: float = 1.3
+    scale: Annotated[float, Field(gt=0, le=10)] = 1.3
     """The side of a crop, in lengths of the face's box."""
     size: PositiveInt = 380
     """The side of a stored crop, in pixels."""
@@ -77,85 +85,83 @@ class Options(PreparingOptions):
 
     def __post_init__(self) -> None:
         require(self.every == 1 or not self.frames, "Use either --every or --frames.")
-        require(0 < self.scale <= 10, f"--scale is a factor such as 1.3, not {self.scale}.")
         super().__post_init__()
 
 
-_NOTE = "several_faces.txt"
+_NOTE, _SKIPPED = "several_faces.txt", "skipped.txt"
 _FRAMES_AT_ONCE = 32
 _FLEETING = 0.1
 """Another face that is seen for less than this share of the main one's frames is not kept."""
 
 
 def prepare(options: Options) -> None:
-    selection = replace(Selection.of(options, usual_split="all"), real_only=options.real_only)
-    settings = CropSettings(**{f.name: getattr(options, f.name) for f in fields(CropSettings)})
-    storing = options.pack, options.remove_missing
+    selection = Selection(
+        split=options.split,
+        split_files=options.split_files,
+        compression=options.compression,
+        methods=options.methods,
+        real_only=options.real_only,
+    )
     with process_group("cpu", timeout=LONG_WAIT):
         if tables := find_tables(options.data):
             log.info("The tables' images are taken as face crops, as they are.")
-            convert_tables(tables, options.data, options.out, class_folder, *storing)
+            convert_tables(
+                tables,
+                options.data,
+                options.out,
+                class_folder,
+                options.pack,
+                options.remove_missing,
+            )
             return
         found = selection.scan_videos(options.data)
         videos = selection.choose(found)
         log.info(f"Preparing {videos.describe()}.")
         find_faces = tracking.face_finder(options.detector, options.min_score)
-        existing = [entry.name for entry in found.entries]
-        prepare_videos(videos, options.out, settings, find_faces, existing, *storing)
+        prepare_videos(options, videos, [entry.name for entry in found.entries], find_faces)
 
 
 def prepare_videos(
-    videos: Catalogue,
-    out: Path,
-    settings: CropSettings,
-    find_faces: FindFaces,
-    existing: Sequence[str] | None = None,
-    pack: bool = False,
-    remove_missing: bool = True,
+    options: Options, videos: Catalogue, existing: Sequence[str], find_faces: FindFaces
 ) -> None:
     """Bring these videos' crops up to date, and list the videos with no face or several.
 
     `existing` names all videos of the data set, chosen or not. The crops of any other are removed.
     """
+    out = options.out
+    settings = CropSettings(**{f.name: getattr(options, f.name) for f in fields(CropSettings)})
     videos = replace(videos, crops=settings.stored())
     _check_folder(videos, out)
-    entries, order = videos.entries, {name: place for place, name in enumerate(existing or ())}
-
-    def spares(name: str) -> bool:
-        return existing is None or name in order
+    entries, order = videos.entries, {name: place for place, name in enumerate(existing)}
 
     def make(index: int, draft: Path) -> None:
         entry = entries[index]
         _write_crops(entry, draft / entry.name, settings, find_faces, preparing.until_stopped)
 
-    def find_older(index: int) -> list[str]:
-        name = entries[index].name
-        files = walk_files(out / name, IMAGE_SUFFIXES) if (out / name).is_dir() else ()
-        return [f"{name}/{file}" for file in files]
-
-    def write_manifest() -> Catalogue:
+    def update_manifest() -> Catalogue:
         """These videos, beside those that an earlier call prepared."""
-        before = manifest.read_manifest(out).entries if (out / manifest.FILE).exists() else []
-        kept = {e.name: e for e in before if spares(e.name) or exists(e.path)}
-        kept |= {e.name: e for e in entries if e.split or not getattr(kept.get(e.name), "split", 0)}
+        before = read_manifest(out).entries if (out / MANIFEST).exists() else []
+        kept = {e.name: e for e in before if e.name in order or exists(e.path)}
+        in_a_split = {name for name, entry in kept.items() if entry.split}
+        kept |= {e.name: e for e in entries if e.split or e.name not in in_a_split}
         whole = videos.with_entries(sorted(kept.values(), key=lambda e: order.get(e.name, inf)))
-        manifest.write_manifest(whole, out)
+        write_manifest(whole, out)
         return whole
 
     jobs = [Job(e.name, (e.path, e.mask) if e.mask else (e.path,)) for e in entries]
-    with Preparing(out, videos.root, remove_missing) as preparing:
-        if is_main() and not (out / manifest.FILE).exists():
-            write_manifest()
-        work = Work(
-            "video", jobs, make, IMAGE_SUFFIXES, find_older=find_older, spares=spares, pack=pack
-        )
+    older = functools.partial(migrations.unrecorded_crops, out, [job.name for job in jobs])
+    spares, pack = order.__contains__, options.pack
+    work = Work("video", jobs, make, IMAGE_SUFFIXES, find_older=older, spares=spares, pack=pack)
+    with Preparing(out, videos.root, options.remove_missing) as preparing:
+        if is_main() and not (out / MANIFEST).exists():
+            update_manifest()
         problems = {entries[i].name: why for i, why in preparing.update(work).problems.items()}
+        skipped = []
         if is_main():
-            _write_lists(write_manifest(), out, problems)
-    if len(problems) == len(entries):
-        raise UserError(
-            f"No video gave a face. {min(problems.values())} See {out / 'skipped.txt'}."
-        )
+            _list_crowded(whole := update_manifest(), out)
+            skipped = _skipped_lines(whole, out, problems)
+        is_all = len(problems) == len(entries)
+        report_skipped(out / _SKIPPED, object_from_main(skipped), "video", is_all)
     log.info(f"The faces of {len(entries) - len(problems):,} videos are in {out}.")
 
 
@@ -164,8 +170,8 @@ def _check_folder(wanted: Catalogue, out: Path) -> None:
         not out.resolve().is_relative_to(wanted.root.resolve()),
         f"--out {out} lies in --data {wanted.root}. Put it beside.",
     )
-    if (out / manifest.FILE).exists():
-        before = manifest.read_manifest(out)
+    if (out / MANIFEST).exists():
+        before = read_manifest(out)
         made, asked = ((one.layout, one.compression, one.crops) for one in (before, wanted))
         require(made == asked, f"{out} holds {made}, not {asked}. Choose another --out.")
     else:
@@ -242,24 +248,20 @@ def _choose(
     return tracks[coverage.argmax()], "the one under the mask is kept"
 
 
-def _write_lists(videos: Catalogue, out: Path, problems: dict[str, str]) -> None:
-    """Both lists cover the whole folder, and not only this call."""
-    skipped_file = out / "skipped.txt"
-    lines = read_text(skipped_file).splitlines() if skipped_file.exists() else []
+def _skipped_lines(videos: Catalogue, out: Path, problems: dict[str, str]) -> list[str]:
+    """They cover the whole folder, and not only this call."""
+    lines = read_text(out / _SKIPPED).splitlines() if (out / _SKIPPED).exists() else []
     reasons = dict(line.partition("\t")[::2] for line in lines) | problems
     names = sorted(entry.name for entry in videos.entries)
-    skipped = [name for name in names if name in reasons and not exists(out / name)]
-    write_text(skipped_file, "".join(f"{name}\t{reasons[name]}\n" for name in skipped))
+    return [f"{n}\t{reasons[n]}" for n in names if n in reasons and not exists(out / n)]
+
+
+def _list_crowded(videos: Catalogue, out: Path) -> None:
     notes = [out / entry.name / _NOTE for entry in videos.entries]
     crowded = [read_text(note) for note in notes if exists(note)]
     write_text(out / _NOTE, "".join(crowded))
     if crowded:
         log.info(f"{len(crowded):,} video(s) show several faces. {out / _NOTE} lists them.")
-    if skipped:
-        log.warning(
-            f"{len(skipped):,} video(s) gave no crops: {name_some(skipped)}. "
-            f"{skipped_file} says why."
-        )
 
 
 if __name__ == "__main__":

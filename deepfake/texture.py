@@ -12,11 +12,11 @@ from .attention import resize
 class TextureEnhancement(nn.Module):
     """A dense block with a group of N channels for each attention map."""
 
-    def __init__(self, channels: int, groups: int, inputs: int | None = None) -> None:
-        """`inputs` is the feature layer's number of channels, if it is not N."""
+    def __init__(self, channels: int, groups: int, inputs: int) -> None:
+        """`inputs` is the feature layer's number of channels."""
         super().__init__()
         self.groups, width = groups, groups * channels
-        self.extract = nn.Conv2d(inputs or channels, channels, 3, padding=1)
+        self.extract = nn.Conv2d(inputs, channels, 3, padding=1)
         self.first = nn.Conv2d(width, width, 5, padding=2, groups=groups)
 
         def layer(inputs: int, kernel: int) -> nn.Module:

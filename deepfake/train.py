@@ -26,14 +26,12 @@ from common.weights import settle
 
 from . import agda
 from .augmentation import Augmentation
-from .dataset import TrainingFrames, class_names, open_data
+from .dataset import BlendedPairs, TrainingFrames, class_names, collate_pairs, open_data
 from .demo import demo_data
-from .formats.catalogue import Catalogue
-from .formats.manifest import CropSettings
+from .formats.catalogue import Catalogue, CropSettings
 from .metrics import fit_threshold, score
 from .model import MultiAttentionNetwork, Network, build_normalize
 from .options import Config
-from .self_blend import BlendedPairs, collate_pairs
 from .weights import build_network, encoder_of, groups_of, init_network
 
 
@@ -48,7 +46,8 @@ def train(cfg: Config) -> None:
         if not run.resumed:
             init_network(model, cfg.backbone, cfg.pretrained, cfg.init)
         if isinstance(model, MultiAttentionNetwork):
-            log.info("The textures come from {}, and the attention from {}.".format(*model.taps))
+            shallow, deep, _ = model.taps
+            log.info(f"The textures come from {shallow}, and the attention from {deep}.")
         model = run.prepare(model, sync_bn=cfg.sync_bn, recompute=cfg.activation_checkpointing)
         encoder_of(model).tune(cfg.tune)
         freeze(groups_of(model), cfg.freeze)
@@ -61,7 +60,7 @@ def train(cfg: Config) -> None:
         schedule = build_schedule(cfg, loader.steps_per_epoch, run.total_steps(loader))
         run.restore(model=model, average=average, optimizer=optimizer)
         run.fingerprint_network(torch.empty(1, 3, cfg.input_size, cfg.input_size))
-        methods = [*videos.methods, *["self-blended"] * cfg.self_blend]
+        methods = [*videos.methods, "self-blended"] if cfg.self_blend else videos.methods
         run.attach(classes=classes, crops=videos.crops, methods=methods)
 
         normalize = build_normalize().to(run.device)
@@ -121,9 +120,9 @@ class _TrainingLoss:
 
 
 def _build_loader(run: Run, cfg: Config, videos: Catalogue, classes: list[str]) -> StepLoader:
-    augmentation = Augmentation(cfg.augmentation == "dfdc", cfg.shift, cfg.augmentation == "colour")
-    sampling = (cfg.input_size, cfg.frames_per_video, cfg.frame_stride)
-    frames = TrainingFrames(videos, classes, *sampling, augmentation, cfg.centre_crop)
+    augmentation = Augmentation(cfg.augmentation, cfg.shift)
+    size, count, stride = cfg.input_size, cfg.frames_per_video, cfg.frame_stride
+    frames = TrainingFrames(videos, classes, size, count, stride, augmentation, cfg.centre_crop)
     if not cfg.self_blend:
         return run.loader(frames)
     require(

@@ -12,9 +12,18 @@ from common.logs import log
 from common.optimizers import Encoder, configure_batch_norm
 from common.weights import load_matching, open_weights, settle
 
-from .backbones import Backbone, EncoderBackbone, build_backbone, timm_name
+from . import migrations
 from .formats import published
-from .model import MultiAttentionNetwork, Network, PlainClassifier, Trunk
+from .model import (
+    Backbone,
+    EncoderBackbone,
+    MultiAttentionNetwork,
+    Network,
+    PlainClassifier,
+    Trunk,
+    build_backbone,
+    timm_name,
+)
 from .options import Config
 
 
@@ -24,10 +33,10 @@ def build_network(cfg: Config) -> Network:
         backbone, feature_layer, attention_layer = _cut_encoder(cfg)
     else:
         backbone = build_backbone(cfg.backbone)
-        layers = {"feature_layer": cfg.feature_layer, "attention_layer": cfg.attention_layer}
-        feature_layer, attention_layer = (
-            getattr(Config, option) if name == "auto" else name for option, name in layers.items()
-        )
+        feature_layer = Config.feature_layer if cfg.feature_layer == "auto" else cfg.feature_layer
+        attention_layer = cfg.attention_layer
+        if attention_layer == "auto":
+            attention_layer = Config.attention_layer
     configure_batch_norm(backbone, cfg.backbone_bn_momentum, eps=None)
     if cfg.network == "backbone":
         return PlainClassifier(backbone, cfg.classes, cfg.dropout)
@@ -143,7 +152,7 @@ def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Train
 def trained_methods(checkpoint: Path | str) -> list[str] | None:
     """The methods of the fakes that it learnt from. None if the file does not say."""
     file = open_weights(checkpoint, Config.TASK)
-    return file.get("methods") or file.get("config", {}).get("methods") or None
+    return file.get("methods") or migrations.methods_in_options(file.get("config", {}))
 
 
 def fitted_threshold(checkpoint: Path | str) -> float | None:
@@ -161,7 +170,8 @@ def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Modu
 
 def encoder_of(model: Network) -> Encoder:
     """What --tune and --layer-decay are about."""
-    return Encoder(getattr(model.backbone, "timm", model.backbone))
+    backbone = model.backbone
+    return Encoder(backbone.timm if isinstance(backbone, EncoderBackbone) else backbone)
 
 
 def groups_of(model: Network) -> dict[str, list[nn.Module]]:

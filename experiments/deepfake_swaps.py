@@ -31,13 +31,13 @@ from common.inference import Inference
 from common.logs import log
 from common.metrics import Roc
 from common.script import run_script
+from deepfake.augmentation import self_blend
 from deepfake.dataset import EvaluationFrames
 from deepfake.formats.selection import Selection
 from deepfake.inference.evidence import evidence_maps
 from deepfake.inference.perturbations import Perturbation
 from deepfake.metrics import score
 from deepfake.model import build_normalize
-from deepfake.self_blend import self_blend
 from deepfake.weights import load_trained
 
 from .downloads import sdfvd
@@ -73,7 +73,9 @@ class Options:
 
 
 def frames_of(folder: Path, size: int) -> EvaluationFrames:
-    return EvaluationFrames(Selection().open_crops(folder), size)
+    return EvaluationFrames(
+        Selection().open_crops(folder), size, 20, stride=None, centre_crop=False
+    )
 
 
 def both_ways(frames: EvaluationFrames) -> dict[str, EvaluationFrames]:

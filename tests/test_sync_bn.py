@@ -13,7 +13,7 @@ from common.config import config_from_recipe
 from common.distributed import process_group, rank, sum_in_place
 from common.recompute import recompute_activations
 from common.runtime.sync_bn import synchronise_batch_norm
-from deepfake.backbones import build_backbone
+from deepfake.model import build_backbone
 from tests.pretend_gpu import pretend_gpu
 from tests.processes import run
 from video_ssl.options import Config

@@ -1,15 +1,19 @@
-"""A data set's videos with their labels, and choosing among them."""
+"""A data set's videos with their labels, choosing among them, and a prepared folder's manifest."""
 
 import dataclasses
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from common.errors import require, suggest
+from common.errors import UserError, require, suggest
+from common.files import refuse_newer_format, write_json
+from common.formats.text import read_json
 from common.logs import log
 from common.seeds import held_out
+
+from .. import migrations
 
 REAL = "real"
 FAKE = "fake"
@@ -113,9 +117,64 @@ class Catalogue:
         return self.with_entries([entry for entry in self.entries if not entry.is_fake])
 
     def require_both_classes(self, needs_fakes: bool = True) -> None:
-        for is_fake, kind in ((False, REAL), (True, FAKE))[: 1 + needs_fakes]:
+        for kind in (REAL, FAKE) if needs_fakes else (REAL,):
             require(
-                any(entry.is_fake == is_fake for entry in self.entries),
+                any(entry.is_fake == (kind == FAKE) for entry in self.entries),
                 f"There is no {kind} video in {self}, and both classes are needed. "
                 "Add some, or choose another split.",
             )
+
+
+FORMAT_VERSION = 1
+
+
+MANIFEST = "prepared.json"
+"""It says how a folder's crops were made, and what their paths do not."""
+
+
+@dataclass(frozen=True)
+class CropSettings:
+    scale: float = 1.3
+    """The side of the square, in lengths of the face's box."""
+    size: int = 380
+    """The side of the stored crop, in pixels."""
+    every: int = 1
+    """One frame of so many was kept."""
+    min_score: float = 0.7
+    frames: int | None = None
+    """So many evenly spaced frames of each video were kept."""
+    all_faces: bool = False
+
+    def stored(self) -> dict[str, Any]:
+        return migrations.without_later_settings(asdict(self))
+
+
+def write_manifest(catalogue: Catalogue, out: Path) -> None:
+    videos = {
+        entry.name: {"method": entry.method, "source": entry.source, "split": entry.split}
+        for entry in catalogue.entries
+    }
+    facts = {
+        "layout": catalogue.layout,
+        "compression": catalogue.compression,
+        "crops": catalogue.crops,
+    }
+    write_json(out / MANIFEST, {"format_version": FORMAT_VERSION, **facts, "videos": videos})
+
+
+def read_manifest(folder: Path) -> Catalogue:
+    """Every video that prepare.py was asked for, whether or not it gave crops."""
+    path = folder / MANIFEST
+    stored = read_json(path)
+    try:
+        refuse_newer_format(path, stored["format_version"], FORMAT_VERSION)
+        entries = [
+            Entry(name, folder / name, str(row["method"]), str(row["source"]), row["split"])
+            for name, row in stored["videos"].items()
+        ]
+        crops = CropSettings(**stored["crops"]).stored()
+        return Catalogue(folder, entries, stored["layout"], stored["compression"], crops)
+    except (KeyError, TypeError, AttributeError):
+        raise UserError(
+            f"{path} is damaged, or another task's. Run prepare.py into a new folder."
+        ) from None

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from common.weights import bare_state, rename_keys
 
-from ..backbones import Backbone, EncoderBackbone
+from ..model import Backbone, EncoderBackbone
 
 Rules = Iterable[tuple[str, Any]]
 

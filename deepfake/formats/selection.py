@@ -15,8 +15,8 @@ from common.formats.splits import warn_of_unread_splits
 from common.logs import log
 from common.metrics import name_sets
 
-from . import labels, layouts, manifest
-from .catalogue import SPLITS, Catalogue, Entry
+from . import labels, layouts
+from .catalogue import MANIFEST, SPLITS, Catalogue, Entry, read_manifest
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,10 +33,15 @@ class Selection:
 
     @classmethod
     def of(cls, options: Any, usual_split: str) -> Self:
-        """From a script's options of the same names. prepare.py has no --image-root."""
-        names = ("split", "split_files", "compression", "methods", "image_root")
-        given = {name: getattr(options, name) for name in names if hasattr(options, name)}
-        return cls(usual_split=usual_split, **given)
+        """From the options of train.py or evaluate.py, which have the same names."""
+        return cls(
+            split=options.split,
+            usual_split=usual_split,
+            split_files=options.split_files,
+            compression=options.compression,
+            methods=options.methods,
+            image_root=options.image_root,
+        )
 
     def open_videos(self, path: Path) -> Catalogue:
         return self.choose(self.scan_videos(path))
@@ -66,7 +71,9 @@ class Selection:
             f"{self.split_option} {self.split} names {len(splits)} parts for {len(paths)} set(s). "
             "Name one for all, or one for each.",
         )
-        option = self.split_option + " (with commas, a part for each set)" * (len(paths) > 1)
+        option = self.split_option
+        if len(paths) > 1:
+            option += " (with commas, a part for each set)"
         return {
             name: dataclasses.replace(self, split=split, split_option=option).open_crops(path)
             for (name, path), split in zip(name_sets(paths).items(), itertools.cycle(splits))
@@ -93,9 +100,9 @@ class Selection:
             root = self.image_root or path.parent
             rows = labels.read_folder_list(path, root)
             found = Catalogue(path, [Entry(at, root / at, method, at) for at, method in rows])
-            return _with_settings_of(root / manifest.FILE, found)
-        if exists(path / manifest.FILE):
-            found = manifest.read_manifest(path)
+            return _with_settings_of(root / MANIFEST, found)
+        if exists(path / MANIFEST):
+            found = read_manifest(path)
             require(
                 not (self.compression and found.compression)
                 or found.compression == self.compression,
@@ -110,7 +117,7 @@ class Selection:
             "fake/VIDEO/*.jpg, which prepare.py makes from videos.",
         )
         self._check_scanned(found, "crops")
-        return _with_settings_of(find_beside(path, manifest.FILE), found)
+        return _with_settings_of(find_beside(path, MANIFEST), found)
 
     def choose(self, found: Catalogue) -> Catalogue:
         repeated = [name for name, n in Counter(e.name for e in found.entries).items() if n > 1]
@@ -168,7 +175,7 @@ def _with_settings_of(record: Path | None, part: Catalogue) -> Catalogue:
     """A list or a subfolder of what prepare.py made was cropped as the whole was."""
     if not (record and exists(record)):
         return part
-    whole = manifest.read_manifest(record.parent)
+    whole = read_manifest(record.parent)
     return dataclasses.replace(part, crops=whole.crops, compression=whole.compression)
 
 

@@ -6,8 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backbones import Backbone
-from ..model import Network
+from ..model import Backbone, Network
 from ..options import Config
 
 

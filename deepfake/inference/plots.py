@@ -15,28 +15,22 @@ from .perturbations import KINDS, Perturbation
 from .verdicts import Face
 
 
-def draw_face(
-    face: Face,
-    title: str,
-    path: Path,
-    evidence: np.ndarray | None = None,
-    threshold: float | None = None,
-) -> None:
+def draw_face(face: Face, title: str, path: Path, evidence: np.ndarray, threshold: float) -> None:
     """Its most suspicious frame with its maps, and its scores over time."""
     sighting, crop, attention = face.evidence
     is_video = len(face.sightings) > 1
     panels: dict[str, Any] = {f"frame {sighting.frame}" if is_video else "the face": None}
-    if evidence is not None:
-        peak = np.abs(evidence).max() or 1.0
-        opacity = 0.85 * np.abs(evidence / peak) ** 0.7
-        style = {"cmap": "bwr", "alpha": opacity, "vmin": -peak, "vmax": peak}
-        panels["evidence: red is fake"] = {"X": evidence, **style}
+    peak = np.abs(evidence).max() or 1.0
+    opacity = 0.85 * np.abs(evidence / peak) ** 0.7
+    style = {"cmap": "bwr", "alpha": opacity, "vmin": -peak, "vmax": peak}
+    panels["evidence: red is fake"] = {"X": evidence, **style}
     for number, region in enumerate([] if attention is None else attention, 1):
         panels[f"attention {number}"] = {"X": region, "cmap": "inferno", "alpha": 0.6, "vmin": 0}
 
     figure = new_figure(max(5.0, 1.7 * len(panels)), 3.7 if is_video else 2.2)
     figure.suptitle(f"{escape_math(title)}: {face.score:.1%} fake")
-    grid = figure.add_gridspec(1 + is_video, len(panels), height_ratios=[5, 3][: 1 + is_video])
+    heights = [5, 3] if is_video else [5]
+    grid = figure.add_gridspec(len(heights), len(panels), height_ratios=heights)
     for column, (name, overlay) in enumerate(panels.items()):
         axes = figure.add_subplot(grid[0, column])
         axes.set_axis_off()
@@ -48,8 +42,7 @@ def draw_face(
         axes = figure.add_subplot(grid[1, :])
         axes.plot(*np.transpose([(each.time, each.score) for each in face.sightings]), ".-")
         axes.plot(sighting.time, sighting.score, "o", color="C3")
-        if threshold is not None:
-            axes.axhline(threshold, color="grey", linestyle=":")
+        axes.axhline(threshold, color="grey", linestyle=":")
         axes.set(xlabel="seconds", ylabel="P(fake)", ylim=(-0.05, 1.05))
         axes.grid(alpha=0.3)
     save_figure(figure, path)

@@ -21,9 +21,10 @@ def summary_table(
         figures, methods = metrics[name], scored.videos.methods
         for method in ["", *(methods if len(methods) > 1 else ())]:
             prefix = f"{method}_" if method else ""
-            about = method or methods[0] * (len(methods) == 1)
+            about = method or (methods[0] if len(methods) == 1 else "")
             label = f"  {method}" if method else name
-            label += " (unseen)" * (figures.get(f"{about}_seen") == 0)
+            if figures.get(f"{about}_seen") == 0:
+                label += " (unseen)"
             counts = [figures[f"{prefix}{kind}_videos"] for kind in ("real", "fake")]
             values = (f"{figures[prefix + key]:.4f}" for key in shown)
             low, high = (figures[f"{prefix}video_auc_{end}"] for end in ("low", "high"))

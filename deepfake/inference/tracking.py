@@ -102,9 +102,10 @@ class Tracker:
 
     def _find(self, pixels: np.ndarray) -> list[np.ndarray]:
         """The quick search is enough while it finds as many faces as before."""
-        again, boxes = getattr(self._find_faces, "again", None), []
-        if again and self._last_count and self._looks % _LOOKS_BETWEEN_FULL_SEARCHES:
-            boxes = again(pixels)
+        boxes = []
+        may_be_quick = self._last_count and self._looks % _LOOKS_BETWEEN_FULL_SEARCHES
+        if may_be_quick and isinstance(self._find_faces, _Search):
+            boxes = self._find_faces.again(pixels)
         if len(boxes) < max(1, self._last_count):
             boxes = self._find_faces(pixels)
         self._last_count = len(boxes)

@@ -16,6 +16,8 @@ from deepfake.formats.selection import Selection
 from tests.mutations import capped
 from tests.saved_as import every_way
 
+FLIP = Augmentation("flip", shift=0)
+
 
 def folders(root, *names, frames=1):
     """Folders of crops that are listed, and never decoded."""
@@ -133,14 +135,16 @@ def test_an_epoch_takes_spaced_frames_shifted_by_its_number(tmp_path):
     folders(tmp_path, "real/long", frames=120)
     folders(tmp_path, "fake/short", frames=20)
     videos = Selection().open_crops(tmp_path)
-    frames = TrainingFrames(videos, ["real", "fake"], 64, frames_per_video=4, stride=10)
+    frames = TrainingFrames(videos, ["real", "fake"], 64, 4, 10, FLIP, False)
 
     def numbers(epoch):
         return [int(frames.locate(sample, epoch)[0].stem) for sample in range(len(frames))]
 
     assert numbers(0) == [0, 10, 20, 30, 0, 5, 10, 15]
     assert numbers(3) == [3, 13, 23, 33, 3, 8, 13, 18]
-    files = [file.rsplit("/", 2)[1:] for file in EvaluationFrames(videos, 64, 30).files]
+    files = [
+        file.rsplit("/", 2)[1:] for file in EvaluationFrames(videos, 64, 30, None, False).files
+    ]
     assert files == [["short", f"{n}.png"] for n in range(20)] + [
         ["long", f"{n}.png"] for n in range(0, 120, 4)
     ]
@@ -148,7 +152,9 @@ def test_an_epoch_takes_spaced_frames_shifted_by_its_number(tmp_path):
 
 def test_the_smaller_class_is_repeated_and_its_videos_take_turns(tmp_path):
     folders(tmp_path, "real/a", "real/b", "fake/x", "fake/y", "fake/z")
-    frames = TrainingFrames(Selection().open_crops(tmp_path), ["real", "fake"], 64, 1)
+    frames = TrainingFrames(
+        Selection().open_crops(tmp_path), ["real", "fake"], 64, 1, 10, FLIP, False
+    )
     seen = [frames.locate(sample, epoch) for epoch in (0, 1) for sample in range(len(frames))]
     assert Counter((file.parent.name, label) for file, label in seen) == {
         **{("a", 0): 3, ("b", 0): 3},
@@ -178,14 +184,14 @@ def test_a_renamed_copy_of_a_training_video_is_refused_but_a_namesake_is_not(tmp
 def test_augmentation_repeats_and_has_the_papers_odds(crops):
     def samples(augmentation):
         videos = Selection().open_crops(crops)
-        frames = TrainingFrames(videos, ["real", "fake"], 64, augmentation=augmentation)
+        frames = TrainingFrames(videos, ["real", "fake"], 64, 50, 10, augmentation, False)
         return [frames.load(Draw(0, 0, np.random.default_rng(seed)))[0] for seed in range(300)]
 
-    plain = samples(None)[0]
+    plain = samples(lambda pixels, rng: pixels)[0]
     both = {plain.tobytes(), plain[:, ::-1].tobytes()}
-    assert {pixels.tobytes() for pixels in samples(Augmentation())} == both
-    damaged = np.array(samples(Augmentation(dfdc=True)))
-    assert np.array_equal(damaged, samples(Augmentation(dfdc=True)))
+    assert {pixels.tobytes() for pixels in samples(FLIP)} == both
+    damaged = np.array(samples(Augmentation("dfdc", 0)))
+    assert np.array_equal(damaged, samples(Augmentation("dfdc", 0)))
     untouched = np.mean([pixels.tobytes() in both for pixels in damaged])
     assert untouched == pytest.approx(0.5 * 0.5 * 0.7 * 0.7 * 0.9, abs=0.05)
     assert (np.ptp(damaged, axis=3) == 0).all((1, 2)).mean() == pytest.approx(0.1, abs=0.05)

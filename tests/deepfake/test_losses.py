@@ -36,9 +36,11 @@ def test_coinciding_centres_have_a_finite_gradient():
 
 def test_agda_matches_the_authors_images():
     images, region = REFERENCE["agda/images"], REFERENCE["agda/map"]
-    assert_matches(agda.soft(images, region, 0.5, 4, noise=0), REFERENCE["agda/soft"])
+    assert_matches(
+        agda.soft(images, region, 0.5, 4, agda.Settings(noise=0)), REFERENCE["agda/soft"]
+    )
     assert_matches(agda.hard(images, region, 0.5), REFERENCE["agda/hard"])
-    assert_matches(agda.pointwise(images, region), REFERENCE["agda/pointwise"])
+    assert_matches(agda.pointwise(images, region, 11, 7, 2), REFERENCE["agda/pointwise"])
 
 
 @pytest.mark.parametrize("mode", ["soft", "hard", "mix", "pointwise"])

@@ -8,7 +8,7 @@ from torch import nn
 from benchmarks.deepfake_plain import PlainNetwork
 from common.errors import UserError
 from common.precision import use_channels_last
-from deepfake.backbones import build_backbone, timm_name
+from deepfake.model import build_backbone, timm_name
 from deepfake.options import Config
 from deepfake.train import _TrainingLoss
 from deepfake.weights import build_network, init_network, load_model

@@ -86,7 +86,10 @@ def test_dfdc_preview_is_labelled_and_split_by_its_file(tmp_path):
         rows[f"{folder}/1/v{m}{n}.mp4"] = facts
     (tmp_path / "dataset.json").write_text(json.dumps(rows))
     selection = Selection(usual_split="test")
-    for found in (selection.open_crops(tmp_path), selection.open_videos(tmp_path)):
+    for found in (
+        selection.open_crops(tmp_path),
+        selection.choose(selection.scan_videos(tmp_path)),
+    ):
         assert [entry.is_fake for entry in found.entries] == [False] * 2 + [True] * 4
 
 
@@ -141,7 +144,7 @@ def test_the_authors_frames_and_centre_crop(tmp_path):
     assert [frames[n][0, 0, 0] for n in range(20)] == list(range(0, 100, 5))
     assert np.array_equal(frames[20], pixels[2:6, 2:6])
     with pytest.raises(UserError, match="larger --size"):
-        EvaluationFrames(videos, 9, centre_crop=True)[0]
+        EvaluationFrames(videos, 9, 20, stride=None, centre_crop=True)[0]
 
 
 @pytest.mark.usefixtures("square_detector")

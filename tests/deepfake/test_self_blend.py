@@ -7,10 +7,9 @@ import pytest
 from common.data import Draw
 from common.errors import UserError
 from common.formats.images import read_image
-from deepfake.augmentation import Augmentation
-from deepfake.dataset import TrainingFrames
+from deepfake.augmentation import Augmentation, self_blend
+from deepfake.dataset import BlendedPairs, TrainingFrames
 from deepfake.formats.selection import Selection
-from deepfake.self_blend import BlendedPairs, self_blend
 from tests.processes import assert_same_bits, checkpoint, history, run
 
 from .conftest import evaluate_here, train_here
@@ -35,9 +34,9 @@ def test_a_blend_differs_from_its_base_only_inside_the_face(crops, scale):
 
 def test_nothing_but_the_blend_tells_a_pair_apart(only_real, monkeypatch):
     videos = Selection().open_crops(only_real, needs_fakes=False)
-    frames = TrainingFrames(videos, ["real", "fake"], 64, 3, 1, Augmentation(True, 0.1))
-    monkeypatch.setattr("deepfake.self_blend.self_blend", lambda pixels, *_: (pixels, pixels, 0))
-    pairs = BlendedPairs(frames)
+    frames = TrainingFrames(videos, ["real", "fake"], 64, 3, 1, Augmentation("dfdc", 0.1), False)
+    monkeypatch.setattr("deepfake.dataset.self_blend", lambda pixels, *_: (pixels, pixels, 0))
+    pairs = BlendedPairs(frames, 1.3)
     assert len(pairs) == 7 * 3
     for sample in range(len(pairs)):
         (real, zero), (fake, one) = pairs.load(Draw(sample, 0, np.random.default_rng(sample)))
