@@ -1,4 +1,4 @@
-"""What earlier releases stored: runs with their own LARC, and a gallery. Never write it again."""
+"""What earlier releases stored: runs, a classifier and a gallery. Never write them again."""
 
 import numpy as np
 import pytest
@@ -6,11 +6,13 @@ import torch
 
 from common.errors import UserError
 from common.formats.cached import load_arrays
-from tests.processes import assert_same_bits, checkpoint, run
+from tests.processes import assert_same_bits, checkpoint, history, run
 from tests.test_formats import STORED, train_as_stored
 from tests.test_releases import every_release, unpack
+from video_ssl.demo import MOTIONS
 
 from .conftest import SMALL, predict_here
+from .test_train import finetune_here
 
 LAST, GALLERY = STORED / "video_ssl/last.pt", STORED / "video_ssl/gallery.npz"
 
@@ -47,6 +49,16 @@ def test_a_released_run_takes_the_steps_that_its_own_optimizer_would(
     decays = [group["weight_decay"] for group in now["optimizer"]["param_groups"]]
     assert decays == ([0.1] if decays_all else [0.1, 0])
     assert_same_bits(now, checkpoint(tmp_path / "then"), "model")
+
+
+def test_a_stored_fine_tuning_continues_and_names_classes(tmp_path):
+    data = STORED / "video_ssl/data"
+    flags = ["--scratch", "demo", "--data", data, "--steps", 3, "--momentum", 0, "--log-every", 1]
+    finetune_here(*flags, "--resume", STORED / "video_ssl/finetuned.pt", "--out", tmp_path)
+    (row,) = history(tmp_path, "train")
+    assert (row["step"], row["loss"]) == (3, pytest.approx(1.49962, rel=1e-3))
+    rows = predict_here(STORED / "video_ssl/finetuned.pt", tmp_path, data)
+    assert len(rows) == 6 and {row["class"] for row in rows} <= set(MOTIONS)
 
 
 def test_a_stored_gallery_finds_its_moments(tmp_path):
