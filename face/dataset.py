@@ -12,9 +12,8 @@ from common.migrations import are_composed
 
 from . import augmentation
 from .formats.ijb import TemplateSet
-from .formats.pairs import PairSet, open_evaluation_sets, pairs_from_people
+from .formats.pairs import EvaluationSet, PairSet, open_evaluation_sets, pairs_from_people
 from .formats.people import People, open_people
-from .metrics import EvaluationSet
 from .options import Config
 
 

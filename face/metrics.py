@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -58,13 +58,6 @@ class Comparisons:
 def finest_rate(negatives: int) -> int:
     """N for the lowest false rate of 10^-N at which one error may be made. No lower is measured."""
     return len(str(negatives)) - 1
-
-
-class EvaluationSet(Protocol):
-    @property
-    def same(self) -> np.ndarray: ...
-
-    def evaluate(self, embed: "Embedder") -> tuple[Metrics, Comparisons]: ...
 
 
 def cross_validate(distances: np.ndarray, same: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -144,7 +137,7 @@ class Embedder:
     def of_crops(self, crops: Sequence[np.ndarray]) -> np.ndarray:
         """Of one batch, on this rank alone: the mean of each embedding and its mirror's."""
         pixels = torch.from_numpy(np.stack(crops)).to(self.inference.device)
-        return self._embed(pixels).cpu().numpy() / (1 + self.flip)
+        return self._embed(pixels).cpu().numpy() / (2 if self.flip else 1)
 
     def _embed(self, pixels: Tensor) -> Tensor:
         embeddings = self.model(images := self.normalize(pixels)).float()

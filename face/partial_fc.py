@@ -126,8 +126,8 @@ class ClassShards:
         full = self.block_size or _BLOCK_SIZES[device.type]
         sizes: list[int] = []
         # glibc reuses a freed tensor's memory only for a smaller one.
-        shrinks = device.type == "cpu" and not self.block_size
-        while (classes := classes - (size := full - shrinks * len(sizes) % 256)) > 0:
+        different = 256 if device.type == "cpu" and not self.block_size else 1
+        while (classes := classes - (size := full - len(sizes) % different)) > 0:
             sizes.append(size)
         return sizes
 

@@ -20,7 +20,6 @@ from common.seeds import Stream, generator
 from ..metrics import (
     Comparisons,
     Embedder,
-    EvaluationSet,
     cross_validate,
     fold_order,
     pair_cosines,
@@ -61,9 +60,7 @@ class PairSet:
         return metrics | ({} if kept.all() else {"skipped": int((~kept).sum())}), result
 
 
-def pairs_from_bin(path: Path) -> PairSet:
-    images, same = read_bin(path)
-    return PairSet(EncodedFaces(path, images), np.arange(len(images)).reshape(-1, 2), same)
+EvaluationSet = PairSet | TemplateSet
 
 
 def pairs_from_images(path: Path, root: Path, listed: list[ListedPair]) -> PairSet:
@@ -199,7 +196,8 @@ def _open_pairs(path: Path, image_root: Path | None, allow_missing: bool) -> Pai
     elif path.suffix.lower() == ".bin":
         if image_root:
             log.warning(f"--image-root is ignored for {path}, which holds its images.")
-        return pairs_from_bin(path)
+        images, same = read_bin(path)
+        return PairSet(EncodedFaces(path, images), np.arange(len(images)).reshape(-1, 2), same)
     elif path.suffix.lower() not in (".rec", ".idx", *IMAGE_SUFFIXES):
         listed = path
     if listed and not _names_images(listed):

@@ -235,7 +235,11 @@ def measure_along(
     for baseline in baselines:
         strip = cut_band(small, (baseline + 0.5) / shrink - 0.5, -above, 0.9 * spacing)
         own = measure_writing(strip, (above - 0.55 * spacing, above + 0.25 * spacing))
-        found.append(own and Writing(*shrink * np.array([own.middle - above - 0.5, *own[1:]])))
+        if own:
+            own = Writing(
+                shrink * (own.middle - above - 0.5), shrink * own.size, shrink * own.length
+            )
+        found.append(own)
     return found
 
 

@@ -105,8 +105,8 @@ def draw_origins(fitted: np.ndarray, origins: list[Origin], path: Path) -> None:
     is_line = width > 2 * height
     across = min(24, max(4, len(origins) / 6 if is_line else len(origins) ** 0.5 / 2))
     down = across * height / width
-    figure = new_figure(*((across, 2 * down + 0.2) if is_line else (2 * across, down + 0.1)))
-    dots, letters = figure.subplots(*((2, 1) if is_line else (1, 2)))
+    figure = new_figure(across, 2 * down + 0.2) if is_line else new_figure(2 * across, down + 0.1)
+    dots, letters = figure.subplots(2, 1) if is_line else figure.subplots(1, 2)
     for axes, opacity in ((dots, 1.0), (letters, 0.12)):
         axes.imshow(fitted, cmap="gray", vmin=0, vmax=255, alpha=opacity)
         axes.set(xticks=[], yticks=[])

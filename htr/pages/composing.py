@@ -108,5 +108,6 @@ def _size_in_lines(cfg: Config) -> float | None:
             if is_line(StoredImage(image).size[::-1], read_transcript(find_transcript(image)), cfg):
                 pixels = line_canvas(cfg).load(image)
                 strip = Strip(pixels, np.ones(pixels.shape[:2], bool), nowhere, nowhere)
-                sizes += [float(found.size)] if (found := measure_writing(strip)) else []
+                if found := measure_writing(strip):
+                    sizes.append(float(found.size))
     return median(sizes) if sizes else None
