@@ -207,7 +207,7 @@ is_preempted() {
 }
 
 run_on_all_ranks() {
-    local can_save=yes
+    local can_save=yes requeue=2
     [[ $1 != */evaluate.py && $1 != */doctor.py ]] || can_save=''
     [[ -n $in_job ]] || NPROC=${NPROC:-$(count_processes "$python" "$@")}
     build_command "$@"
@@ -220,13 +220,10 @@ run_on_all_ranks() {
     case $status in
     finished | stopped) ;;
     interrupted | hung)
-        # A job that no longer runs was cancelled, or is being requeued already.
-        if [[ -n $in_job && $(job_field JobState) == RUNNING* && $(job_field BatchFlag) == [1-9]* ]]; then
-            echo "Requeuing job $job." >&2
-            scontrol requeue "$job" || fail "SLURM refused. Submit the job again with --out."
-        elif [[ $status == hung ]]; then
-            return 1
+        if [[ -n $in_job ]]; then
+            bash "$root/common/runtime/requeue.sh" "$job" && requeue=0 || requeue=$?
         fi
+        [[ $requeue == 0 || ($requeue == 2 && $status == interrupted) ]] || return 1
         return 75
         ;;
     *) return 1 ;;

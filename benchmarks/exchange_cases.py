@@ -23,7 +23,6 @@ from common.errors import require
 from common.optimizers import FusedSGD
 from common.precision import use_channels_last
 from common.run import Run
-from common.runtime.updates import average_gradients
 from relabel.options import Config
 
 from .measure import Case
@@ -35,11 +34,6 @@ _OPEN_RUNS = contextlib.ExitStack()  # they last as long as the case's processes
 def exchange(device: torch.device, scratch: Path) -> Case:
     """A step in `Run`, against a stock DistributedDataParallel loop."""
     return _case("stock", "ours", scratch)
-
-
-def exchange_flat(device: torch.device, scratch: Path) -> Case:
-    """The same, against one flat all-reduce after the backward pass."""
-    return _case("flat", "ours", scratch)
 
 
 def exchange_bf16(device: torch.device, scratch: Path) -> Case:
@@ -114,14 +108,12 @@ def _build_step(name: str, images: Tensor, labels: Tensor, scratch: Path) -> Cal
 
     def plain() -> Tensor:
         F.cross_entropy(network(images), labels).backward()
-        if name == "flat":
-            average_gradients(model.parameters())
         optimizer.step()
         optimizer.zero_grad()
         return optimizer.momentum_of(model.fc.weight).clone()
 
     if name not in ("ours", "bf16"):
-        return plain if name in ("stock", "flat") else timed
+        return plain if name == "stock" else timed
 
     options: Any = {"exchange_precision": "bf16"} if name == "bf16" else {}
     run = _OPEN_RUNS.enter_context(Run(Config(out=scratch, device="cpu", **options)))
@@ -139,4 +131,4 @@ def _build_step(name: str, images: Tensor, labels: Tensor, scratch: Path) -> Cal
     return ours
 
 
-CPU_CASES = [exchange, exchange_flat, exchange_bf16]
+CPU_CASES = [exchange, exchange_bf16]

@@ -127,5 +127,5 @@ def _serve(task: str, flags: list[str], start_file: Path, orders: Connection) ->
 
     log.setLevel(logging.ERROR)
     sys.argv[1:] = flags
-    with PacedRun.standing_in():
-        runpy.run_module(f"{task}.train", run_name="__main__")
+    common.run.Run = PacedRun  # type: ignore[misc]  # before train.py imports it
+    runpy.run_module(f"{task}.train", run_name="__main__")

@@ -76,12 +76,12 @@ def read_torch_file(path: Path) -> Any:
 
         require(exists(path), f"No file {path}. {hint}")
         return _load_torch(io.BytesIO(read_bytes(path)), path)
-    if path.suffix.lower() == ".safetensors":
-        return _read_safetensors(path)
     with reading(path), path.open("rb") as file:
-        is_archive = file.read(2) == b"PK"  # torch before 1.6 wrote bare pickles
+        start = file.read(9)
+    if start[8:] == b"{":  # its header's length, and then JSON
+        return _read_safetensors(path)
     with utf8_path(path) as name:
-        return _load_torch(name, path, mmap=is_archive)
+        return _load_torch(name, path, mmap=start[:2] == b"PK")  # torch before 1.6 wrote no zip
 
 
 def locate_weights(path: Path) -> Path:
@@ -130,7 +130,7 @@ def _load_torch(source: Path | io.BytesIO, path: Path, mmap: bool = False) -> An
                 f"{path} holds Python objects, and opening it could run code. "
                 "Save only tensors and plain values, such as model.state_dict()."
             ) from None
-        if mmap and kind_of(path) == "a PyTorch file":  # torch does not tell why a read failed
+        if mmap:  # torch does not tell why a read failed
             verify_archive(path)
             require(
                 not isinstance(error, pickle.UnpicklingError),
@@ -154,6 +154,8 @@ def _read_safetensors(path: Path) -> dict[str, Any]:
         facts = {k: json.loads(v) for k, v in metadata.items() if k not in ("task", "format")}
     except (safetensors.SafetensorError, ValueError):
         raise _damaged(path) from None
+    except OSError as error:
+        raise cannot_read(path, error) from None
     return {**facts, "task": metadata["task"], "step": 0, "model": state}
 
 
@@ -161,7 +163,8 @@ def verify_archive(path: Path) -> None:
     """Check every byte against the archive's checksums, which loading does not."""
     try:
         with reading(path), zipfile.ZipFile(path) as archive:
-            if archive.testzip() is None:
+            is_torchs = any(name.endswith("data.pkl") for name in archive.namelist())
+            if is_torchs and archive.testzip() is None:
                 return
     except OutOfReach:
         raise
@@ -171,10 +174,7 @@ def verify_archive(path: Path) -> None:
 
 
 def _damaged(path: Path) -> DamagedFile:
-    kind = kind_of(path)
-    if kind == "a safetensors file" and path.suffix.lower() != ".safetensors":
-        return DamagedFile(f"{path} is {kind}. End its name with .safetensors.")
-    if kind not in (None, "a PyTorch file", "a safetensors file"):
+    if (kind := kind_of(path)) not in (None, "a zip archive"):  # as torch's own files are
         return DamagedFile(
             f"{path} is {kind}, not a file of weights for PyTorch. "
             "Give a checkpoint, such as a run's checkpoints/best.pt."

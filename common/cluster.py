@@ -1,4 +1,4 @@
-"""What surrounds a process: its rank, its SLURM job, signals and launch.sh. It needs no torch."""
+"""What surrounds a process: its rank, its SLURM job, signals and launch.sh."""
 
 import contextlib
 import faulthandler
@@ -153,19 +153,14 @@ def rendezvous_url() -> str:
     return f"tcp://{address}:{os.environ.get('MASTER_PORT', 15_000 + number % 15_000)}"
 
 
-def requeue(warned: bool) -> bool:
+def requeue(warned: bool) -> None:
     """Put a batch job that was warned or is being preempted back into the queue.
 
-    One that no longer runs was cancelled, or is being requeued already.
+    Under launch.sh, that does so by the status that it was sent, once all ranks have ended.
     """
-    if not (job := job_name()):  # an array's bare id would requeue all its jobs
-        return False
-    fields = _fields("job", job)
-    preempted = fields.get("PreemptTime", "None") != "None"
-    is_batch = fields.get("BatchFlag", "0") != "0"  # it counts up after a failed launch
-    if fields.get("JobState") == "RUNNING" and is_batch and (warned or preempted):
-        return subprocess.run(["scontrol", "requeue", job]).returncode == 0
-    return False
+    if (job := job_name()) and not has_launcher():  # an array's bare id would requeue all its jobs
+        script = Path(__file__).with_name("runtime") / "requeue.sh"
+        subprocess.run(["bash", script, job, "" if warned else "if-preempted"])
 
 
 def _fields(kind: str, name: str) -> dict[str, str]:
@@ -223,18 +218,12 @@ def has_launcher() -> bool:
 
 
 def launcher_asks_to_stop() -> bool:
-    """Only rank 0 looks, since it shares the launcher's machine and sees the file at once."""
-    return launched_rank() == 0 and stop_file_exists()
-
-
-def stop_file_exists() -> bool:
-    """The same on any rank, for work in which the ranks do not meet."""
     return has_launcher() and _file("stop").exists()
 
 
 def send_exit_message(message: str) -> bool:
     """Hand over the message to print last. False if there is no launcher to print it."""
-    return _write("last_words", message)  # a requeued job runs its release's launch.sh
+    return _write("last_words", message)  # a requeued job still runs its first launch.sh
 
 
 def exit_message_file() -> str:

@@ -1,8 +1,8 @@
 """Training data. A step's samples follow from the seed and the step, on any number of ranks."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -80,18 +80,15 @@ _SMALL_ARRAY = 100_000
 """Bytes. For larger ones it matters more that torch stacks straight into shared memory."""
 
 
-class _Draw(NamedTuple):
+class Draw(NamedTuple):
+    """A request for one training sample."""
+
     sample: int
     epoch: int
     rng: np.random.Generator
     """For the augmentation. Unlike the global generators, it ignores how a batch is shared out."""
-
-
-class Draw(_Draw):
-    """A request for one training sample."""
-
     step: int = 0
-    """For a curriculum. It is no field, so that a draw still unpacks into three."""
+    """For a curriculum."""
 
 
 class TrainingSet(Protocol):
@@ -199,23 +196,32 @@ class StepLoader:
 
     def _load(self, slots: list[Slot]) -> tuple[Any, dict[int, str]]:
         failures: dict[int, str] = {}
+        seed, (epoch, first, _) = self.sampler.seed, slots[0]
+        step = epoch * self.steps_per_epoch + first // self.sampler.batch_size
         # All generators first: between two decodings, making one takes twice as long.
         draws = [
-            Draw(sample, epoch, generator(self.sampler.seed, Stream.SAMPLE, epoch, position))
-            for epoch, position, sample in slots
+            Draw(sample, epoch, generator(seed, Stream.SAMPLE, epoch, position), step)
+            for _, position, sample in slots
         ]
-        epoch, position, _ = slots[0]
-        step = epoch * self.steps_per_epoch + position // self.sampler.batch_size
         # torchvision's and timm's transforms draw from the global generators.
-        with seeded_globals(self.sampler.seed, Stream.TRANSFORMS, epoch, position):
-            return self.collate([self._sample(draw, step, failures) for draw in draws]), failures
+        with seeded_globals(seed, Stream.TRANSFORMS, epoch, first):
+            return self.collate([self._sample(draw, failures) for draw in draws]), failures
 
-    def _sample(self, draw: Draw, step: int, failures: dict[int, str]) -> Any:
+    def _sample(self, draw: Draw, failures: dict[int, str]) -> Any:
         for _ in range(_REPLACEMENT_TRIES):
-            draw.step = step
             try:
                 return self.dataset.load(draw)
             except UnreadableSample as error:
                 failures[draw.sample] = why = str(error)
                 draw = draw._replace(sample=int(draw.rng.integers(len(self.dataset))))
         raise UserError(f"{_REPLACEMENT_TRIES} training samples in a row are unreadable. {why}")
+
+
+def zip_steps(
+    loaders: Sequence[StepLoader], start: int, stop: int
+) -> Generator[list[Any], None, None]:
+    """Each step's micro-batches. With several loaders, a micro-batch is a tuple of theirs."""
+    with ExitStack() as stack:
+        streams = [stack.enter_context(closing(loader.steps(start, stop))) for loader in loaders]
+        for batches in zip(*streams, strict=True):
+            yield list(zip(*batches, strict=True)) if len(loaders) > 1 else batches[0]

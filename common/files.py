@@ -3,66 +3,59 @@
 import contextlib
 import csv
 import errno
-import fcntl
 import io
 import itertools
 import json
 import os
 import re
 import shutil
+import tarfile
 import tempfile
+import uuid
+import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
+
 from .errors import OutOfReach, UserError, require
 from .logs import log
 
-_KINDS = {
-    rb"(?s).{257}ustar": "a tar archive",
-    rb"(?s)PK.{28}[^\0]*data\.pkl|\x80\x02\x8a\x0al": "a PyTorch file",
-    rb"(?s)PK.*(\[Content_Types\]|xl/|opendocument)": "a spreadsheet or an office document",
-    rb"PK\x03\x04": "a zip archive",
-    rb"\x1f\x8b|BZh\d|\xfd7zXZ|7z\xbc\xaf|Rar!|\x28\xb5\x2f\xfd": "a compressed archive",
-    rb"(?s)\xff\xd8\xff|\x89PNG|GIF8|II\*\0|MM\0\*|RIFF....WEBP": "an image",
-    rb"(?s)....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI": "a video",
-    rb"\x08[\x01-\x14][\x12\x3a]": "an ONNX network",
-    rb'(?s)....\0\0\0\0\{"': "a safetensors file",
-    rb"\x0a\x23\xd7\xce": "a RecordIO file",
-    rb"\x93NUMPY": "a NumPy array",
-    rb"PAR1": "a Parquet table",
-    rb"%PDF": "a PDF document",
-    rb"(?i)\s*<(!doctype )?html": "a web page",
-    rb"version https://git-lfs": "a Git LFS pointer",
-}
+_NOT_OUT_OF_REACH = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL)
+"""A damaged file's offsets give EINVAL, and a library's own complaint has no number."""
 
-_FAULTS_OF_THE_SYSTEM = (
-    *(errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.EACCES, errno.EPERM),
-    *(errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EAGAIN, errno.EHOSTDOWN),
-)
+
+@contextlib.contextmanager
+def drafted(path: Path, shared: bool = False) -> Iterator[Path]:
+    """Yield a name to write a file or a folder under, which then becomes `path` in one step.
+
+    `shared` is for a place where others may write the same at once, since locks may be lacking.
+    """
+    draft = path.with_name(f".{uuid.uuid4().hex if shared else path.name}.partial")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield draft
+        draft.replace(path)
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
 
 
 @contextlib.contextmanager
 def atomic_write(path: Path, *, sync: bool = True) -> Iterator[BinaryIO]:
-    """Write under a temporary name, sync and rename. After a failure `path` is as it was.
+    """After a failure `path` is as it was.
 
     `sync=False` is for many small files: it is safe against a killed job, not a power cut.
     """
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            yield file
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        raise cannot_write(path, error) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with writing(path), drafted(path) as draft, draft.open("wb") as file:
+        yield file
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 @contextlib.contextmanager
@@ -100,9 +93,8 @@ def reading(path: object) -> Iterator[None]:
         while cause:
             if isinstance(cause, MemoryError):
                 raise cannot_read(path, "there is too little memory") from None
-            for code in _FAULTS_OF_THE_SYSTEM:
-                if getattr(cause, "errno", None) == code or os.strerror(code) in str(cause):
-                    raise cannot_read(path, os.strerror(code)) from None
+            if isinstance(cause, OSError) and cause.errno not in _NOT_OUT_OF_REACH:
+                raise cannot_read(path, cause.strerror) from None
             cause = cause.__context__
         raise
 
@@ -136,11 +128,22 @@ def copy_file(source: Path, target: Path) -> None:
 
 
 def kind_of(path: Path) -> str | None:
-    """What a file's first bytes say it is, such as "a tar archive", for an error's message."""
-    with contextlib.suppress(OSError), reading(path), path.open("rb") as file:
-        start = file.read(2000)
-        return next((kind for pattern, kind in _KINDS.items() if re.match(pattern, start)), None)
-    return None
+    """What a library opens a file as, such as "a tar archive", for an error's message."""
+    import av
+    from PIL import Image
+
+    with contextlib.suppress(Exception), Image.open(path):
+        return "an image"
+    with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
+        return "a spreadsheet" if "xl/workbook.xml" in archive.namelist() else "a zip archive"
+    for read, kind in ((tarfile.TarFile, "a tar archive"), (tarfile.open, "a compressed archive")):
+        with contextlib.suppress(Exception), read(path) as tar:
+            return kind if tar.next() else None
+    only_files = {"protocol_whitelist": "file"}  # a playlist must not open addresses
+    with contextlib.suppress(Exception), av.open(f"file:{path}", options=only_files) as container:
+        if container.streams.video[0].codec_context.name != "ansi":  # which any text passes for
+            return "a video"
+    return {".onnx": "an ONNX network", ".parquet": "a Parquet table"}.get(path.suffix.lower())
 
 
 @contextlib.contextmanager
@@ -150,41 +153,39 @@ def utf8_path(path: Path) -> Iterator[Path]:
         yield path
         return
     with tempfile.TemporaryDirectory() as scratch:
-        (link := Path(scratch, "file" + path.suffix * path.suffix.isascii())).symlink_to(
-            path.absolute()
-        )
+        link = Path(scratch, f"file{path.suffix}" if path.suffix.isascii() else "file")
+        link.symlink_to(path.absolute())
         yield link
 
 
-@contextlib.contextmanager
-def file_lock(path: Path, wait: bool = True) -> Iterator[OSError | None]:
-    """Lock `path`, until this process ends at the latest. Yields None, or why it is not locked.
+def _lock(path: Path) -> filelock.BaseFileLock:
+    # A lock that is only a file would outlive a kill, and keep the requeued job out.
+    return filelock.FileLock(path, fallback_to_soft=False)
 
-    Without `wait`, that is a `BlockingIOError` if another process has the lock.
-    """
+
+@contextlib.contextmanager
+def taking_turns(lock: Path) -> Iterator[None]:
+    """One process at a time. Where it cannot be locked, they only repeat each other's work."""
     with contextlib.ExitStack() as stack:
-        file = failure = None
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = stack.enter_context(path.open("a"))
-            # Unlike flock, lockf is not inherited by loader workers that outlive a kill.
-            fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except OSError as error:
-            failure = BlockingIOError() if file and error.errno == errno.EACCES else error
-        yield failure
+        with contextlib.suppress(OSError):
+            stack.enter_context(_lock(lock))
+        yield
 
 
 @contextlib.contextmanager
 def locked_folder(folder: Path, user: str) -> Iterator[None]:
     """Make the folder and keep any other `user` out."""
-    with file_lock(folder / ".lock", wait=False) as failure:
-        require(
-            not isinstance(failure, BlockingIOError),
-            f"Another {user} is using {folder}. Wait for it, or choose another --out.",
-        )
-        if failure and failure.filename:  # it could not even be opened
-            raise cannot_write(folder, failure) from failure
-        if failure:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / ".lock").open("a").close()
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_lock(folder / ".lock").acquire(blocking=False))
+        except filelock.Timeout:
+            raise UserError(
+                f"Another {user} is using {folder}. Wait for it, or choose another --out."
+            ) from None
+        except OSError:
             log.warning(f"{folder} cannot be locked. Start only one {user} in it.")
         yield
 
@@ -203,14 +204,11 @@ def cached_folder(name: str, write: Callable[[Path], None]) -> Path:
     if folder.exists():
         return folder
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with file_lock(folder.parent / f".{name}.lock"):  # without it, others only repeat the work
+        with taking_turns(folder.parent / f".{name}.lock"):
             if not folder.exists():
-                with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial") as scratch:
-                    draft = Path(scratch, name)
+                with drafted(folder, shared=True) as draft:
                     draft.mkdir()
                     write(draft)
-                    draft.rename(folder)
     except OSError as error:
         if not folder.exists():
             raise UserError(

@@ -153,7 +153,7 @@ def freeze(groups: Mapping[str, Iterable[nn.Module]], names: Iterable[str]) -> N
     for name in names:
         if name not in groups:
             tops = [top for top in groups if "." not in top.removeprefix("timm.")]
-            inside = ", or name a layer inside one" * (len(tops) < len(groups))
+            inside = ", or name a layer inside one" if len(tops) < len(groups) else ""
             raise UserError(
                 f"--freeze: this network has no {name}.{suggest(name, groups)} "
                 f"Choose from {name_some(tops, 20)}{inside}."

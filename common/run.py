@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NoReturn, ParamSpec, Self, TypeVar, cast
+from typing import Any, NoReturn, ParamSpec, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +16,16 @@ from torch.utils.data import Dataset
 
 from . import cluster, distributed
 from .cluster import catch_stop_signals
-from .data import Order, StepLoader, TrainingSet, check_batch_size, collate_samples
+from .data import (
+    Order,
+    StepLoader,
+    StepSampler,
+    TrainingSet,
+    as_training_set,
+    check_batch_size,
+    collate_samples,
+    zip_steps,
+)
 from .errors import Diverged, Hang, UserError, require
 from .logs import log
 from .meters import Averager
@@ -26,23 +35,21 @@ from .recompute import recompute_activations
 from .runtime.checkpointer import Checkpointer
 from .runtime.devices import freezing_live_objects, keeping_freed_memory
 from .runtime.exchange import Exchange
-from .runtime.loaders import Loaders, zip_steps
 from .runtime.order import CallOrder
 from .runtime.reporter import Reporter, Scores
 from .runtime.run_folder import RunFolder, Status
 from .runtime.sync_bn import synchronise_batch_norm
 from .runtime.timing import StepProfiler, TrainingProgress
 from .runtime.updates import Updater, parameters_of, replicated_parameters
-from .runtime.watchdog import LastResort, Watchdog
+from .runtime.watchdog import Watchdog
 from .script import has_timed_out, share_error
-from .seeds import Stream, seed_globals
+from .seeds import Stream, generator, seed_globals
 from .shards import Stateful, is_sharded, match_layouts
 
 Network = TypeVar("Network", bound=nn.Module)
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _LOADING = "waiting for data"
-_SET_ON_ENTERING = "device step _loaders _checkpointer _precision _updater _watchdog"
 
 
 @dataclass(frozen=True)
@@ -58,30 +65,11 @@ class Step:
         return iter(self.batches)
 
 
-class _NotEntered(UserError, AttributeError):
-    pass
-
-
 class Run:
     """The ranks, the run folder, the log and the signals of one training run.
 
     Every rank makes the same calls, in the same order.
     """
-
-    _stand_in: ClassVar[type | None] = None
-
-    def __new__(cls, cfg: Any = None, *more: Any, **keywords: Any) -> Self:
-        return object.__new__(Run._stand_in or cls if cls is Run else cls)
-
-    @classmethod
-    @contextlib.contextmanager
-    def standing_in(cls) -> Iterator[None]:
-        """Inside, `Run(cfg)` makes this subclass: a tool can so measure a train.py as it is."""
-        before, Run._stand_in = Run._stand_in, cls
-        try:
-            yield
-        finally:
-            Run._stand_in = before
 
     def __init__(self, cfg: CommonConfig) -> None:
         require(cfg.out, "A run needs a folder. Pass --out DIR.")
@@ -94,13 +82,7 @@ class Run:
         self._order, self._is_stepping, self._is_validating = CallOrder(), False, False
         self._failure: Exception | None = None
         self._first_step = self._total = 0
-
-    if not TYPE_CHECKING:
-
-        def __getattr__(self, name: str) -> Any:
-            if name in _SET_ON_ENTERING.split():
-                raise _NotEntered("Use the run inside `with Run(cfg) as run:`.")
-            raise AttributeError(f"'Run' object has no attribute '{name}'")
+        self._loaders: list[StepLoader] = []
 
     def __enter__(self) -> Self:
         cfg = self.cfg
@@ -124,37 +106,22 @@ class Run:
                 stack.callback(self._exchange.close)
             self._updater = Updater(self._precision, cfg.accumulate, self._exchange)
 
-            self._reporter = stack.enter_context(Reporter(cfg, self.folder, self.scores))
+            self._reporter = Reporter(cfg, self.folder, self.scores, self._stop_request)
+            stack.enter_context(self._reporter)
             self._checkpointer = Checkpointer(cfg, self.folder)
             stack.callback(self._checkpointer.close)
             self._checkpointer.restore({"validation": self.scores, "loss_scale": self._updater})
-            self._loaders = Loaders(cfg, self.device, self._checkpointer)
             self._reach(self._checkpointer.saved_step or 0)
             best, kept = self.scores.best, distributed.object_from_main(self.folder.best.exists())
             if best and best["step"] != self.step and not kept:
-                self.scores.forget_best()  # those weights stayed in another folder
-            self._reporter.introduce(self._precision, self._checkpointer.resumed_from)
+                self.scores.best = None  # those weights stayed in another folder
+            self._reporter.introduce(self._precision, self._checkpointer)
             self._watchdog = Watchdog(
-                cfg.hang_minutes,
-                self._reporter.note,
-                self._save_in_a_hang,
-                lambda message: self._reporter.hang(message, self._checkpointer.saved_step),
+                cfg.hang_minutes, self._reporter, self._save_in_a_hang, self._gives_up_first_step
             )
             stack.callback(self._watchdog.close)
-            last_resort = LastResort(
-                cfg.hang_minutes,
-                self.folder.log,
-                lambda: f"{self._watchdog.doing}, after {self.step:,} step(s)",
-                lambda: (
-                    self._watchdog.is_first_step
-                    and not self._is_validating
-                    and self._is_asked_to_stop()
-                ),
-                lambda: self._reporter.abandon_first_step(self._stop_request.is_warning),
-            )
-            stack.callback(last_resort.close)
             seed_globals(cfg.seed, Stream.WEIGHTS)
-            self._stack = stack.pop_all()
+            self._stack, self._order.is_entered = stack.pop_all(), True
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -165,7 +132,7 @@ class Run:
             if self._is_validating and self._order.step_is_done:
                 self._save_after_failed_validation(error[1])
             if has_timed_out(error[1]) and distributed.is_first_to("time out"):
-                self._reporter.requeue_after_hang(self._checkpointer.saved_step)
+                self._reporter.requeue_after_hang()
             self._stack.__exit__(*error)
             return
         with self._stack:
@@ -176,9 +143,8 @@ class Run:
                 torch.compiler.reset()  # NCCL cannot end while a graph holds its collectives
                 gc.collect()
             requeues = self._status == "interrupted" and distributed.is_main()
-        warned = self._stop_request.is_warning
-        if requeues and not cluster.has_launcher() and cluster.requeue(warned):
-            log.info("The job is requeued.")
+        if requeues:
+            cluster.requeue(self._stop_request.is_warning)
 
     # Setting up
 
@@ -194,7 +160,26 @@ class Run:
         batch_size: int | None = None,
     ) -> StepLoader:
         """A loader that can start at any step. `batch_size` is global, and by default the run's."""
-        return self._loaders.add(dataset, collate, order, batch_size)
+        self._order.set_up()
+        cfg, samples, number = self.cfg, as_training_set(dataset), len(self._loaders)
+        unreadable = self._checkpointer.check_data(samples.fingerprint, number)
+        # Two sets of one size must not be paired row by row. Two views of one set must.
+        first = self._loaders[0].dataset if number else samples
+        is_first = not number or (samples is dataset and samples.fingerprint == first.fingerprint)
+        own_seed = int(generator(cfg.seed, Stream.LOADER, number).integers(2**32))
+        sampler = StepSampler(
+            len(samples),
+            batch_size or cfg.batch_size,
+            seed=cfg.seed if is_first else own_seed,
+            accumulate=cfg.accumulate,
+            rank=distributed.rank(),
+            ranks=distributed.world_size(),
+            order=order,
+        )
+        loader = StepLoader(samples, sampler, self.device, cfg.workers, collate, unreadable)
+        self._loaders.append(loader)
+        self._reporter.unreadable.append(loader.unreadable)
+        return loader
 
     def total_steps(self, loader: StepLoader) -> int:
         return self.cfg.steps or self.cfg.epochs * loader.steps_per_epoch
@@ -208,6 +193,7 @@ class Run:
         recompute: Checkpointing = "none",
     ) -> Network:
         """Put a network on the device, equal on all ranks, and compile it if that was asked."""
+        self._order.set_up()
         if sync_bn and distributed.world_size() > 1:
             if self.device.type == "cuda":
                 model = cast(Network, synchronise_batch_norm(model))
@@ -238,10 +224,7 @@ class Run:
 
     def restore(self, *, model: nn.Module, **parts: Stateful) -> None:
         """Put these parts into every checkpoint, and load them if the run is resumed."""
-        require(
-            not self._order.has_looped,
-            "run.restore came after run.steps, too late for a resume. Move it before the loop.",
-        )
+        self._order.restore()
         if parts.get("average") is model:  # without --ema
             del parts["average"]
         self._checkpointer.restore({"model": model, **parts})
@@ -319,7 +302,7 @@ class Run:
         With `more` loaders, a micro-batch is a tuple of one from each. The first counts the epochs.
         """
         require(
-            all(hasattr(each, "steps_per_epoch") for each in (loader, *more)),
+            all(each in self._loaders for each in (loader, *more)),
             "run.steps takes what run.loader returns. Give your data set to run.loader first.",
         )
         if self._order.in_loop and not self._is_stepping:
@@ -329,8 +312,6 @@ class Run:
         cfg, per_epoch, total = self.cfg, loader.steps_per_epoch, self.total_steps(loader)
         stop = total if cfg.max_steps is None else min(total, cfg.max_steps)
         self._per_epoch, self._total, self._saved_at = per_epoch, total, time.monotonic()
-        self._loaders.watch([loader, *more])
-        self._reach(self.step)
         self._reporter.begin(per_epoch, total)
         self._checkpointer.continue_settings()
         self._checkpointer.adopt(self._lasting_copies())
@@ -387,7 +368,7 @@ class Run:
                 self._save()
             self._fail(error)
         if self.step == self._first_step:  # the next step's data may have failed already
-            self._flags.reduce(False, False, False, self._loaders.failure is not None)
+            self._flags.reduce(False, False, False, self._loading_failure() is not None)
         return micro_batches
 
     def _end_step(self, is_last: bool) -> bool:
@@ -436,15 +417,19 @@ class Run:
         self._reporter.end(self._status)
 
     def _reach(self, step: int) -> None:
-        self.step = step
-        self._reporter.reach(step, self._loaders.unreadable)
+        self.step = self._reporter.step = step
 
     def _advance(self, doing: str, is_timed: bool = True) -> None:
         self._watchdog.is_first_step = self._is_stepping and self.step == self._first_step
         self._watchdog.advance(self.step, doing, is_timed and self._is_stepping)
 
-    def _is_asked_to_stop(self) -> bool:
-        return self._stop_request.received or cluster.stop_file_exists()
+    def _gives_up_first_step(self) -> bool:
+        """In the watchdog's thread."""
+        is_asked = self._stop_request.received or cluster.launcher_asks_to_stop()
+        return is_asked and not self._is_validating
+
+    def _loading_failure(self) -> Exception | None:
+        return next(filter(None, (loader.failure for loader in self._loaders)), None)
 
     def _optimizers(self) -> list[Optimizer]:
         return [part for part in self._checkpointer.parts.values() if isinstance(part, Optimizer)]
@@ -458,15 +443,20 @@ class Run:
         The answer is a step late, unless the ranks are about to wait for each other anyway.
         """
         self._checkpointer.check()
-        asked = self._stop_request.received or cluster.launcher_asks_to_stop()
+        # Only rank 0 looks, since it shares the launcher's machine and sees its file at once.
+        asked = self._stop_request.received
+        asked |= distributed.is_main() and cluster.launcher_asks_to_stop()
         overdue = time.monotonic() - self._saved_at >= 60 * self.cfg.checkpoint_minutes
-        flags = (asked, overdue, self._loaders.has_unreported, self._loaders.failure is not None)
-        stops, saves, has_unreadable, fails = self._flags.reduce(*flags, wait=wait)
+        failure, has_new = self._loading_failure(), any(each.unreported for each in self._loaders)
+        stops, saves, has_unreadable, fails = self._flags.reduce(
+            asked, overdue, has_new, failure is not None, wait=wait
+        )
         if fails:
-            self._failure = share_error(self._loaders.failure)
+            self._failure = share_error(failure)
         elif has_unreadable:
             try:
-                self._loaders.report_unreadable()
+                for loader in self._loaders:
+                    loader.report_unreadable()
             except UserError as too_many:
                 self._failure = too_many
         return stops, saves
@@ -492,7 +482,7 @@ class Run:
         self._require_finite_losses()
         self._advance("saving", is_timed=False)
         if not self._failure:  # samples that have just vanished will be back
-            self._checkpointer.note_unreadable(self._loaders.unreadable)
+            self._checkpointer.note_unreadable(self._reporter.unreadable)
         self._checkpointer.save(self.step, self._lasting_copies())
         self._reporter.checkpoint()
         self._saved_at = time.monotonic()
@@ -504,14 +494,14 @@ class Run:
         if self._checkpointer.saved_step == self.step:
             log.info(f"Step {self.step} is saved in {self.folder.last}.")
         if isinstance(error, Hang) and distributed.is_main():
-            self._reporter.requeue_after_hang(self._checkpointer.saved_step)
+            self._reporter.requeue_after_hang()
         distributed.barrier()  # the first rank to exit ends the others
         raise error
 
     def _hold_checkpoint(self) -> None:
         self._require_finite_losses()
         self._advance("saving", is_timed=False)
-        self._checkpointer.note_unreadable(self._loaders.unreadable)
+        self._checkpointer.note_unreadable(self._reporter.unreadable)
         self._checkpointer.hold(self.step, self._lasting_copies())
         self._is_validating = True
 
@@ -554,4 +544,5 @@ class Run:
         # Until the first validation, the newest weights are the best that are known.
         is_best = self.cfg.validates and (best is None or best["step"] == self.step)
         snapshot = self.folder.snapshot(self.step // self._per_epoch)
-        return [self.folder.best] * is_best + [snapshot] * self._is_snapshot(self.step)
+        copies = {self.folder.best: is_best, snapshot: self._is_snapshot(self.step)}
+        return [path for path, is_due in copies.items() if is_due]

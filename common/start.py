@@ -31,7 +31,7 @@ def package_of(script: str | Path) -> str:
 
 def set_up_task(package: str) -> None:
     """For a task's `__init__.py`: `import my_loss` finds its file even without a script."""
-    if not package.startswith("vision_recipes."):  # an installed task adds no names to a program
+    if not __name__.startswith("vision_recipes."):  # the built package adds no names to a program
         sys.path += [folder for folder in sys.modules[package].__path__ if folder not in sys.path]
 
 

@@ -15,7 +15,7 @@ import torch
 from common.errors import UserError
 from tools.new import write_project
 
-from .installing import install, installed, wheel  # noqa: F401
+from .installing import copy_of_clone, install, installed, wheel  # noqa: F401
 from .processes import ROOT, TASKS, run_command, summary
 from .test_predictors import OPTIONS, row_of_the_script, stored, write_sample
 
@@ -80,6 +80,30 @@ def test_load_agrees_with_predict_in_a_project_that_has_our_folders_names(
     for task, rows in json.loads((tmp_path / "rows.json").read_text()).items():
         assert [row | {"file": jobs[task][1]} for row in rows] == [expected.pop(task)] * 3
     assert not expected
+
+
+EDITABLE = """
+import numpy, vision_recipes
+from vision_recipes.common.checkpoint import load_checkpoint
+from vision_recipes.face.heads import EDITED
+try:
+    load_checkpoint(__import__("pathlib").Path("gone.pt"), "face")
+except vision_recipes.UserError:
+    print(EDITED, vision_recipes.load("french")(numpy.full((600, 500), 255, "uint8"))["lines"])
+"""
+
+
+def test_an_editable_install_gives_the_package_with_its_edits(tmp_path):
+    command, _ = install(clone := copy_of_clone(tmp_path), tmp_path / "venv", "-e")
+    with (clone / "face/heads.py").open("a") as file:
+        file.write("EDITED = 7\n")
+    (project := tmp_path / "project").mkdir()
+    (project / "face.py").write_text("raise SystemExit('the project`s own was imported')")
+    use = [command.with_name("python"), "-c", EDITABLE]
+    assert run_command(use, cwd=project) == "7 []\n"
+    assert "vision-recipes new TASK DIR" in run_command([command], cwd=project)
+    (project / "common.py").touch()
+    assert "install vision-recipes without -e" in run_command(use, succeeds=False, cwd=project)
 
 
 @pytest.mark.guard

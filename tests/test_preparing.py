@@ -345,7 +345,7 @@ def test_a_folder_that_a_release_prepared_does_too(
 @every_task
 def test_a_folder_takes_one_at_a_time(task, prepare, data, tmp_path):
     out = prepare(data, tmp_path / "out")
-    hold = f"import fcntl; f = open({str(out / '.lock')!r}, 'a'); fcntl.lockf(f, {fcntl.LOCK_EX})"
+    hold = f"import fcntl; f = open({str(out / '.lock')!r}, 'a'); fcntl.flock(f, {fcntl.LOCK_EX})"
     with started(
         [sys.executable, "-uc", f"{hold}; print(); __import__('time').sleep(60)"]
     ) as other:

@@ -110,7 +110,7 @@ def group_by_setting(runs: Iterable[StoredRun]) -> dict[str, list[StoredRun]]:
                 break
         else:
             groups.append([run])
-    return {group[0].name + f" +{len(group) - 1}" * (len(group) > 1): group for group in groups}
+    return {f"{g[0].name} +{len(g) - 1}" if g[1:] else g[0].name: g for g in groups}
 
 
 def format_comparison(groups: dict[str, list[StoredRun]]) -> str:

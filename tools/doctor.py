@@ -38,11 +38,13 @@ def examine_recipe(train: Path, flags: list[str]) -> None:
     """Run the task's own train.py, with a `Run` that measures instead of training."""
     import runpy
 
+    import common.run
+
     from .trial_run import TrialRun
 
     sys.argv[:] = [str(train), *flags]
-    with TrialRun.standing_in():
-        runpy.run_module(f"{package_of(train)}.{train.stem}", run_name="__main__")
+    common.run.Run = TrialRun  # type: ignore[misc]  # before train.py imports it
+    runpy.run_module(f"{package_of(train)}.{train.stem}", run_name="__main__")
 
 
 if __name__ == "__main__":

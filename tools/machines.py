@@ -45,7 +45,8 @@ def check_machines(device: torch.device, findings: Findings) -> float | None:
     versions = dict.fromkeys(software for _, software, _ in ranks)
     for each in versions:
         having = [str(rank) for rank, (_, software, _) in enumerate(ranks) if software == each]
-        findings.say("versions", each + f" (ranks {' '.join(having)})" * (len(versions) > 1))
+        where = f" (ranks {' '.join(having)})" if len(versions) > 1 else ""
+        findings.say("versions", each + where)
     findings.advise(len(versions) > 1, "The ranks' versions differ. Give all one environment.")
 
     on_gpus, cores = device.type == "cuda", min(cores for _, _, cores in ranks)

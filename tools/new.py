@@ -4,7 +4,6 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,21 +11,16 @@ from tyro.conf import Positional
 
 from common.config import parse_flags
 from common.errors import require, suggest
-from common.files import cannot_write
+from common.files import drafted, writing
 from common.script import run_script
 
 ROOT = Path(__file__).resolve().parents[1]
 
 _SHARED = (
-    *("launch.sh", "requirements*.txt", "LICENSE", "common/**/*.py"),
+    *("launch.sh", "requirements*.txt", "LICENSE", "common/**/*.py", "common/runtime/*.sh"),
     *("tools/__init__.py", "tools/_start.py", "tools/compare.py", "tools/doctor.py"),
-    *(
-        "tools/machines.py",
-        "tools/trial_run.py",
-        "docs/*.md",
-        "docs/pictures/compare.png",
-        "docs/pictures/results.png",
-    ),
+    *("tools/machines.py", "tools/trial_run.py", "CHANGELOG.md", "docs/*.md"),
+    *("docs/pictures/compare.png", "docs/pictures/results.png"),
     *("tests/__init__.py", "tests/conftest.py", "tests/processes.py", "tests/saved_as.py"),
     *("tests/forked.py", "tests/mutations.py", "tests/exports.py", "tests/archives.py"),
     *("tests/copies.py", "tests/faults.py", "tests/common/*.py", "tests/reference/*.py"),
@@ -73,27 +67,24 @@ def write_project(task: str, folder: Path) -> None:
     )
     patterns = [*_SHARED, *(pattern.format(task) for pattern in _OF_A_TASK)]
     settings = (ROOT / "pyproject.toml").read_text(encoding="utf-8")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:  # a failure leaves it empty
-            draft = Path(scratch)
+    texts = {
+        "README.md": _README.format(name=folder.resolve().name, task=task),
+        "pyproject.toml": settings[settings.index("[tool.ruff]") :],
+        ".gitignore": _IGNORED,
+    }
+    # Inside the folder, since renaming that would strand a shell that stands in it.
+    with writing(folder):
+        with drafted(whole := folder / ".whole") as draft:
             for source in (path for pattern in patterns for path in ROOT.glob(pattern)):
-                (target := draft / source.relative_to(ROOT)).parent.mkdir(
-                    parents=True, exist_ok=True
-                )
+                target = draft / source.relative_to(ROOT)
+                target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, target)
             (draft / "launch.sh").chmod(0o755)
-            texts = {
-                "README.md": _README.format(name=folder.resolve().name, task=task),
-                "pyproject.toml": settings[settings.index("[tool.ruff]") :],
-                ".gitignore": _IGNORED,
-            }
             for name, text in texts.items():
                 (draft / name).write_text(text, encoding="utf-8")
-            for entry in draft.iterdir():
-                entry.rename(folder / entry.name)
-    except OSError as error:
-        raise cannot_write(folder, error) from error
+        for entry in list(whole.iterdir()):
+            entry.rename(folder / entry.name)
+        whole.rmdir()
 
 
 def main(options: Options) -> None:

@@ -26,7 +26,7 @@ def load(
     """
     task = task or _task_of(Path(checkpoint).expanduser())
     require(task in _TASKS, f"There is no task {task} here. Choose from {', '.join(_TASKS)}.")
-    script = importlib.import_module(f"{__name__}.{task}.predict")
+    script = importlib.import_module(f"vision_recipes.{task}.predict")
     return script.load_predictor(checkpoint, device, **options)
 
 

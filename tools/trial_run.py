@@ -17,11 +17,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from common import distributed
-from common.data import StepLoader
+from common.data import StepLoader, zip_steps
 from common.options import CommonConfig
 from common.precision import Precision
 from common.run import Run, Step
-from common.runtime.loaders import zip_steps
 from common.runtime.updates import replicated_parameters
 from common.seeds import Stream, seed_globals
 from common.workers import default_workers
@@ -212,7 +211,8 @@ def _time_loader(loaders: list[StepLoader], workers: int) -> tuple[float, list[l
     distributed.barrier()
     with contextlib.closing(zip_steps(loaders, 0, 10**9)) as steps:
         for done, batches in enumerate(steps, 1):
-            kept += [batches] * (done <= _WARM_UP_STEPS)
+            if done <= _WARM_UP_STEPS:
+                kept.append(batches)
             if done % in_a_round == 0:
                 times.append(time.perf_counter())
                 if times[1:] and (times[-1] - times[0] > _SECONDS or done > _ENOUGH_STEPS):

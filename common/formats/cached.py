@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import uuid
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..files import cache_root, file_lock, reading, set_aside
+from ..files import cache_root, drafted, reading, set_aside, taking_turns
 from ..logs import warn_once
 
 Arrays = dict[str, np.ndarray]
@@ -34,8 +33,8 @@ def cached_arrays(
     if arrays := load():
         return arrays
     with contextlib.ExitStack() as stack:
-        for place in places:  # where that cannot be done, processes only repeat the work
-            stack.enter_context(file_lock(lock := place.with_name(f"{place.name}.lock")))
+        for place in places:
+            stack.enter_context(taking_turns(lock := place.with_name(f"{place.name}.lock")))
             stack.callback(_remove, lock)
         if arrays := load():
             return arrays
@@ -70,18 +69,12 @@ def load_arrays(path: Path, **expected: object) -> Arrays | None:
 def save_arrays(places: Sequence[Path], arrays: Mapping[str, Any]) -> None:
     """Into the first place that can be written."""
     for path in _permitted(places):
-        draft = path.with_name(f".{uuid.uuid4().hex}.partial")  # a file system may lack locks
-        try:
-            with contextlib.suppress(OSError):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with draft.open("wb") as file:
-                    np.savez(file, **arrays)
+        with contextlib.suppress(OSError):
+            with drafted(path, shared=True) as draft, draft.open("wb") as file:
+                np.savez(file, **arrays)
                 if path.exists() and load_arrays(path) is None:
                     set_aside(path)
-                draft.replace(path)
-                return
-        finally:
-            _remove(draft)
+            return
     warn_once(
         f"Cannot write {' or '.join(map(str, places))}, so each run repeats that work. "
         "Set XDG_CACHE_HOME to a writable folder."

@@ -82,7 +82,8 @@ def scan_class_folders(
     links: list[Path] = []
     inner: set[str] = set()
     for name in sorted(subfolders(root), key=composed if compose else None):
-        links += [root / name] * (root / name).is_symlink()
+        if (root / name).is_symlink():
+            links.append(root / name)
         before = len(paths)
         for file in walk_files(root / name, suffixes, links, root):
             paths.append(f"{name}/{file}")
@@ -158,7 +159,8 @@ def read_labelled_list(
     for number, file, label in labelled_rows(path, suffixes):
         if label not in first_seen:
             first_seen[label] = len(first_seen)
-            first_minus_one = first_minus_one or number * (whole_number(label) == -1)
+            if not first_minus_one and whole_number(label) == -1:
+                first_minus_one = number
             first_line_of_kind.setdefault(whole_number(label) is None, number)
         paths.append(file)
         seen_order.append(first_seen[label])

@@ -29,7 +29,7 @@ class Row(NamedTuple):
 def find_tables(data: Path) -> list[Path]:
     """Empty unless `data` is a table, or a folder whose samples are in tables."""
     if not is_folder(data):
-        return [data] * (data.suffix.lower() == ".parquet" and is_file(data))
+        return [data] if data.suffix.lower() == ".parquet" and is_file(data) else []
     tables, pictures = list[str](), list[str]()
     for name in walk_files(data, (".parquet", *SAMPLE_SUFFIXES)):
         (tables if name.lower().endswith(".parquet") else pictures).append(name)

@@ -25,6 +25,7 @@ from ..distributed import barrier, is_main, object_from_main
 from ..errors import Diverged, UserError, name_some, require
 from ..files import copy_file, is_there
 from ..formats.names import composed
+from ..migrations import guess_first_settings
 from ..options import CommonConfig, plain_values
 from ..shards import Stateful, load_whole_state, whole_state
 from .fingerprint import KEY, fingerprint, warn_of_other_code
@@ -167,10 +168,8 @@ class Checkpointer:
                 continue
             made = [_describe(group) for group in part.param_groups]
             stored = restored_state(self._stored.get(name, {}).get("param_groups", []))
-            # Older checkpoints lack the first settings. Of theirs, only a scheduler's rate returns.
-            guessed = [_describe(g) | ({"lr": ""} if "initial_lr" in g else {}) for g in stored]
-            groups = (part.param_groups, stored, firsts.get(name, guessed))
-            for group, last, first in zip(*groups, strict=False):
+            before = firsts.get(name) or guess_first_settings(map(_describe, stored))
+            for group, last, first in zip(part.param_groups, stored, before, strict=False):
                 changed = [key for key, text in _describe(last).items() if text != first.get(key)]
                 group.update({key: copy.deepcopy(last[key]) for key in changed})
             firsts[name] = made

@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from ..distributed import rank, sum_in_place
+from ..distributed import rank, sum_in_place, world_size
 from ..errors import UserError
+from ..shards import is_sharded
 
 _PATIENCE = timedelta(minutes=5)
 
@@ -71,14 +72,22 @@ class Exchange:
             self._exchange()
 
     @contextlib.contextmanager
-    def averaged(self) -> Iterator[None]:
-        """Inside, every gradient is its mean over the ranks, for an optimizer to use."""
+    def averaged(self, parameters: Sequence[Tensor]) -> Iterator[None]:
+        """Inside, the gradients of these are their means over the ranks, for an optimizer."""
         self._follow_parameters()
         if self._ddp:  # or else no step has begun
             if self._exchanged is None or 0 < self._passes < self._passes_in_step:
                 self._exchange()
             if self._on_any_rank(changed=self._versions() != self._exchanged):
                 self._exchange()
+        followed = set(self.parameters)
+        others = [p for p in parameters if p.requires_grad and p not in followed]
+        for shard in filter(is_sharded, others):
+            if shard.grad is not None:  # it already sums what every rank's loss contributed
+                shard.grad.div_(world_size())
+        if unsaved := [p for p in others if not is_sharded(p)]:  # run.restore does not know them
+            self._reduce(ddp := self._wrap(unsaved), unsaved, is_fresh=True)
+            _unwrap(ddp)
         yield
         self._passes, self._exchanged = 0, self._versions()
 
@@ -91,8 +100,8 @@ class Exchange:
 
     def close(self) -> None:
         """Let go of the groups, whose threads would otherwise outlive their end."""
-        self._drop_ddp()
-        self._group = self._meeting = None
+        _unwrap(self._ddp)
+        self._ddp = self._group = self._meeting = None
 
     def _follow_parameters(self) -> None:
         """Once in a step, as late as possible: the step may freeze or thaw some."""
@@ -101,9 +110,12 @@ class Exchange:
         self._is_new_step, parameters = False, self._find_parameters()
         if self._ddp and list(map(id, parameters)) == list(map(id, self.parameters)):
             return
-        self._drop_ddp()
+        _unwrap(self._ddp)
         self.parameters, self._is_fresh = parameters, True
-        self._ddp = DistributedDataParallel(
+        self._ddp = self._wrap(parameters)
+
+    def _wrap(self, parameters: Sequence[Tensor]) -> DistributedDataParallel:
+        ddp = DistributedDataParallel(
             _Owner(parameters, self._device),
             process_group=self._group,
             init_sync=False,
@@ -113,20 +125,26 @@ class Exchange:
             find_unused_parameters=True,
         )
         if self._half:
-            self._ddp.register_comm_hook(self._group, _exchange_in_bf16)
+            ddp.register_comm_hook(self._group, _exchange_in_bf16)
+        return ddp
 
     def _exchange(self, loss: Tensor | None = None) -> None:
         assert self._ddp
+        self._reduce(self._ddp, self.parameters, self._is_fresh, loss)
+        self._exchanged, self._is_fresh = self._versions(), False
+
+    def _reduce(
+        self, ddp: nn.Module, parameters: list[Tensor], is_fresh: bool, loss: Tensor | None = None
+    ) -> None:
         with torch.enable_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Grad strides do not match")  # in axes of length 1
             if loss is None:  # DDP must see that these are used, however their gradients came about
-                used = (0 * p.sum() for p in self.parameters if p.grad is not None)
+                used = (0 * p.sum() for p in parameters if p.grad is not None)
                 loss = sum(used, torch.zeros((), device=self._device))
             # torch's C++ advises against find_unused_parameters once, past Python's filters.
-            with _without_stderr() if self._is_fresh else contextlib.nullcontext():
-                loss, self._is_fresh = self._ddp(loss), False
+            with _without_stderr() if is_fresh else contextlib.nullcontext():
+                loss = ddp(loss)
             loss.backward()
-        self._exchanged = self._versions()
 
     def _versions(self) -> list[tuple[int, int] | None]:
         gradients = (parameter.grad for parameter in self.parameters)
@@ -146,11 +164,11 @@ class Exchange:
         self._is_regular = self._is_regular is None and not somewhere
         return somewhere
 
-    def _drop_ddp(self) -> None:
-        if self._ddp:
-            self._ddp._remove_autograd_hooks()
-            del self._ddp.reducer, self._ddp.logger, self._ddp.process_group
-        self._ddp = None
+
+def _unwrap(ddp: DistributedDataParallel | None) -> None:
+    if ddp:
+        ddp._remove_autograd_hooks()
+        del ddp.reducer, ddp.logger, ddp.process_group
 
 
 class _Owner(nn.Module):

@@ -10,7 +10,7 @@ from ..logs import log
 
 class CallOrder:
     def __init__(self) -> None:
-        self.in_loop = self.has_looped = False
+        self.is_entered = self.in_loop = self._has_looped = False
         self._said: set[str] = set()
         self._updates = 0
         self._is_pending = self._updated_too_early = self._has_gone_backward = False
@@ -19,6 +19,16 @@ class CallOrder:
     def step_is_done(self) -> bool:
         """Whether the step that is under way has applied its gradients."""
         return self._updates > 0 and not self._is_pending
+
+    def set_up(self) -> None:
+        require(self.is_entered, "Use the run inside `with Run(cfg) as run:`.")
+
+    def restore(self) -> None:
+        self.set_up()
+        require(
+            not self._has_looped,
+            "run.restore came after run.steps, too late for a resume. Move it before the loop.",
+        )
 
     def begin_loop(self, parts: Collection[object], has_model: bool) -> None:
         require(not self.in_loop, "run.steps was called inside its own loop. Use one loop.")
@@ -31,7 +41,7 @@ class CallOrder:
         has_scheduler = any(hasattr(part, "optimizer") for part in parts)
         if any("initial_lr" in group for group in groups) and not has_scheduler:
             self._warn("A resume would restart the scheduler. Give it to run.restore too.")
-        self.in_loop = self.has_looped = True
+        self.in_loop = self._has_looped = True
 
     def end_loop(self) -> None:
         self.in_loop = False

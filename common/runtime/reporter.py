@@ -4,8 +4,7 @@ import contextlib
 import math
 import os
 import time
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 import torch
@@ -23,6 +22,7 @@ from ..precision import Precision
 from ..script import describe_error, is_first_to_fail
 from ..start import task_folder
 from ..workers import default_workers
+from .checkpointer import Checkpointer
 from .history import History, WandbLogger, require_wandb
 from .run_folder import RunFolder, Status, record_provenance
 from .timing import TrainingProgress
@@ -58,9 +58,6 @@ class Scores:
                 f"now {after:.4f}. Try a lower --lr, or milder augmentation."
             )
 
-    def forget_best(self) -> None:
-        self.best = None
-
     def _merit(self, metrics: Mapping[str, float]) -> float:
         value = mean_over_sets(metrics, self._metric)
         return -math.inf if value is None else self._sign * value
@@ -75,11 +72,14 @@ class Scores:
 
 
 class Reporter:
-    def __init__(self, cfg: CommonConfig, folder: RunFolder, scores: Scores) -> None:
-        self._cfg, self._folder, self._scores = cfg, folder, scores
+    def __init__(
+        self, cfg: CommonConfig, folder: RunFolder, scores: Scores, stop: cluster.StopRequest
+    ) -> None:
+        self._cfg, self.folder, self._scores, self._stop = cfg, folder, scores, stop
         self.step = 0
-        self.unreadable: set[int] = set()
-        self._unreadable: Sequence[set[int]] = ()
+        """What follows is reported for this step."""
+        self.unreadable: list[set[int]] = []
+        """Each loader's samples that were replaced."""
         self._stack = contextlib.ExitStack()
         self._history: History | None = None
         self._owns_summary = self._watches_loading = self._has_logged = False
@@ -89,8 +89,8 @@ class Reporter:
         if self._cfg.wandb:
             require_wandb()
         if is_main():
-            self._stack.enter_context(self._folder.locked())
-            self._stack.callback(stop_logging_to, log_to_file(self._folder.log))
+            self._stack.enter_context(self.folder.locked())
+            self._stack.callback(stop_logging_to, log_to_file(self.folder.log))
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -106,7 +106,7 @@ class Reporter:
     def _append(self, text: str) -> None:
         with (
             contextlib.suppress(OSError),
-            self._folder.log.open("a", encoding="utf-8", errors="backslashreplace") as file,
+            self.folder.log.open("a", encoding="utf-8", errors="backslashreplace") as file,
         ):
             file.write(f"{text}\n")
 
@@ -115,44 +115,35 @@ class Reporter:
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
         self._append(text)
 
-    def hang(self, message: str, saved_step: int | None) -> None:
+    def hang(self, message: str) -> None:
         """The exit message of a run whose main thread is stuck."""
         if not cluster.send_exit_message(f"error: {message}"):
             os.write(2, f"error: {message}\n".encode(errors="backslashreplace"))
         if self._owns_summary:
             self._record_failure(message)
-        self.requeue_after_hang(saved_step)
+        self.requeue_after_hang()
 
-    def requeue_after_hang(self, saved_step: int | None) -> None:
+    def requeue_after_hang(self) -> None:
         if not cluster.job_name():
             return
         with contextlib.suppress(UserError):  # without a count, it might restart for ever
-            if (hangs := self._folder.count_hang(saved_step)) >= _MOST_HANGS:
-                self.note(
-                    f"It has hung {hangs} times with no new checkpoint, so it is not requeued."
-                )
-            elif cluster.has_launcher():
+            if (hangs := self.folder.count_hang(self._checkpointer.saved_step)) >= _MOST_HANGS:
+                self.note(f"It has hung {hangs} times with no new checkpoint, so it ends.")
+            else:
                 cluster.send_status("hung")
-            elif cluster.requeue(warned=True):
-                self.note("The job is requeued.")
+                cluster.requeue(warned=True)
 
-    def abandon_first_step(self, was_warned: bool) -> None:
+    def abandon_first_step(self) -> None:
         """In another thread, when a signal has come and the first step does not end."""
-        if not is_main():
-            return
-        message = "Interrupted within its first step. The same command continues the run."
-        self.note(message)
-        self._write_summary("interrupted")
-        cluster.send_status("interrupted")
-        if not cluster.has_launcher() and cluster.requeue(was_warned):
-            self.note("The job is requeued.")
+        if is_main():
+            self.note("Interrupted within its first step. The same command continues the run.")
+            self._write_summary("interrupted")
+            cluster.send_status("interrupted")
+            cluster.requeue(self._stop.is_warning)
 
-    def reach(self, step: int, unreadable: Sequence[set[int]] = ()) -> None:
-        """What follows is reported for this step. `unreadable` has a set for each loader."""
-        self.step, self._unreadable = step, unreadable
-
-    def introduce(self, precision: Precision, resumed_from: Path | None) -> None:
-        cfg, device = self._cfg, precision.device
+    def introduce(self, precision: Precision, checkpointer: Checkpointer) -> None:
+        cfg, device, resumed_from = self._cfg, precision.device, checkpointer.resumed_from
+        self._checkpointer = checkpointer
         # An existing run keeps its summary until this one is known to fit it.
         self._owns_summary = resumed_from is None
         recipes = task_folder(type(cfg)) / "configs"
@@ -167,16 +158,16 @@ class Reporter:
             warn_if_unfinished(path)
         if cfg.data:
             warn_if_named_unseen(cfg.data)
-            if self._folder.path.resolve().is_relative_to(cfg.data.resolve()):
+            if self.folder.path.resolve().is_relative_to(cfg.data.resolve()):
                 log.warning("--out lies in --data, where its curves.png may be taken for a sample.")
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-        log.info(f"Run folder {self._folder.path}, recipe {cfg.cfg or 'none'}.")
+        log.info(f"Run folder {self.folder.path}, recipe {cfg.cfg or 'none'}.")
         log.info(
             f"{world_size()} rank(s) on {name} in {precision.name}. A batch of {cfg.batch_size} is "
             f"{cfg.accumulate} micro-batch(es) of {cfg.batch_size // cfg.accumulate}, "
             f"{cfg.batch_size // cfg.accumulate // world_size()} on each rank."
         )
-        used = world_size() * (device.type == "cuda")
+        used = world_size() if device.type == "cuda" else 0
         if is_main() and (held := cluster.gpus_of_job()) > used:
             log.warning(
                 f"SLURM job {cluster.job_name()} holds {held} GPU(s), and this run uses {used}. "
@@ -200,11 +191,11 @@ class Reporter:
         self._owns_summary, self._drawn_at = True, time.monotonic()
         log.info(f"{total_steps:,} steps, {steps_per_epoch:,} in each epoch.")
         if is_main():
-            cluster.send_checkpoint_path(self._folder.last)
-            record_provenance(self._folder, self._cfg, self.step)
+            cluster.send_checkpoint_path(self.folder.last)
+            record_provenance(self.folder, self._cfg, self.step)
             project, config = self._cfg.wandb, plain_values(self._cfg)
-            wandb = WandbLogger(project, self._folder, config) if project else None
-            self._history = History(self._folder, self.step, wandb)
+            wandb = WandbLogger(project, self.folder, config) if project else None
+            self._history = History(self.folder, self.step, wandb)
             self._stack.callback(self._history.close)
             self._write_summary("running")
 
@@ -241,7 +232,7 @@ class Reporter:
             set_name, _, metric = key.rpartition("/")
             by_set.setdefault(set_name or "validation", {})[metric] = value
         for set_name, values in by_set.items():
-            log.info(f"  {set_name}{' (best)' * improved}: {format_metrics(values)}")
+            log.info(f"  {set_name}{' (best)' if improved else ''}: {format_metrics(values)}")
         return improved
 
     def untrained(self, metrics: Mapping[str, float]) -> None:
@@ -261,7 +252,7 @@ class Reporter:
         self._write_summary(status)
         message = (
             f"{status.capitalize()} at step {self.step} of {self._total_steps}. "
-            f"The checkpoint is {self._folder.last}."
+            f"The checkpoint is {self.folder.last}."
         )
         if status == "interrupted":
             message += " The same command continues the run."
@@ -276,6 +267,6 @@ class Reporter:
         return math.ceil(self.step / self._steps_per_epoch)
 
     def _write_summary(self, status: Status, **error: str) -> None:
-        unreadable = sum(map(len, self._unreadable or [self.unreadable]))
+        unreadable = sum(map(len, self.unreadable))
         facts = {"step": self.step, **self._scores.state_dict(), "unreadable": unreadable}
-        self._folder.write_summary(status, **error, **facts)
+        self.folder.write_summary(status, **error, **facts)

@@ -96,12 +96,11 @@ def _newest_intact(folder: RunFolder, task: str) -> tuple[Path, dict[str, Any]]:
 
 def _load_intact(path: Path, task: str) -> dict[str, Any]:
     checkpoint = load_checkpoint(path, task)
-    if path.suffix.lower() != ".safetensors":
-        verify_archive(path)
     require(
         "run" in checkpoint,
         f"{path} holds weights but no training state. To start from them, use --init.",
     )
+    verify_archive(path)
     return checkpoint
 
 

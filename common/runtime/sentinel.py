@@ -13,17 +13,17 @@ import time
 from pathlib import Path
 
 
-def watch(pid: int, tick: float, limit: float, name: str, log: str, exit_message: str) -> None:
-    """Time is counted in ticks, and not while the rank is suspended."""
+def watch(pid: int, limit: float, name: str, log: str, exit_message: str) -> None:
+    """Time is counted second by second, and not while the rank is suspended."""
     silent, doing = 0.0, "starting"
     while silent < limit:
-        if select.select([0], [], [], tick)[0]:
+        if select.select([0], [], [], 1)[0]:
             silent, doing = 0.0, os.read(0, 1 << 16).decode().removesuffix("\n").rpartition("\n")[2]
             if not doing:
                 return
             continue
         os.kill(pid, 0)
-        silent += tick * (not _is_suspended(pid))
+        silent += 0 if _is_suspended(pid) else 1
     os.kill(pid, signal.SIGURG)  # faulthandler prints the stacks
     time.sleep(1)
     message = (
@@ -49,4 +49,4 @@ if __name__ == "__main__" and not os.fork():  # as nobody's child, it needs no w
     for number in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"):
         signal.signal(getattr(signal, number), signal.SIG_IGN)
     with contextlib.suppress(OSError):  # the rank has ended
-        watch(int(sys.argv[1]), float(sys.argv[2]), float(sys.argv[3]), *sys.argv[4:])
+        watch(int(sys.argv[1]), float(sys.argv[2]), *sys.argv[3:])

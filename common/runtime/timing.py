@@ -84,7 +84,7 @@ class StepProfiler:
     def reach(self, step: int) -> None:
         """Call it with the number of steps done: before the first one, and after each."""
         if step == self._start < self._stop and is_main():
-            activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self._on_gpu
+            activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_gpu else [])]
             self._profiler = torch.profiler.profile(activities=activities, acc_events=True)
             self._profiler.start()
             self._began = time.perf_counter()

@@ -1,7 +1,7 @@
 """From a loss to new weights: accumulation, the exchange of gradients, and overflow."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,35 +13,6 @@ from ..distributed import sum_in_place, world_size
 from ..precision import Precision
 from ..shards import is_sharded
 from .exchange import Exchange
-
-
-def average_gradients(parameters: Iterable[Tensor]) -> None:
-    """Replace each gradient with its mean over the ranks, in one flat all-reduce.
-
-    It needs no preparation, but it holds up the host and overlaps nothing, as `Exchange` does.
-    """
-    if world_size() == 1:
-        return
-    replicated = []
-    for parameter in parameters:
-        if not is_sharded(parameter):
-            replicated.append(parameter)
-        elif parameter.grad is not None:  # it already sums what every rank's loss contributed
-            parameter.grad.div_(world_size())
-    if not replicated:
-        return
-    # A branch may run on some ranks only. What no rank used keeps no gradient.
-    users = sum_in_place(torch.tensor([p.grad is not None for p in replicated], dtype=torch.int32))
-    gradients = []
-    for parameter, used in zip(replicated, users.tolist(), strict=True):
-        if used:
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
-    if gradients:
-        flat = sum_in_place(torch.cat([g.reshape(-1) for g in gradients])).div_(world_size())
-        means = flat.split([gradient.numel() for gradient in gradients])
-        torch._foreach_copy_(gradients, list(map(Tensor.view_as, means, gradients)))
 
 
 class Updater:
@@ -73,7 +44,7 @@ class Updater:
         While one of the `others` holds gradients, the loss scale that they were made with stays.
         """
         parameters = parameters_of(optimizer)
-        with self._averaged(parameters):
+        with self._exchange.averaged(parameters) if self._exchange else contextlib.nullcontext():
             is_scaled = self._scaler.is_enabled() and _has_gradients(optimizer)
             if self._scaler.is_enabled():
                 _share_overflow(parameters)
@@ -101,13 +72,6 @@ class Updater:
             self._scaler.update()
             self._skipped += self._scaler.scale(one) < before
             self._unscaled = []
-
-    @contextlib.contextmanager
-    def _averaged(self, parameters: list[Tensor]) -> Iterator[None]:
-        with self._exchange.averaged() if self._exchange else contextlib.nullcontext():
-            done = set(map(id, self._exchange.parameters)) if self._exchange else set()
-            average_gradients(p for p in parameters if p.requires_grad and id(p) not in done)
-            yield
 
     def losses_were_finite(self) -> bool:
         """Whether all losses so far were, on all ranks. It waits for the device."""

@@ -2,6 +2,7 @@
 
 Each rank has a thread that tells the others, through their shared store, where its main thread is.
 A rank that stops telling is frozen. If none advances, the one furthest behind is stuck.
+A call that holds Python's lock silences that thread too, so it reports to sentinel.py in turn.
 """
 
 import contextlib
@@ -25,6 +26,7 @@ from ..cluster import is_frozen, launched_world_size
 from ..distributed import rank, shared_store, world_size
 from ..errors import name_some
 from ..workers import WorkerPool
+from .reporter import Reporter
 
 # A thread in these is compiling, or waits for a person in the debugger.
 _UNTIMED_FILES = ("_dynamo/convert_frame.py", "_inductor/compile_fx.py", "/bdb.py")
@@ -32,9 +34,8 @@ _SECONDS_TO_SAVE = 300
 _LEAST_FOR_FIRST_STEP = 45
 _LONGEST_C_CALL = 60
 """Seconds for which untimed work may hold Python's lock, and so silence a rank."""
-_TICK = 0.5
-_SECONDS_FOR_A_FIRST_STEP = 15
-"""After a signal. No work is lost by ending it, so it does not get the scheduler's whole grace."""
+_GRACE_OF_FIRST_STEP = 15
+"""Seconds after a signal. Ending it loses no work, so it gets less than a scheduler allows."""
 _LEAST_SILENCE = 75
 """Seconds. Other ranks can name a silent one sooner, and save."""
 
@@ -49,20 +50,22 @@ class _Status(NamedTuple):
     host: str
     process: tuple[str, int]
     """Its id, and the namespace in which that counts."""
-    is_first_step: bool = False
+    is_first_step: bool
 
 
 class Watchdog:
     def __init__(
         self,
         minutes: float,
-        note: Callable[[str], None],
+        reporter: Reporter,
         rescue: Callable[[], None],
-        report: Callable[[str], None],
+        is_asked_to_stop: Callable[[], bool],
     ) -> None:
-        """At a hang, one rank calls `note` with the stacks, `rescue`, and then `report`."""
-        self._usual_limit, self._tick_seconds = 60 * minutes, min(5.0, 6 * minutes)
-        self._note, self._rescue, self._report = note, rescue, report
+        """At a hang, one rank logs the stacks, calls `rescue`, and reports the cause."""
+        self._usual_limit, self._period = 60 * minutes, min(5.0, 6 * minutes)
+        """Seconds. The ranks hear from each other twice in a period."""
+        self._tick_seconds = min(1.0, self._period) or 1.0
+        self._reporter, self._rescue, self._is_asked_to_stop = reporter, rescue, is_asked_to_stop
         self._rank, self._ranks, self._main = rank(), world_size(), threading.get_ident()
         self.is_first_step = False
         """It starts the workers and searches for kernels, so it gets longer."""
@@ -70,14 +73,16 @@ class Watchdog:
         self._closed, self._is_ending = threading.Event(), False
         self._mine = self._status(0, is_idle=False)
         self._seen: dict[int, _Status] = {}
-        self._threads: list[threading.Thread] = []
+        self._unchanged: dict[Any, tuple[Any, float]] = {}
+        silence = max(3 * self._usual_limit, _LEAST_SILENCE)
+        self._sentinel = _start_sentinel(silence, reporter.folder.log) if minutes else None
+        self._threads = []
         if minutes and self._ranks > 1 and launched_world_size() > 1:
             self._store: Any = shared_store().clone()  # the main thread may be blocked in its own
             self._threads.append(_start(self._exchange))
         else:
             self._rank, self._ranks = 0, 1
-        if minutes:
-            self._threads.append(_start(self._watch))
+        self._threads.append(_start(self._watch))
 
     def advance(self, step: int, doing: str, is_timed: bool = True) -> None:
         """Note progress. What is not timed, such as validating, may take any time."""
@@ -90,6 +95,16 @@ class Watchdog:
         self._closed.set()
         for thread in self._threads:
             thread.join(10)
+        if self._sentinel is not None:
+            self._tell_sentinel("")
+            os.close(self._sentinel)
+            faulthandler.unregister(signal.SIGURG)
+
+    def _tell_sentinel(self, doing: str) -> None:
+        """A sign of life. An empty one sends it home."""
+        if self._sentinel is not None:
+            with contextlib.suppress(OSError):
+                os.write(self._sentinel, f"{doing}\n".encode())
 
     def _status(self, tick: int, is_idle: bool) -> _Status:
         stack, is_timed = "", self._is_timed
@@ -99,9 +114,17 @@ class Watchdog:
             stack = "".join(traceback.format_stack(frames.get(self._main)))
             running = [f for frame in frames.values() for f, _ in traceback.walk_stack(frame)]
             is_timed &= not any(f.f_code.co_filename.endswith(_UNTIMED_FILES) for f in running)
-        place = (socket.gethostname(), (_namespace(), os.getpid()))
-        state = (self._position, self.doing, is_timed, bool(WorkerPool.awaited), stack)
-        return _Status(tick, *state, *place, self.is_first_step)
+        return _Status(
+            tick=tick,
+            position=self._position,
+            doing=self.doing,
+            is_timed=is_timed,
+            is_first_step=self.is_first_step,
+            awaits_worker=bool(WorkerPool.awaited),
+            stack=stack,
+            host=socket.gethostname(),
+            process=(_namespace(), os.getpid()),
+        )
 
     @property
     def _limit(self) -> float:
@@ -123,39 +146,53 @@ class Watchdog:
                 if self._store.check(keys):
                     statuses = map(json.loads, self._store.multi_get(keys))
                     self._seen = {each: _Status(*status) for each, status in enumerate(statuses)}
-                if self._closed.wait(self._tick_seconds / 2):
+                if self._closed.wait(self._period / 2):
                     break
             self._store.set(keys[self._rank], json.dumps(self._mine._replace(tick=-1)))
 
     def _watch(self) -> None:
         """Time is counted in ticks, so that a job that SLURM suspends does not hang."""
-        unchanged: dict[Any, tuple[Any, float]] = {}
-
-        def seconds_as_is(name: Any, value: Any) -> float:
-            before, seconds = unchanged.get(name, (None, 0.0))
-            unchanged[name] = value, seconds + self._tick_seconds if value == before else 0.0
-            return unchanged[name][1]
-
         tick = 0
         while not self._closed.wait(self._tick_seconds):
             tick += 1
-            self._mine = self._status(tick, is_idle=seconds_as_is("me", self._position) > 0)
-            pool = WorkerPool.awaited
-            awaited = pool and (self._mine.is_timed or pool.frozen()) and (pool, pool.delivered)
-            if seconds_as_is("pool", awaited or tick) >= self._limit and pool:
-                self._end_workers(pool)
+            self._tell_sentinel(f"{self.doing}, after {self._position[0]:,} step(s)")
+            is_asked = self.is_first_step and self._is_asked_to_stop()
+            if self._seconds_as_is("signal", "asked" if is_asked else tick) >= _GRACE_OF_FIRST_STEP:
+                self._abandon_first_step()
+            if self._usual_limit:
+                self._look_for_a_hang(tick)
 
-            ranks = {r: s for r, s in self._seen.items() if s.tick >= 0}
-            silent = {r: seconds_as_is(r, status.tick) for r, status in ranks.items()}
-            ranks[self._rank], silent[self._rank] = self._mine, 0
-            all_timed = all(status.is_timed for status in ranks.values())
-            positions = [status.position for status in ranks.values()]
-            stalled = seconds_as_is("all", positions if all_timed else tick)
-            # A rank that waits for a worker ends that itself, and then the run can save.
-            spare = 3 * self._tick_seconds + 10 * any(s.awaits_worker for s in ranks.values())
-            frozen = [r for r in ranks if silent[r] >= self._patience(ranks[r])]
-            if frozen or stalled >= self._limit + spare:
-                self._end(ranks, frozen or [r for r in ranks if silent[r] >= self._limit / 2])
+    def _seconds_as_is(self, name: Any, value: Any) -> float:
+        before, seconds = self._unchanged.get(name, (None, 0.0))
+        self._unchanged[name] = value, seconds + self._tick_seconds if value == before else 0.0
+        return self._unchanged[name][1]
+
+    def _abandon_first_step(self) -> NoReturn:
+        try:
+            self._reporter.abandon_first_step()
+            if pool := WorkerPool.awaited:  # they ignore the signal
+                pool.kill("The run is ending.")
+        finally:
+            os._exit(0 if cluster.has_launcher() else 75)
+
+    def _look_for_a_hang(self, tick: int) -> None:
+        is_idle = self._seconds_as_is("me", self._position) >= self._period
+        self._mine, pool = self._status(tick, is_idle), WorkerPool.awaited
+        awaited = pool and (self._mine.is_timed or pool.frozen()) and (pool, pool.delivered)
+        if self._seconds_as_is("pool", awaited or tick) >= self._limit and pool:
+            self._end_workers(pool)
+
+        ranks = {r: s for r, s in self._seen.items() if s.tick >= 0}
+        silent = {r: self._seconds_as_is(r, status.tick) for r, status in ranks.items()}
+        ranks[self._rank], silent[self._rank] = self._mine, 0
+        all_timed = all(status.is_timed for status in ranks.values())
+        positions = [status.position for status in ranks.values()]
+        stalled = self._seconds_as_is("all", positions if all_timed else tick)
+        # A rank that waits for a worker ends that itself, and then the run can save.
+        spare = 3 * self._period + 10 * any(s.awaits_worker for s in ranks.values())
+        frozen = [r for r in ranks if silent[r] >= self._patience(ranks[r])]
+        if frozen or stalled >= self._limit + spare:
+            self._end(ranks, frozen or [r for r in ranks if silent[r] >= self._limit / 2])
 
     def _patience(self, status: _Status) -> float:
         is_sure = status.is_timed or (self._is_here(status) and is_frozen(status.process[1]))
@@ -170,7 +207,7 @@ class Watchdog:
         worker = frozen[0] if frozen else pool.next_worker
         state = "does not answer" if frozen else "is still loading"
         stuck = f"Loader worker {worker} (pid {pool.pids[worker]}) of {self._name(self._mine)}"
-        self._note(f"{stuck} {state}.\n{pool.stacks()}")
+        self._reporter.note(f"{stuck} {state}.\n{pool.stacks()}")
         pool.kill(
             f"{stuck} is stuck, and has given no batch {self._for}. Check the file system that "
             "holds the data; if a batch does take so long, raise --hang-minutes. The same command "
@@ -182,14 +219,15 @@ class Watchdog:
 
     def _end(self, ranks: dict[int, _Status], silent: list[int]) -> NoReturn:
         self._is_ending = True
+        self._tell_sentinel("")  # saving may take longer than it waits
         if len(silent) == self._ranks - 1 > 1:  # what has gone is the store, beside rank 0
             silent = [0] if self._rank else silent
         answering = {each: status for each, status in ranks.items() if each not in silent}
         if self._rank == min(answering):
             self._ask_store(lambda store: store.add("failures", 1))
-            self._note(_describe_stacks(answering))
+            self._reporter.note(_describe_stacks(answering))
             _start(self._rescue).join(_SECONDS_TO_SAVE)
-            self._report(self._verdict(ranks, silent))
+            self._reporter.hang(self._verdict(ranks, silent))
             self._ask_store(lambda store: store.set("failure_reported", "yes"))
         else:
             deadline = time.monotonic() + _SECONDS_TO_SAVE + 60
@@ -254,55 +292,12 @@ def _namespace() -> str:
     return ""
 
 
-class LastResort:
-    def __init__(
-        self,
-        minutes: float,
-        log: Path,
-        doing: Callable[[], str],
-        must_end: Callable[[], bool],
-        report: Callable[[], None],
-    ) -> None:
-        """`must_end` says whether a signal has come during the first step, and `report` says so."""
-        self._doing, self._must_end, self._closed = doing, must_end, threading.Event()
-        self._report = report
-        self._pipe = _start_sentinel(max(180 * minutes, _LEAST_SILENCE), log) if minutes else None
-        self._thread = threading.Thread(target=self._watch, name="last resort", daemon=True)
-        self._thread.start()
-
-    def close(self) -> None:
-        self._closed.set()
-        self._thread.join(10)
-        if self._pipe is not None:
-            self._tell("")
-            os.close(self._pipe)
-            faulthandler.unregister(signal.SIGURG)
-
-    def _tell(self, line: str) -> None:
-        if self._pipe is not None:
-            with contextlib.suppress(OSError):
-                os.write(self._pipe, f"{line}\n".encode())
-
-    def _watch(self) -> None:
-        waited = 0.0
-        while not self._closed.wait(_TICK):
-            self._tell(self._doing())
-            waited = waited + _TICK if self._must_end() else 0
-            if waited >= _SECONDS_FOR_A_FIRST_STEP:
-                try:
-                    self._report()
-                    if pool := WorkerPool.awaited:  # they ignore the signal
-                        pool.kill("The run is ending.")
-                finally:
-                    os._exit(0 if cluster.has_launcher() else 75)
-
-
 def _start_sentinel(seconds: float, log: Path) -> int:
     faulthandler.register(signal.SIGURG, 2)
     read, write = os.pipe()
     os.set_blocking(write, False)
     name = f"rank {cluster.launched_rank()} on {socket.gethostname()}"
-    arguments = [os.getpid(), 2 * _TICK, seconds, name, log.absolute(), cluster.exit_message_file()]
+    arguments = [os.getpid(), seconds, name, log.absolute(), cluster.exit_message_file()]
     command = [sys.executable, "-I", "-S", Path(__file__).with_name("sentinel.py"), *arguments]
     subprocess.run(list(map(str, command)), stdin=read, stdout=subprocess.DEVNULL, check=False)
     os.close(read)

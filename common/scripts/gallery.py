@@ -52,7 +52,8 @@ def update_gallery(
     files = [f"{folder}/{name}" for name in names]
     stamps = [stamp_of_files([file], settings + n) for file, n in zip(files, names, strict=True)]
     own = source / ".gallery.npz" if source.is_dir() else Path(f"{source}.gallery.npz")
-    places = [own] * source.is_dir() + [in_users_cache(own, "galleries")]
+    cached = in_users_cache(own, "galleries")
+    places = [own, cached] if source.is_dir() else [cached]
     header: dict[str, Any] = {"format_version": FORMAT_VERSION, "model": model}
     saved = first_saved(places, **header) or {}
     runs = (

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import tempfile
 import threading
 from abc import ABC, abstractmethod
@@ -12,7 +13,7 @@ from typing import Any, ClassVar, Self, TypeVar, overload
 import numpy as np
 from PIL import Image, ImageOps
 
-from ..errors import HOW_TO_SKIP, UnreadableSample, UserError, require
+from ..errors import HOW_TO_SKIP, OutOfReach, UnreadableSample, UserError, require
 from ..formats.folders import is_folder
 from ..formats.images import to_8_bits, write_image
 from ..formats.videos import write_video
@@ -25,12 +26,9 @@ Input = str | os.PathLike[str] | Image.Image | np.ndarray
 """A file, a Pillow image, or uint8 pixels: (H, W) grey, (H, W, 3) RGB, or (T, H, W, 3) frames."""
 Row = dict[str, Any]
 Options = TypeVar("Options", bound=InferenceOptions)
+_ALONE = "The input"
 _TURNS: dict[int, Any] = {}
 """A lock for each predictor, whose detector has state. Here it does not hinder copying one."""
-
-
-class _BadItem(UnreadableSample):
-    """One input is at fault, and the others may be fine."""
 
 
 class Predictor(ABC):
@@ -72,57 +70,46 @@ class Predictor(ABC):
     def __call__(self, inputs: Input | Sequence[Input]) -> Row | list[Row]:
         many = list(inputs) if isinstance(inputs, list | tuple) else None
         items = [inputs] if many is None else many
-        names = ["The input"] if many is None else [f"inputs[{n}]" for n in range(len(items))]
+        names = [_ALONE] if many is None else [f"inputs[{n}]" for n in range(len(items))]
         with (
             _TURNS.setdefault(id(self), threading.RLock()),
             quietly(),
             tempfile.TemporaryDirectory() as scratch,
         ):
-            try:
-                results = self._of_items(dict(zip(names, items, strict=True)), Path(scratch))
-            except _BadItem:
-                if not self.skips_unreadable:
-                    raise
-                pairs = zip(names, items, strict=True)
-                results = [self._or_error(name, item, Path(scratch)) for name, item in pairs]
+            results = self._of_items(list(zip(names, items, strict=True)), Path(scratch))
+        require_finite_results(results)
         return results[0] if many is None else results
 
-    def _or_error(self, name: str, item: object, scratch: Path) -> Row:
+    def _of_items(self, items: list[tuple[str, Any]], scratch: Path) -> list[Row]:
+        """A list that fails is halved, until the item at fault stands alone."""
         try:
-            return self._of_items({name: item}, scratch)[0]
-        except _BadItem as error:
-            return {
-                "file": str(item) if isinstance(item, str | os.PathLike) else None,
-                "error": str(error),
-            }
-
-    def _of_items(self, items: dict[str, Any], scratch: Path) -> list[Row]:
-        files = {}
-        for name, item in items.items():
-            try:  # pixels pass through a lossless file, and so take the very path that files do
-                files[name] = self._as_file(item, scratch / name)
-            except (UserError, ValueError, OSError) as error:
-                raise _BadItem(f"{name}: {error}") from None
-        try:
-            results = self._results(list(files.values())) if files else []
+            # Pixels pass through a lossless file, and so take the very path that files do.
+            files = [self._as_file(item, scratch / name) for name, item in items]
+            results = self._results(files) if files else []
+        except OutOfReach:
+            raise
         except UserError as error:
-            message = str(error).removesuffix(f" {HOW_TO_SKIP}")
-            named = [name for name, file in files.items() if str(file) in message]
-            if not named:
-                raise type(error)(message) from None
-            name = max(named, key=lambda each: len(str(files[each])))
-            if files[name].is_relative_to(scratch):
-                raise _BadItem(message.replace(str(files[name]), name)) from None
-            raise _BadItem(f"{name}: " * (name != "The input") + message) from None
-        for result, file in zip(results, files.values(), strict=True):
-            result["file"] = None if file.is_relative_to(scratch) else str(file)
+            if (half := len(items) // 2) == 0:
+                return [self._refuse(*items[0], error, scratch)]
+            return self._of_items(items[:half], scratch) + self._of_items(items[half:], scratch)
+        for row, (_, item) in zip(results, items, strict=True):
+            row["file"] = _path_of(item)
         return results
+
+    def _refuse(self, name: str, item: object, error: UserError, scratch: Path) -> Row:
+        message = str(error).removesuffix(f" {HOW_TO_SKIP}")
+        # The user knows no temporary file, but an item's place in the list.
+        message, uses = re.subn(rf"{re.escape(str(scratch / name))}\.\w+", name, message)
+        if not (uses or (name == _ALONE and _path_of(item))):
+            message = f"{name}: {message}"
+        if not self.skips_unreadable:
+            raise UnreadableSample(message) from None
+        return {"file": _path_of(item), "error": message}
 
     def _results(self, files: list[Path]) -> list[Row]:
         rows_of: dict[Path, list[Row]] = {file: [] for file in files}
         for row in self.rows(list(rows_of)):
             rows_of[Path(row["file"])].append(row)
-        require_finite_results(list(rows_of.values()))
         return [copy.deepcopy(self.join(file, rows_of[file])) for file in files]
 
     def _as_file(self, given: object, stem: Path) -> Path:
@@ -130,7 +117,10 @@ class Predictor(ABC):
             path = Path(given).expanduser()
             require(not is_folder(path), f"{path} is a folder. Give a list of its files.")
             return path
-        pixels = _pixels(given)
+        try:
+            pixels = _pixels(given)
+        except (ValueError, OSError) as error:  # Pillow decodes an image only now
+            raise UserError(str(error)) from None
         if pixels.ndim == 4:
             require(self.TAKES_VIDEOS, "This model takes images. Give a batch as list(array).")
             write_video(path := stem.with_suffix(".mkv"), pixels, 25, "ffv1", "bgr0")
@@ -138,6 +128,10 @@ class Predictor(ABC):
             require(self.TAKES_IMAGES, "This model takes videos. Give frames as np.stack(frames).")
             write_image(path := stem.with_suffix(".bmp"), pixels)
         return path
+
+
+def _path_of(item: object) -> str | None:
+    return str(Path(item).expanduser()) if isinstance(item, str | os.PathLike) else None
 
 
 def _pixels(given: object) -> np.ndarray:
@@ -165,4 +159,4 @@ def predictor_options(
     if refused := sorted(of_the_script & set(given)):
         raise UserError(f"A predictor only returns results. For {refused[0]}, run predict.py.")
     values = {"checkpoint": checkpoint, "device": device, "paths": (), "workers": 0, **given}
-    return options(**typed_values(values, options, Path("load_predictor")))
+    return options(**typed_values(values, options, "load_predictor"))

@@ -18,8 +18,8 @@ from common.distributed import gather_objects, rank, world_size
 from common.errors import UserError
 from common.run import Run
 from common.runtime import exchange
-from common.runtime.updates import average_gradients
 
+from .plain_average import average_gradients
 from .toy import Config, Points
 
 
@@ -123,6 +123,31 @@ def every_program_gets_the_mean_gradient_and_resumes_exactly():
         torch.testing.assert_close(resumed, weights, rtol=0, atol=0, msg=program.__name__)
 
 
+def an_optimizer_that_restore_lacks_gets_the_mean_gradient_and_resumes_exactly():
+    def weights(name, **options):
+        cfg = Config(out=Path(sys.argv[1], name), device="cpu", steps=5, workers=0, **options)
+        with Run(cfg) as run:
+            loader, model = run.loader(Points(240)), run.prepare(Net())
+            twin, known = copy.deepcopy(model), torch.optim.SGD(model.body.parameters(), 0.1)
+            run.restore(model=model, optimizer=known)
+            unknown = torch.optim.SGD(model.out.parameters(), 0.1)
+            theirs = torch.optim.SGD(twin.parameters(), 0.1)
+            for step in run.steps(loader):
+                once(model, step, run.backward)
+                run.update(known)
+                run.update(unknown)
+                once(twin, step, torch.Tensor.backward)
+                average_gradients(twin.parameters())
+                theirs.step()
+                theirs.zero_grad()
+        return model.state_dict(), twin.state_dict()
+
+    ours, expected = weights("unknown")
+    torch.testing.assert_close(ours, expected)
+    weights("unknown resumed", max_steps=3)
+    torch.testing.assert_close(weights("unknown resumed")[0], ours, rtol=0, atol=0)
+
+
 def bf16_sends_half_the_bytes_for_nearly_the_same_step():
     with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
         weights, expected = train("bf16", once, exchange_precision="bf16")
@@ -207,13 +232,13 @@ def a_rank_that_suddenly_calls_backward_more_often_is_refused():
         for _ in range(1 + extra):
             one.backward(weight.sum())
         if not extra:
-            with one.averaged():
+            with one.averaged([weight]):
                 weight.grad = None
     if rank() == 1:
         with (
             mock.patch.object(exchange, "_PATIENCE", timedelta(seconds=0.2)),
             pytest.raises(UserError, match="equally often on all ranks"),
-            one.averaged(),
+            one.averaged([weight]),
         ):
             pass
     distributed.barrier()
@@ -224,6 +249,7 @@ def a_rank_that_suddenly_calls_backward_more_often_is_refused():
 
 CHECKS = [
     every_program_gets_the_mean_gradient_and_resumes_exactly,
+    an_optimizer_that_restore_lacks_gets_the_mean_gradient_and_resumes_exactly,
     bf16_sends_half_the_bytes_for_nearly_the_same_step,
     most_bytes_leave_before_the_backward_pass_ends,
     no_step_waits_for_a_collective_on_the_host,

@@ -1,6 +1,7 @@
 """Checks of the collectives, which test_distributed.py runs under torchrun."""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import torch
@@ -11,7 +12,8 @@ from common.distributed import all_gather, all_sum, rank, share_of, world_size
 from common.inference import Inference
 from common.meters import Averager
 from common.precision import Precision
-from common.runtime.updates import Updater, average_gradients
+from common.runtime.exchange import Exchange
+from common.runtime.updates import Updater
 from common.shards import load_whole_state, sharded_parameter, whole_state
 
 CPU = torch.device("cpu")
@@ -36,15 +38,18 @@ def gradients_are_averaged_although_some_ranks_lack_them():
     everywhere.grad = (values * rank()).to(memory_format=torch.channels_last)
     if rank() == 1:
         somewhere.grad = 3 * values
-    average_gradients([everywhere, somewhere, nowhere])
-    assert torch.equal(everywhere.grad, values)
-    assert torch.equal(somewhere.grad, values)
+    with (
+        closing(Exchange(list, CPU, 1)) as exchange,
+        exchange.averaged([everywhere, somewhere, nowhere]),
+    ):
+        torch.testing.assert_close([everywhere.grad, somewhere.grad], [values, values])
     assert nowhere.grad is None
 
 
 def an_overflow_in_one_shard_skips_the_step_on_all_ranks():
     shared, shard = nn.Parameter(torch.ones(1)), sharded_parameter(torch.ones(1), world_size())
-    optimizer, updater = torch.optim.SGD([shared, shard], lr=1), Updater(Precision("fp16", CPU))
+    optimizer, exchange = torch.optim.SGD([shared, shard], lr=1), Exchange(list, CPU, 1)
+    updater = Updater(Precision("fp16", CPU), exchange=exchange)
     updater.backward((shared + shard * (1e36 if rank() == 1 else 1)).sum())
     updater.update(optimizer)
     assert shared == shard == 1
@@ -52,6 +57,7 @@ def an_overflow_in_one_shard_skips_the_step_on_all_ranks():
     updater.backward(shared.sum())
     updater.update(optimizer)
     assert shared == 0
+    exchange.close()
 
 
 def shards_are_stored_whole_and_loaded_in_part():

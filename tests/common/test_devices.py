@@ -179,14 +179,27 @@ def test_a_job_is_told_of_gpus_that_it_does_not_use(
         assert ("holds 8 GPU(s), and this run uses 0" in caplog.text) == warns
 
 
-@pytest.mark.parametrize(("flag", "requeues"), [(0, False), (1, True), (2, True)])
-def test_a_batch_job_requeues_itself_after_a_failed_launch_too(
-    machine, monkeypatch, flag, requeues
+@pytest.mark.parametrize(
+    ("fields", "warned", "requeues"),
+    [
+        ("JobState=RUNNING BatchFlag=0", True, False),
+        ("JobState=RUNNING BatchFlag=1", True, True),
+        ("JobState=RUNNING BatchFlag=2", True, True),  # after a failed launch
+        ("JobState=COMPLETING BatchFlag=1", True, False),
+        ("JobState=RUNNING BatchFlag=1 PreemptTime=None", False, False),
+        ("JobState=RUNNING BatchFlag=1 PreemptTime=2027-01-02", False, True),
+    ],
+)
+def test_a_running_batch_job_requeues_itself_if_it_was_warned_or_preempted(
+    fields, warned, requeues, monkeypatch, tmp_path
 ):
-    machine(**JOB)
-    monkeypatch.setattr(cluster, "_scontrol", lambda *_: f"JobState=RUNNING BatchFlag={flag}")
-    monkeypatch.setattr("subprocess.run", lambda _: types.SimpleNamespace(returncode=0))
-    assert cluster.requeue(warned=True) == requeues
+    scontrol = tmp_path / "scontrol"
+    scontrol.write_text(f'#!/bin/sh\n[ $1 = show ] && echo {fields} || touch "$0.$1.$2"\n')
+    scontrol.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    cluster.requeue(warned)
+    assert (tmp_path / "scontrol.requeue.7").exists() == requeues
 
 
 def threads_of_decoders(folder):

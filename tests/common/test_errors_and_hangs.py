@@ -216,7 +216,8 @@ def test_a_hung_job_is_requeued_unless_it_keeps_hanging_at_one_checkpoint(tmp_pa
     monkeypatch.setattr("common.cluster.requeue", lambda warned: requeued.append(warned))
     for saved_step in (3, 3, 3, 4):
         with Run(Config(out=tmp_path, device="cpu")) as a_run:
-            a_run._reporter.requeue_after_hang(saved_step)
+            a_run._checkpointer.saved_step = saved_step
+            a_run._reporter.requeue_after_hang()
     assert len(requeued) == 3
     assert "hung 3 times" in (tmp_path / "log.txt").read_text()
     assert json.loads((tmp_path / "hangs.json").read_text())["hangs"] == 1

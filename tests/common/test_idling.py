@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -32,7 +33,7 @@ def test_a_worker_that_is_stuck_in_the_first_step_is_named(tmp_path):
 def test_a_rank_last_heard_in_its_first_step_gets_longer_only_while_it_may_be_there(
     steps_ahead, seconds
 ):
-    watchdog = Watchdog(1, print, print, print)
+    watchdog = Watchdog(1, mock.Mock(**{"folder.log": Path(os.devnull)}), print, bool)
     watchdog.close()
     watchdog._seen = {1: watchdog._mine._replace(position=[7, 0], is_first_step=True)}
     watchdog.advance(7 + steps_ahead, "in a forward pass")
@@ -114,14 +115,14 @@ def main(fault):
     toy.Points.load = stuck if "stuck" in fault else toy.Points.load
     if fault == "slow":
         os.environ["SLURM_JOB_ID"] = "7"
-        mock.patch("common.cluster.requeue", return_value=True).start()
+        mock.patch("common.cluster.requeue", lambda warned: print("The job is requeued.")).start()
         mock.patch("common.cluster.has_gpus", return_value=False).start()
         mock.patch("common.run.timedelta", return_value=timedelta(seconds=8)).start()
     mock.patch(
         "common.runtime.watchdog._LEAST_FOR_FIRST_STEP", 5 + 60 * (fault == "healthy")
     ).start()
     mock.patch("common.runtime.watchdog._LEAST_SILENCE", 4).start()
-    mock.patch("common.runtime.watchdog._SECONDS_FOR_A_FIRST_STEP", 1).start()
+    mock.patch("common.runtime.watchdog._GRACE_OF_FIRST_STEP", 1).start()
     toy.train(load_config(toy.Config, args=sys.argv[2:]))
 
 

@@ -331,7 +331,7 @@ def test_a_write_that_fails_behind_the_training_stops_it(tmp_path, max_steps):
 
 
 def test_a_file_system_without_locks_gets_a_warning_and_trains(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("fcntl.lockf", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(errno.ENOSYS, "no locks")))
     assert summary(train(tmp_path))["status"] == "finished"
     assert "cannot be locked" in caplog.text
 

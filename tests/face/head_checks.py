@@ -10,9 +10,9 @@ from torch import nn
 
 from benchmarks.face_plain import PlainHead
 from common.distributed import gather_objects, process_group, rank, share_of, world_size
-from common.runtime.updates import average_gradients
 from face import heads, partial_fc
 from face.heads import AdaFace, ArcFace, CosFace, CurricularFace, Head, Margin
+from tests.common.plain_average import average_gradients
 from tests.processes import ROOT
 from tests.reference import assert_matches
 

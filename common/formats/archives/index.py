@@ -111,7 +111,7 @@ class Index:
 
     def cached(self, topic: str, build: Callable[[], Arrays]) -> Arrays:
         """What follows from these archives alone. One process builds it, while others wait."""
-        name = f"{self._beside.name}{'.' * bool(topic)}{topic}.index"
+        name = ".".join(filter(None, (self._beside.name, topic, "index")))
         places = [beside := self._beside.with_name(name), in_users_cache(beside, "indexes")]
         return cached_arrays(places, self.key, FORMAT_VERSION, build)
 

@@ -80,8 +80,7 @@ class Preparing:
             if is_main():
                 log.info(f"Interrupted. The same command continues the work in {self.out}.")
                 cluster.send_status("interrupted")
-                if not cluster.has_launcher() and cluster.requeue(any(warned)):
-                    log.info("The job is requeued.")
+                cluster.requeue(any(warned))
             barrier()
             raise Interrupted from None
 
@@ -225,7 +224,7 @@ class Preparing:
         if time.monotonic() - self._looked_at > 0.2:
             self._looked_at = time.monotonic()
             heard = world_size() > 1 and shared_store().check(["preparing/stop"])
-            if heard or cluster.stop_file_exists():
+            if heard or cluster.launcher_asks_to_stop():
                 self._request.received = True
         if self._request.received:
             if world_size() > 1:  # one rank's signal stops all

@@ -32,7 +32,7 @@ File = tuple[str, int | None]
 
 class Packs:
     def __init__(self, out: Path, folder: str, unit: str) -> None:
-        self.folder, self._prefix = out / folder, f"{folder}/" * bool(folder)
+        self.folder, self._prefix = out / folder, f"{folder}/" if folder else ""
         self._work = out / WORK / f"{unit}.packs"
         self._heap: Path | None = None
 

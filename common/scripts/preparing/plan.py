@@ -104,7 +104,8 @@ class Plan:
                     is_whole = packed.issuperset(record.files.items())
                 kind, own = "unchanged" if is_whole else "incomplete", record.files
             self._counts[kind] += 1
-            self.todo += [(index, own)] * (kind != "unchanged" and work.make is not None)
+            if kind != "unchanged" and work.make:
+                self.todo.append((index, own))
 
         for name, record in records.items():
             records[name] = (

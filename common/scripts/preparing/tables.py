@@ -1,10 +1,14 @@
 """Converting Parquet tables into image files, which can be read at random. No pixel changes."""
 
+import contextlib
+import io
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
+
+from PIL import Image
 
 from ...distributed import is_main, object_from_main
 from ...errors import UserError
@@ -17,6 +21,8 @@ from ...logs import log
 from .engine import Preparing
 from .jobs import Job, Work
 from .records import Record
+
+_SUFFIXES = {"PNG": ".png", "WEBP": ".webp", "GIF": ".gif", "BMP": ".bmp", "TIFF": ".tif"}
 
 
 class Edits(Protocol):
@@ -33,7 +39,7 @@ def convert_tables(
     out: Path,
     class_folder: Callable[[str], str] | None = str,
     pack: bool = False,
-    remove_missing: bool = True,
+    remove_missing: bool = False,
     edits: Edits | None = None,
 ) -> None:
     """Write `[SPLIT/]CLASS/NAME.jpg`; or with no `class_folder`, NAME.jpg beside NAME.txt.
@@ -47,7 +53,7 @@ def convert_tables(
     root = data.parent if tables == [data] else data
     paths = [table.relative_to(root).with_suffix("").as_posix() for table in tables]
     splits, unique = [split_named_in(path) or "other" for path in paths], UniqueNames()
-    folders = [f"{split}/" * (len(set(splits)) > 1) for split in splits]
+    folders = [f"{split}/" if len(set(splits)) > 1 else "" for split in splits]
     stems = [unique(table.stem.lstrip(".")) for table in tables]
 
     def make(index: int, draft: Path) -> dict[str, int]:
@@ -98,12 +104,6 @@ def _lack(row: Row) -> str:
 
 def _suffix(image: bytes) -> str:
     """A damaged image is written too, and named by whoever reads it."""
-    for start, suffix in (
-        (b"\x89PNG", ".png"),
-        (b"RIFF", ".webp"),
-        (b"GIF8", ".gif"),
-        (b"BM", ".bmp"),
-    ):
-        if image.startswith(start):
-            return suffix
-    return ".tif" if image.startswith((b"II*", b"MM\0")) else ".jpg"
+    with contextlib.suppress(Exception), Image.open(io.BytesIO(image)) as opened:
+        return _SUFFIXES.get(opened.format or "", ".jpg")
+    return ".jpg"
