@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from common.data import StepLoader
-from common.formats.archives import mounts
+from common.formats import archive_index
 from common.formats.images import write_image
 from common.formats.videos import SEEKABLE_H264, write_video
 
@@ -21,11 +21,11 @@ def _case(task: str, scratch: Path, kind: str, repeats: int, *flags: object) -> 
     archive = shutil.make_archive(str(scratch / "packed"), kind, scratch, "data")
     folder = training_loader(task, scratch / "a", "--data", scratch / "data", *flags)
     packed = training_loader(task, scratch / "b", "--data", archive, *flags)
-    known = dict(mounts._mounts)
+    known = dict(archive_index._mounts)
 
     def epoch(loader: StepLoader) -> Any:
-        mounts._mounts.clear()  # or the folder would pay for asking whether a file is a member
-        mounts._mounts.update(known if loader is packed else {})
+        archive_index._mounts.clear()  # or the folder would pay for each lookup
+        archive_index._mounts.update(known if loader is packed else {})
         for batches in loader.steps(0, loader.steps_per_epoch):
             last = batches
         return last

@@ -174,7 +174,7 @@ def verify_archive(path: Path) -> None:
 
 
 def _damaged(path: Path) -> DamagedFile:
-    if (kind := kind_of(path)) not in (None, "a zip archive"):  # as torch's own files are
+    if (kind := kind_of(path)) not in (None, "a PyTorch file"):
         return DamagedFile(
             f"{path} is {kind}, not a file of weights for PyTorch. "
             "Give a checkpoint, such as a run's checkpoints/best.pt."

@@ -192,11 +192,9 @@ def _public(names: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def parse_flags(
-    options: type[Options], args: Sequence[str] | None = None, default: Options | None = None
-) -> Options:
+def parse_flags(options: type[Options], args: Sequence[str] | None = None) -> Options:
     given = given_flags(options, args := _arguments(args))
-    check_options(parsed := _parse(options, args, default))
+    check_options(parsed := _parse(options, args, default=None))
     for complaint in _unused_flags(parsed, given):
         log.warning(complaint)
     return parsed

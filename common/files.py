@@ -135,7 +135,9 @@ def kind_of(path: Path) -> str | None:
     with contextlib.suppress(Exception), Image.open(path):
         return "an image"
     with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
-        return "a spreadsheet" if "xl/workbook.xml" in archive.namelist() else "a zip archive"
+        known = {"data.pkl": "a PyTorch file", "workbook.xml": "a spreadsheet"}
+        names = (name.rpartition("/")[2] for name in archive.namelist())
+        return next(filter(None, map(known.get, names)), "a zip archive")
     for read, kind in ((tarfile.TarFile, "a tar archive"), (tarfile.open, "a compressed archive")):
         with contextlib.suppress(Exception), read(path) as tar:
             return kind if tar.next() else None

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.errors import UserError
-from common.formats.archives import mounts
+from common.formats import archive_index
 from common.formats.folders import read_bytes, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import scan_class_folders
@@ -329,7 +329,7 @@ def test_a_packed_split_takes_a_corrected_transcript(tmp_path):
     out = convert("htr", tmp_path / "hub", tmp_path / "out", "--pack")
     write_files(out, {"train/train-r0000001.txt": b"two"})
     for folder in (out / "train", out):
-        mounts._mounts.clear()
+        archive_index._mounts.clear()
         assert [line.text for line in open_samples(folder)][-2:] == ["one", "two"]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from common.errors import UserError
-from common.formats.archives.index import Index
+from common.formats.archive_index import Index
 from common.formats.cached import load_arrays, save_arrays
 from common.formats.folders import read_bytes
 from common.runtime.run_folder import RunFolder

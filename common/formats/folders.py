@@ -17,18 +17,17 @@ from typing import BinaryIO
 
 from ..errors import name_some, require
 from ..logs import warn_once
-from .archives.index import walking_order
-from .archives.layout import ignored_archives
-from .archives.listing import FIRST_PACK, compressed_message, last_member
-from .archives.mounts import (
+from .archive_index import (
     Found,
     find_member,
     known_member,
     mount_at,
     refuse_compressed,
     unpacked_in,
+    walking_order,
 )
-from .archives.reading import Span
+from .archive_layout import are_the_data, ignored_archives
+from .archives import FIRST_PACK, Span, compressed_message, last_member
 from .names import (
     COMPRESSED_SUFFIXES,
     SAMPLE_SUFFIXES,
@@ -164,35 +163,30 @@ def walk_files(
     unread_suffixes = tuple(s for usual in _UNREAD if usual in suffixes for s in _UNREAD[usual])
     unread = []
 
-    def wanted(paths: Iterable[str], prefix: str) -> Iterator[str]:
-        for path in paths:
-            if path.lower().endswith(suffixes):
-                yield prefix + path
-            elif path.lower().endswith(unread_suffixes):
-                unread.append(prefix + path)
-
     def on_disk(entries: list[os.DirEntry[str]], prefix: str) -> Iterator[str]:
         for entry in entries:
-            if entry.is_dir():
-                if links is not None and entry.is_symlink():
-                    links.append(Path(entry.path))
-                yield from walk(entry.path, f"{prefix}{entry.name}/")
-            elif entry.name.lower().endswith(suffixes):
+            if not entry.is_dir():
                 yield prefix + entry.name
-            elif entry.name.lower().endswith(unread_suffixes):
-                unread.append(prefix + entry.name)
+                continue
+            if links is not None and entry.is_symlink():
+                links.append(Path(entry.path))
+            yield from walk(entry.path, f"{prefix}{entry.name}/")
 
     def walk(folder: str, prefix: str) -> Iterator[str]:
         entries, packed = _open_folder(folder, str(data or root))
         if not packed:
             return on_disk(entries, prefix)
-        members = packed.contents.walk(packed.name)
-        if not (hiding := {entry.name for entry in entries}):
-            return wanted(members, prefix)
-        members = (path for path in members if path.partition("/")[0] not in hiding)
-        return heapq.merge(on_disk(entries, prefix), wanted(members, prefix), key=walking_order)
+        hiding, members = {entry.name for entry in entries}, packed.contents.walk(packed.name)
+        if not hiding:
+            return (prefix + path for path in members)
+        members = (prefix + path for path in members if path.partition("/")[0] not in hiding)
+        return heapq.merge(on_disk(entries, prefix), members, key=walking_order)
 
-    yield from walk(str(root), "")
+    for path in walk(str(root), ""):
+        if path.lower().endswith(suffixes):
+            yield path
+        elif path.lower().endswith(unread_suffixes):
+            unread.append(path)
     if unread:
         warn_once(
             f"{len(unread):,} file(s) in {root} are ignored, since that format is not read: "
@@ -231,9 +225,8 @@ def _open_folder(folder: str, data: str = "") -> tuple[list[os.DirEntry[str]], F
     for entry in entries:
         if entry.name.endswith(UNFINISHED_SUFFIXES):
             warn_once(f"{entry.path} is an unfinished download, and is ignored. Finish it.")
-    if not (
-        packed := [e.name for e in entries if e.name.lower().endswith(endings) and e.is_file()]
-    ):
+    packed = [e.name for e in entries if e.name.lower().endswith(endings) and e.is_file()]
+    if not packed:
         return _beside_packs(folder, entries)
 
     archives, names = list(filter(is_archive, packed)), [entry.name for entry in entries]
@@ -245,17 +238,14 @@ def _open_folder(folder: str, data: str = "") -> tuple[list[os.DirEntry[str]], F
         if name.lower().endswith(COMPRESSED_SUFFIXES) and archive_stem(name) not in present:
             warn_once(f"This is ignored: {compressed_message(f'{folder}/{name}')}")
             break
-    if archives and data not in ("", folder) and not split_named_in(folder.removeprefix(data)):
-        elsewhere = _unpacked_in_data(data, Path(data).stat().st_mtime_ns)
-        if elsewhere and not unpacked_in(folder, names):  # a backup, as a rule
-            for warning in ignored_archives(folder, archives, elsewhere):
-                warn_once(warning)
-            return entries, None
-    if mount := mount_at(folder):
+    unpacked = unpacked_in(folder, names) if archives else set()
+    is_inner = data not in ("", folder) and not split_named_in(folder.removeprefix(data))
+    if archives and is_inner and not unpacked:  # among unpacked data, it is a backup as a rule
+        unpacked = _unpacked_in_data(data, Path(data).stat().st_mtime_ns)
+    if are_the_data(archives, unpacked) and (mount := mount_at(folder)):
         return [entry for entry in entries if entry.name in mount.on_disk], find_member(folder)
-    if archives and (unpacked := unpacked_in(folder, names)):
-        for warning in ignored_archives(folder, archives, unpacked):
-            warn_once(warning)
+    for warning in ignored_archives(folder, archives, unpacked):
+        warn_once(warning)
     return entries, None
 
 

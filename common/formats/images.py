@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageErro
 from ..errors import UnreadableSample, UserError
 from ..files import atomic_write
 from ..logs import log
-from .archives.mounts import known_member
+from .archive_index import known_member
 from .folders import open_file
 from .names import IMAGE_SUFFIXES
 

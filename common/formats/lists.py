@@ -20,6 +20,7 @@ from .splits import split_folders, warn_of_unread_splits
 from .text import (
     is_comment,
     is_header,
+    number_labels,
     read_columns,
     require_label,
     split_fields,
@@ -173,18 +174,14 @@ def read_labelled_list(
 
     if True in first_line_of_kind:
         warn_of_alike_labels(first_seen, path)
-    # "7", "07" and "7.0" are one class, and 10 comes after 9.
-    keys: list = [
-        label if True in first_line_of_kind else whole_number(label) for label in first_seen
-    ]
-    position = {key: index for index, key in enumerate(sorted(set(keys)))}
+    numbers, classes = number_labels(first_seen)
     require(
-        not (first_minus_one and set(position) != {-1, 1}),
+        not first_minus_one or classes == ["-1", "1"],
         f"{path}, line {first_minus_one}: -1 stands for a missing label. Write it in, or remove "
         "the row.",
     )
-    labels = np.array([position[key] for key in keys], np.int32)[np.frombuffer(seen_order, np.intc)]
-    files = LabelledFiles(root or path.parent, paths, labels, [str(key) for key in position])
+    labels = numbers[np.frombuffer(seen_order, np.intc)]
+    files = LabelledFiles(root or path.parent, paths, labels, classes)
     # Checking millions of files would take minutes; a few tell whether the root is right.
     if not any(exists(files.path(i)) for i in range(0, len(files), max(1, len(files) // 20))):
         raise missing_files(path, files.root, paths[0])

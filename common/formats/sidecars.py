@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import UserError, require
 from ..logs import progress_bar, warn_once
-from .archives.mounts import find_member
+from .archive_index import find_member
 from .cached import Arrays
 from .folders import is_file, top_files, walk_files
 from .names import SIDECAR_SUFFIXES, PackedStrings

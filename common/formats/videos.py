@@ -14,7 +14,7 @@ import numpy as np
 from ..errors import UnreadableSample
 from ..files import atomic_write, utf8_path
 from ..logs import warn_once
-from .archives.mounts import known_member
+from .archive_index import known_member
 from .folders import is_file, open_file, span_of
 from .names import VIDEO_SUFFIXES as VIDEO_SUFFIXES
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from common.errors import UnreadableSample, UserError, require
 from common.files import atomic_write, kind_of, write_text
-from common.formats.archives.reading import refuse_too_large
+from common.formats.archives import refuse_too_large
 from common.formats.cached import Arrays, cached_arrays, in_users_cache
 from common.formats.folders import is_file, read_bytes, span_of, stamp_of_files
 from common.formats.text import read_integer_table

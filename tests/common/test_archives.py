@@ -23,7 +23,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.errors import UnreadableSample, UserError
-from common.formats.archives import index, mounts, reading
+from common.formats import archive_index, archives
 from common.formats.folders import (
     exists,
     find_entry,
@@ -62,8 +62,8 @@ def under(prefix, files):
 
 
 def as_a_new_process():
-    mounts._mounts.clear()
-    reading._opener.cache_clear()
+    archive_index._mounts.clear()
+    archives._opener.cache_clear()
 
 
 NAME = st.text("aB-_ .é0", min_size=1, max_size=3).filter(lambda name: name.strip("."))
@@ -197,7 +197,7 @@ def test_a_sample_in_two_shards_is_refused(tmp_path):
 
 @both_kinds
 def test_lists_images_and_videos_are_read_in_place(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_READ_WHOLE", 100)
+    monkeypatch.setattr(archives, "_READ_WHOLE", 100)
     pixels = np.random.default_rng(0).integers(256, size=(20, 32, 32, 3), dtype=np.uint8)
     names = ["a.png", "a.jpg", "a.mp4", "a.avi", "a.mkv"]
     for name in names:
@@ -390,7 +390,9 @@ def test_a_compressed_tar_gets_a_command_that_converts_it(given_as, tmp_path):
 
 @pytest.fixture
 def builds(monkeypatch):
-    monkeypatch.setattr(index, "_as_arrays", watched := mock.Mock(wraps=index._as_arrays))
+    monkeypatch.setattr(
+        archive_index, "_as_arrays", watched := mock.Mock(wraps=archive_index._as_arrays)
+    )
     return watched
 
 
@@ -417,7 +419,7 @@ def test_a_folders_index_notices_a_changed_or_new_archive(tmp_path):
 @pytest.mark.parametrize("fault", ["cut", "empty", "flipped", "newer"])
 def test_a_damaged_or_newer_index_is_built_again(fault, tmp_path, builds, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(index, "FORMAT_VERSION", 2 if fault == "newer" else 1)
+        patch.setattr(archive_index, "FORMAT_VERSION", 2 if fault == "newer" else 1)
         samples(archive := write_archive(tmp_path / "pets.tar", PETS))
     stored = (path := tmp_path / ".pets.tar.index").read_bytes()
     faulty = {"cut": stored[:-40], "empty": b"", "flipped": stored.replace(b"cat/1", b"cat/3")}
@@ -449,9 +451,9 @@ def test_of_several_ranks_one_builds_the_index(tmp_path):
 import sys, time, pathlib
 sys.path.append({str(Path(__file__).parents[2])!r})
 from common.formats import folders
-from common.formats.archives import index
-build = index._as_arrays
-index._as_arrays = lambda *given: (print("builds"), time.sleep(0.5), build(*given))[-1]
+from common.formats import archive_index
+build = archive_index._as_arrays
+archive_index._as_arrays = lambda *given: (print("builds"), time.sleep(0.5), build(*given))[-1]
 print(folders.subfolders(pathlib.Path({str(archive)!r})))
 """)
     output = run(script, ranks=3)
@@ -475,7 +477,7 @@ def many_classes(folder, count):
 
 def test_an_epoch_opens_each_archive_once_in_each_worker(tmp_path, monkeypatch):
     files, opened = many_classes(tmp_path, 20), Counter()
-    reading._opener.cache_clear()
+    archives._opener.cache_clear()
     os_open, builtin_open = os.open, open
     monkeypatch.setattr(os, "open", lambda p, *a, **k: opened.update([p]) or os_open(p, *a, **k))
     monkeypatch.setattr(

@@ -15,9 +15,8 @@ from pathlib import Path
 
 from ...errors import UserError, require
 from ...files import atomic_write, refuse_newer_format, write_json, writing
-from ...formats.archives.listing import PACK_RECORD, list_archive
-from ...formats.archives.mounts import mount_at
-from ...formats.archives.reading import LargeFile, Span
+from ...formats.archive_index import mount_at
+from ...formats.archives import PACK_RECORD, LargeFile, Span, list_archive
 from ...formats.names import WORK
 from ...formats.text import read_json
 from .jobs import files_in
@@ -69,7 +68,7 @@ class Packs:
         if finished == wanted and not self._work.exists():
             return
         for pack, files in records.items():
-            spans = list_archive(str(pack), Span.whole(str(pack)))
+            spans = list_archive(str(pack), Span.whole(str(pack)), notes=[])
             places |= {file: spans[file[0].removeprefix(self._prefix)] for file in files}
         groups = list(_groups([file for file in wanted if file in places], places))
         uses = Counter(places[file].file.path for group in groups for file in group)

@@ -1,26 +1,35 @@
-"""What one archive holds, and where. One that cannot be read as its folder would be is refused."""
+"""One tar or zip, read in place: what it holds, and a member's bytes by offset.
+
+Forked workers and threads share the descriptors. Tasks reach archives through folders.py.
+"""
 
 import contextlib
+import functools
+import io
 import os
 import re
+import resource
 import shlex
 import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, NamedTuple, Self
 
-from ...errors import UserError, require
-from ...logs import progress_bar
-from ..names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, composed, is_hidden
-from .reading import Span, refuse_too_large
+from ..errors import UnreadableSample, UserError, require
+from ..files import cannot_read
+from ..logs import progress_bar
+from .names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, composed, is_hidden
 
+MOST_OPEN_FILES = 4096
+MOST_INFLATED = 256_000_000
+"""Bytes. A compressed member cannot be read by offset, so it is inflated whole, in memory."""
+_READ_WHOLE = 1 << 20
 FIRST_PACK = "pack-00000.tar"
 PACK_RECORD = ".pack.json"
 """The first member of the archives that prepare.py writes."""
-
 _DECOMPRESSORS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"(\xb5/\xfd": "zstd"}
 _PROGRAM_OF = {"gz": "gzip", "tgz": "gzip", "bz2": "bzip2", "xz": "xz", "zst": "zstd"}
 _MOST_PADDING = 4 << 20
@@ -28,12 +37,140 @@ _ZIP_HEADER = struct.Struct("<4s22xHH")  # the magic; the lengths of the name an
 _ENCRYPTED, _UTF8_NAME = 1, 1 << 11
 
 
-def list_archive(name: str, archive: Span, notes: list[str] | None = None) -> dict[str, Span]:
+class LargeFile(NamedTuple):
+    """A file on disk as it was when we first saw it. Offsets hold for nothing else."""
+
+    path: str
+    size: int
+    changed_at: int
+
+    @classmethod
+    def at(cls, path: str) -> Self:
+        found = os.stat(path)  # noqa: PTH116
+        return cls(path, found.st_size, found.st_mtime_ns)
+
+    def read(self, offset: int, length: int) -> bytes:
+        # Not through a mapping: if the file is cut meanwhile, that kills the process.
+        try:
+            file = _opener()(self)
+            content, now = os.pread(file.number, length, offset), os.fstat(file.number)
+        except OSError as error:
+            if isinstance(error, FileNotFoundError):
+                raise UserError(f"{self.path} cannot be read: it is gone. Restore it.") from None
+            raise cannot_read(self.path, error.strerror) from None
+        if now.st_size != self.size or now.st_mtime_ns != self.changed_at:
+            how = "become shorter" if now.st_size < self.size else "changed"
+            raise UserError(f"{self.path} has {how} since it was opened. Restore it.")
+        return content
+
+
+class _Descriptor:
+    """It closes when the last reader lets go, which may be after the cache has dropped it."""
+
+    number = -1
+
+    def __init__(self, file: LargeFile) -> None:
+        self.number = os.open(file.path, os.O_RDONLY)
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.number >= 0:
+            close(self.number)
+
+
+@functools.cache
+def _opener() -> Callable[[LargeFile], _Descriptor]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    allowed = min(limit for limit in (hard, 2 * MOST_OPEN_FILES) if limit >= 0)
+    if 0 <= soft < allowed:  # the usual 1,024 would not hold ImageNet's 1,000 class tars
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+            soft = allowed
+    return functools.lru_cache(min(allowed, soft if soft >= 0 else allowed) // 2)(_Descriptor)
+
+
+class Span(NamedTuple):
+    """Where a member's bytes lie. A whole file is a span too."""
+
+    file: LargeFile
+    offset: int
+    stored: int
+    size: int
+    crc: int = -1
+    """Only a zip has one."""
+    is_deflated: bool = False
+
+    @classmethod
+    def whole(cls, path: str) -> Self:
+        file = LargeFile.at(path)
+        return cls(file, 0, file.size, file.size)
+
+    def read(self, name: object) -> bytes:
+        """All of it. `name` is for messages."""
+        if self.is_deflated:
+            refuse_too_large(name, self)
+        content = self.file.read(self.offset, self.stored)
+        if self.is_deflated:
+            try:  # the stated size may be a lie
+                content = zlib.decompressobj(-zlib.MAX_WBITS).decompress(content, self.size + 1)
+            except zlib.error:
+                content = b""
+            if len(content) > self.size:
+                raise UnreadableSample(
+                    f"{name} inflates past the {self.size:,} bytes that its zip states. "
+                    "Copy or download the archive again."
+                )
+        if len(content) != self.size or (self.crc >= 0 and zlib.crc32(content) != self.crc):
+            raise UnreadableSample(f"{name} is damaged. Copy or download its archive again.")
+        return content
+
+    def read_part(self, name: object, start: int, length: int) -> bytes:
+        if self.is_deflated:
+            return _inflated(self, name)[start : start + length]
+        return self.file.read(self.offset + start, max(0, min(length, self.size - start)))
+
+    def open(self, name: object) -> BinaryIO:
+        if self.is_deflated or self.size <= _READ_WHOLE:
+            return io.BytesIO(self.read(name))
+        return io.BufferedReader(_Window(self))
+
+
+_inflated = functools.lru_cache(maxsize=2)(Span.read)
+
+
+def refuse_too_large(name: object, span: Span) -> None:
+    if span.is_deflated and span.size > MOST_INFLATED:
+        raise UserError(
+            f"{name} inflates to {span.size:,} bytes, past the limit of {MOST_INFLATED:,} for a "
+            "compressed member. Unzip it, or pack it without compression, with tar or `zip -0`."
+        )
+
+
+class _Window(io.RawIOBase):
+    def __init__(self, span: Span) -> None:
+        self._span, self._position = span, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(0, offset + (0, self._position, self._span.size)[whence])
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        content = self._span.read_part("", self._position, len(buffer))
+        buffer[: len(content)] = content
+        self._position += len(content)
+        return len(content)
+
+
+def list_archive(name: str, archive: Span, notes: list[str]) -> dict[str, Span]:
     """Its files by their paths. Of two with one path, the later counts, as when unpacking.
 
     Doubts are added to `notes`.
     """
-    notes = [] if notes is None else notes
     require(
         not archive.is_deflated,
         f"{name} is compressed inside a zip, so it cannot be read at random. Unzip the outer "
@@ -124,9 +261,8 @@ def _zip_members(
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
         raise _damaged(name) from None
     # After a damaged length, zipfile drops the rest of the table without a word.
-    end = archive.read_part(name, max(0, archive.size - (1 << 17)), 1 << 17).rpartition(b"PK\5\6")[
-        2
-    ]
+    tail = archive.read_part(name, max(0, archive.size - (1 << 17)), 1 << 17)
+    end = tail.rpartition(b"PK\5\6")[2]
     if int.from_bytes(end[6:8], "little") not in (0xFFFF, len(members) & 0xFFFF):
         raise _damaged(name)
     paths = _zip_paths(name, members, notes)
@@ -153,8 +289,9 @@ def _zip_members(
         elif not is_deflated and member.compress_type != zipfile.ZIP_STORED:
             yield path, "is compressed by an unusual method. Unzip it, and pack it with tar."
         else:
-            sizes = member.compress_size, min(member.file_size, 2**62)
-            yield path, Span(archive.file, archive.offset + start, *sizes, member.CRC, is_deflated)
+            offset, size = archive.offset + start, min(member.file_size, 2**62)
+            span = Span(archive.file, offset, member.compress_size, size, member.CRC, is_deflated)
+            yield path, span
 
 
 def _zip_paths(name: str, members: list[zipfile.ZipInfo], notes: list[str]) -> list[str]:

@@ -1,26 +1,151 @@
-"""From a path that leads into an archive, or into a folder of archives, to what it names."""
+"""From a path that leads into archives to what it names, through an index that is built once.
+
+The index is a few flat arrays. Unlike Python's objects, those are not written when read, so forked
+workers keep sharing them.
+"""
 
 # Every sample passes through here, and os.path is several times as fast as pathlib.
 # ruff: noqa: PTH100, PTH109, PTH110, PTH112, PTH113, PTH116, PTH118, PTH120
 
+import bisect
 import functools
+import hashlib
 import itertools
+import json
 import os
+import struct
 import threading
 import unicodedata
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...errors import require
-from ...logs import warn_once
-from ..names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, is_archive, is_hidden
-from .index import Index
-from .layout import are_the_data
-from .listing import compressed_message
-from .reading import LargeFile, Span
+import numpy as np
 
+from ..errors import UserError
+from ..logs import log, warn_once
+from .archive_layout import ArchiveLister, Files, are_the_data
+from .archives import LargeFile, Span, compressed_message
+from .cached import Arrays, cached_arrays, in_users_cache
+from .names import COMPRESSED_SUFFIXES, SAMPLE_SUFFIXES, archive_stem, is_archive, is_hidden
+
+FORMAT_VERSION = 1
+_ROW = struct.Struct("<Iqqqq?")  # a Span, with its file's number
+_NAMES_AT_ONCE = 4096
+_RULES = 2
+"""Raised when the same archives would be listed otherwise, so that indexes are built again."""
 _LARGE_FOLDER, _MOST_LOOKS = 100, 2000
+
+
+def walking_order(path: str) -> str:
+    """A key that sorts paths as a walk through sorted folders meets them."""
+    return path.replace("/", "\0")
+
+
+class Index:
+    """Of one archive, or of `archives` in a folder. Paths in it have no slash at either end."""
+
+    def __init__(self, place: str, archives: Sequence[str] = ()) -> None:
+        paths = [f"{place}/{name}" for name in archives] or [place]
+        self.files = [LargeFile.at(path) for path in paths]
+        # The time of the last change of status cannot be set back, as the other can.
+        stamps = [(*file[1:], Path(file.path).stat().st_ctime_ns) for file in self.files]
+        self.key = hashlib.sha256(ascii((list(archives), stamps, _RULES)).encode()).hexdigest()
+        real = Path(place).resolve()
+        self._beside = real / ".archives" if archives else real.with_name(f".{real.name}")
+
+        def build() -> Arrays:
+            log.info(f"Indexing {place}. Later runs reuse the index.")
+            unfolding, spans = ArchiveLister(), [Span(f, 0, f.size, f.size) for f in self.files]
+            if archives:
+                files = unfolding.several(place, dict(zip(archives, spans, strict=True)))
+            else:
+                files = unfolding.one(place, spans[0])
+            facts = {"wrapper": unfolding.wrapper, "notes": unfolding.notes}
+            return _as_arrays(files, self.files) | {"facts": np.array(json.dumps(facts))}
+
+        arrays = self.cached("", build)
+        self._names, self._starts, self._rows, self._hashes, self._hashed = (
+            arrays[name].data for name in ("names", "starts", "rows", "hashes", "hashed")
+        )
+        facts = json.loads(arrays["facts"].item())
+        self.wrapper: str = facts["wrapper"]
+        self.notes: list[str] = facts["notes"]
+
+    def file(self, path: str) -> Span | None:
+        wanted = _encode(path)
+        at = bisect.bisect_left(self._hashes, checksum := zlib.crc32(wanted))
+        while at < len(self._hashes) and self._hashes[at] == checksum:
+            row = self._hashed[at]
+            if self._names[self._starts[row] : self._starts[row + 1] - 1] == wanted:
+                number, *place = _ROW.unpack_from(self._rows, row * _ROW.size)
+                return Span(self.files[number], *place)
+            at += 1
+        return None
+
+    def has_folder(self, folder: str) -> bool:
+        return not folder or bool(self._within(folder))
+
+    def walk(self, folder: str) -> Iterator[str]:
+        """The paths of the files below a folder, from there, in walking order."""
+        rows, cut = self._within(folder), len(folder) + bool(folder)
+        for row in rows[::_NAMES_AT_ONCE]:
+            for path in self._paths(row, min(row + _NAMES_AT_ONCE, rows.stop)):
+                yield path[cut:]
+
+    def entries(self, folder: str) -> Iterator[tuple[str, bool]]:
+        """The names in a folder, sorted, and whether each is a folder."""
+        rows, prefix = self._within(folder), f"{folder}/" if folder else ""
+        row = rows.start
+        while row < rows.stop:
+            for path in self._paths(row, min(row + 64, rows.stop)):
+                name, slash, _ = path[len(prefix) :].partition("/")
+                yield name, bool(slash)
+                if slash:
+                    row = self._within(prefix + name).stop
+                    break
+                row += 1
+
+    def _paths(self, start: int, stop: int) -> list[str]:
+        packed = bytes(self._names[self._starts[start] : self._starts[stop] - 1])
+        return packed.decode(errors="surrogateescape").split("\0")
+
+    def _within(self, folder: str) -> range:
+        rows = range(len(self._hashes))
+
+        def first_after(bound: str) -> int:
+            key = walking_order(folder) + bound
+            return bisect.bisect_left(
+                rows, key, key=lambda r: walking_order(*self._paths(r, r + 1))
+            )
+
+        return range(first_after("\0"), first_after("\1")) if folder else rows
+
+    def cached(self, topic: str, build: Callable[[], Arrays]) -> Arrays:
+        """What follows from these archives alone. One process builds it, while others wait."""
+        name = ".".join(filter(None, (self._beside.name, topic, "index")))
+        places = [beside := self._beside.with_name(name), in_users_cache(beside, "indexes")]
+        return cached_arrays(places, self.key, FORMAT_VERSION, build)
+
+
+def _encode(path: str) -> bytes:
+    return path.encode(errors="surrogateescape")
+
+
+def _as_arrays(files: Files, archives: Sequence[LargeFile]) -> Arrays:
+    paths, numbers = sorted(files, key=walking_order), {f: n for n, f in enumerate(archives)}
+    rows = b"".join(_ROW.pack(numbers[files[path].file], *files[path][1:]) for path in paths)
+    names = [_encode(path) for path in paths]
+    hashes = np.fromiter(map(zlib.crc32, names), np.uint32, len(names))
+    hashed = np.argsort(hashes, kind="stable").astype(np.uint32)
+    return {
+        "names": np.frombuffer(b"\0".join([*names, b""]), np.uint8),
+        "starts": np.cumsum([0, *(len(name) + 1 for name in names)], dtype=np.int64),
+        "rows": np.frombuffer(rows, np.uint8),
+        "hashes": hashes[hashed],
+        "hashed": hashed,
+    }
 
 
 class Mount(NamedTuple):
@@ -71,23 +196,25 @@ def known_member(path: Path | str) -> Found | None:
     """Among the archives that were opened already. It asks the file system nothing."""
     if not _mounts:
         return None
-    place = full = _absolute(path)
-    while place and place not in _mounts:
-        place = place.rpartition("/")[0]
+    place = _mounted_above(full := _absolute(path))
     return _find(_mounts[place], place, full) if place else None
 
 
 def find_member(path: Path | str) -> Found | None:
     """What archives hold under this path, if anything."""
-    place = full = _absolute(path)
-    while place and place not in _mounts:
-        place = place.rpartition("/")[0]
+    place = _mounted_above(full := _absolute(path))
     if place and (found := _find(mount_at(place), place, full)):
         return found
     place = full
     while not os.path.exists(place):
         place = os.path.dirname(place)
     return _find(mount_at(place), place, full)
+
+
+def _mounted_above(place: str) -> str:
+    while place and place not in _mounts:
+        place = place.rpartition("/")[0]
+    return place
 
 
 def _find(mount: Mount | None, place: str, path: str) -> Found | None:
@@ -114,14 +241,11 @@ def mount_at(place: Path | str, recheck: bool = False) -> Mount | None:
         if known and known.stamp == stamp and not recheck:
             return known
         _mounts.pop(place, None)
-        if os.path.isdir(place):
-            mount = _mount_folder(place, stamp, known)
-        elif os.path.isfile(place):
+        mount = _mount_folder(place, stamp, known) if os.path.isdir(place) else None
+        if os.path.isfile(place):
             refuse_compressed(place)
-            is_same = known and known.stamp == stamp
-            mount = known if is_same else Mount(Index(place), stamp) if is_archive(place) else None
-        else:
-            mount = None
+            if is_archive(place):
+                mount = known if known and known.stamp == stamp else Mount(Index(place), stamp)
         if mount:
             _mounts[place] = mount
             for note in mount.contents.notes:
@@ -131,7 +255,7 @@ def mount_at(place: Path | str, recheck: bool = False) -> Mount | None:
 
 def refuse_compressed(file: Path | str) -> None:
     if str(file).lower().endswith(COMPRESSED_SUFFIXES):
-        require(False, compressed_message(str(file)))
+        raise UserError(compressed_message(str(file)))
 
 
 def _stamp(place: str) -> tuple[int, ...]:

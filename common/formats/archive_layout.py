@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from ...errors import name_some, require
-from ..names import (
+from ..errors import name_some, require
+from .archives import PACK_RECORD, Span, list_archive
+from .names import (
     SAMPLE_SUFFIXES,
     SIDECAR_SUFFIXES,
     VIDEO_SUFFIXES,
@@ -13,8 +14,6 @@ from ..names import (
     is_archive,
     split_named_in,
 )
-from .listing import PACK_RECORD, list_archive
-from .reading import Span
 
 Files = dict[str, Span]
 _MOST_NESTING = 3
@@ -29,7 +28,8 @@ def are_the_data(archives: Iterable[str], unpacked: Iterable[str]) -> bool:
 
 def ignored_archives(folder: str, archives: Iterable[str], unpacked: Collection[str]) -> list[str]:
     """A warning, unless each of them lies beside its own unpacked folder."""
-    if not (ignored := [name for name in archives if archive_stem(name) not in unpacked]):
+    ignored = [name for name in archives if archive_stem(name) not in unpacked]
+    if not (unpacked and ignored):
         return []
     return [
         f"{name_some(ignored, 3)} in {folder or 'an archive'} is ignored, since unpacked data lies "
@@ -66,10 +66,9 @@ class ArchiveLister:
         beside = _unpacked_in(inner, files) if inner else {}
         loose = min(_samples(files), default="") if inner else ""
         for folder, archives in inner.items():
-            if loose and not beside[folder] and not split_named_in(folder):
-                self.notes += ignored_archives(folder, archives, [loose])
-                continue
-            if not are_the_data(archives, unpacked := beside[folder]):
+            is_backup = loose and not beside[folder] and not split_named_in(folder)
+            unpacked = {loose} if is_backup else beside[folder]
+            if not are_the_data(archives, unpacked):
                 self.notes += ignored_archives(folder, archives, unpacked)
                 continue
             joined = self._joined(f"{name}/{folder}".rstrip("/"), archives, depth + 1)
