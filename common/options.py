@@ -3,6 +3,8 @@
 import enum
 import functools
 import json
+import os
+import re
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -43,12 +45,18 @@ def typed(options: type, name: str, value: Any, called: str) -> Any:
         try:
             (result,) = adapter.validate_python([form])
         except pydantic.ValidationError as error:
-            complaints.append(error.errors()[0]["msg"].replace("Input should", "must"))
+            complaints.append(error.errors()[0]["msg"])
             continue
         is_no_number = isinstance(value, str | bool) and type(result) in (int, float)
         require(not is_no_number, f"{called} must be a number, not {value!r}.")
-        return _map_items(result, lambda x: x.expanduser() if isinstance(x, Path) else x)
-    raise UserError(f"{called} {complaints[0]}, not {value!r}.")
+        return _map_items(result, _at_home)
+    rule = re.sub(r"^Input (should be|is not) |, got .*| for <class.*", "", complaints[0])
+    raise UserError(f"{called} must be {rule}, not {value!r}.")
+
+
+def _at_home(item: Any) -> Any:
+    """`Path.expanduser` would refuse a file that is called ~backup."""
+    return Path(os.path.expanduser(item)) if isinstance(item, Path) else item  # noqa: PTH111
 
 
 @functools.cache

@@ -115,7 +115,7 @@ def test_an_abort_as_nccls_is_named_and_requeued_while_the_run_gets_further(tmp_
     )
 
     def is_requeued():
-        job = HERE | env | {"SLURM_JOB_ID": "7"}
+        job = HERE | env | {"SLURM_JOB_ID": "7", "TZ": "UTC"}
         output = run_command([ROOT / "launch.sh", "."], succeeds=False, cwd=tmp_path, env=job)
         (error,) = our_errors(output)
         assert "NCCL" in error and "memory" not in error
@@ -124,6 +124,10 @@ def test_an_abort_as_nccls_is_named_and_requeued_while_the_run_gets_further(tmp_
     assert [is_requeued() for _ in range(3)] == [True, True, False]
     (tmp_path / "run/last.pt").touch()
     assert is_requeued()
+
+    shutil.copy(ROOT / "tests/formats/v1/aborts-1", tmp_path / "run/.aborts-1")
+    os.utime(tmp_path / "run/last.pt", (1_798_891_200, 1_798_891_200))  # its two aborts' time
+    assert not is_requeued()
 
 
 def test_unmet_requirements_are_seen(tmp_path):

@@ -78,6 +78,8 @@ def test_the_default_folder_names_task_recipe_and_job(load, monkeypatch, variabl
         ("", "--val-data a a", "given twice"),
         ("batchsize = 3", "", "mine.py: unknown option batchsize. Did you mean batch_size?"),
         ("lr = '0.1'", "", "mine.py: lr must be a number, not '0.1'."),
+        ("seed = 1.5", "", "seed must be a valid integer, not 1.5."),
+        ("init = 3", "", "init must be a valid path, not 3."),
         ("epochs = True", "", "epochs must be a number, not True"),
         ("seed = 1\nlr = = 2", "", "mine.py, line 2"),
         ("seed = 1\ndevice = cpu", "", "mine.py, line 2: name 'cpu' is not defined"),

@@ -336,6 +336,25 @@ def test_a_file_system_without_locks_gets_a_warning_and_trains(tmp_path, monkeyp
     assert "cannot be locked" in caplog.text
 
 
+def test_a_worker_that_outlives_its_killed_rank_does_not_keep_the_folder(tmp_path):
+    killed = f"""
+import os, pathlib, time
+from common.files import locked_folder
+with locked_folder(pathlib.Path({str(tmp_path)!r}), "run"):
+    if os.fork():
+        os._exit(0)
+    print(os.getpid(), flush=True)
+    time.sleep(60)
+"""
+    with started(command("-c", killed)) as rank:
+        worker = int(rank.stdout.readline())
+        try:
+            rank.wait()
+            assert summary(train(tmp_path))["status"] == "finished"
+        finally:
+            os.kill(worker, signal.SIGKILL)
+
+
 def test_tensorboard_shows_each_step_once_after_a_crash(tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     with pytest.raises(UserError):
