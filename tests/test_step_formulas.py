@@ -73,12 +73,11 @@ def test_face(seen, tmp_path):
 def test_relabel_mixes_the_pooled_targets_as_it_mixes_the_images(seen, tmp_path):
     flags = ["--cutmix", 1, "--cutmix-off-epochs", 0, "--label-smoothing", 0.1]
     train_demo("relabel", *QUIET, *flags, "--mean", 0, 0, 0, "--std", 1, 1, 1, out=tmp_path)
-    for (batch, jitter), mixed, logits, row in zip(
+    for batch, mixed, logits, row in zip(
         seen.batches, seen.inputs, seen.outputs, history(tmp_path), strict=True
     ):
-        images = (blend(batch.pixels.float(), jitter) / 255 + batch.light[:, None, None]).movedim(
-            3, 1
-        )
+        pixels = blend(batch.pixels.float(), batch.jitter) / 255 + batch.light[:, None, None]
+        images = pixels.movedim(3, 1)
         shares = ((mixed[:, None] - images).abs().amax(2) < 1e-5).float().mean((2, 3))
         torch.testing.assert_close(shares.sum(1), torch.ones(6))
         assert shares.diagonal().min() < 1
