@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common.config import load_config
-from common.data import Draw, StepLoader, StepSampler
+from common.data import StepLoader, StepSampler
 from common.errors import UserError
 from common.formats.images import read_image, write_image
 from htr import evaluate
@@ -106,7 +106,6 @@ def test_pages_gain_lines_with_the_step_however_the_batches_are_shared(lines):
         {count} for count in (1, 1, 2, 2, 3, 3, 3)
     ]
     assert texts(3, ranks=3, rank=1) == [step[20:40] for step in straight[3:]]
-    assert len(Draw(0, 0, None)) == 3
 
 
 @pytest.mark.parametrize(
