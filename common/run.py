@@ -34,13 +34,12 @@ from .precision import Precision, choose_algorithms, use_channels_last
 from .recompute import recompute_activations
 from .runtime.checkpointer import Checkpointer
 from .runtime.devices import freezing_live_objects, keeping_freed_memory
-from .runtime.exchange import Exchange
 from .runtime.order import CallOrder
 from .runtime.reporter import Reporter, Scores
 from .runtime.run_folder import RunFolder, Status
 from .runtime.sync_bn import synchronise_batch_norm
 from .runtime.timing import StepProfiler, TrainingProgress
-from .runtime.updates import Updater, parameters_of, replicated_parameters
+from .runtime.updates import Exchange, Updater, parameters_of, replicated_parameters
 from .runtime.watchdog import Watchdog
 from .script import has_timed_out, share_error
 from .seeds import Stream, generator, seed_globals

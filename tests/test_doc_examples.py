@@ -18,7 +18,6 @@ from common.run import Run
 from common.scripts.options import ExportOptions
 from face import heads
 from face.options import Config
-from htr.export import Options as HtrExport
 
 from .installing import installed, wheel  # noqa: F401
 from .processes import ROOT, TASKS, run_command
@@ -47,9 +46,9 @@ def write_named_files(code, task, folder):
     for name in re.findall(r'"(\w+\.mp4)"', code):
         write_video(folder / name, PIXELS)
     for name in re.findall(r'"(\w+)\.onnx"', code):
-        options = HtrExport if name == "htr" else ExportOptions
-        export = importlib.import_module(f"{name}.export").export
-        export(options(checkpoint=stored(name), out=folder / f"{name}.onnx"))
+        script = importlib.import_module(f"{name}.export")
+        options = getattr(script, "Options", ExportOptions)
+        script.export(options(checkpoint=stored(name), out=folder / f"{name}.onnx"))
 
 
 @pytest.mark.parametrize(("page", "code"), list(_examples()))

@@ -29,7 +29,7 @@ OTHER_ACTIVATION = {
     "relabel": ("model.py", "nn.ReLU(", "nn.SiLU("),
     "htr": ("model.py", "hidden = elu(", "hidden = nn.functional.silu("),
     "deepfake": ("texture.py", "nn.ReLU(", "nn.SiLU("),
-    "video_ssl": ("backbones.py", "nn.ReLU(", "nn.SiLU("),
+    "video_ssl": ("model.py", "BatchNorm3d(width), nn.ReLU(", "BatchNorm3d(width), nn.SiLU("),
 }
 
 

@@ -206,6 +206,11 @@ def test_real_labels_must_belong_to_the_images(tmp_path):
         evaluate([[label + 400] for label in own])
 
 
+def open_fake_videos(folder):
+    selection = FakeSelection()
+    return selection.choose(selection.scan_videos(folder))
+
+
 def videos(folder, *names):
     write_video(first := folder / ".first.mp4", np.zeros((2, 16, 16, 3), np.uint8))
     return write_files(folder, dict.fromkeys(names, first.read_bytes()))
@@ -223,7 +228,7 @@ def test_split_files_that_are_not_read_are_named(lists, tmp_path, caplog):
         lambda: scan_class_folders(tmp_path / "images", IMAGE_SUFFIXES),
         lambda: find_images(tmp_path / "images"),
         lambda: Selection().open(tmp_path / "videos", None, TRAINING),
-        lambda: FakeSelection().open_videos(tmp_path / "videos"),
+        lambda: open_fake_videos(tmp_path / "videos"),
     ):
         caplog.clear()
         read()
@@ -273,16 +278,14 @@ def test_celeb_df_plus_plus_has_its_methods(tmp_path):
     )
     for form in ("videos", "crops"):
         (tmp_path / form / "List_of_testing_videos.txt").write_text(listed)
-    assert (
-        "(3 real, 2 Alpha, 2 Beta)" in FakeSelection().open_videos(tmp_path / "videos").describe()
-    )
+    assert "(3 real, 2 Alpha, 2 Beta)" in open_fake_videos(tmp_path / "videos").describe()
     test = FakeSelection(usual_split="test").open_crops(tmp_path / "crops")
     assert "(2 real, 1 Alpha, 1 Beta)" in test.describe()
 
 
 def test_videos_whose_class_is_not_understood_are_refused_and_the_advice_works(tmp_path):
     def methods(folder):
-        return sorted(entry.method for entry in FakeSelection().open_videos(folder).entries)
+        return sorted(entry.method for entry in open_fake_videos(folder).entries)
 
     with pytest.raises(UserError, match="Call the folder of the real ones real"):
         methods(videos(tmp_path / "a", "videos_real/1.mp4", "videos_fake/1.mp4"))

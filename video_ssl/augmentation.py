@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from common.colors import SATURATION, UNCHANGED, blend, blend_weights, blur_squares, turn_hues
+from common.colors import SATURATION, UNCHANGED, blend, blend_weights
 
 from .formats.clips import ClipShape
 from .options import Config, VideoConfig
@@ -154,6 +155,33 @@ class Augmentation:
         if "rgb" not in batch:
             return batch
         return batch | {"rgb": list(map(self.recolor, batch["rgb"], batch["colors"]))}
+
+
+def turn_hues(images: Tensor, turns: Tensor) -> Tensor:
+    """By (B,) shares of the colour circle."""
+    red, green, blue = images.unbind(-1)
+    most = red.maximum(green).maximum(blue)
+    chroma = most - red.minimum(green).minimum(blue)
+    others = torch.where(most == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(most == red, green - blue, others) / chroma.clamp_min(1e-6)
+    sixths += 6 * turns.view(-1, *[1] * (sixths.ndim - 1))
+    places = ((sixths + offset) % 6 for offset in (5, 3, 1))
+    return torch.stack([most - chroma * k.minimum(4 - k).clamp_(0, 1) for k in places], dim=-1)
+
+
+def blur_squares(images: Tensor, sigmas: Tensor, reach: int) -> Tensor:
+    """Gaussian, out to `reach` pixels at most, mirrored at the borders. A sigma of 0 is none."""
+    side = images.shape[-2]
+    offsets, places = (
+        torch.arange(*span, device=images.device) for span in ((-reach, reach + 1), (side,))
+    )
+    sigmas = sigmas[:, None].clamp_min(1e-3)
+    taps = (-0.5 * (offsets / sigmas).square()).exp() * (offsets.abs() <= (3 * sigmas).ceil())
+    sources = side - 1 - (side - 1 - (places[:, None] + offsets).abs()).abs()
+    takes = (sources[..., None] == places).to(taps.dtype)
+    matrices = torch.einsum("bk,iks->bis", taps / taps.sum(1, keepdim=True), takes)
+    rows = torch.einsum("bih,b...hwc->b...iwc", matrices, images)
+    return torch.einsum("bjw,b...iwc->b...ijc", matrices, rows).contiguous()
 
 
 def draw_starts(latest: np.ndarray, gap: int, rng: np.random.Generator) -> np.ndarray:

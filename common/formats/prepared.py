@@ -9,7 +9,7 @@ from ..distributed import barrier, is_main
 from ..errors import require
 from ..files import refuse_newer_format, write_json
 from .folders import walk_files
-from .images import IMAGE_SUFFIXES
+from .names import IMAGE_SUFFIXES
 from .text import read_text
 
 FORMAT_VERSION = 1

@@ -43,9 +43,6 @@ class Selection:
             image_root=options.image_root,
         )
 
-    def open_videos(self, path: Path) -> Catalogue:
-        return self.choose(self.scan_videos(path))
-
     def scan_videos(self, path: Path) -> Catalogue:
         found = layouts.scan(path, "videos", self.compression)
         require(

@@ -17,7 +17,7 @@ from common import distributed
 from common.distributed import gather_objects, rank, world_size
 from common.errors import UserError
 from common.run import Run
-from common.runtime import exchange
+from common.runtime import updates
 
 from .plain_average import average_gradients
 from .toy import Config, Points
@@ -157,7 +157,7 @@ def bf16_sends_half_the_bytes_for_nearly_the_same_step():
 
 
 def most_bytes_leave_before_the_backward_pass_ends():
-    events, build = [], exchange.DistributedDataParallel
+    events, build = [], updates.DistributedDataParallel
 
     def send(group, bucket):
         events.append(bucket.buffer().nbytes)
@@ -185,7 +185,7 @@ def most_bytes_leave_before_the_backward_pass_ends():
         )
 
     with (
-        mock.patch.object(exchange, "DistributedDataParallel", watched),
+        mock.patch.object(updates, "DistributedDataParallel", watched),
         mock.patch.dict(globals(), Net=deep),
     ):
         train("overlap", program, width=400)
@@ -226,7 +226,7 @@ def a_vote_counts_one_round_later_or_at_once():
 
 def a_rank_that_suddenly_calls_backward_more_often_is_refused():
     weight = nn.Parameter(torch.ones(1))
-    one = exchange.Exchange(lambda: [weight], torch.device("cpu"), passes=1)
+    one = updates.Exchange(lambda: [weight], torch.device("cpu"), passes=1)
     for extra in (False, rank() == 1):
         one.begin_step()
         for _ in range(1 + extra):
@@ -236,7 +236,7 @@ def a_rank_that_suddenly_calls_backward_more_often_is_refused():
                 weight.grad = None
     if rank() == 1:
         with (
-            mock.patch.object(exchange, "_PATIENCE", timedelta(seconds=0.2)),
+            mock.patch.object(updates, "_PATIENCE", timedelta(seconds=0.2)),
             pytest.raises(UserError, match="equally often on all ranks"),
             one.averaged([weight]),
         ):

@@ -12,8 +12,7 @@ from common.distributed import all_gather, all_sum, rank, share_of, world_size
 from common.inference import Inference
 from common.meters import Averager
 from common.precision import Precision
-from common.runtime.exchange import Exchange
-from common.runtime.updates import Updater
+from common.runtime.updates import Exchange, Updater
 from common.shards import load_whole_state, sharded_parameter, whole_state
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from common.runtime import exchange, watchdog
+from common.runtime import updates, watchdog
 from tests.processes import ROOT, TASKS
 
 OF_PYTHON = {"_asdict", "_replace", "_fields", "_exit", "_getframe", "_current_frames"}
@@ -62,8 +62,8 @@ def test_a_change_in_place_is_counted():
 
 def test_a_reentrant_checkpoint_has_the_name_that_we_look_for():
     x = torch.ones(2, requires_grad=True)
-    assert exchange._hides_parameters(checkpoint(torch.sin, x, use_reentrant=True).sum())
-    assert not exchange._hides_parameters(checkpoint(torch.sin, x, use_reentrant=False).sum())
+    assert updates._hides_parameters(checkpoint(torch.sin, x, use_reentrant=True).sum())
+    assert not updates._hides_parameters(checkpoint(torch.sin, x, use_reentrant=False).sum())
 
 
 def test_compiling_has_the_files_and_the_setting_that_we_name():

@@ -18,7 +18,7 @@ from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
 from common import inference, shards, workers
-from common.runtime import exchange
+from common.runtime import updates
 
 from .autograd import backward, gradients
 from .computing import ComputingDevice, OnCard
@@ -147,7 +147,7 @@ def _patch_ranks(patch, device):
             pass
 
     patch(sys, excepthook=sys.excepthook)  # joining a group replaces it
-    patch(exchange, DistributedDataParallel=WithoutReducer)
+    patch(updates, DistributedDataParallel=WithoutReducer)
     patch(dist, new_group=lambda **_: dist.group.WORLD)
     # The other ranks do not exist: this one evaluates everything, and receives no shards.
     patch(inference, share_of=range, gather_objects=lambda value: [value])
