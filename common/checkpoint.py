@@ -4,12 +4,14 @@ import copy
 import io
 import json
 import pickle
+import re
 import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path, PurePath
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import torch
@@ -28,6 +30,9 @@ from .files import (
 )
 
 FORMAT_VERSION = 1
+_HUB_ADDRESS = re.compile(
+    r"hf://(?:(model|dataset|space)s/)?+([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?+/(.+)"
+)
 _ARRAY = "numpy.ndarray"
 
 
@@ -104,12 +109,13 @@ def _download_from_hub(address: Path) -> Path:
     """hf://OWNER/REPO/FILE, in which REPO may end with @REVISION. The hub's cache keeps it."""
     from huggingface_hub import hf_hub_download
 
-    parts = address.parts[1:]
-    name = f"hf://{'/'.join(parts)}"
-    require(len(parts) >= 3, f"{name} names no file. Write hf://OWNER/REPO/FILE.")
-    repository, _, revision = "/".join(parts[:2]).partition("@")
+    name = f"hf://{'/'.join(address.parts[1:])}"
+    if not (parts := _HUB_ADDRESS.fullmatch(name)):
+        raise UserError(f"{name} names no file. Write hf://OWNER/REPO/FILE.")
+    kind, repository, revision, file = parts.groups()
     try:
-        return Path(hf_hub_download(repository, "/".join(parts[2:]), revision=revision or None))
+        revision = revision and unquote(revision)
+        return Path(hf_hub_download(repository, file, repo_type=kind, revision=revision))
     except Exception as error:  # the hub's client raises many kinds
         raise cannot_get(name, error) from None
 

@@ -200,6 +200,13 @@ def parse_flags(options: type[Options], args: Sequence[str] | None = None) -> Op
     return parsed
 
 
+def print_demo_folder(demo_folder: Callable[[], Path]) -> None:
+    """A demo.py as a script."""
+    about = "Write the demo's data into the cache, unless it is there, and print its folder."
+    argparse.ArgumentParser(description=about).parse_args()
+    print(demo_folder())
+
+
 def _arguments(args: Sequence[str] | None) -> list[str]:
     """A shell leaves the ~ in `--out=~/x`, and in quotes. A notebook's command line is not ours."""
     if args is None and Path(sys.argv[0]).stem in ("ipykernel_launcher", "colab_kernel_launcher"):

@@ -133,5 +133,5 @@ def _read_config(name: str) -> tuple[dict[str, Any], str, dict[str, Any]]:
 
 
 def _cannot_get(name: str, error: Exception) -> UserError:
-    copy = ". Or copy its config.json and model.safetensors into a folder, and name it as"
+    copy = "Or copy its config.json and model.safetensors into a folder, and name it as"
     return cannot_get(name, error, f"{copy} local-dir:FOLDER.")

@@ -1,6 +1,7 @@
 """The error that a user's mistake raises."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 HOW_TO_SKIP = "To go on without it, pass --skip-unreadable."
@@ -48,9 +49,13 @@ def name_some(names: Sequence[object], most: int = 5) -> str:
 
 
 def cannot_get(
-    name: str, error: Exception, otherwise: str = ", or give a file of weights instead."
+    name: str, error: BaseException, otherwise: str = "Or give a file of weights instead."
 ) -> UserError:
-    return UserError(
-        f"Cannot get {name} ({type(error).__name__}: {' '.join(str(error).split())[:150]}). "
-        f"Check the name and the network connection{otherwise}"
-    )
+    """For a failed download. The hub's own words hold its advice, such as to log in."""
+    from huggingface_hub import constants, errors
+
+    words = re.sub(r"\(Request ID: [^)]*\)", "", str(error))
+    if constants.HF_HUB_OFFLINE and isinstance(error, errors.LocalEntryNotFoundError):
+        words = "it is not cached, and HF_HUB_OFFLINE is set. Unset that where there is a network"
+    cause = " ".join(words.split())[:800].rstrip(".")
+    return UserError(f"Cannot get {name} ({type(error).__name__}): {cause}. {otherwise}")

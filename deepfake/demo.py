@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
+from common.config import print_demo_folder
 from common.files import cached_folder
 from common.formats.images import write_image
 from common.script import run_script
@@ -89,4 +90,4 @@ def _with_grain(image: Image.Image, grain: float, rng: np.random.Generator) -> I
 
 
 if __name__ == "__main__":
-    run_script(lambda: print(demo_folder()))
+    run_script(lambda: print_demo_folder(demo_folder))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from common.encoders import build_encoder, is_public
-from common.errors import UserError, require
+from common.errors import cannot_get, require
 from common.logs import log
 from common.optimizers import Encoder, configure_batch_norm
 from common.weights import load_matching, open_weights, settle
@@ -111,10 +111,8 @@ def _imagenet_state(backbone: str, model: Network) -> dict[str, Tensor]:
     try:
         net = timm.create_model(name, pretrained=True, num_classes=0)
     except Exception as error:  # the hub's client raises many kinds
-        raise UserError(
-            f"Cannot download timm's {name} ({type(error).__name__}). Fetch its weights "
-            "elsewhere and pass the file as --init, or train from scratch with --no-pretrained."
-        ) from None
+        otherwise = "Or pass its weights as --init, or train from scratch with --no-pretrained."
+        raise cannot_get(f"timm's {name}", error, otherwise) from None
     return published.our_state(net.state_dict(), model.backbone, Path(name))
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from common.config import print_demo_folder
 from common.files import cached_folder
 from common.formats.images import write_image
 from common.script import run_script
@@ -94,4 +95,4 @@ def _blend(first: tuple[int, ...], second: tuple[int, ...], share: float) -> tup
 
 
 if __name__ == "__main__":
-    run_script(lambda: print(demo_folder()))
+    run_script(lambda: print_demo_folder(demo_folder))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from common.config import print_demo_folder
 from common.files import cached_folder
 from common.formats.images import write_image
 from common.script import run_script
@@ -44,4 +45,4 @@ def write_pages(folder: Path, count: int, rng: np.random.Generator) -> None:
 
 
 if __name__ == "__main__":
-    run_script(lambda: print(demo_folder()))
+    run_script(lambda: print_demo_folder(demo_folder))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from common.config import print_demo_folder
 from common.files import cached_folder
 from common.formats.images import write_image
 from common.script import run_script
@@ -89,4 +90,4 @@ def _draw_shape(
 
 
 if __name__ == "__main__":
-    run_script(lambda: print(demo_folder()))
+    run_script(lambda: print_demo_folder(demo_folder))

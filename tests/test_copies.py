@@ -67,7 +67,7 @@ def test_every_script_of_a_deep_copy_with_a_dot_starts(task, root):
     mine = copy_of(task, root, name=f"exp/{task}_lr0.1")
     for script in (path.name for path in SCRIPTS if path.parent.name == task):
         said = run(mine / script, "--help", cwd=root.parent)
-        assert (f"{task}-v" if script == "demo.py" else "usage:") in said
+        assert "usage:" in said
     run(mine / "train.py", *FLAGS, "--out", root / "run", ranks=2, cwd=root.parent)
     assert summary(root / "run")["status"] == "finished"
 

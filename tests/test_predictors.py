@@ -104,7 +104,7 @@ def test_an_export_on_the_hub_predicts_as_its_checkpoint_and_starts_a_run(
     options = getattr(script, "Options", ExportOptions)
     script.export(options(checkpoint=stored(task), out=tmp_path / "net.safetensors"))
 
-    def download(repository, file, revision):
+    def download(repository, file, repo_type, revision):
         assert (repository, file, revision) == ("lab/model", "v/net.safetensors", "abc")
         return tmp_path / "net.safetensors"
 

@@ -59,5 +59,12 @@ def test_help_works_from_anywhere(script, tmp_path):
 
 
 @pytest.mark.parametrize("task", TASKS)
+def test_a_demos_help_writes_nothing(task, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert "usage:" in run(ROOT / task / "demo.py", "--help")
+    assert not (tmp_path / "vision-recipes").exists()
+
+
+@pytest.mark.parametrize("task", TASKS)
 def test_no_task_imports_the_insides_of_run(task):
     assert [p for p in (ROOT / task).rglob("*.py") if "common.runtime" in p.read_text()] == []

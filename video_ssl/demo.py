@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from common.cluster import cores_per_rank
+from common.config import print_demo_folder
 from common.files import cached_folder
 from common.script import run_script
 from common.workers import load_in_workers
@@ -81,4 +82,4 @@ def _draw_scene(rng: np.random.Generator) -> np.ndarray:
 
 
 if __name__ == "__main__":
-    run_script(lambda: print(demo_folder()))
+    run_script(lambda: print_demo_folder(demo_folder))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from ..errors import UserError, require
+from ..errors import UserError, cannot_get, require
 from ..files import utf8_path
 
 HUB_REPOSITORY = "opencv/face_detection_yunet"
@@ -39,7 +39,7 @@ class Detector:
         require(0 <= min_score <= 1, f"--min-score lies from 0 to 1, such as 0.7, not {min_score}.")
         weights = weights or _download()
         require(weights.is_file(), f"--detector: no file {weights}. Give YuNet's {HUB_FILE}.")
-        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+        getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # silent; 4.11 has it in cv2 itself
         try:
             with utf8_path(weights) as name:
                 self._network = cv2.FaceDetectorYN.create(str(name), "", (64, 64), min_score)
@@ -106,7 +106,5 @@ def _download() -> Path:
     try:
         return Path(hf_hub_download(HUB_REPOSITORY, HUB_FILE))
     except Exception as error:  # the hub's client raises many kinds
-        raise UserError(
-            f"Cannot download the face detector ({type(error).__name__}). Fetch {HUB_FILE} from "
-            f"https://huggingface.co/{HUB_REPOSITORY}, and pass it as --detector."
-        ) from None
+        otherwise = f"Or fetch {HUB_FILE} from huggingface.co/{HUB_REPOSITORY}, as --detector."
+        raise cannot_get("the face detector", error, otherwise) from None

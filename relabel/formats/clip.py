@@ -51,6 +51,6 @@ def load_clip(name: str, prompts: Mapping[str, Sequence[str]]) -> tuple[ZeroShot
         clip = open_clip.create_model(place, require_pretrained=True).eval()
         tokenize = open_clip.get_tokenizer(place)
     except Exception as error:  # open_clip and the hub's client raise many kinds
-        offline = ". It must be in open_clip's format. Name a copy as clip/local-dir:FOLDER."
+        offline = "It must be in open_clip's format. Name a copy as clip/local-dir:FOLDER."
         raise cannot_get(place.removeprefix("hf-hub:"), error, offline) from None
     return ZeroShot(clip, tokenize, prompts), clip.visual.preprocess_cfg

@@ -136,6 +136,16 @@ def test_unmet_requirements_are_seen(tmp_path):
     assert unmet(tmp_path / "b.txt") == ["numpy>=999", "no-such-package"]
 
 
+def test_another_build_serves_if_it_is_new_enough(tmp_path, monkeypatch):
+    for name, version in (("onnxruntime_gpu", "900.0"), ("opencv_contrib_python", "900.0")):
+        (info := tmp_path / f"{name}-{version}.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    wanted = [f"{n}>={v}" for v in (900, 901) for n in ("onnxruntime", "opencv-python-headless")]
+    (tmp_path / "a.txt").write_text("\n".join(wanted))
+    assert unmet(tmp_path / "a.txt") == wanted[2:]
+
+
 SLOW_PYTHON = """#!/bin/sh
 case "$*" in
 *requirements.py*) [ "$0" != ./python ] && [ -e installed ] ;;

@@ -95,7 +95,7 @@ def test_without_the_hub_weights_come_from_a_file(tmp_path, monkeypatch):
     save_file(theirs.state_dict(), tmp_path / "model.safetensors")
     model = build_network(Config(backbone="efficientnet_b0"))
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: 1 / 0)
-    with pytest.raises(UserError, match=r"Cannot download.*--init.*--no-pretrained"):
+    with pytest.raises(UserError, match=r"Cannot get.*--init.*--no-pretrained"):
         init_network(model, "efficientnet_b0", True, None)
     init_network(model, "efficientnet_b0", True, tmp_path / "model.safetensors")
     assert torch.equal(model.backbone.final.conv.weight, theirs.conv_head.weight)

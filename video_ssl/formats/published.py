@@ -5,8 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from common.checkpoint import cannot_get
-from common.errors import require
+from common.errors import cannot_get, require
 from common.weights import bare_state, rename_keys
 
 from ..options import Config
