@@ -214,6 +214,17 @@ def test_after_any_changes_and_interruptions_the_folder_equals_a_fresh_one(
     check()
 
 
+@pytest.mark.parametrize("task", ["htr"])
+def test_a_kill_while_changed_sources_are_tried_leaves_nothing(task, prepare, data, tmp_path):
+    out = prepare(data, tmp_path / "out")
+    for number, name in enumerate(("real/a", "real/b", "fake/c")):
+        put(task, data, name, 20 + number)
+    with disturbed("kill", 6):  # a page gives six files, so this falls into their removal
+        prepare(data, out)
+    assert (out / ".trial").exists()
+    assert contents(prepare(data, out)) == contents(prepare(data, tmp_path / "fresh"))
+
+
 @every_task
 def test_a_source_that_moves_to_the_other_class_is_there_alone(task, prepare, data, tmp_path):
     out = prepare(data, tmp_path / "out")

@@ -7,7 +7,6 @@ import itertools
 import os
 import shlex
 import shutil
-import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -42,6 +41,7 @@ Item = TypeVar("Item")
 
 LONG_WAIT = timedelta(days=2)  # the ranks meet only at the end, perhaps after hours
 _READING_THREADS, _READ_AT_ONCE = 8, 256
+_TRIAL = ".trial"  # not in WORK, which would mark a folder that is then left alone as unfinished
 _queue_numbers = itertools.count()
 
 
@@ -74,8 +74,8 @@ class Preparing:
                 return
             stopped, warned = zip(*gather_objects((error, self._request.is_warning)), strict=True)
             if not any(stopped):
-                if is_main():
-                    shutil.rmtree(self.out / WORK, ignore_errors=True)
+                for scratch in (WORK, _TRIAL) if is_main() else ():  # a kill may have left them
+                    shutil.rmtree(self.out / scratch, ignore_errors=True)
                 return
             if is_main():
                 log.info(f"Interrupted. The same command continues the work in {self.out}.")
@@ -126,12 +126,17 @@ class Preparing:
 
     def _can_make(self, work: Work, index: int) -> bool:
         """By trying, in a folder that is then thrown away."""
-        with writing(self.out), tempfile.TemporaryDirectory(prefix=".", dir=self.out) as draft:
-            try:
-                assert work.make
-                work.make(index, Path(draft))
-            except UnreadableSample:
-                return False
+        assert work.make
+        draft = self.out / _TRIAL
+        try:
+            with writing(draft):
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir()
+                work.make(index, draft)
+        except UnreadableSample:
+            return False
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
         return True
 
     def _packs_for(self, work: Work) -> Packs | None:
