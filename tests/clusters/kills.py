@@ -69,8 +69,11 @@ def kill_once(arguments, out, moment, step, delay):
             wait_for_step(process, out, step)
         if "writing" in moment:
             freeze_in_a_write(process, out)
+        elif moment == "starting":  # a fast machine would finish the run within the delay
+            until = time.time() + delay
+            wait_until(lambda: time.time() > until or has_changed("summary.json"), process)
         else:
-            time.sleep(delay * (1 if moment == "starting" else 0.05))
+            time.sleep(0.05 * delay)
         pids = family(process.pid)
         send(pids, signal.SIGKILL)
         assert process.wait() == -signal.SIGKILL, process.stdout.read()
