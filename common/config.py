@@ -17,10 +17,11 @@ import tyro
 
 from . import cluster
 from .checkpoint import DamagedFile, load_checkpoint
+from .doubts import anyway
 from .errors import UserError, require, suggest
 from .files import is_there
 from .logs import log, log_later
-from .migrations import was_corrected
+from .migrations import FORMERLY, was_corrected
 from .options import CommonConfig, check_options, flag, plain, typed_values
 from .runtime.run_folder import RunFolder
 from .start import ROOT, source_folder, task_folder
@@ -87,7 +88,9 @@ def _kept_options(cfg: CommonConfig, stated: Collection[str], given: set[str]) -
         then, now = getattr(recorded, name), getattr(cfg, name)
         is_unsaid = name not in stated and (is_same_recipe or name in cfg.FORMERLY)
         is_corrected = name in before and was_corrected(plain(then), before[name])
-        if plain(then) != plain(now) and (is_unsaid or is_corrected):
+        if name in FORMERLY:  # it has no flag
+            kept[name] = then
+        elif plain(then) != plain(now) and (is_unsaid or is_corrected):
             log_later(
                 f"This run keeps the {flag(name)} {then} that it started with. New runs get {now}."
             )
@@ -122,7 +125,8 @@ def config_from_checkpoint(
 ) -> AnyConfig:
     """The options stored in a checkpoint. A missing one takes its former value, or its default."""
     known = {field.name for field in dataclasses.fields(config)}  # a copy of a task may have more
-    stored = {k: v for k, v in (config.FORMERLY | checkpoint["config"]).items() if k in known}
+    stored = FORMERLY | config.FORMERLY | checkpoint["config"]
+    stored = {name: value for name, value in stored.items() if name in known}
     return config(**typed_values(stored, config, path))
 
 
@@ -197,6 +201,7 @@ def parse_flags(options: type[Options], args: Sequence[str] | None = None) -> Op
     check_options(parsed := _parse(options, args, default=None))
     for complaint in _unused_flags(parsed, given):
         log.warning(complaint)
+    anyway.set(getattr(parsed, "anyway", False))
     return parsed
 
 

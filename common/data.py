@@ -1,5 +1,7 @@
 """Training data. A step's samples follow from the seed and the step, on any number of ranks."""
 
+import contextlib
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -10,8 +12,10 @@ import torch
 from torch.profiler import record_function
 from torch.utils.data import Dataset, default_collate
 
-from .distributed import gather_objects
-from .errors import UnreadableSample, UserError, require
+from .distributed import gather_objects, share_of
+from .doubts import anyway, doubt
+from .errors import OutOfReach, UnreadableSample, UserError, name_some, require
+from .files import reading
 from .logs import log
 from .seeds import Stream, generator, seeded_globals
 from .workers import load_in_workers, to_device
@@ -74,6 +78,8 @@ class StepSampler:
 
 UNREADABLE_LIMIT = 0.01
 _REPLACEMENT_TRIES = 20
+_PAUSES = (0.2, 2, 8)
+"""Seconds before a file that was out of reach is tried again."""
 _STEPS_AHEAD = 2
 """So long do the ranks need to hear of one's failure, and to save before its missing step."""
 _SMALL_ARRAY = 100_000
@@ -195,6 +201,14 @@ class StepLoader:
         return to_device(batch, self.device)
 
     def _load(self, slots: list[Slot]) -> tuple[Any, dict[int, str]]:
+        """All of it is tried again, so that the random draws are those of a first try."""
+        for pause in _PAUSES:
+            with contextlib.suppress(OutOfReach):
+                return self._try_to_load(slots)
+            time.sleep(pause)
+        return self._try_to_load(slots)
+
+    def _try_to_load(self, slots: list[Slot]) -> tuple[Any, dict[int, str]]:
         failures: dict[int, str] = {}
         seed, (epoch, first, _) = self.sampler.seed, slots[0]
         step = epoch * self.steps_per_epoch + first // self.sampler.batch_size
@@ -204,17 +218,46 @@ class StepLoader:
             for _, position, sample in slots
         ]
         # torchvision's and timm's transforms draw from the global generators.
-        with seeded_globals(seed, Stream.TRANSFORMS, epoch, first):
+        with seeded_globals(seed, Stream.TRANSFORMS, epoch, first), reading("A training file"):
             return self.collate([self._sample(draw, failures) for draw in draws]), failures
 
     def _sample(self, draw: Draw, failures: dict[int, str]) -> Any:
         for _ in range(_REPLACEMENT_TRIES):
             try:
                 return self.dataset.load(draw)
+            except OutOfReach:
+                raise
             except UnreadableSample as error:
                 failures[draw.sample] = why = str(error)
                 draw = draw._replace(sample=int(draw.rng.integers(len(self.dataset))))
         raise UserError(f"{_REPLACEMENT_TRIES} training samples in a row are unreadable. {why}")
+
+
+def require_every_class(
+    names: Sequence[str], labels: np.ndarray, read: Callable[[int], object]
+) -> None:
+    """Refuse a class with no sample that `read` can open. Every rank must call it."""
+    if anyway.get():
+        return
+    order = np.argsort(labels, kind="stable")
+    bounds = np.searchsorted(labels[order], np.arange(len(names) + 1))
+
+    def fault_of(label: int) -> str:
+        fault = "It has no file to train on."
+        for sample in order[bounds[label] : bounds[label + 1]]:
+            try:
+                read(int(sample))
+                return ""
+            except UnreadableSample as error:
+                fault = str(error)
+        return fault
+
+    mine = {names[label]: fault for label in share_of(len(names)) if (fault := fault_of(label))}
+    if faults := {name: fault for theirs in gather_objects(mine) for name, fault in theirs.items()}:
+        doubt(
+            f"The class(es) {name_some(list(faults))} would never be seen in training. "
+            f"{next(iter(faults.values()))}"
+        )
 
 
 def zip_steps(

@@ -19,6 +19,10 @@ class OutOfReach(UserError):
     """A file cannot be read just now. It is neither damaged nor gone."""
 
 
+class Forbidden(OutOfReach, UnreadableSample):
+    """A sample's permissions keep us out. That lasts, so evaluation may be told to skip it."""
+
+
 class Diverged(UserError):
     """Training has left the finite numbers, so its state is not worth saving."""
 

@@ -1,9 +1,7 @@
 """Writing files so that nobody sees half of one, locks, the cache, and a file's kind."""
 
 import contextlib
-import csv
 import errno
-import io
 import itertools
 import json
 import os
@@ -14,13 +12,13 @@ import tempfile
 import uuid
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import filelock
 
-from .errors import OutOfReach, UserError, require
+from .errors import Forbidden, OutOfReach, UnreadableSample, UserError, require
 from .logs import log
 
 _NOT_OUT_OF_REACH = (None, errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EINVAL)
@@ -74,8 +72,8 @@ def cannot_write(path: Path, error: OSError) -> UserError:
     )
 
 
-def cannot_read(path: object, cause: object) -> OutOfReach:
-    return OutOfReach(
+def cannot_read(path: object, cause: object, kind: type[OutOfReach] = OutOfReach) -> OutOfReach:
+    return kind(
         f"{path} cannot be read just now: {cause}. That is no sign of damage. Check the memory, "
         "the disk and the permissions, and run the same command again."
     )
@@ -94,9 +92,15 @@ def reading(path: object) -> Iterator[None]:
             if isinstance(cause, MemoryError):
                 raise cannot_read(path, "there is too little memory") from None
             if isinstance(cause, OSError) and cause.errno not in _NOT_OUT_OF_REACH:
-                raise cannot_read(path, cause.strerror) from None
+                kind = Forbidden if isinstance(cause, PermissionError) else OutOfReach
+                raise cannot_read(path, cause.strerror, kind) from None
             cause = cause.__context__
         raise
+
+
+def refuse_empty(path: Path) -> None:
+    if path.is_file() and not path.stat().st_size:
+        raise UnreadableSample(f"{path} is empty. Copy or download it again.")
 
 
 def is_there(path: Path) -> bool:
@@ -118,8 +122,19 @@ def write_text(path: Path, text: str, *, sync: bool = True) -> None:
         file.write(text.encode("utf-8", errors="backslashreplace"))
 
 
+def as_json(value: Any) -> str:
+    return json.dumps(value, indent=2, ensure_ascii=False) + "\n"
+
+
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, as_json(value))
+
+
+def is_record(path: Path) -> bool:
+    """Whether a JSON file is one of our stored formats, all of which start with their version."""
+    with contextlib.suppress(FileNotFoundError), reading(path), path.open("rb") as file:
+        return b'"format_version"' in file.read(100)
+    return False
 
 
 def copy_file(source: Path, target: Path) -> None:
@@ -132,6 +147,8 @@ def kind_of(path: Path) -> str | None:
     import av
     from PIL import Image
 
+    if path.is_file() and not path.stat().st_size:
+        return "an empty file"
     with contextlib.suppress(Exception), Image.open(path):
         return "an image"
     with contextlib.suppress(Exception), zipfile.ZipFile(path) as archive:
@@ -143,7 +160,8 @@ def kind_of(path: Path) -> str | None:
             return kind if tar.next() else None
     only_files = {"protocol_whitelist": "file"}  # a playlist must not open addresses
     with contextlib.suppress(Exception), av.open(f"file:{path}", options=only_files) as container:
-        if container.streams.video[0].codec_context.name != "ansi":  # which any text passes for
+        codec = container.streams.video[0].codec_context
+        if codec.width and codec.name != "ansi":  # which any text passes for
             return "a video"
     return {".onnx": "an ONNX network", ".parquet": "a Parquet table"}.get(path.suffix.lower())
 
@@ -217,20 +235,6 @@ def cached_folder(name: str, write: Callable[[Path], None]) -> Path:
                 f"Cannot write {folder}: {error.strerror}. Set XDG_CACHE_HOME to a writable folder."
             ) from error
     return folder
-
-
-def write_csv(
-    path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], **dialect: Any
-) -> None:
-    """Write UTF-8 CSV. Text that a spreadsheet would run as a formula gets a leading `'`."""
-    text = io.StringIO()
-    csv.writer(text, **dialect).writerows(map(_as_text, row) for row in (header, *rows))
-    write_text(path, text.getvalue())
-
-
-def _as_text(value: object) -> object:
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
 
 
 class UniqueNames:

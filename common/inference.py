@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from .distributed import gather_objects, share_of
-from .errors import HOW_TO_SKIP, UnreadableSample, UserError, require
+from .errors import HOW_TO_SKIP, UnreadableSample, UserError
 from .logs import log, progress_bar
 from .script import share_error
 from .workers import load_in_workers, to_device
@@ -66,7 +66,7 @@ class Inference:
                 for batch, unreadable in progress_bar(loader, total=len(mine), unit="batch"):
                     failures.update(unreadable)
                     if failures and not self.skip_unreadable:
-                        raise UserError(f"{failures[min(failures)]} {HOW_TO_SKIP}")
+                        raise UnreadableSample(f"{failures[min(failures)]} {HOW_TO_SKIP}")
                     if batch is not None:
                         output = function(to_device(batch, self.device))
                         outputs.append(to_device(output, torch.device("cpu")))
@@ -94,7 +94,8 @@ def map_on_ranks(function: Callable[[Any], Output], items: Samples, unit: str) -
 
 def skip_or_refuse(error: UserError, skip_unreadable: bool) -> None:
     """For a sample that is read outside `Inference.map`."""
-    require(skip_unreadable, f"{error} {HOW_TO_SKIP}")
+    if not skip_unreadable:
+        raise UnreadableSample(f"{error} {HOW_TO_SKIP}")
     log.warning(f"{error} It is skipped.")
 
 

@@ -45,6 +45,8 @@ def mean_over_sets(metrics: Mapping[str, float], name: str) -> float | None:
 
 
 def format_number(value: float) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
     if isinstance(value, int):
         return f"{value:,}"
     return f"{value:.4f}" if value == 0 or 1e-2 <= abs(value) < 1e5 else f"{value:.2e}"

@@ -4,6 +4,19 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
+FORMERLY: dict[str, Any] = {"takes_every_file": True}
+"""For every task, as `CommonConfig.FORMERLY` is for one."""
+
+
+def with_later_facts(facts: dict[str, Any]) -> dict[str, Any]:
+    """A run from before --anyway went on past every doubt."""
+    return {"anyway": True} | facts
+
+
+def doubts_of_index(facts: dict[str, Any]) -> list[str]:
+    """An archive's index once held its doubts among its notes."""
+    return facts.get("doubts", facts["notes"])
+
 
 def was_corrected(value: Any, before: Any) -> bool:
     """Whether a run's plain `value` is what a recipe said `before`: a set, if it said several."""

@@ -12,6 +12,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args, get_type_hints
 
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from tyro.conf import Suppress
 
 from .cluster import DeviceName
 from .encoders import SOURCES, is_public
@@ -159,7 +160,7 @@ class CommonConfig:
     FREE_ON_RESUME: ClassVar[frozenset[str]] = frozenset(
         {"cfg", "demo", "data", "val_data", "out", "resume", "force"}  # where things lie
         | {"log_every", "validate_every", "checkpoint_every", "checkpoint_minutes", "keep_every"}
-        | {"max_steps", "accumulate", "workers", "device", "compile", "deterministic"}
+        | {"anyway", "max_steps", "accumulate", "workers", "device", "compile", "deterministic"}
         | {"profile", "wandb", "compile_mode", "exchange_precision", "hang_minutes"}
     )
     """The options that a resume may change."""
@@ -167,6 +168,8 @@ class CommonConfig:
     """On the result of `load_config`: the options that the command line has set."""
     STARTING_FILES: ClassVar[tuple[str, ...]] = ("init",)
     """Options naming a file that only step 0 reads. A resume may move it, but not swap it."""
+    PRIVATE: ClassVar[tuple[str, ...]] = ("wandb", "resume")
+    """Options that an export leaves at their defaults. It leaves out every path anyway."""
 
     cfg: Path | None = None
     """The recipe: a Python file of assignments, or a name in configs/. By default cfg.py."""
@@ -236,6 +239,10 @@ class CommonConfig:
     """auto continues the run in --out; never refuses a folder that holds one; or a checkpoint."""
     force: bool = False
     """Resume although options or data have changed."""
+    anyway: bool = False
+    """Go on although the input looks wrong, where a message has offered that."""
+    takes_every_file: Suppress[bool] = False
+    """True in a run from before validation files and loose videos were left out of training."""
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -271,6 +278,15 @@ class CommonConfig:
     @property
     def validates(self) -> bool:
         return bool(self.val_data or self.val_fraction)
+
+    @property
+    def starts_trained(self) -> bool:
+        return bool(self.init)
+
+    @property
+    def kept_apart(self) -> tuple[Path, ...]:
+        """The validation sets whose files are left out of training."""
+        return () if self.takes_every_file else self.val_data
 
     @property
     def uses_cuda_graphs(self) -> bool:
@@ -338,9 +354,11 @@ class EncoderConfig(RecipeConfig):
     """The options that take the encoder's own value where they are None."""
 
     mean: Rgb | None = None
-    """Subtracted from RGB values in [0, 1]. None takes a public encoder's own."""
+    """Subtracted from RGB values in [0, 1]. None takes that of the starting weights."""
     std: Rgb | None = None
     """Then divides them."""
+    pretrained: bool = False
+    """Start from the public encoder's published weights."""
     tune: TuneMode = "all"
     """What trains in the encoder: all of it, only its norms, or none. New layers always train."""
     layer_decay: ShareAboveZero = 1.0
@@ -360,10 +378,14 @@ class EncoderConfig(RecipeConfig):
         """Its name, if the network has one."""
         return name if is_public(name := getattr(self, self.ENCODER)) else None
 
+    @property
+    def starts_trained(self) -> bool:
+        return bool(self.init or self.pretrained)
+
     def implied_defaults(self) -> dict[str, Any]:
-        # timm/NAME keeps the task's defaults, as the docs say.
-        is_new = getattr(self, self.ENCODER).startswith(SOURCES)
-        return dict.fromkeys(self.OF_ENCODER) if is_new else {}
+        if getattr(self, self.ENCODER).startswith(SOURCES):
+            return dict.fromkeys(self.OF_ENCODER)
+        return {"mean": None, "std": None} if self.starts_trained else {}
 
     def unused(self) -> dict[str, str]:
         trains = unless(self.tune != "none", "--tune all or norms", "layer_decay")

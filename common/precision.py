@@ -5,6 +5,7 @@ import os
 import torch
 from torch import Tensor, nn
 
+from .doubts import anyway
 from .errors import require
 from .options import PrecisionName
 
@@ -35,8 +36,12 @@ def choose_algorithms(device: torch.device, deterministic: bool, shapes_vary: bo
         torch.backends.cudnn.benchmark = not (deterministic or shapes_vary)
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-            # Some kernels have no repeatable version; torch then names them.
-            torch.use_deterministic_algorithms(True, warn_only=True)
+            # torch refuses a kernel that has no repeatable form. Told only to warn, it also leaves
+            # fused attention as it is, which is not repeatable.
+            torch.use_deterministic_algorithms(True, warn_only=anyway.get())
+            torch.backends.cuda.enable_flash_sdp(not anyway.get())
+            torch.backends.cuda.enable_mem_efficient_sdp(not anyway.get())
+            torch.backends.cuda.enable_cudnn_sdp(False)
 
 
 def is_eager_cpu(tensor: Tensor) -> bool:

@@ -26,7 +26,9 @@ from .data import (
     collate_samples,
     zip_steps,
 )
+from .doubts import anyway, going_on
 from .errors import Diverged, Hang, UserError, require
+from .formats.splits import marks_of_training
 from .logs import log
 from .meters import Averager
 from .options import Checkpointing, CommonConfig, require_storable_options
@@ -94,7 +96,6 @@ class Run:
             self.micro_batch_size = cfg.batch_size // cfg.accumulate // distributed.world_size()
             if self.device.type == "cpu":
                 stack.enter_context(keeping_freed_memory(large_blocks=not cfg.saves_memory))
-            choose_algorithms(self.device, cfg.deterministic, cfg.shapes_vary)
             self._precision = Precision(cfg.precision, self.device)
             self._exchange = None
             if distributed.world_size() > 1:
@@ -109,6 +110,9 @@ class Run:
             stack.enter_context(self._reporter)
             self._checkpointer = Checkpointer(cfg, self.folder)
             stack.callback(self._checkpointer.close)
+            stack.enter_context(going_on(self._checkpointer.facts["anyway"]))
+            choose_algorithms(self.device, cfg.deterministic, cfg.shapes_vary)
+            anyway.set(cfg.anyway or self.resumed)  # what it has accepted once, it accepts again
             self._checkpointer.restore({"validation": self.scores, "loss_scale": self._updater})
             self._reach(self._checkpointer.saved_step or 0)
             best, kept = self.scores.best, distributed.object_from_main(self.folder.best.exists())
@@ -232,6 +236,12 @@ class Run:
         """Put plain values that predicting needs, such as class names, into every checkpoint."""
         self._checkpointer.attach(constants)
 
+    def note_files(self, count: int, file_of: Callable[[int], Path | str]) -> None:
+        """Let evaluate.py recognise the training files by their content, wherever they lie."""
+        if distributed.is_main():
+            stored = self.attached("training_files")
+            self.attach(training_files=stored or marks_of_training(count, file_of))
+
     def check_classes(self, key: str, names: Sequence[str]) -> None:
         """Refuse to resume if the classes that were attached as `key` had other names."""
         self._checkpointer.check_classes(key, names)
@@ -289,8 +299,13 @@ class Run:
         self._order.report()
         self._validation = dict(distributed.object_from_main(metrics))
 
+    @property
+    def validates_start(self) -> bool:
+        """Whether a new run starts from trained weights, which training may make worse."""
+        return self.cfg.validates and self.cfg.starts_trained and not self.resumed
+
     def report_untrained(self, metrics: Mapping[str, float]) -> None:
-        """Record a validation before a new run's loop. A run that ends worse than this says so."""
+        """Record a validation before a new run's loop. The start is best.pt until it is beaten."""
         self._reporter.untrained(dict(distributed.object_from_main(metrics)))
 
     # The loop
@@ -314,6 +329,11 @@ class Run:
         self._reporter.begin(per_epoch, total)
         self._checkpointer.continue_settings()
         self._checkpointer.adopt(self._lasting_copies())
+        if self.scores.best and not (self.resumed or self.step):
+            self.scores.last = self.scores.best  # a threshold in it belongs to these weights alone
+            self._checkpointer.hold_start()
+            self.scores.last = None
+        anyway.set(self._checkpointer.facts["anyway"])
 
         self._is_stepping, self._first_step = True, self.step
         with contextlib.ExitStack() as stack:

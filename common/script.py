@@ -22,6 +22,7 @@ _LOST_RANK = re.compile(r"Connection (closed|reset) by|Broken pipe|remote proces
 _TIMED_OUT = re.compile(
     r"Timed out waiting \d+ms|wait timeout after|Socket Timeout|timeout caused pair closure", re.I
 )
+_NOT_REPEATABLE = re.compile(r"(.+?) does not have a deterministic implementation")
 _DEAD_WORKER = re.compile(r"DataLoader worker \(pid")
 
 
@@ -92,6 +93,11 @@ def _explain(error: BaseException) -> str | None:
         return f"The GPU is full ({' '.join(str(error).split())[:200]}). {advice}"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    if isinstance(error, RuntimeError) and (kernel := _NOT_REPEATABLE.search(str(error))):
+        return (
+            f"--deterministic cannot make {kernel[1]} repeatable on a GPU. Drop the flag, or use a "
+            "network without that layer. To have all the rest repeatable, pass --anyway."
+        )
     if has_timed_out(error):
         return (
             "The ranks have waited too long for each other: the job was suspended, or one rank "

@@ -15,17 +15,20 @@ from torch import Tensor, nn
 from .checkpoint import (
     check_checkpoint,
     is_ours,
+    locate_weights,
     not_finite,
     read_torch_file,
     require_finite_weights,
     validated_weights,
 )
 from .config import AnyConfig, config_from_checkpoint, config_from_recipe, recorded_options
+from .doubts import doubt, going_on
 from .encoders import describe
 from .errors import UserError, name_some, require
+from .formats.folders import hiding
 from .logs import log, log_later
 from .options import EncoderConfig
-from .runtime.fingerprint import warn_of_other_code
+from .runtime.fingerprint import other_code
 from .start import task_folder
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -67,7 +70,7 @@ class WeightsFile:
     def restore(self, model: Network, state: Mapping[str, Tensor]) -> Network:
         """The network in eval mode, with all of `state`: this file's weights, under our names."""
         load_exactly(model, state, self.path)
-        self.check_code(model)
+        self.require_same_code(model)
         return model.eval()
 
     def initialise(self, model: nn.Module, state: Mapping[str, Tensor]) -> None:
@@ -76,8 +79,14 @@ class WeightsFile:
         self.check_code(model)
 
     def check_code(self, model: nn.Module) -> None:
-        """Warn if this network does not compute what the one that saved the file did."""
-        warn_of_other_code(model, self.contents, self.path)
+        """For weights that will be trained on, and so may start an edited network."""
+        if complaint := other_code(model, self.contents, self.path):
+            log.warning(complaint)
+
+    def require_same_code(self, model: nn.Module) -> None:
+        """Refuse a network that does not compute what the one that saved the file did."""
+        if complaint := other_code(model, self.contents, self.path):
+            doubt(complaint)
 
     def get(self, name: str, default: Any = None) -> Any:
         """What our training stored beside the weights."""
@@ -89,6 +98,13 @@ def open_weights(path: Path | str, task: str) -> WeightsFile:
     if ours := is_ours(stored):
         check_checkpoint(stored, task, path)
     return WeightsFile(path, stored, ours)
+
+
+def training_marks(checkpoint: Path | str) -> dict[str, Any] | None:
+    """What `Run.note_files` has stored. None for other people's weights, and for their names."""
+    path = locate_weights(Path(checkpoint))
+    stored = read_torch_file(path) if path.is_file() else {}
+    return stored.get("training_files") if is_ours(stored) else None
 
 
 def identity_of(model: nn.Module, *more: Tensor, settings: str = "") -> str:
@@ -133,6 +149,11 @@ def load_matching(model: nn.Module, state: Mapping[str, Tensor], path: Path) -> 
         any(tensor.is_floating_point() for tensor in matching.values()),
         f"No weight in {path} fits this network. Choose the network that the file was made for.",
     )
+    if 2 * len(matching) < min(len(state), len(model.state_dict())):
+        doubt(
+            f"Only {len(matching)} of the {len(state)} tensors in {path} fit this network, so most "
+            "of it would start at random. Choose the network that the file was made for."
+        )
     require_finite_weights(matching, path, not_finite(model.state_dict()))
     model.load_state_dict(matching, strict=False)
     log.info(f"Loaded {len(matching)} of {len(model.state_dict())} tensors from {path}.")
@@ -175,19 +196,29 @@ def settle(
     A new one takes what the task's `choose` gives, and the rest from its public encoder.
     """
     recorded = recorded_options(cfg)
-    values = {n: getattr(recorded, n) for n in cfg.left_open()} if recorded else choose(cfg)
-    cfg = dataclasses.replace(cfg, **values)
-    if isinstance(cfg, EncoderConfig):
-        cfg = dataclasses.replace(cfg, **_encoder_values(cfg))
+    with going_on(cfg.anyway or bool(recorded)), hiding(cfg.kept_apart):
+        values = {n: getattr(recorded, n) for n in cfg.left_open()} if recorded else choose(cfg)
+        cfg = dataclasses.replace(cfg, **values)
+        if isinstance(cfg, EncoderConfig):
+            if cfg.out and cfg.tune != "all" and not (recorded or cfg.starts_trained):
+                doubt(
+                    f"--tune {cfg.tune} would freeze random weights. Pass --pretrained or --init."
+                )
+            cfg = dataclasses.replace(cfg, **{} if recorded else _scaling_of_init(cfg))
+            cfg = dataclasses.replace(cfg, **_encoder_values(cfg))
     return cfg
 
 
+def _scaling_of_init(cfg: EncoderConfig) -> dict[str, Any]:
+    wanted = [option for option in ("mean", "std") if getattr(cfg, option) is None]
+    if not (cfg.out and cfg.init and wanted):
+        return {}
+    theirs = open_weights(cfg.init, cfg.TASK).get("config", {})
+    return {option: theirs.get(option) for option in wanted}
+
+
 def _encoder_values(cfg: EncoderConfig) -> dict[str, Any]:
-    pretrained, name = getattr(cfg, "pretrained", False), cfg.public_encoder
-    if cfg.tune != "all" and not (cfg.init or pretrained):
-        log_later(
-            f"warning: --tune {cfg.tune} freezes random weights. Pass --pretrained or --init."
-        )
+    name = cfg.public_encoder
     wanted = [option for option in cfg.OF_ENCODER if getattr(cfg, option) is None]
     if name is None:
         return {"architecture": None} | {option: getattr(type(cfg), option) for option in wanted}
@@ -195,10 +226,10 @@ def _encoder_values(cfg: EncoderConfig) -> dict[str, Any]:
         return {}  # as from --init, or from a record
     own = describe(name)
     used = [cfg.mean or own.mean, cfg.std or own.std]
-    if pretrained and not np.allclose(used, [own.mean, own.std], atol=1e-3):
+    if cfg.pretrained and not cfg.init and not np.allclose(used, [own.mean, own.std], atol=1e-3):
         mean, std = (" ".join(f"{value:g}" for value in each) for each in (own.mean, own.std))
         log_later(
-            f"warning: {name} was trained with --mean {mean} --std {std}, and this run has other "
-            "values. For the encoder's own, pass --mean None --std None."
+            f"warning: {name} was trained with --mean {mean} --std {std}, and this run asks for "
+            "other values. For the encoder's own, pass --mean None --std None."
         )
     return {option: getattr(own, option) for option in (*wanted, "architecture")}

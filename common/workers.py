@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from .cluster import STOP_SIGNALS, cores_per_rank, is_frozen
+from .doubts import anyway, going_on
 from .errors import Hang, UserError
 
 _LONGEST_TMPDIR = 60
@@ -200,11 +201,12 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 class _Lookup(Dataset):
     def __init__(self, load: Callable[[Any], Any]) -> None:
-        self.load = load
+        self.load, self._anyway = load, anyway.get()  # a worker that is not forked starts afresh
 
     def __getitem__(self, key: Any) -> Any:
         try:
-            return self.load(key)
+            with going_on(self._anyway):
+                return self.load(key)
         except UserError as error:  # raised in a worker, it would arrive wrapped in a traceback
             return error
 

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from common.data import Draw, collate_samples
+from common.data import Draw, collate_samples, require_every_class
 from common.errors import UnreadableSample, name_some, require
 from common.formats.folders import is_folder, read_bytes, span_of, walk_files
 from common.formats.images import IMAGE_SUFFIXES, read_image, read_square, to_square
@@ -31,6 +31,10 @@ _OTHER_FACE = re.compile(r"^\d{6,}\.face(\d+)\.jpg$")
 def frame_files(video: Path) -> list[str]:
     """The main face's crops in order of time, in which 10.png comes after 9.png."""
     return _files_by_face(video)[0]
+
+
+def first_crop(videos: Catalogue, number: int) -> Path:
+    return Path(frame_files(videos.entries[number].path)[0])
 
 
 def _files_by_face(video: Path) -> list[list[str]]:
@@ -227,8 +231,12 @@ def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
         videos.require_both_classes(needs_fakes=not cfg.self_blend)
     blends = ", and their self-blends" if cfg.self_blend else ""
     log.info(f"Training on {videos.describe()}{blends}.")
+    classes = class_names(videos, cfg.classes)[: None if videos.methods else 1]
+    labels = [classes.index(e.method) if len(classes) > 2 else e.is_fake for e in videos.entries]
+    require_every_class(classes, np.array(labels, int), lambda n: read_image(first_crop(videos, n)))
     for one in unseen.values():
         refuse_shared_videos(videos, one)
+        one.check_cropped_as(videos.crops)
         log.info(f"Validating on {one.describe()}.")
     count, stride = cfg.val_frames_per_video, cfg.val_frame_stride
     return videos, {

@@ -7,7 +7,6 @@ import csv
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import PositiveInt
 from torch import nn
@@ -15,16 +14,17 @@ from torch import nn
 from common.config import parse_flags
 from common.distributed import is_main, process_group
 from common.errors import require
-from common.files import write_csv
-from common.formats.splits import warn_if_trained_on
+from common.formats.splits import holds_trained_files
 from common.inference import Inference
 from common.logs import log
 from common.metrics import Metrics
 from common.options import ShareBelowOne, has_list, unless
 from common.precision import use_channels_last
+from common.results import write_csv
 from common.script import run_script
 from common.scripts.options import InferenceOptions
-from common.scripts.outputs import Output, publish, written_through
+from common.scripts.outputs import publish
+from common.weights import training_marks
 
 from .dataset import EvaluationFrames
 from .formats.catalogue import FAKE
@@ -41,7 +41,7 @@ from .weights import fitted_threshold, load_trained, trained_methods
 class Options(InferenceOptions):
     """Score a deepfake detector on face crops. Under torchrun the ranks share the work."""
 
-    OUTPUTS = InferenceOptions.OUTPUTS | {"csv": Output((".csv",), b'"set","video"')}
+    OUTPUTS = InferenceOptions.OUTPUTS | {"csv": "file"}
 
     data: tuple[Path, ...]
     """One or more sets: prepare.py's folders, DeepfakeBench's, folders of crops, or lists."""
@@ -85,7 +85,7 @@ def evaluate(options: Options) -> None:
     with process_group(options.device) as device:
         model, cfg, class_names, crops = load_trained(options.checkpoint, options.cfg)
         use_channels_last(model.to(device))
-        sets = {}
+        sets, trained_on, marks = {}, [], training_marks(options.checkpoint)
         centre_crop = cfg.centre_crop if options.centre_crop is None else options.centre_crop
         count, stride = options.frames_per_video, options.frame_stride
         opened = selection.open_sets(options.data)
@@ -96,12 +96,15 @@ def evaluate(options: Options) -> None:
                 "with --all-faces into another folder.",
             )
             log.info(f"Scoring {videos.describe()}.")
-            if videos.split in (None, cfg.split or "train") or cfg.split == "all":
-                warn_if_trained_on(path, cfg.data)
+            videos.check_cropped_as(crops)
             sets[name] = EvaluationFrames(
                 videos, cfg.input_size, count, stride, centre_crop, options.most_suspicious_face
             )
-            warn_of_other_crops(crops, sets[name])
+            is_same_part = videos.split in (None, cfg.split or "train") or cfg.split == "all"
+            if holds_trained_files(
+                path, sets[name].files, marks, cfg.data if is_same_part else None
+            ):
+                trained_on.append(name)
         inference = Inference.of(options, device)
         results = {name: score(model, frames, inference) for name, frames in sets.items()}
         threshold = fitted_threshold(options.checkpoint)
@@ -118,10 +121,9 @@ def evaluate(options: Options) -> None:
                 metrics[name] |= {f"{one}_seen": int(one.lower() in known) for one in named}
             tables = [summary_table(results, metrics, seen)]
             tables += [sweep_table(name, one) for name, one in metrics.items() if options.perturb]
-            publish(metrics, options.json, table="\n\n".join(tables))
+            publish(metrics, options.json, table="\n\n".join(tables), trained_on=trained_on)
             if options.csv:
-                with written_through(options.csv) as target:
-                    write_scores(results, target)
+                write_scores(results, options.csv)
             if options.plots:
                 draw_curves(results, options.plots)
                 if options.perturb:
@@ -157,19 +159,6 @@ def protocol(frames: EvaluationFrames) -> Metrics:
     if frames.videos.compression in _QUANTISERS:
         facts["compression"] = _QUANTISERS[frames.videos.compression]
     return facts
-
-
-def warn_of_other_crops(trained: Mapping[str, Any] | None, frames: EvaluationFrames) -> None:
-    def describe(crops: Mapping[str, Any] | None) -> str:
-        if crops is None:
-            return "crops that prepare.py did not make"
-        return f"crops of --scale {crops['scale']} and --size {crops['size']}"
-
-    if (before := describe(trained)) != (now := describe(frames.videos.crops)):
-        log.warning(
-            f"The model was trained on {before}, and {frames.videos.root} holds {now}. "
-            "Another cropping changes the figures."
-        )
 
 
 def write_scores(results: Mapping[str, Scored], path: Path) -> None:

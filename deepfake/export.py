@@ -15,6 +15,7 @@ from .weights import fitted_threshold, load_trained, trained_methods
 def export(options: ExportOptions) -> None:
     model, cfg, classes, crops = load_trained(options.checkpoint, options.cfg)
     network = Exportable(
+        checkpoint=options.checkpoint,
         model=model,
         cfg=cfg,
         shape=(3, cfg.input_size, cfg.input_size),

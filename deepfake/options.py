@@ -199,6 +199,10 @@ class Config(EncoderConfig):
         layers = ("feature_layer", "attention_layer") if is_public(self.backbone) else ()
         return dict.fromkeys(layers, "auto")
 
+    @property
+    def starts_trained(self) -> bool:
+        return bool(self.init or (self.pretrained and self.backbone != "tiny"))
+
     def unused(self) -> dict[str, str]:
         of_agda = ("match_weight", *(f.name for f in fields(self) if f.name.startswith("agda")))
         of_attention = (*of_agda, "maps", "attention_layer", "augmented_weight", "map_dropout")

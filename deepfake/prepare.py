@@ -17,12 +17,13 @@ from common.config import parse_flags
 from common.distributed import is_main, object_from_main, process_group
 from common.errors import UnreadableSample, require
 from common.files import write_text
-from common.formats.folders import exists, walk_files
+from common.formats.folders import exists, holds_files
 from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.parquet import find_tables
 from common.formats.text import read_text
 from common.formats.videos import Frame, Video
 from common.logs import log
+from common.results import write_result
 from common.script import run_script
 from common.scripts.options import PreparingOptions
 from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work, report_skipped
@@ -176,7 +177,7 @@ def _check_folder(wanted: Catalogue, out: Path) -> None:
         require(made == asked, f"{out} holds {made}, not {asked}. Choose another --out.")
     else:
         require(
-            not (out.is_dir() and any(walk_files(out, IMAGE_SUFFIXES))),
+            not (out.is_dir() and holds_files(out, IMAGE_SUFFIXES)),
             f"{out} already holds images that prepare.py did not make. Choose another --out.",
         )
 
@@ -259,7 +260,7 @@ def _skipped_lines(videos: Catalogue, out: Path, problems: dict[str, str]) -> li
 def _list_crowded(videos: Catalogue, out: Path) -> None:
     notes = [out / entry.name / _NOTE for entry in videos.entries]
     crowded = [read_text(note) for note in notes if exists(note)]
-    write_text(out / _NOTE, "".join(crowded))
+    write_result(out / _NOTE, "".join(crowded), is_report=True)
     if crowded:
         log.info(f"{len(crowded):,} video(s) show several faces. {out / _NOTE} lists them.")
 

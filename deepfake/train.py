@@ -18,7 +18,7 @@ from common.distributed import world_size
 from common.errors import require
 from common.inference import Inference
 from common.logs import log
-from common.metrics import join_sets
+from common.metrics import Metrics, join_sets
 from common.optimizers import freeze, fused_optimizer, parameter_groups
 from common.run import Run
 from common.script import run_script
@@ -26,7 +26,7 @@ from common.weights import settle
 
 from . import agda
 from .augmentation import Augmentation
-from .dataset import BlendedPairs, TrainingFrames, class_names, collate_pairs, open_data
+from .dataset import BlendedPairs, TrainingFrames, class_names, collate_pairs, first_crop, open_data
 from .demo import demo_data
 from .formats.catalogue import Catalogue, CropSettings
 from .metrics import fit_threshold, score
@@ -62,10 +62,20 @@ def train(cfg: Config) -> None:
         run.fingerprint_network(torch.empty(1, 3, cfg.input_size, cfg.input_size))
         methods = [*videos.methods, "self-blended"] if cfg.self_blend else videos.methods
         run.attach(classes=classes, crops=videos.crops, methods=methods)
+        run.note_files(len(videos.entries), lambda number: first_crop(videos, number))
 
         normalize = build_normalize().to(run.device)
         inference = Inference(run.device, 32, cfg.workers, cfg.skip_unreadable)
         training_loss = _TrainingLoss(model, cfg, run.compile)
+
+        def validate() -> Metrics:
+            with run.evaluating(average):
+                scored = {n: score(average, s, inference) for n, s in validation_sets.items()}
+            metrics = join_sets({name: one.summary() for name, one in scored.items()})
+            return metrics | {"threshold": fit_threshold(scored.values())}
+
+        if run.validates_start:
+            run.report_untrained(validate())
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
@@ -82,10 +92,7 @@ def train(cfg: Config) -> None:
             run.log(lr=schedule(step.index))
 
             if step.validates:
-                with run.evaluating(average):
-                    scored = {n: score(average, s, inference) for n, s in validation_sets.items()}
-                metrics = join_sets({name: one.summary() for name, one in scored.items()})
-                run.report(metrics | {"threshold": fit_threshold(scored.values())})
+                run.report(validate())
 
 
 class _TrainingLoss:

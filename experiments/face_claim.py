@@ -21,9 +21,9 @@ from torch import nn
 
 from common.colors import Normalize
 from common.config import parse_flags
-from common.files import write_csv
 from common.inference import Inference
 from common.options import PrecisionName
+from common.results import write_csv
 from common.script import run_script
 from face.formats.pairs import open_evaluation_sets
 from face.formats.people import People, open_people

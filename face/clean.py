@@ -15,6 +15,7 @@ from torch import Tensor
 from common.cluster import launched_rank
 from common.config import parse_flags
 from common.distributed import is_main, object_from_main, process_group
+from common.doubts import doubt
 from common.errors import require
 from common.files import atomic_write
 from common.formats.cached import load_arrays
@@ -24,11 +25,12 @@ from common.inference import Inference
 from common.logs import log
 from common.metrics import name_sets
 from common.options import Share, has_list, unless
+from common.results import require_replaceable
 from common.script import run_script
-from common.scripts.outputs import FOLDER, JSON, Output, publish
+from common.scripts.outputs import Output, publish
 
 from .cleaning.centres import Parts
-from .cleaning.review import review
+from .cleaning.review import RESULTS, review
 from .formats.faces import FaceFiles, Faces, SomeFaces
 from .formats.people import People, open_faces, open_people
 from .inference.options import EmbeddingOptions
@@ -43,7 +45,7 @@ class Options(EmbeddingOptions):
     Use a model that was not trained on --data. Under torchrun the ranks share the embedding.
     """
 
-    OUTPUTS: ClassVar[dict[str, Output]] = {"json": JSON, "out": FOLDER}
+    OUTPUTS: ClassVar[dict[str, Output]] = {"json": "file", "out": "folder"}
 
     data: Path
     """Aligned faces: a folder for each person, a list of `path label` lines, or train.rec."""
@@ -77,12 +79,13 @@ def clean(options: Options) -> None:
             not options.data.resolve().is_relative_to(options.out.resolve()),
             f"--data {options.data} lies in --out, and would be replaced. Name a new folder.",
         )
+        require_replaceable(options.out / name for name in RESULTS)
         trained = load_trained(options.checkpoint, options.cfg, options.colors, options.input_range)
         if trained.cfg.data and trained.cfg.data.resolve() == options.data.resolve():
-            log.warning("This model has learnt these labels, so it hides many of the wrong ones.")
+            doubt("This model has learnt these labels, so it hides the wrong ones. Use another.")
         people = open_people(options.data, options.image_root)
         require(len(people.names) >= 2, f"{options.data} holds one person. Give two or more.")
-        people.faces.warn_if_unaligned()
+        people.faces.check_aligned()
         tests = {
             n: _open_test(p, options.image_root) for n, p in name_sets(options.test_data).items()
         }

@@ -3,15 +3,17 @@
 import cv2
 import numpy as np
 
-from common.data import Draw
+from common.data import Draw, require_every_class
 from common.errors import require
+from common.formats.folders import hiding
 from common.formats.lists import fingerprint
-from common.formats.splits import warn_of_shared_files
+from common.formats.splits import files_to_leave_out
 from common.logs import log
 from common.migrations import are_composed
 
 from . import augmentation
 from .formats.ijb import TemplateSet
+from .formats.insightface import RecordFaces
 from .formats.pairs import EvaluationSet, PairSet, open_evaluation_sets, pairs_from_people
 from .formats.people import People, open_people
 from .options import Config
@@ -45,13 +47,17 @@ class TrainingFaces:
 def open_data(cfg: Config, resumed: str | None) -> tuple[People, dict[str, EvaluationSet]]:
     """`resumed` are the people of the checkpoint that the run continues from."""
     assert cfg.data is not None
-    people = open_people(cfg.data, cfg.image_root, are_composed([resumed or ""]))
-    people.faces.warn_if_unaligned()
+    with hiding(cfg.kept_apart):
+        people = open_people(cfg.data, cfg.image_root, are_composed([resumed or ""]))
+    people.faces.check_aligned()
     require(len(people.names) >= 2, f"{cfg.data} holds one person. Training needs two or more.")
     validation_sets = open_evaluation_sets(cfg.val_data, allow_missing=cfg.skip_unreadable)
-    for name, each in validation_sets.items():
-        if isinstance(each, PairSet):
-            warn_of_shared_files(name, list(each.faces.files()), people.faces.files())
+    of_pairs = [each.faces for each in validation_sets.values() if isinstance(each, PairSet)]
+    validated = (file for faces in of_pairs for file in faces.files())
+    if cfg.kept_apart and (shared := files_to_leave_out(people.faces.files(), validated)):
+        people = people.without(shared)
+    if not isinstance(people.faces, RecordFaces):  # which is there whole or not at all
+        require_every_class(people.names, people.labels, people.faces.__getitem__)
     if cfg.val_fraction:
         people, unseen = people.split(cfg.val_fraction)
         validation_sets["unseen"] = pairs_from_people(unseen, f"--val-fraction {cfg.val_fraction}")

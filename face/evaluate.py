@@ -3,6 +3,7 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,20 +11,22 @@ from pathlib import Path
 from common.config import parse_flags
 from common.distributed import is_main, process_group
 from common.errors import name_some, require
-from common.formats.splits import warn_if_trained_on
+from common.formats.splits import holds_trained_files
 from common.inference import Inference
 from common.metrics import Metrics, name_sets
 from common.options import unless
 from common.script import run_script
 from common.scripts.outputs import publish
+from common.weights import training_marks
 
-from .formats.pairs import open_evaluation_sets
+from .formats.pairs import PairSet, open_evaluation_sets
 from .formats.people import People, open_faces, open_people
+from .formats.published import OnnxNetwork
 from .inference.identification import OpenSet, score_all_pairs
 from .inference.options import EmbeddingOptions
 from .inference.plots import draw_evaluation
 from .metrics import Embedder
-from .weights import load_trained
+from .weights import Trained, load_trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,34 +56,48 @@ def evaluate(options: Options) -> None:
     require(not (options.all_pairs and options.gallery), "Use either --all-pairs or --gallery.")
     with process_group(options.device) as device:
         trained = load_trained(options.checkpoint, options.cfg, options.colors, options.input_range)
-        for path in options.data:
-            warn_if_trained_on(path, trained.cfg.data)
         embed = Embedder.of(trained, Inference.of(options, device), options.flip)
         metrics, pairs, curves = {}, {}, {}
+        scored = _open_people(options) if options.gallery or options.all_pairs else {}
+        faces = {name: people.faces for name, people in scored.items()}
         if options.gallery:
-            metrics = _identify(options, embed)
+            metrics = _identify(options, scored, embed)
         elif options.all_pairs:
-            for name, people in _open_people(options).items():
+            for name, people in scored.items():
                 metrics[name], pairs[name], curves[name] = score_all_pairs(people, embed, name)
         else:
             sets = open_evaluation_sets(options.data, options.image_root, options.skip_unreadable)
             for name, one in sets.items():
                 metrics[name], pairs[name] = one.evaluate(embed)
+                faces |= {name: one.faces} if isinstance(one, PairSet) else {}
         if is_main():
-            publish(metrics, options.json)
+            marks = _training_marks(trained, options.checkpoint)
+            trained_on = [
+                name
+                for name, path in name_sets(options.data).items()
+                if name in faces
+                and holds_trained_files(path, faces[name].files(), marks, trained.cfg.data)
+            ]
+            publish(metrics, options.json, trained_on=trained_on)
             if options.plots and pairs:
                 draw_evaluation(pairs, options.plots, curves)
 
 
-def _identify(options: Options, embed: Embedder) -> dict[str, Metrics]:
+def _training_marks(trained: Trained, checkpoint: Path) -> dict | None:
+    if isinstance(trained.model, OnnxNetwork):
+        return json.loads(trained.model.metadata.get("training_files", "null"))
+    return training_marks(checkpoint)
+
+
+def _identify(options: Options, sets: dict[str, People], embed: Embedder) -> dict[str, Metrics]:
     assert options.gallery
-    gallery, sets = open_people(options.gallery, options.image_root), _open_people(options)
+    gallery = open_people(options.gallery, options.image_root)
     enrolled = set(map(os.path.abspath, gallery.faces.files()))
     distractors = (
         open_faces(options.distractors, options.image_root) if options.distractors else None
     )
     if distractors:
-        distractors.warn_if_unaligned()
+        distractors.check_aligned()
         ours = enrolled.union(*(map(os.path.abspath, s.faces.files()) for s in sets.values()))
         shared = ours.intersection(map(os.path.abspath, distractors.files()))
         require(
@@ -101,7 +118,7 @@ def _identify(options: Options, embed: Embedder) -> dict[str, Metrics]:
 def _open_people(options: Options) -> dict[str, People]:
     sets = {n: open_people(path, options.image_root) for n, path in name_sets(options.data).items()}
     for people in sets.values():
-        people.faces.warn_if_unaligned()
+        people.faces.check_aligned()
     return sets
 
 

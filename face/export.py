@@ -63,6 +63,7 @@ def export(options: Options) -> None:
     )
     mean, std = cfg.scaled_to((-1, 1) if options.drop_in else None).scaling
     network = Exportable(
+        checkpoint=options.checkpoint,
         model=DropIn(model, *cfg.scaling).eval() if options.drop_in else model,
         cfg=cfg,
         shape=(3, SIZE, SIZE),

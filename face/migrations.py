@@ -3,11 +3,18 @@
 from pathlib import Path
 
 from common.migrations import are_composed
+from common.results import claim
 
 
 def find_unrecorded_crop(out: Path, crop: str) -> list[str]:
     """0.1.0 kept no record of its sources. A crop that it wrote is whole."""
     return [crop] if (out / crop).exists() else []
+
+
+def claim_list_of_people(out: Path) -> None:
+    """Beside a pack it is ours, though there was once no record of that."""
+    if (out / "train.rec").exists() and (out / "people.txt").exists():
+        claim(out / "people.txt")
 
 
 def pack_composes_names(out: Path) -> bool:

@@ -33,8 +33,6 @@ from .inference.plots import draw_faces
 from .metrics import Embedder
 from .weights import load_trained
 
-UNCALIBRATED_THRESHOLD = 1.4  # a cosine of 0.3
-
 
 @dataclass(frozen=True, kw_only=True)
 class Options(EmbeddingOptions):
@@ -87,11 +85,13 @@ class FacePredictor(Predictor):
         self._embed = Embedder.of(trained, inference, options.flip)
         self._aligner = Aligner(options.align, options.detector, options.min_score)
         if options.compare or options.gallery:
-            self._threshold = choose_threshold(options.threshold, trained.threshold)
-            if options.threshold is None and trained.threshold and not options.flip:
+            # Validation measured its threshold with the mirror image.
+            validated = trained.threshold if options.flip else None
+            self._threshold = validated if options.threshold is None else options.threshold
+            if self._threshold is None:
                 log.warning(
-                    "The stored threshold was measured with the mirror image, and rejects more "
-                    "without it. evaluate.py --no-flip measures one, to pass as --threshold."
+                    "No threshold was measured for this model as it is used here, so there are "
+                    "cosines and no verdicts. evaluate.py measures one, to pass as --threshold."
                 )
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
@@ -154,16 +154,6 @@ def _reference(photo: Photos, embed: Embedder) -> Face:
     return next(faces_of([facts], [crop], embed))
 
 
-def choose_threshold(given: float | None, validated: float | None) -> float:
-    if (known := validated if given is None else given) is not None:
-        return known
-    log.warning(
-        f"This model has no validated threshold, so {UNCALIBRATED_THRESHOLD} is a guess. "
-        "evaluate.py measures one, to pass as --threshold."
-    )
-    return UNCALIBRATED_THRESHOLD
-
-
 def describe(faces: list[Face]) -> Iterator[Result]:
     for facts, direction in faces:
         start = " ".join(f"{value:+.3f}" for value in direction[:4])
@@ -171,7 +161,7 @@ def describe(faces: list[Face]) -> Iterator[Result]:
         yield line, facts | {"embedding": direction.tolist()}
 
 
-def compare(faces: list[Face], threshold: float) -> Iterator[Result]:
+def compare(faces: list[Face], threshold: float | None) -> Iterator[Result]:
     """The first face against each of the others."""
     first, *others = faces
     for other in others:
@@ -181,7 +171,9 @@ def compare(faces: list[Face], threshold: float) -> Iterator[Result]:
         yield line, first.facts | {"other": other.facts["file"], **verdict, "threshold": threshold}
 
 
-def search(faces: list[Face], gallery: Gallery, threshold: float, top: int) -> Iterator[Result]:
+def search(
+    faces: list[Face], gallery: Gallery, threshold: float | None, top: int
+) -> Iterator[Result]:
     """Each face's nearest faces in a gallery. It is the nearest one's person, if near enough."""
     found = gallery.nearest(np.stack([face.direction for face in faces]), top) if faces else []
     for (facts, direction), nearest in zip(faces, found, strict=True):
@@ -190,7 +182,8 @@ def search(faces: list[Face], gallery: Gallery, threshold: float, top: int) -> I
             for at, cosine in nearest
         ]
         person = matches[0]["person"] if matches[0]["same"] else None
-        lines = [f"{_place(facts)}: {person or 'nobody in the gallery'}"]
+        nobody = "no verdict" if threshold is None else "nobody in the gallery"
+        lines = [f"{_place(facts)}: {person or nobody}"]
         lines += [f"  {match['file']}: {_words(match)}" for match in matches]
         record = facts | {"person": person, "matches": matches, "threshold": threshold}
         yield "\n".join(lines), record | {"embedding": direction.tolist()}
@@ -203,7 +196,8 @@ def _draw(faces: list[Face], records: Sequence[dict[str, Any]], folder: Path) ->
         if "matches" in record:
             caption = f"{record['person'] or 'unknown'} {record['matches'][0]['cosine']:.2f}"
         elif "same" in record:
-            caption = f"{'same' if record['same'] else 'different'} {record['cosine']:.2f}"
+            word = {True: "same", False: "different", None: "cosine"}[record["same"]]
+            caption = f"{word} {record['cosine']:.2f}"
         by_photo.setdefault(facts["file"], []).append((facts.get("box", (0, 0, 0, 0)), caption))
     unique = UniqueNames()
     for file, boxes in by_photo.items():
@@ -217,13 +211,16 @@ def _place(facts: dict[str, Any]) -> str:
     return "{} at ({:.0f}, {:.0f})".format(facts["file"], *facts["box"][:2])
 
 
-def _verdict(cosine: float, threshold: float) -> dict[str, Any]:
+def _verdict(cosine: float, threshold: float | None) -> dict[str, Any]:
     distance = max(0.0, 2 - 2 * float(cosine))
-    return {"cosine": float(cosine), "distance": distance, "same": distance < threshold}
+    same = None if threshold is None else distance < threshold
+    return {"cosine": float(cosine), "distance": distance, "same": same}
 
 
 def _words(verdict: dict[str, Any]) -> str:
-    answer = "the same person" if verdict["same"] else "different people"
+    answer = {True: "the same person", False: "different people", None: "no verdict"}[
+        verdict["same"]
+    ]
     return f"{answer} (cosine {verdict['cosine']:.3f}, distance {verdict['distance']:.3f})"
 
 

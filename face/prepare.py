@@ -11,7 +11,7 @@ from pathlib import Path
 from common.config import parse_flags
 from common.distributed import is_main, process_group
 from common.errors import require
-from common.files import UniqueNames, write_text
+from common.files import UniqueNames
 from common.formats.folders import is_file, is_folder, require_folder, top_files, walk_files
 from common.formats.images import IMAGE_SUFFIXES, write_image
 from common.formats.lists import read_labelled_list, scan_class_folders
@@ -21,6 +21,7 @@ from common.formats.prepared import record_settings
 from common.formats.sidecars import read_sidecars
 from common.logs import log, progress_bar
 from common.options import has_list, unless
+from common.results import require_replaceable, write_result
 from common.script import run_script
 from common.scripts.options import PreparingOptions
 from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work, report_skipped
@@ -146,8 +147,10 @@ def pack(out: Path, watch: Callable[[Iterable], Iterable] = iter) -> None:
         for _, theirs in itertools.groupby(watch(rows), key=lambda row: row[0]):
             yield ((out / path).read_bytes() for _, path in theirs)
 
+    migrations.claim_list_of_people(out)
+    require_replaceable([out / "people.txt"])
     count = write_recordio(out, people())
-    write_text(out / "people.txt", names)
+    write_result(out / "people.txt", names, is_report=True)
     log.info(f"Packed {count:,} faces of {len(files.classes):,} people into {out / 'train.rec'}.")
 
 

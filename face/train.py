@@ -13,7 +13,7 @@ from common.config import load_config
 from common.errors import require
 from common.inference import Inference
 from common.logs import log
-from common.metrics import join_sets
+from common.metrics import Metrics, join_sets
 from common.optimizers import freeze, leave_unclipped, parameter_groups
 from common.run import Run
 from common.script import run_script
@@ -80,11 +80,20 @@ def train(cfg: Config) -> None:
         run.restore(model=model, average=average, head=head, optimizer=optimizer)
         run.fingerprint_network(torch.empty(1, 3, SIZE, SIZE))
         run.attach(people="\n".join(people.names))  # one string: millions would load slowly
+        run.note_files(len(people.labels), people.faces.name)
 
         normalize = Normalize(*cfg.scaling).to(run.device)
         inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)
         embed = Embedder(average, normalize, inference)
         loss_of = run.compile(head)
+
+        def validate() -> Metrics:
+            with run.evaluating(average):
+                results = {name: s.evaluate(embed)[0] for name, s in validation_sets.items()}
+            return join_sets(results)
+
+        if run.validates_start:
+            run.report_untrained(validate())
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
@@ -100,9 +109,7 @@ def train(cfg: Config) -> None:
                 run.log(t=margin.t)
 
             if step.validates:
-                with run.evaluating(average):
-                    results = {name: s.evaluate(embed)[0] for name, s in validation_sets.items()}
-                run.report(join_sets(results))
+                run.report(validate())
 
 
 def build_optimizer(cfg: Config, model: nn.Module, head: Head) -> torch.optim.Optimizer:

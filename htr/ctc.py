@@ -22,7 +22,10 @@ def ctc_losses(logits: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tenso
 def _sum_over_paths(log_probabilities: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tensor:
     positions, samples, _ = log_probabilities.shape
     room, needed = [positions] * samples, list(lengths)  # as tensors, they would visit the device
-    return F.ctc_loss(log_probabilities, targets, room, needed, reduction="none")  # type: ignore[arg-type]
+    device = log_probabilities.device
+    if torch.are_deterministic_algorithms_enabled():  # CUDA's backward pass is not repeatable
+        log_probabilities, targets = log_probabilities.cpu(), targets.cpu()
+    return F.ctc_loss(log_probabilities, targets, room, needed, reduction="none").to(device)  # type: ignore[arg-type]
 
 
 def positions_needed(text: str) -> int:

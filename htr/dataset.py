@@ -15,15 +15,15 @@ from torch import Tensor
 
 from common.data import Draw, Order
 from common.errors import UnreadableSample, name_some, require
+from common.formats.folders import hiding
 from common.formats.images import StoredImage
-from common.formats.splits import warn_of_shared_files
 from common.inference import map_on_ranks
 from common.logs import log
 from common.metrics import name_sets
 
 from .augmentation import Augmentation
 from .ctc import positions_needed
-from .formats.samples import Sample, open_samples, split_by_folder, split_by_page
+from .formats.samples import Sample, open_samples, split_by_folder, split_by_page, without_validated
 from .network.layout import AnyLayout, Layout, Size
 from .options import Config
 from .pages.canvas import WHITE, Canvas
@@ -231,10 +231,10 @@ def open_data(cfg: Config, resumed_alphabet: str | None) -> TrainingData:
             path, cfg.image_root, cfg.keep_line_breaks, cfg.skip_unreadable, cfg.spelling
         )
 
-    samples = read(cfg.data)
+    with hiding(cfg.kept_apart):
+        samples = read(cfg.data)
     sets = {name: read(path) for name, path in name_sets(cfg.val_data).items()}
-    for name, some in sets.items():
-        warn_of_shared_files(name, [one.image for one in some], (one.image for one in samples))
+    samples = without_validated(samples, sets) if cfg.kept_apart else samples
     if cfg.val_folders:
         samples, sets["unseen"] = split_by_folder(samples, cfg.val_folders, cfg.data)
     elif cfg.val_fraction:

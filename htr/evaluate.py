@@ -11,14 +11,16 @@ from pydantic import NonNegativeInt
 from common.config import parse_flags
 from common.distributed import is_main, process_group
 from common.errors import require
-from common.formats.splits import warn_if_trained_on
+from common.formats.splits import holds_trained_files
 from common.logs import log
 from common.metrics import name_sets
 from common.options import has_list, unless
 from common.script import run_script
-from common.scripts.outputs import Output, format_columns, publish, written_through
+from common.scripts.outputs import format_columns, publish
+from common.weights import training_marks
 
 from .dataset import warn_of_unknown_characters
+from .formats.samples import is_source_of
 from .inference.loading import ReadingOptions, load_reader
 from .inference.plots import draw_errors
 from .inference.report import Table, write_report
@@ -30,7 +32,7 @@ from .text.reader import Reading, score_readings
 class Options(ReadingOptions):
     """Score a reader on transcribed images. Under torchrun the ranks share the work."""
 
-    OUTPUTS = ReadingOptions.OUTPUTS | {"report": Output((".html", ".htm"), b"<!doctype html>")}
+    OUTPUTS = ReadingOptions.OUTPUTS | {"report": "file"}
 
     data: tuple[Path, ...]
     """Exports with PAGE or ALTO files; or folders or lists of images, each with its .txt."""
@@ -64,7 +66,6 @@ def evaluate(options: Options) -> None:
 
         results, metrics, details, tables = {}, {}, {}, {}
         for name, (items, unusable) in sets.items():
-            warn_if_trained_on(paths[name], cfg.data)
             warn_of_unknown_characters(name, [item.sample for item in items], reader.alphabet)
             read = scorer.read(items)
             results[name] = [(item.sample, reading) for item, reading in read]
@@ -73,12 +74,20 @@ def evaluate(options: Options) -> None:
                 metrics[name]["skipped"] = unusable + len(items) - len(read)
             details[name], tables[name] = _by_origin(name, read)
         if is_main():
-            publish(metrics, options.json, details)
+            marks = training_marks(options.checkpoint)
+            trained_on = [
+                name
+                for name, (items, _) in sets.items()
+                if holds_trained_files(
+                    paths[name], (i.sample.image for i in items), marks, cfg.data
+                )
+                or is_source_of(paths[name], cfg.data)
+            ]
+            publish(metrics, options.json, details, trained_on=trained_on)
             if options.report:
                 every = (item for items, _ in sets.values() for item in items)
                 crops = {i.sample.image: i.pixels for i in every if i.pixels is not None}
-                with written_through(options.report) as report:
-                    write_report(report, results, metrics, options.report_limit, crops, tables)
+                write_report(options.report, results, metrics, options.report_limit, crops, tables)
             if options.plots:
                 for name, some in results.items():
                     draw_errors(some, name, options.plots / f"{name}_errors.png")

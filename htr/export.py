@@ -29,7 +29,8 @@ class Options(ExportOptions):
 def export(options: Options) -> None:
     trained = load_trained(options.checkpoint, options.cfg)
     alphabet = choose_alphabet(trained, options.alphabet, options.image_root)
-    write_export(exportable(trained._replace(alphabet=alphabet)), options.out)
+    network = exportable(trained._replace(alphabet=alphabet))
+    write_export(dataclasses.replace(network, checkpoint=options.checkpoint), options.out)
 
 
 def exportable(trained: Trained) -> Exportable:

@@ -35,6 +35,7 @@ class Config(RecipeConfig):
         **dict.fromkeys(("exact", "bleu"), "max"),
     }
     FORMERLY = migrations.FORMERLY
+    PRIVATE = (*RecipeConfig.PRIVATE, "val_folders")
     CORRECTED_RECIPES = migrations.CORRECTED_RECIPES
     FREE_ON_RESUME = RecipeConfig.FREE_ON_RESUME | {
         "image_root",

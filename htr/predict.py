@@ -15,7 +15,7 @@ from common.distributed import pick_device
 from common.errors import require
 from common.logs import log
 from common.script import run_script
-from common.scripts.outputs import FOLDER, publish_predictions
+from common.scripts.outputs import publish_predictions
 from common.scripts.predicting import Predictor, Row
 
 from .inference.jobs import Job, find_jobs
@@ -28,7 +28,7 @@ from .text.reader import mean_confidence
 class Options(ReadingOptions):
     """Transcribe scans, or with a line model fill in the lines of PAGE and ALTO files."""
 
-    OUTPUTS = ReadingOptions.OUTPUTS | {"out": FOLDER}
+    OUTPUTS = ReadingOptions.OUTPUTS | {"out": "folder"}
 
     paths: Positional[tuple[Path, ...]]
     """Images, PDFs, PAGE or ALTO files, or folders. For a line model an export means its XML."""

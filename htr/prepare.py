@@ -19,9 +19,10 @@ from common.formats.folders import exists, is_file, is_folder, read_bytes
 from common.formats.images import IMAGE_SUFFIXES, Mode, read_image, write_image
 from common.formats.parquet import find_tables
 from common.formats.prepared import record_settings
-from common.formats.splits import warn_of_unread_splits
+from common.formats.splits import refuse_mixed_splits, refuse_unread_split_files
 from common.logs import log
 from common.options import plain_values, unless
+from common.results import is_result, write_result
 from common.script import run_script
 from common.scripts.options import PreparingOptions
 from common.scripts.preparing import LONG_WAIT, Job, Preparing, Work, report_skipped
@@ -136,8 +137,9 @@ def prepare(options: Options) -> None:
 def crop(options: Options) -> None:
     xml_files = find_xml_files(options.data, options.only)
     if is_folder(options.data) and not options.only:
-        folders = (file.parent.relative_to(options.data).as_posix() for file in xml_files)
-        warn_of_unread_splits(options.data, folders, "Pass a list of one split's pages as --only.")
+        names = (file.relative_to(options.data).as_posix() for file in xml_files)
+        refuse_mixed_splits(options.data, names, fix := "List one split's pages for --only.")
+        refuse_unread_split_files(options.data, fix)
     sources, unused, unreadable = match_images(xml_files, options.image_root, skip_unreadable=True)
     if not sources:  # most often --image-root is missing, which must not empty the folder
         raise UserError(f"Nothing gave a sample. {(unreadable or unused)[0]}")
@@ -244,9 +246,10 @@ def _update(
 
 
 def _name_remarks(remarks: list[str], out: Path) -> None:
-    (listing := out / "to_check.log").unlink(missing_ok=True)
+    if is_result(listing := out / "to_check.log"):
+        listing.unlink()
     if remarks:
-        write_text(listing, "".join(f"{remark}\n" for remark in remarks))
+        write_result(listing, "".join(f"{remark}\n" for remark in remarks), is_report=True)
         log.warning(
             f"Check {len(remarks):,} sample(s), as {listing} lists: {' '.join(remarks[:5])}"
         )

@@ -10,7 +10,7 @@ from common import schedules
 from common.averaging import averaged_copy, update_average
 from common.config import load_config
 from common.inference import Inference
-from common.metrics import join_sets
+from common.metrics import Metrics, join_sets
 from common.optimizers import freeze, fused_optimizer, named_layers, parameter_groups
 from common.run import Run
 from common.script import run_script
@@ -46,10 +46,22 @@ def train(cfg: Config) -> None:
         run.restore(model=model, average=average, optimizer=optimizer)
         run.fingerprint_network(small_input(cfg))
         run.attach(alphabet=alphabet.characters, right_to_left=alphabet.right_to_left)
+        run.note_files(len(images), lambda index: images.samples[index].image)
 
         inference = Inference(run.device, 16, cfg.workers, cfg.skip_unreadable)
         reader = Reader(average, alphabet, images.canvas, inference)
         losses_of = run.compile(ctc_losses)
+
+        def validate() -> Metrics:
+            with run.evaluating(average):
+                results = {
+                    name: score_readings(reader.read_samples(samples))
+                    for name, samples in validation_sets.items()
+                }
+            return join_sets(results)
+
+        if run.validates_start:
+            run.report_untrained(validate())
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
@@ -64,12 +76,7 @@ def train(cfg: Config) -> None:
             run.log(lr=schedule(step.index))
 
             if step.validates:
-                with run.evaluating(average):
-                    results = {
-                        name: score_readings(reader.read_samples(samples))
-                        for name, samples in validation_sets.items()
-                    }
-                run.report(join_sets(results))
+                run.report(validate())
 
 
 def build_optimizer(cfg: Config, model: nn.Module) -> torch.optim.Optimizer:

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from common import schedules
 from common.averaging import start_average, update_average
 from common.config import load_config
+from common.formats.folders import hiding
 from common.formats.images import read_image
-from common.formats.splits import warn_of_shared_files
 from common.inference import map_on_ranks
 from common.logs import log
 from common.metrics import Metrics, join_sets, name_sets
@@ -27,7 +27,7 @@ from .finder.dataset import Page, TrainingPieces, open_pages
 from .finder.finding import Finder
 from .finder.metrics import count_matches, score_matches
 from .finder.model import BaselineNet
-from .formats.samples import split_off
+from .formats.samples import split_off, without_validated
 from .network.muon import Muon, muon_groups
 from .options import FinderConfig
 
@@ -49,6 +49,15 @@ def train_finder(cfg: FinderConfig) -> None:
         run.fingerprint_network(torch.empty(1, 1, 64, 64))
         weight = torch.tensor(2.0, device=run.device)  # a missed line is worse than a false one
 
+        def validate() -> Metrics:
+            with run.evaluating(average):
+                finder = Finder(average, run.device)
+                results = {name: score(finder, some) for name, some in validation_sets.items()}
+            return join_sets(results)
+
+        if run.validates_start:
+            run.report_untrained(validate())
+
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
             for ink, baselines, near_short in step.micro_batches():
@@ -65,19 +74,16 @@ def train_finder(cfg: FinderConfig) -> None:
             run.log(lr=schedule(step.index))
 
             if step.validates:
-                with run.evaluating(average):
-                    finder = Finder(average, run.device)
-                    results = {name: score(finder, some) for name, some in validation_sets.items()}
-                run.report(join_sets(results))
+                run.report(validate())
 
 
 def open_data(cfg: FinderConfig) -> tuple[list[Page], dict[str, list[Page]]]:
     assert cfg.data
     read = partial(open_pages, image_root=cfg.image_root, skip_unreadable=cfg.skip_unreadable)
-    pages = read(cfg.data)
+    with hiding(cfg.kept_apart):
+        pages = read(cfg.data)
     sets = {name: read(path) for name, path in name_sets(cfg.val_data).items()}
-    for name, some in sets.items():
-        warn_of_shared_files(name, [one.image for one in some], (one.image for one in pages))
+    pages = without_validated(pages, sets) if cfg.kept_apart else pages
     if cfg.val_fraction:
         held = held_out(len(pages), cfg.val_fraction)
         pages, sets["unseen"] = split_off(pages, held, f"--val-fraction {cfg.val_fraction}")

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from common.data import Draw
+from common.data import Draw, require_every_class
 from common.errors import name_some, require
-from common.formats.folders import is_file, is_folder, require_folder
+from common.formats.folders import hiding, is_file, is_folder, require_folder
 from common.formats.images import IMAGE_SUFFIXES, StoredImage, open_image
 from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
-from common.formats.splits import warn_of_shared_files
+from common.formats.splits import files_to_leave_out
 from common.logs import log
 from common.metrics import name_sets
 from common.options import flag
@@ -24,7 +24,7 @@ from . import migrations
 from .augmentation import Augmentation, Crop, augmentation_of, centre_crop
 from .formats.classes import ModelClasses
 from .formats.label_files import has_labels, is_flat, read_flat_folder
-from .formats.label_maps import LabelMaps, open_label_maps
+from .formats.label_maps import LabelMaps, open_label_maps, refuse_stale_maps
 from .options import Config
 
 
@@ -85,6 +85,9 @@ class TrainingCrops:
 
     def __len__(self) -> int:
         return len(self.samples)
+
+    def file(self, index: int) -> Path:
+        return self.files.path(int(self.samples[index]))
 
     def left_out(self) -> list[str]:
         """The names of the data set's other images."""
@@ -157,9 +160,10 @@ def open_data(
     maps = open_label_maps(cfg.label_maps) if cfg.label_maps and cfg.targets != "single" else None
     compose = migrations.composes_classes(maps.classes if maps else resumed)
     label_file = None if cfg.val_data else cfg.label_file
-    files = open_images(
-        cfg.data, cfg.image_root, label_file, compose, maps.classes.copy if maps else None
-    )
+    with hiding(cfg.kept_apart):
+        files = open_images(
+            cfg.data, cfg.image_root, label_file, compose, maps.classes.copy if maps else None
+        )
     for name in () if has_labels(files) else ("val_fraction", "fold", "own_label"):
         require(
             not getattr(cfg, name),
@@ -169,13 +173,21 @@ def open_data(
     require(len(files.classes) >= 2, f"{cfg.data} holds one class. Training needs two or more.")
     if maps:
         maps.match(files)
+        refuse_stale_maps(maps.folder, files)
 
     classes, preprocessing = ModelClasses(files.classes, len(files.classes)), preprocessing_of(cfg)
     validation_sets = open_validation_sets(
         cfg.val_data, classes, preprocessing, None, cfg.label_file
     )
-    for name, unseen in validation_sets.items():
-        warn_of_shared_files(name, unseen.paths, files.full_paths())
+    unseen = (path for each in validation_sets.values() for path in each.paths)
+    shared = files_to_leave_out(files.full_paths(), unseen) if cfg.kept_apart else []
+    if has_labels(files):
+        usable = np.delete(np.arange(len(files)), shared)
+        require_every_class(
+            files.classes,
+            files.labels[usable],
+            lambda sample: StoredImage(files.path(usable[sample])).decode(scale=0.1),
+        )
     held = hold_out(files, cfg.val_fraction) if cfg.val_fraction else np.zeros(len(files), bool)
     if cfg.fold:
         held = in_fold(files, cfg.fold, cfg.folds)
@@ -184,6 +196,7 @@ def open_data(
         validation_sets["unseen"] = CentreCrops(paths, files.labels[held], preprocessing)
 
     augment = augmentation_of(cfg, has_maps=maps is not None)
+    held[shared] = True
     crops = TrainingCrops(files, np.flatnonzero(~held), augment, maps)
     labels = f"the label maps in {cfg.label_maps}" if maps else "single labels"
     labels += "" if has_labels(files) else " and no labels of their own"

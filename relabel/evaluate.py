@@ -10,13 +10,14 @@ from common.cluster import launched_rank
 from common.config import parse_flags
 from common.distributed import process_group
 from common.errors import require
-from common.formats.splits import warn_if_trained_on
+from common.formats.splits import holds_trained_files
 from common.inference import Inference
 from common.logs import log
 from common.options import has_list, unless
 from common.script import run_script
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish
+from common.weights import training_marks
 
 from .dataset import open_images, open_validation_sets
 from .inference.plots import draw_class_accuracies
@@ -62,8 +63,6 @@ def evaluate(options: Options) -> None:
         sets = open_validation_sets(
             options.data, classes, preprocessing, options.image_root, options.label_file
         )
-        for path in options.data:
-            warn_if_trained_on(path, classifier.cfg.data)
         first = next(iter(sets))
         acceptable = read_real_labels(options.real, sets[first].paths) if options.real else None
         if options.real and acceptable:
@@ -85,7 +84,13 @@ def evaluate(options: Options) -> None:
         for name, each in predictions.items()
     }
     details = {n: {f"top1_of_{c}": v for c, v in one.items()} for n, one in of_classes.items()}
-    publish(results, options.json, details)
+    marks, training = training_marks(options.checkpoint), classifier.cfg.data
+    trained_on = [
+        name
+        for path, (name, images) in zip(options.data, sets.items(), strict=True)
+        if holds_trained_files(path, images.paths, marks, training)
+    ]
+    publish(results, options.json, details, trained_on=trained_on)
     for name, accuracies in of_classes.items():
         if options.plots:
             picture = options.plots / (f"{name}_classes.png" if len(sets) > 1 else "classes.png")

@@ -15,6 +15,7 @@ def export(options: ExportOptions) -> None:
     trained = load_trained(options.checkpoint, options.cfg)
     size, crop_fraction, mean, std = trained.preprocessing
     network = Exportable(
+        checkpoint=options.checkpoint,
         model=trained.model,
         cfg=trained.cfg,
         shape=(3, size, size),

@@ -2,8 +2,8 @@
 
 import torch
 import torch.nn.functional as F
+import torchvision  # noqa: F401 (it registers the kernel)
 from torch import Tensor
-from torchvision.ops import roi_align
 
 
 def pool_labels(maps: Tensor, boxes: Tensor, num_classes: int) -> Tensor:
@@ -24,13 +24,21 @@ def whole_images(maps: Tensor) -> Tensor:
     return F.pad(maps.new_ones(len(maps), 2), (2, 0))
 
 
+def roi_align(maps: Tensor, boxes: Tensor) -> Tensor:
+    """Into one cell. Under --deterministic, torchvision's wrapper would start a compiler."""
+    scale, height, width, sampling_ratio, aligned = 1.0, 1, 1, -1, False
+    return torch.ops.torchvision.roi_align(
+        maps, boxes, scale, height, width, sampling_ratio, aligned
+    )
+
+
 def _cell_weights(boxes: Tensor, height: int, width: int) -> Tensor:
     """(B, H, W): what each cell adds to `roi_align`'s mean. A row's share times a column's."""
     lines = torch.eye(height + width, device=boxes.device)
     stripes = lines[:, :height, None] + lines[:, None, height:]  # a channel for each row and column
     x, y = boxes.float().unflatten(1, (2, 2)).unbind(2)
     cells = torch.stack([x * width, y * height], dim=2).flatten(1) - 0.5
-    shares = roi_align(stripes[None], F.pad(cells, (1, 0)), output_size=1).flatten(1)
+    shares = roi_align(stripes[None], F.pad(cells, (1, 0))).flatten(1)
     rows, columns = shares.split([height, width], dim=1)
     # Both count only the samples that fall on the map, so their product has that share twice.
     on_the_map = rows.sum(1, keepdim=True).clamp_min(1e-12)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from common.doubts import doubt
 from common.errors import name_some
 from common.formats.lists import LabelledFiles
 from common.formats.text import read_json
@@ -40,12 +41,12 @@ def keys_of_numbered_parts(out: Path, keys: list[str]) -> dict[Path, list[str]]:
     return {part: keys[int(part.stem) :][:size] for part in parts}
 
 
-def warn_of_stale_maps(out: Path, files: LabelledFiles) -> None:
+def refuse_older_maps(out: Path, files: LabelledFiles) -> None:
     """In a finished folder without keys, only the files' times can tell."""
     made = (out / MANIFEST).stat().st_mtime_ns
     paths = (files.root / name for name in files.paths)
     if stale := [each for each in paths if each.exists() and each.stat().st_mtime_ns > made]:
-        log.warning(
+        doubt(
             f"{len(stale):,} map(s) in {out} look stale, since their image is newer: "
             f"{name_some(stale, 20)}. It has no record of its sources. Choose another --out."
         )

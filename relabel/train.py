@@ -16,7 +16,7 @@ from common.colors import Normalize
 from common.config import load_config
 from common.inference import Inference
 from common.logs import log
-from common.metrics import join_sets
+from common.metrics import Metrics, join_sets
 from common.optimizers import fused_optimizer, parameter_groups
 from common.run import Run
 from common.script import run_script
@@ -57,12 +57,24 @@ def train(cfg: Config) -> None:
         run.restore(model=model, average=average, optimizer=optimizer)
         run.fingerprint_network(torch.empty(1, 3, cfg.input_size, cfg.input_size))
         run.attach(classes=classes)
+        run.note_files(len(crops), crops.file)
         if cfg.fold:  # prepare.py lets each teacher label the images that it has not seen
             run.attach(unseen="\n".join(crops.left_out()))
 
         normalize = Normalize(*cfg.scaling).to(run.device)
         inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)
         targets_of, cross_entropy = run.compile(make_targets), run.compile(F.cross_entropy)
+
+        def validate() -> Metrics:
+            with run.evaluating(average):
+                results = {
+                    name: classify(lambda x: average(normalize(x)), each, inference).metrics()
+                    for name, each in validation_sets.items()
+                }
+            return join_sets(results)
+
+        if run.validates_start:
+            run.report_untrained(validate())
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
@@ -85,12 +97,7 @@ def train(cfg: Config) -> None:
             run.log(lr=schedule(step.index))
 
             if step.validates:
-                with run.evaluating(average):
-                    results = {
-                        name: classify(lambda x: average(normalize(x)), each, inference).metrics()
-                        for name, each in validation_sets.items()
-                    }
-                run.report(join_sets(results))
+                run.report(validate())
 
 
 def make_targets(cfg: Config, batch: Batch, classes: int) -> Tensor:

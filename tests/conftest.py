@@ -7,6 +7,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from common.doubts import going_on
+
 from .processes import ROOT
 
 settings.register_profile(
@@ -78,6 +80,13 @@ def private_environment(tmp_path_factory):
 def seeded_and_logged(caplog):
     torch.manual_seed(0)
     caplog.set_level(logging.INFO, "vision_recipes")
+
+
+@pytest.fixture(autouse=True)
+def with_doubts():
+    """A script that runs in this process leaves its --anyway behind."""
+    with going_on(False):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -75,7 +75,7 @@ def data(task, tmp_path):
 def test_json_taken_for_a_switch_spares_the_first_input(task, data):
     first, *others = samples_in(data)
     before = first.read_bytes()
-    with pytest.raises(UserError, match=r"--json .* would replace (an image|a video)\. Name a new"):
+    with pytest.raises(UserError, match=r"is (an image|a video) that .* for --json name a new"):
         predict(task, "--json", first, inputs=others)
     assert first.read_bytes() == before
 
@@ -90,7 +90,7 @@ def test_an_output_that_is_wrong_is_refused_before_the_checkpoint_is_read(task, 
         ("--json", last, "is also an input"),
         ("--json", tmp_path / "link.json", "is also an input"),
         ("--json", tmp_path, "is a folder"),
-        ("--json", tmp_path / "summary.json", "of a run"),
+        ("--json", tmp_path / "summary.json", "did not write"),
         ("--json", last / "a.json", "Cannot write"),
         ("--json", "/proc/a.json", "Cannot write"),
         *[("--plots", last, "is a file")] * ((task, script) != ("face", predict)),
@@ -105,7 +105,7 @@ def test_an_output_that_is_wrong_is_refused_before_the_checkpoint_is_read(task, 
 )
 def test_a_data_sets_own_file_is_no_output_but_an_earlier_result_is(task, option, name, data):
     (data / name).write_text("filename,label\n")
-    with pytest.raises(UserError, match="would replace a file of"):
+    with pytest.raises(UserError, match="did not write"):
         evaluate(task, option, data / name, data=data)
     for _ in range(2):
         evaluate(task, option, data / "result", "--json", data / "scores.json", data=data)
@@ -141,7 +141,7 @@ def test_an_export_goes_through_a_link_but_not_onto_a_checkpoint(task, tmp_path)
     call(task, "export", "--checkpoint", last, "--out", link)
     assert link.is_symlink() and link.stat().st_size
     (tmp_path / "c.onnx").symlink_to(last)
-    with pytest.raises(UserError, match="would replace a PyTorch file"):
+    with pytest.raises(UserError, match="is a PyTorch file that this script did not"):
         call(
             task, "export", "--checkpoint", STORED / task / "last.pt", "--out", tmp_path / "c.onnx"
         )
@@ -160,7 +160,7 @@ def test_a_tilde_is_the_home_folder(task, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     train(task, "~/data", "unused", "--out=~/run", "--max-steps", 0)
     predict(task, "--json=~/a.json")
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["a.json", "data", "run"]
+    assert sorted(path.name for path in tmp_path.glob("[!.]*")) == ["a.json", "data", "run"]
 
 
 # Options
@@ -257,8 +257,8 @@ def test_an_empty_validation_file_costs_no_step_and_no_validation(
     task, data, tmp_path, monkeypatch
 ):
     unseen = shutil.copytree(data, tmp_path / "unseen")
-    for file in samples_in(unseen):  # deepfake refuses a copy of its training videos
-        file.write_bytes(file.read_bytes() + bytes(task == "deepfake"))
+    for file in samples_in(unseen):  # a copy would be left out of training
+        file.write_bytes(file.read_bytes() + bytes(1))
     flags = ["--val-data", unseen, "--steps", 3, "--validate-every", 3]
     flags += ["--val-split", "all"] * (task == "video_ssl")
     train(task, data, straight := tmp_path / "straight", *flags)
@@ -322,7 +322,7 @@ def test_names_that_are_not_utf8_work_everywhere(task, odd_name, tmp_path):
     out, last = tmp_path / odd / "run", tmp_path / odd / "run/checkpoints/last.pt"
     flags = ["--label-maps", "None"] * (task == "relabel")
     if task in ("face", "relabel", "htr"):
-        flags += ["--val-data", data, shutil.copytree(data, data.with_name(odd))]
+        flags += ["--val-data", data, shutil.copytree(data, data.with_name(odd)), "--anyway"]
     for steps in (1, 2):
         train(task, data, out, "--max-steps", steps, "--validate-every", 2, *flags)
     results = tmp_path / odd / f"{odd}.json"
@@ -344,67 +344,27 @@ def test_a_name_that_is_not_utf8_is_printed_as_it_is(tmp_path):
     assert printed == b"caf\xe9.png\n"
 
 
-# Splits
+# Folders
 
 
 @every_task
-def test_scoring_the_training_data_is_said(task, data, tmp_path, caplog):
-    train(task, data, tmp_path / "run", "--max-steps", 0)
-    last, flags = tmp_path / "run/checkpoints/last.pt", ["--split", "all"] * (task == "video_ssl")
-    evaluate(task, *flags, last=last)
-    assert "The model was trained on" not in caplog.text
-    evaluate(task, *flags, last=last, data=data)
-    said = "videos that are scored" if task == "video_ssl" else f"{data} holds its training samples"
-    assert "The model was trained on" in caplog.text and said in caplog.text
-
-
-@pytest.mark.parametrize("task", ["face", "relabel", "htr", "video_ssl"])  # deepfake refuses it
-def test_validating_on_training_files_is_said(task, data, tmp_path, caplog):
-    (link := tmp_path / "link").symlink_to(data)
-    flags = ["--val-split", "all"] * (task == "video_ssl")
-    train(task, data, tmp_path / "run", "--val-data", link, *flags, "--max-steps", 0)
-    assert "files of link are also trained on" in caplog.text
-
-
-@every_task
-def test_training_on_a_test_split_is_said(task, data, tmp_path, caplog):
-    train(task, data.rename(tmp_path / "test"), tmp_path / "run", "--max-steps", 0)
-    assert "is a test or validation split. It is trained on" in caplog.text
-
-
-@every_task
-def test_a_folder_of_splits_is_not_taken_for_classes(task, tmp_path, caplog):
+def test_a_folder_of_splits_is_not_taken_for_classes(task, tmp_path):
     source = STORED / task / ("data/videos/train" if task == "video_ssl" else "data")
     for name in ("train", "test", *["real"] * (task in ("deepfake", "video_ssl"))):
         shutil.copytree(source, tmp_path / "all" / name)
-    if task == "htr":
-        train(task, tmp_path / "all", tmp_path / "run", "--max-steps", 0)
-        assert "holds the splits test, train, and all of them are used" in caplog.text
-    else:
-        with pytest.raises(UserError, match="holds the splits test, train"):
-            train(task, tmp_path / "all", tmp_path / "run")
+    with pytest.raises(UserError, match=r"holds the split\S+ test, train"):
+        train(task, tmp_path / "all", tmp_path / "run")
 
 
 @every_task
-def test_what_is_ignored_in_a_data_folder_is_said(task, data, tmp_path, caplog):
+def test_what_has_no_label_or_leads_back_is_left_out_and_named(task, data, tmp_path, caplog):
     sample = samples_in(data)[0]
-    unread = sample.with_suffix(".ts" if task == "video_ssl" else ".HEIC")
-    unread.touch()
     (sample.parent / "up").symlink_to(data)
-    (data / "unmounted").symlink_to("/nowhere")
     if task in ("face", "relabel", "deepfake"):
         shutil.copy(sample, data / f"loose{sample.suffix}")
     train(task, data, tmp_path / "run", "--max-steps", 0)
-    assert unread.name in caplog.text and "up leads back" in caplog.text
+    assert "up leads back" in caplog.text
     assert task in ("htr", "video_ssl") or f"loose{sample.suffix}" in caplog.text
-    assert "unmounted leads nowhere" in caplog.text
-
-
-@every_task
-def test_an_unfinished_preparation_is_said(task, data, tmp_path, caplog):
-    (data / ".preparing").mkdir()
-    train(task, data, tmp_path / "run", "--max-steps", 0)
-    assert f"prepare.py has not finished {data}" in caplog.text
 
 
 @pytest.mark.slow

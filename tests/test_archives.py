@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from common.doubts import going_on
 from common.errors import UserError
 from common.formats import archive_index
 from common.formats.folders import read_bytes, walk_files
@@ -141,7 +142,10 @@ def test_captions_neither_give_nor_take_the_classes_of_videos(tmp_path):
         write_archive(tmp_path / f"classes/{name}.tar", {"1.mp4": b"", "1.txt": b"someone moves"})
     assert Selection().open(tmp_path / "classes", None, ("train",)).classes == ["jump", "run"]
     files = {f"{n}.mp4": b"" for n in range(3)} | {"0.json": b'{"label": "mine"}'}
-    videos = Selection().open(write_files(tmp_path / "flat", files), None, ("train",))
+    with pytest.raises(UserError, match=r"1\.mp4 has no label"):
+        Selection().open(write_files(tmp_path / "flat", files), None, ("train",))
+    with going_on(True):
+        videos = Selection().open(tmp_path / "flat", None, ("train",))
     assert (len(videos), videos.classes) == (3, [])
 
 
@@ -330,7 +334,8 @@ def test_a_packed_split_takes_a_corrected_transcript(tmp_path):
     write_files(out, {"train/train-r0000001.txt": b"two"})
     for folder in (out / "train", out):
         archive_index._mounts.clear()
-        assert [line.text for line in open_samples(folder)][-2:] == ["one", "two"]
+        with going_on(folder == out):
+            assert [line.text for line in open_samples(folder)][-2:] == ["one", "two"]
 
 
 def test_a_table_that_cannot_be_converted_says_why(tmp_path, monkeypatch):

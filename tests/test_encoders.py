@@ -82,14 +82,19 @@ def test_a_flag_wins_over_the_encoders_value(task, folder, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["face", "relabel"])
-def test_a_released_command_keeps_its_values_and_a_new_name_takes_the_encoders(task, folder):
+def test_pretrained_weights_bring_their_own_scaling_unless_another_is_asked_for(task, folder):
     weights = importlib.import_module(f"{task}.weights")
 
-    def options(name):
-        arguments = ["--cfg", "small", "--data", "x", f"--{weights.Config.ENCODER}", name]
+    def options(name, *flags):
+        arguments = ["--cfg", "small", "--data", "x", f"--{weights.Config.ENCODER}", name, *flags]
         return settle(load_config(weights.Config, args=arguments))
 
-    assert options("timm/vit_base_patch16_clip_224.openai").mean == weights.Config.mean
+    clip = "timm/vit_base_patch16_clip_224.openai"
+    assert options(clip, "--no-pretrained").mean == weights.Config.mean
+    assert options(clip, "--pretrained").mean == pytest.approx((0.4815, 0.4578, 0.4082), abs=1e-4)
+    assert options(clip, "--pretrained", "--mean", "0", "0", "0").mean == (0, 0, 0)
+    with pytest.raises(UserError, match="would freeze random weights"):
+        options(clip, "--no-pretrained", "--tune", "norms")
     assert list(options(f"local-dir:{folder}").mean) == MEAN
 
 

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from common.checkpoint import read_torch_file
+from common.doubts import going_on
+from common.errors import UserError
 from common.runtime.fingerprint import KEY
 
 from .copies import copy_of
@@ -44,17 +46,20 @@ def export(folder, last, out, **options):
 @pytest.mark.parametrize(
     "task", [pytest.param(t, marks=[pytest.mark.guard] * (t != "relabel")) for t in TASKS]
 )
-def test_every_way_of_loading_an_edited_networks_file_warns(task, tmp_path, caplog):
+def test_every_way_of_loading_an_edited_networks_file_is_refused_or_for_training_warns(
+    task, tmp_path
+):
     mine, out = copy_of(task, tmp_path, OTHER_ACTIVATION[task]), tmp_path / "run"
     last, net = out / "checkpoints/last.pt", tmp_path / "net.safetensors"
     run(mine / "train.py", *FLAGS, "--out", out, "--max-steps", 2)
     assert WARNING not in export(mine, last, net)
-    for path in (last, net):
-        caplog.clear()
-        load(task, path)
-        assert f"{path} {WARNING}" in caplog.text and "the scripts of mine" in caplog.text
-    with pytest.warns(UserWarning, match=WARNING):
-        importlib.import_module(f"{task}.predict").load_predictor(last)
+    for path, folder in ((last, "mine"), (net, task)):
+        with pytest.raises(UserError, match=f"{path.name} {WARNING}.* the scripts of {folder}"):
+            load(task, path)
+    load_predictor = importlib.import_module(f"{task}.predict").load_predictor
+    with pytest.raises(UserError, match=WARNING):
+        load_predictor(last)
+    load_predictor(last, anyway=True)
     stock = ROOT / task / "train.py"
     assert WARNING in run(stock, *FLAGS, "--init", last, "--max-steps", 0, "--out", tmp_path / "a")
     assert WARNING in run(stock, *FLAGS, "--resume", last, "--out", tmp_path / "b")
@@ -68,7 +73,7 @@ def test_the_warnings_advice_works_after_the_copy_is_gone(name, tmp_path):
     last, net = tmp_path / "run/checkpoints/last.pt", tmp_path / "net.safetensors"
     run(mine / "train.py", *FLAGS, "--out", tmp_path / "run")
     shutil.rmtree(mine)
-    said = export(ROOT / "relabel", last, net)
+    said = export(ROOT / "relabel", last, net, succeeds=False)
     archive, folder = re.search(r"The (\S+) in its run folder.* use (\S+) there", said).groups()
     zipfile.ZipFile(tmp_path / "run" / archive).extractall(tmp_path / "then")
     assert WARNING not in export(tmp_path / "then" / folder, last, tmp_path / "again.safetensors")
@@ -92,8 +97,8 @@ def test_the_fingerprints_of_0_3_0_still_match(task, tmp_path, caplog):
     torch.save(stored | {KEY: saved | {"output": saved["output"][::-1]}}, tmp_path / "other.pt")
     load(task, tmp_path / "same.pt")
     assert WARNING not in caplog.text
-    load(task, tmp_path / "other.pt")
-    assert WARNING in caplog.text
+    with pytest.raises(UserError, match=WARNING):
+        load(task, tmp_path / "other.pt")
 
 
 def test_a_stored_exports_fingerprint_tells_stock_code_from_other(monkeypatch, caplog):
@@ -102,7 +107,8 @@ def test_a_stored_exports_fingerprint_tells_stock_code_from_other(monkeypatch, c
     load("htr", stored)
     assert WARNING not in caplog.text
     monkeypatch.setattr("htr.model.elu", torch.nn.functional.silu)
-    load("htr", stored)
+    with going_on(True):
+        load("htr", stored)
     assert WARNING in caplog.text
 
 

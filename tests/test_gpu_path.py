@@ -88,6 +88,37 @@ def test_in_fp16_larc_waits_once_to_hear_of_an_overflow(tmp_path):
     assert cause.startswith("common/") and cause.endswith("reads a value") and count == 1
 
 
+@pytest.mark.parametrize("flags", [[], ["--deterministic"], ["--deterministic", "--anyway"]])
+def test_deterministic_makes_attention_repeat_and_starts_no_compiler(flags, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", mock.Mock(side_effect=AssertionError))
+    found = audit("relabel", 2, tmp_path, "--model", "timm/test_vit", *flags)
+    assert found.not_repeatable == (set() if flags else {"attention"})
+
+
+@pytest.mark.slow
+def test_deterministic_computes_ctc_where_it_repeats(tmp_path):
+    assert audit("htr", 1, tmp_path, "--deterministic").not_repeatable == set()
+
+
+@pytest.mark.parametrize(
+    ("flags", "kernel"),
+    [
+        ("deepfake", "_adaptive_avg_pool2d"),
+        slow_if(
+            True,
+            "video_ssl --backbone s3d --crop-size 64 --short-side 64 64 --long-frames 8",
+            "max_pool3d",
+        ),
+    ],
+)
+def test_deterministic_refuses_by_name_what_cannot_repeat(flags, kernel, tmp_path):
+    task, *flags = flags.split()
+    with pytest.raises(RuntimeError) as error:
+        audit(task, 1, tmp_path, "--deterministic", *flags)
+    assert describe_error(error.value).startswith(f"--deterministic cannot make {kernel}")
+    assert audit(task, 1, tmp_path, "--deterministic", "--anyway", *flags).not_repeatable
+
+
 def test_sync_bn_keeps_timms_activations_in_a_run(tmp_path, monkeypatch):
     prepared, prepare = [], Run.prepare
     monkeypatch.setattr(

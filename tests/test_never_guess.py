@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from common.doubts import going_on
 from common.errors import UserError
 from common.formats.folders import read_bytes, walk_files
 from common.formats.images import IMAGE_SUFFIXES
@@ -159,14 +160,18 @@ def test_an_archive_with_labels_inside_is_no_class(tmp_path):
         open_people(tmp_path / "c")
 
 
-def test_what_is_only_partly_there_is_named(tmp_path, caplog):
+def test_what_is_only_partly_there_is_refused(tmp_path):
     def said(folder):
-        caplog.clear()
-        assert list(walk_files(folder, IMAGE_SUFFIXES))
-        return caplog.text
+        try:
+            assert list(walk_files(folder, IMAGE_SUFFIXES))
+        except UserError as refusal:
+            with going_on(True):
+                assert list(walk_files(folder, IMAGE_SUFFIXES))
+            return str(refusal)
+        return ""
 
     whole = shards(tmp_path / "whole", ".jpg", ".cls")
-    assert "WARNING" not in said(whole)
+    assert not said(whole)
     (whole / "shard-002.tar.part").write_bytes(b"")
     assert "shard-002.tar.part is an unfinished download" in said(whole)
 
@@ -219,7 +224,7 @@ def videos(folder, *names):
 @pytest.mark.parametrize(
     "lists", [["labels/train.json", "labels/test.json"], ["train_test_split.txt"], ["meta/val.csv"]]
 )
-def test_split_files_that_are_not_read_are_named(lists, tmp_path, caplog):
+def test_split_files_that_are_not_read_are_refused(lists, tmp_path):
     write_files(tmp_path / "images", photos("real", "fake") | dict.fromkeys(lists, b"[]"))
     write_files(
         videos(tmp_path / "videos", "real/1.mp4", "fake/2.mp4"), dict.fromkeys(lists, b"[]")
@@ -230,9 +235,8 @@ def test_split_files_that_are_not_read_are_named(lists, tmp_path, caplog):
         lambda: Selection().open(tmp_path / "videos", None, TRAINING),
         lambda: open_fake_videos(tmp_path / "videos"),
     ):
-        caplog.clear()
-        read()
-        assert lists[-1] in caplog.text and "look like split files" in caplog.text
+        with pytest.raises(UserError, match=f"{lists[-1]}.* look like split files"):
+            read()
 
 
 def test_splits_inside_the_classes_are_named_and_a_transcript_is_no_split(tmp_path, caplog):
@@ -240,10 +244,10 @@ def test_splits_inside_the_classes_are_named_and_a_transcript_is_no_split(tmp_pa
     open_people(write_files(tmp_path / "val", photos("a", "b") | {"LOC_val_solution.csv": b""}))
     open_people(write_files(tmp_path / "things", photos("bullet_train", "test_tube")))
     assert "WARNING" not in caplog.text
-    open_people(write_files(tmp_path / "coco", photos("train2017", "val_set")))
-    assert "holds the splits train2017, val_set" in caplog.text
-    open_people(write_files(tmp_path / "people", photos("a/train", "a/test", "b/train")))
-    assert "holds the splits test, train, and all of them are used together" in caplog.text
+    with pytest.raises(UserError, match=r"holds the splits val_set, train2017.*/train2017\.$"):
+        open_people(write_files(tmp_path / "coco", photos("train2017", "val_set")))
+    with pytest.raises(UserError, match=r"a/test, a/train, and all of it would be used together"):
+        open_people(write_files(tmp_path / "people", photos("a/train", "a/test", "b/train")))
 
 
 def test_a_default_split_has_labels(tmp_path):
@@ -260,8 +264,8 @@ def test_read_2016_is_found_and_its_splits_are_named(prepare, tmp_path, caplog):
         shutil.move(tmp_path / f"data/{split}/Images/0001.xml", page)
     assert len(list(prepare(tmp_path / "data/Training", tmp_path / "a").glob("*.png"))) == 3
     assert "splits" not in caplog.text
-    prepare(tmp_path / "data", tmp_path / "b")
-    assert "holds the splits Training, Validation" in caplog.text
+    with pytest.raises(UserError, match="Training, Validation, and all of it"):
+        prepare(tmp_path / "data", tmp_path / "b")
 
 
 def test_celeb_df_plus_plus_has_its_methods(tmp_path):

@@ -180,6 +180,10 @@ def test_a_copy_of_an_unfinished_gallery_is_refused(tmp_path):
     with pytest.raises(UserError, match="lacks photos"):
         predictor("face", gallery=shutil.copy(known / ".gallery.npz", tmp_path / "a.npz"))(photo)
     (known / "z.jpg").unlink()
-    person = predictor("face", gallery=known)(photo)["person"]
+    person = predictor("face", gallery=known, threshold=1.0)(photo)["person"]
     again = shutil.copy(known / ".gallery.npz", tmp_path / "b.npz")
-    assert predictor("face", gallery=again)(photo)["person"] == person == photo.parent.name
+    assert (
+        predictor("face", gallery=again, threshold=1.0)(photo)["person"]
+        == person
+        == photo.parent.name
+    )

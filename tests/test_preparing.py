@@ -21,6 +21,7 @@ from hypothesis import strategies as st
 from common.config import parse_flags
 from common.errors import Interrupted, UserError
 from common.formats.images import write_image
+from common.formats.splits import refuse_unfinished
 from common.formats.videos import write_video
 from common.scripts.preparing.records import SourceRecords
 
@@ -285,16 +286,20 @@ def test_a_second_data_set_joins_the_first(task, prepare, data, tmp_path):
 
 
 @pytest.mark.parametrize("task", ["face", "htr", "deepfake", "video_ssl"])
-def test_a_file_that_it_did_not_write_stays_and_is_named(task, prepare, data, tmp_path, caplog):
+def test_a_file_that_it_did_not_write_stays_and_is_named(task, prepare, data, tmp_path):
     out = prepare(data, tmp_path / "out")
     edited = next(path for path in sorted(samples(out)) if "c" in path.stem or "c" in path.parts)
     edited.write_bytes(edited.read_bytes() + b"retouched")
     (notes := edited.with_name("notes.md")).write_text("mine")
     for file in files_of(data, "fake/c"):
         file.unlink()
-    prepare(data, out)
+    with pytest.raises(UserError, match=f"has changed: {edited.relative_to(out)}"):
+        prepare(data, out)
+    with pytest.raises(UserError, match="has not finished"):
+        refuse_unfinished(out)
+    prepare(data, out, "--anyway")
     assert edited.read_bytes().endswith(b"retouched") and notes.exists()
-    assert f"has changed: {edited.relative_to(out)}." in caplog.text
+    assert not (out / ".preparing").exists()
 
 
 def assert_an_older_folder_continues(task, prepare, data, out, caplog):
@@ -304,7 +309,9 @@ def assert_an_older_folder_continues(task, prepare, data, out, caplog):
     put(task, data, "real/a", 1 if task == "relabel" else 9)  # maps refuse another picture
     if task != "relabel":
         move(data, "real/b", "fake/e")
-    after = samples(prepare(data, out))
+    with pytest.raises(UserError, match="look stale"):
+        prepare(data, out)
+    after = samples(prepare(data, out, "--anyway"))
     assert all(after[path] == before[path] for path in before if path.suffix != ".rec")
     stale = next(line for line in caplog.text.splitlines() if "look stale" in line)
     names = ["a-00.png", "b-00.png"] if task == "htr" else ["real/a", "real/b"]

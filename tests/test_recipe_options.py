@@ -103,7 +103,7 @@ def test_an_average_of_ones_own_is_what_loads_or_else_is_warned_of(
     wrap, is_saved, tmp_path, caplog
 ):
     flags = ["--out", str(tmp_path), "--steps", "1", "--batch-size", "4", "--device", "cpu"]
-    with Run(load_config(Config, args=[*flags, "--data", "."])) as run:
+    with Run(load_config(Config, args=[*flags, "--data", ".", "--anyway"])) as run:
         loader, model = run.loader([torch.ones(3)] * 4), run.prepare(nn.Linear(3, 1))
         optimizer, mine = torch.optim.SGD(model.parameters(), 1.0), wrap(model)
         run.restore(model=model, **({"shadow": mine} if is_saved else {}))

@@ -16,6 +16,7 @@ from tyro.conf import Positional
 from common.config import parse_flags
 from common.errors import UserError, require
 from common.files import refuse_newer_format
+from common.formats.figures import save_figure
 from common.formats.text import read_text
 from common.logs import log
 from common.metrics import format_number
@@ -23,11 +24,11 @@ from common.options import flag
 from common.runtime.history import draw_curves, read_history
 from common.runtime.run_folder import FORMAT_VERSION, RunFolder
 from common.script import run_script
-from common.scripts.outputs import Output, check_outputs, format_columns, written_through
+from common.scripts.outputs import check_outputs, format_columns
 
 # These say where a run lies and how it is watched, and change nothing that it learns.
 _BOOKKEEPING = {
-    *("cfg", "out", "resume", "force", "workers", "profile", "wandb"),
+    *("cfg", "out", "resume", "force", "anyway", "workers", "profile", "wandb"),
     *("log_every", "checkpoint_every", "checkpoint_minutes", "keep_every", "hang_minutes"),
 }
 
@@ -147,11 +148,11 @@ def compare(options: Options) -> None:
         options.plot.suffix.lower() in (".png", ".pdf", ".svg"),
         f"--plot {options.plot} names no format. End it with .png, .pdf or .svg.",
     )
-    check_outputs(options, {"plot": Output((options.plot.suffix.lower(),))})
+    check_outputs(options, {"plot": "file"})
     groups = group_by_setting(read_runs(options.runs))
     print(format_comparison(groups))
-    with written_through(options.plot) as target:
-        draw_curves({name: [r.history for r in group] for name, group in groups.items()}, target)
+    histories = {name: [run.history for run in group] for name, group in groups.items()}
+    save_figure(draw_curves(histories), options.plot)
     log.info(f"The curves are in {options.plot}.")
 
 

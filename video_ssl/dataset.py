@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from common.data import Draw
-from common.formats.splits import warn_of_shared_files
+from common.formats.folders import hiding
+from common.formats.splits import files_to_leave_out
 from common.logs import log
 from common.metrics import name_sets
 
@@ -113,14 +114,16 @@ def open_data(
     for name in modalities:
         view_called(name)
     selection = selection_of(cfg, cfg.skip_unreadable)
-    videos = selection.open(cfg.data, cfg.split, TRAINING)
+    with hiding(cfg.kept_apart):
+        videos = selection.open(cfg.data, cfg.split, TRAINING)
     unseen = {
         name: selection.open(path, cfg.val_split, VALIDATION)
         for name, path in name_sets(cfg.val_data).items()
     }
-    for name, one in unseen.items():
-        training = map(videos.path, range(len(videos)))
-        warn_of_shared_files(name, list(map(one.path, range(len(one)))), training)
+    validated = (one.path(index) for one in unseen.values() for index in range(len(one)))
+    training = map(videos.path, range(len(videos)))
+    if cfg.kept_apart and (shared := files_to_leave_out(training, validated)):
+        videos = videos.subset(np.delete(np.arange(len(videos)), shared))
     if "flow" in modalities:
         alternative = f"pass {rgb_option} rgb"
         if isinstance(cfg, Config):
@@ -136,4 +139,11 @@ def open_data(
 
 
 def selection_of(cfg: VideoConfig, skip_missing: bool) -> Selection:
-    return Selection(cfg.fold, cfg.split_files, cfg.video_root, skip_missing, cfg.find_lists)
+    return Selection(
+        cfg.fold,
+        cfg.split_files,
+        cfg.video_root,
+        skip_missing,
+        cfg.find_lists,
+        cfg.takes_every_file,
+    )

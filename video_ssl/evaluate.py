@@ -16,6 +16,7 @@ from common.config import parse_flags
 from common.distributed import is_main, process_group
 from common.encoders import is_public
 from common.errors import require
+from common.formats.splits import holds_trained_files
 from common.inference import Inference
 from common.logs import log
 from common.metrics import Metrics, name_sets
@@ -24,13 +25,14 @@ from common.precision import use_channels_last
 from common.script import run_script
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish
+from common.weights import training_marks
 
 from .dataset import views_of
 from .formats.catalogue import Catalogue, refuse_shared_sources
 from .formats.prepared import find_flow
 from .formats.selection import TESTING, TRAINING, Selection
 from .inference.classifiers import class_logits, mean_of_classifiers, probe_logits
-from .inference.leaks import warn_of_trained_videos
+from .inference.leaks import holds_trained_videos
 from .inference.plots import draw_neighbours, draw_recalls
 from .metrics import Features, classification, extract, score_features
 from .model import Classifier, VideoNetwork
@@ -115,7 +117,6 @@ class Evaluator:
         if probes:
             require(gallery, f"--probe needs labelled videos apart from {path}. Pass --gallery.")
             refuse_shared_sources(gallery or videos, videos)
-        warn_of_trained_videos(self.runs, path, videos, selection)
         log.info(f"Scoring {videos.describe()}.")
         searched = gallery.describe() if gallery and self._searches_gallery else None
         log.info(f"Searching {searched or 'those of other sources'}.")
@@ -194,14 +195,20 @@ def evaluate(options: Options) -> None:
             only_classes = dataclasses.replace(options, probe=False, gallery=None)
             of_flow = Evaluator(classifier, training_runs(second), inference, only_classes)
 
-        sets = {}
+        sets, trained_on, marks = {}, [], training_marks(options.checkpoint)
         for name, path in name_sets(options.data).items():
             fitting = trained
             if trained.classes and not runs:
                 fitting = _for_classes(trained, selection, path, options.split)
             evaluator = Evaluator(fitting, runs, inference, options)
             with_flow = of_flow and of_flow.open(selection, path)[0]
-            sets[name] = evaluator, evaluator.open(selection, path), with_flow
+            sets[name] = evaluator, (opened := evaluator.open(selection, path)), with_flow
+            every_run, videos = [*runs, *(of_flow.runs if of_flow else ())], opened[0]
+            files = map(videos.path, range(len(videos)))
+            if holds_trained_videos(every_run, path, videos, selection) or holds_trained_files(
+                path, files, marks, None
+            ):
+                trained_on.append(name)
         results = {}
         for name, (evaluator, opened, with_flow) in sets.items():
             results[name], queries, searched = evaluator.score(*opened)
@@ -211,7 +218,7 @@ def evaluate(options: Options) -> None:
             if options.plots and is_main():
                 draw_neighbours(queries, searched, options.plots / f"{name}_neighbours.png")
         if is_main():
-            publish(results, options.json)
+            publish(results, options.json, trained_on=trained_on)
             if options.plots:
                 draw_recalls(results, options.plots / "recall.png")
 

@@ -39,6 +39,7 @@ def export(options: Options) -> None:
         "difference": "next frame - frame + 128, the last one twice",
     }
     network = Exportable(
+        checkpoint=options.checkpoint,
         model=exported_part(trained.model, modality),
         cfg=cfg,
         shape=(len(mean), cfg.long_frames, cfg.crop_size, cfg.crop_size),

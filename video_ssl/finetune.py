@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from common import schedules
 from common.averaging import start_average, update_average
 from common.config import config_from_checkpoint, config_from_recipe, load_config
+from common.data import require_every_class
 from common.errors import require
+from common.formats.videos import Video
 from common.inference import Inference
 from common.logs import log
 from common.metrics import Metrics, join_sets
@@ -53,6 +55,7 @@ def finetune(cfg: FinetuneConfig) -> None:
             each.labels_among(videos.classes, "the training set")
         for each in validation_sets.values():
             refuse_shared_sources(videos, each)
+        require_every_class(videos.classes, videos.labels, lambda n: len(Video(videos.path(n))))
         augmentation, decoded = augmentation_of(cfg), DecodedVideos(cfg.cache_megabytes)
         groups, shape = [(1, start.cfg.long_frames)], clip_shape(start.cfg)
         loader = run.loader(TrainingClips(videos, [modality], groups, shape, augmentation, decoded))
@@ -73,6 +76,7 @@ def finetune(cfg: FinetuneConfig) -> None:
         run.fingerprint_network(small_clips(start.cfg, modality))
         run.attach(pretraining=plain_values(start.cfg), modality=modality, classes=videos.classes)
         run.attach(flow=videos.flow and videos.flow._asdict())
+        run.note_files(len(videos), videos.path)
 
         inference = Inference(run.device, run.micro_batch_size, cfg.workers, cfg.skip_unreadable)
         views = views_of(start.cfg, [modality], cfg.val_clips)
@@ -82,6 +86,17 @@ def finetune(cfg: FinetuneConfig) -> None:
             labels = unseen.videos.labels_among(videos.classes, "the training set")
             logits = average.head(unseen.means[0].to(run.device))
             return classification(logits, labels) | {"count": len(labels)}
+
+        def validate() -> Metrics:
+            with run.evaluating(average):
+                results = {
+                    name: score(extract(average, each, views, inference, ends=False))
+                    for name, each in validation_sets.items()
+                }
+            return join_sets(results)
+
+        if run.validates_start:
+            run.report_untrained(validate())
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
@@ -97,12 +112,7 @@ def finetune(cfg: FinetuneConfig) -> None:
             run.log(lr=schedule(step.index))
 
             if step.validates:
-                with run.evaluating(average):
-                    results = {
-                        name: score(extract(average, each, views, inference, ends=False))
-                        for name, each in validation_sets.items()
-                    }
-                run.report(join_sets(results))
+                run.report(validate())
 
 
 def _untrained(cfg: FinetuneConfig, resumed: dict | None) -> Trained:

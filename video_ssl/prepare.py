@@ -33,8 +33,8 @@ from .formats.selection import (
     TESTING,
     Selection,
     find_videos,
+    refuse_merged_splits,
     sidecar_labels,
-    warn_if_splits_are_merged,
 )
 from .formats.split_files import read_split_file
 from .options import FlowMethod, Split
@@ -92,7 +92,7 @@ class Preparation:
         for path in lists:
             read_split_file(path)  # a fault shows now, and not after days of work
         if not (lists or split_folders(subfolders(root))):  # or the prepared folder keeps them
-            warn_if_splits_are_merged(data, names)
+            refuse_merged_splits(data, names)
         wanted = set(names if split == "all" else selection.open(data, split, TESTING).names)
         sources = {stem: root / n for stem, n in zip(stems, names, strict=True) if n in wanted}
         self.folder.claim(data)

@@ -49,6 +49,7 @@ def train(cfg: Config) -> None:
         run.restore(model=model, average=average, queue=queue, optimizer=optimizer)
         run.fingerprint_network({name: [small_clips(cfg, name)] for name in cfg.modalities})
         run.attach(flow=videos.flow and videos.flow._asdict())
+        run.note_files(len(videos), videos.path)
 
         inference = Inference(run.device, run.micro_batch_size, cfg.workers, cfg.skip_unreadable)
         views = views_of(cfg, cfg.modalities, cfg.val_clips)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from common.checkpoint import check_checkpoint, is_ours, read_torch_file, validated_weights
 from common.config import config_from_checkpoint, config_from_recipe
+from common.doubts import going_on
 from common.encoders import describe, is_public
 from common.errors import UserError, require
 from common.weights import WeightsFile, load_exactly, load_matching, rename_keys
@@ -56,7 +57,9 @@ def init_network(model: ClusterNetwork, init: Path | None, prototype_file: Path 
     if not prototype_file:
         prototypes.copy_(spread(prototypes))
     if init:
-        load_matching(model, load_trainable(init).model.state_dict(), init)
+        with going_on(True):  # an edited network may start from the old one's weights
+            state = load_trainable(init).model.state_dict()
+        load_matching(model, state, init)
     if prototype_file:
         prototypes.copy_(read_prototypes(prototype_file, *prototypes.shape))
 
@@ -148,7 +151,7 @@ def load_trainable(checkpoint: Path | str) -> Trained:
             model = VideoNetwork({modality: build_backbone(cfg, modality)})
     load_exactly(model, state, path)
     saved = exported_part(model, modality) if is_export else model
-    WeightsFile(path, stored, is_ours(stored)).check_code(saved)
+    WeightsFile(path, stored, is_ours(stored)).require_same_code(saved)
     return Trained(model.eval(), cfg, FlowSettings(**flow) if flow else None, classes)
 
 

@@ -23,8 +23,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..doubts import doubt
 from ..errors import UserError
 from ..logs import log, warn_once
+from ..migrations import doubts_of_index
+from ..results import not_data
 from .archive_layout import ArchiveLister, Files, are_the_data
 from .archives import LargeFile, Span, compressed_message
 from .cached import Arrays, cached_arrays, in_users_cache
@@ -62,7 +65,11 @@ class Index:
                 files = unfolding.several(place, dict(zip(archives, spans, strict=True)))
             else:
                 files = unfolding.one(place, spans[0])
-            facts = {"wrapper": unfolding.wrapper, "notes": unfolding.notes}
+            facts = {
+                "wrapper": unfolding.wrapper,
+                "notes": unfolding.notes,
+                "doubts": unfolding.doubts,
+            }
             return _as_arrays(files, self.files) | {"facts": np.array(json.dumps(facts))}
 
         arrays = self.cached("", build)
@@ -72,6 +79,7 @@ class Index:
         facts = json.loads(arrays["facts"].item())
         self.wrapper: str = facts["wrapper"]
         self.notes: list[str] = facts["notes"]
+        self.doubts: list[str] = doubts_of_index(facts)
 
     def file(self, path: str) -> Span | None:
         wanted = _encode(path)
@@ -247,6 +255,8 @@ def mount_at(place: Path | str, recheck: bool = False) -> Mount | None:
             if is_archive(place):
                 mount = known if known and known.stamp == stamp else Mount(Index(place), stamp)
         if mount:
+            for message in mount.contents.doubts[:1]:
+                doubt(f"{place}: {message}")
             _mounts[place] = mount
             for note in mount.contents.notes:
                 warn_once(f"{place}: {note}")
@@ -294,7 +304,8 @@ def _mount_folder(folder: str, stamp: tuple[int, ...], before: Mount | None) -> 
 
 def _names_in(folder: str) -> list[str]:
     try:
-        return [name for name in os.listdir(folder) if not is_hidden(name)]  # noqa: PTH208
+        names = set(os.listdir(folder))  # noqa: PTH208
+        return [name for name in names - not_data(folder, names) if not is_hidden(name)]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return []
 
@@ -312,7 +323,7 @@ def unpacked_in(folder: str, names: list[str]) -> set[str]:
     """Those of these entries that are samples, or folders of samples."""
 
     def holds_samples(name: str) -> bool:
-        walk = (n for _, inside, files in os.walk(f"{folder}/{name}") for n in (*files, *inside))
+        walk = _names_below(f"{folder}/{name}")
         return any(
             count >= _MOST_LOOKS or (each.lower().endswith(SAMPLE_SUFFIXES) and each[0] != ".")
             for count, each in enumerate(
@@ -321,3 +332,10 @@ def unpacked_in(folder: str, names: list[str]) -> set[str]:
         )
 
     return set(filter(holds_samples, names))
+
+
+def _names_below(root: str) -> Iterator[str]:
+    for folder, inside, files in os.walk(root):
+        ours = not_data(folder, {*files, *inside})
+        inside[:] = set(inside) - ours
+        yield from (name for name in (*files, *inside) if name not in ours)

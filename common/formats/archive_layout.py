@@ -1,10 +1,11 @@
 """How archives make one folder: which of them count, and whether each is a class or a shard."""
 
+import contextlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from ..errors import name_some, require
+from ..errors import UserError, name_some, require
 from .archives import PACK_RECORD, Span, list_archive
 from .names import (
     SAMPLE_SUFFIXES,
@@ -12,6 +13,7 @@ from .names import (
     VIDEO_SUFFIXES,
     archive_stem,
     is_archive,
+    is_note,
     split_named_in,
 )
 
@@ -32,16 +34,17 @@ def ignored_archives(folder: str, archives: Iterable[str], unpacked: Collection[
     if not (unpacked and ignored):
         return []
     return [
-        f"{name_some(ignored, 3)} in {folder or 'an archive'} is ignored, since unpacked data lies "
-        f"beside it ({min(unpacked)}). To use both, unpack everything or pack everything."
+        f"{name_some(ignored, 3)} in {folder or 'an archive'} is not read, since unpacked data "
+        f"lies beside it ({min(unpacked)}). To use both, unpack everything or pack everything."
     ]
 
 
 class ArchiveLister:
-    """Lists archives, and the archives within them. `notes` are warnings for whoever reads them."""
+    """Lists archives, and the archives within them. `notes` and `doubts` are for their reader."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.doubts: list[str] = []
         self.wrapper = ""
         """The folders around everything, which `tar -cf` puts there and nobody means."""
 
@@ -59,7 +62,7 @@ class ArchiveLister:
 
     def _contents(self, name: str, archive: Span, depth: int) -> Files:
         require(depth <= _MOST_NESTING, f"{name} lies too deep in archives. Unpack the outer one.")
-        files, inner = list_archive(name, archive, self.notes), dict[str, Files]()
+        files, inner = list_archive(name, archive, self.notes, self.doubts), dict[str, Files]()
         for path in sorted(filter(is_archive, files)):
             folder = path[: path.rfind("/") + 1]
             inner.setdefault(folder, {})[path[len(folder) :]] = files.pop(path)
@@ -69,7 +72,10 @@ class ArchiveLister:
             is_backup = loose and not beside[folder] and not split_named_in(folder)
             unpacked = {loose} if is_backup else beside[folder]
             if not are_the_data(archives, unpacked):
-                self.notes += ignored_archives(folder, archives, unpacked)
+                for each, span in archives.items():
+                    is_lost = beside[folder] and _holds_other_samples(each, span, files)
+                    said = self.doubts if is_lost else self.notes
+                    said += ignored_archives(folder, [each], unpacked)
                 continue
             joined = self._joined(f"{name}/{folder}".rstrip("/"), archives, depth + 1)
             joined.pop(PACK_RECORD, None)
@@ -143,14 +149,23 @@ class ArchiveLister:
                     f"In {folder}, {path} is in {name} and in another archive. Remove the copy, "
                     "or give one archive.",
                 )
-            if twice and not any(note.startswith("Several") for note in self.notes):
-                self.notes += [f"Several archives hold {twice[0]}. Only the last one's is read."]
+            if twice := [path for path in twice if not is_note(path)]:
+                self.doubts += [
+                    f"Several archives hold {twice[0]}, and only one is read. Unpack it."
+                ]
             merged.update(files)
         return merged
 
 
 def _samples(files: Files) -> Iterator[str]:
     return (path for path in files if path.lower().endswith(SAMPLE_SUFFIXES))
+
+
+def _holds_other_samples(name: str, archive: Span, beside: Files) -> bool:
+    with contextlib.suppress(UserError):
+        theirs = {path.rpartition("/")[2] for path in _samples(list_archive(name, archive, [], []))}
+        return bool(theirs.difference(path.rpartition("/")[2] for path in beside))
+    return False
 
 
 def _bare_sample(files: Files) -> str | None:

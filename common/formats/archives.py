@@ -6,6 +6,7 @@ Forked workers and threads share the descriptors. Tasks reach archives through f
 import contextlib
 import functools
 import io
+import itertools
 import os
 import re
 import resource
@@ -14,7 +15,7 @@ import struct
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Self
 
@@ -166,11 +167,12 @@ class _Window(io.RawIOBase):
         return len(content)
 
 
-def list_archive(name: str, archive: Span, notes: list[str]) -> dict[str, Span]:
+def list_archive(name: str, archive: Span, notes: list[str], doubts: list[str]) -> dict[str, Span]:
     """Its files by their paths. Of two with one path, the later counts, as when unpacking.
 
-    Doubts are added to `notes`.
+    Its oddities are added to `notes`, and signs of a loss to `doubts`.
     """
+    require(archive.size, f"{name} is empty. Copy or download it again.")
     require(
         not archive.is_deflated,
         f"{name} is compressed inside a zip, so it cannot be read at random. Unzip the outer "
@@ -184,7 +186,8 @@ def list_archive(name: str, archive: Span, notes: list[str]) -> dict[str, Span]:
             require(not start.startswith(magic), compressed_message(name, program))
         file.seek(0)
         is_zip = not is_tar and (start.startswith(b"PK") or name.lower().endswith(".zip"))
-        members = (_zip_members if is_zip else _tar_members)(name, archive, file, notes)
+        list_members, said = (_zip_members, notes) if is_zip else (_tar_members, doubts)
+        members = list_members(name, archive, file, said)
         for path, span in progress_bar(members, desc="Indexing", unit=" files", delay=2):
             parts = [part for part in path.split("/") if part not in ("", ".")]
             require(
@@ -215,7 +218,7 @@ def _damaged(name: str) -> UserError:
 
 
 def _tar_members(
-    name: str, archive: Span, file: BinaryIO, notes: list[str]
+    name: str, archive: Span, file: BinaryIO, doubts: list[str]
 ) -> Iterator[tuple[str, Span | str]]:
     """Each file with its place, or with what is wrong with it."""
     try:
@@ -247,7 +250,7 @@ def _tar_members(
     # tar pads to 20 blocks, or to as many as it was told: in practice, a power of two.
     record = 1 << (len(rest) - 2 * tarfile.BLOCKSIZE - 1).bit_length()
     if len(rest) > tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE and archive.size % record:
-        notes += [
+        doubts += [
             f"{name} ends in {len(rest):,} zeros, as an unfinished download does, so samples may "
             "be missing. Download it again."
         ]
@@ -335,7 +338,23 @@ def _zip_name(member: zipfile.ZipInfo) -> tuple[str, bool]:
     return name, False
 
 
-def last_member(archive: Path) -> str | None:
+@functools.lru_cache(maxsize=4096)
+def some_sample(archive: Path, version: int) -> str | None:
+    """The path of a sample near its start. Empty if there is none, and None if that is unknown."""
+    with contextlib.suppress(Exception), contextlib.ExitStack() as stack:  # damage raises anything
+        names: Iterable[str]
+        if archive.suffix.lower() == ".zip":
+            names = stack.enter_context(zipfile.ZipFile(archive)).namelist()
+        else:
+            members = stack.enter_context(tarfile.open(archive))
+            names = (member.name for member in itertools.islice(members, 200))
+        samples = (name for name in names if name.lower().endswith((*SAMPLE_SUFFIXES, ".tar")))
+        return next((name for name in samples if not is_hidden(name.removeprefix("./"))), "")
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def last_member(archive: Path, version: int) -> str | None:
     """The path that is unpacked last, if that can be told without reading all of the archive."""
     with contextlib.suppress(OSError, ValueError, IndexError, zipfile.BadZipFile):
         if archive.suffix.lower() == ".zip":

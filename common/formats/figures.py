@@ -1,9 +1,10 @@
 """Matplotlib figures, without pyplot's global state or a display."""
 
+import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..files import atomic_write
+from ..results import write_result
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,6 +22,11 @@ def escape_math(text: str) -> str:
     return text.encode("utf-8", errors="replace").decode().replace("$", r"\$")
 
 
-def save_figure(figure: "Figure", path: Path) -> None:
-    with atomic_write(path) as file:
-        figure.savefig(file, format=path.suffix.removeprefix(".") or "png")
+def render(figure: "Figure", kind: str = "png") -> bytes:
+    figure.savefig(file := io.BytesIO(), format=kind)
+    return file.getvalue()
+
+
+def save_figure(figure: "Figure", path: Path, is_report: bool = False) -> None:
+    picture = render(figure, path.suffix.removeprefix(".").lower() or "png")
+    write_result(path, picture, is_plot=True, is_report=is_report)

@@ -12,11 +12,14 @@ import heapq
 import itertools
 import os
 from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO
 
+from ..doubts import doubt
 from ..errors import name_some, require
 from ..logs import warn_once
+from ..results import not_data
 from .archive_index import (
     Found,
     find_member,
@@ -27,7 +30,7 @@ from .archive_index import (
     walking_order,
 )
 from .archive_layout import are_the_data, ignored_archives
-from .archives import FIRST_PACK, Span, compressed_message, last_member
+from .archives import FIRST_PACK, Span, compressed_message, last_member, some_sample
 from .names import (
     COMPRESSED_SUFFIXES,
     SAMPLE_SUFFIXES,
@@ -35,6 +38,7 @@ from .names import (
     archive_stem,
     is_archive,
     is_hidden,
+    is_note,
     split_named_in,
 )
 
@@ -44,6 +48,7 @@ _UNREAD = {
     ".mp4": (".ts", ".m2ts", ".vob", ".mxf", ".dv", ".gif"),
 }
 _LARGE_FOLDER = 100
+_unseen = ContextVar("unseen", default=frozenset[Path]())
 
 
 # One file
@@ -158,10 +163,44 @@ def walk_files(
     """The relative paths of the files at any depth that end in a suffix, in any case, sorted.
 
     The links to folders that it follows are added to `links`. `data` is the data set, if `root` is
-    only a part of it.
+    only a part of it. Samples in a format that we do not read are refused.
     """
     unread_suffixes = tuple(s for usual in _UNREAD if usual in suffixes for s in _UNREAD[usual])
-    unread = []
+    unread: list[str] = []
+    for path in all_files(root, links, data):
+        if path.lower().endswith(suffixes):
+            yield path
+        elif path.lower().endswith(unread_suffixes) and not is_note(path):
+            twins = (
+                (root / path).with_suffix(s) for each in suffixes for s in (each, each.upper())
+            )
+            if len(unread) > _LARGE_FOLDER or not any(map(exists, twins)):  # as a camera's RAW has
+                unread.append(path)
+    if unread:
+        doubt(
+            f"{len(unread):,} file(s) in {root} are in a format that is not read: "
+            f"{name_some(unread, 3)}. Convert them to {suffixes[0]}, or move them out."
+        )
+
+
+def holds_files(root: Path, suffixes: tuple[str, ...]) -> bool:
+    return any(path.lower().endswith(suffixes) for path in all_files(root))
+
+
+@contextlib.contextmanager
+def hiding(paths: Iterable[Path]) -> Iterator[None]:
+    """Inside, a folder is listed without these: a training set, without its validation sets."""
+    before = _unseen.set(frozenset(path.resolve() for path in paths))
+    try:
+        yield
+    finally:
+        _unseen.reset(before)
+
+
+def all_files(
+    root: Path, links: list[Path] | None = None, data: Path | None = None
+) -> Iterator[str]:
+    """`walk_files`, of every kind."""
 
     def on_disk(entries: list[os.DirEntry[str]], prefix: str) -> Iterator[str]:
         for entry in entries:
@@ -176,22 +215,13 @@ def walk_files(
         entries, packed = _open_folder(folder, str(data or root))
         if not packed:
             return on_disk(entries, prefix)
-        hiding, members = {entry.name for entry in entries}, packed.contents.walk(packed.name)
-        if not hiding:
+        unpacked, members = {entry.name for entry in entries}, packed.contents.walk(packed.name)
+        if not unpacked:
             return (prefix + path for path in members)
-        members = (prefix + path for path in members if path.partition("/")[0] not in hiding)
+        members = (prefix + path for path in members if path.partition("/")[0] not in unpacked)
         return heapq.merge(on_disk(entries, prefix), members, key=walking_order)
 
-    for path in walk(str(root), ""):
-        if path.lower().endswith(suffixes):
-            yield path
-        elif path.lower().endswith(unread_suffixes):
-            unread.append(path)
-    if unread:
-        warn_once(
-            f"{len(unread):,} file(s) in {root} are ignored, since that format is not read: "
-            f"{name_some(unread, 3)}. To use them, convert them to {suffixes[0]}."
-        )
+    return walk(str(root), "")
 
 
 def expand_paths(paths: Iterable[Path], suffixes: tuple[str, ...]) -> list[Path]:
@@ -218,13 +248,16 @@ def _open_folder(folder: str, data: str = "") -> tuple[list[os.DirEntry[str]], F
         if found and not found.span and not (os.path.isdir(folder) and mount_at(folder)):  # noqa: PTH112
             return [], found
     with os.scandir(folder) as listing:
-        entries = [e for e in listing if not e.name.startswith(".") and e.name != "__MACOSX"]
+        by_name = {entry.name: entry for entry in listing}
+    hidden = not_data(folder, by_name) | {"__MACOSX"}
+    hidden |= {p.name for p in _unseen.get() if p.name in by_name and p.parent.samefile(folder)}
+    entries = [e for name, e in by_name.items() if name[0] != "." and name not in hidden]
     entries = [entry for entry in entries if not entry.is_symlink() or _leads_on(entry.path)]
     entries.sort(key=lambda entry: entry.name)
     endings = (".tar", ".zip", *COMPRESSED_SUFFIXES)
     for entry in entries:
         if entry.name.endswith(UNFINISHED_SUFFIXES):
-            warn_once(f"{entry.path} is an unfinished download, and is ignored. Finish it.")
+            doubt(f"{entry.path} is an unfinished download. Finish it, or remove it.")
     packed = [e.name for e in entries if e.name.lower().endswith(endings) and e.is_file()]
     if not packed:
         return _beside_packs(folder, entries)
@@ -233,40 +266,59 @@ def _open_folder(folder: str, data: str = "") -> tuple[list[os.DirEntry[str]], F
     present = {*names, *map(archive_stem, archives)}
     for name in archives:
         if archive_stem(name) in names:
-            _warn_if_half_unpacked(Path(folder, name))
+            _refuse_half_unpacked(Path(folder, name))
     for name in packed:
         if name.lower().endswith(COMPRESSED_SUFFIXES) and archive_stem(name) not in present:
-            warn_once(f"This is ignored: {compressed_message(f'{folder}/{name}')}")
-            break
+            _pass_over(Path(folder, name), compressed_message(f"{folder}/{name}"), data)
     unpacked = unpacked_in(folder, names) if archives else set()
     is_inner = data not in ("", folder) and not split_named_in(folder.removeprefix(data))
     if archives and is_inner and not unpacked:  # among unpacked data, it is a backup as a rule
         unpacked = _unpacked_in_data(data, Path(data).stat().st_mtime_ns)
     if are_the_data(archives, unpacked) and (mount := mount_at(folder)):
         return [entry for entry in entries if entry.name in mount.on_disk], find_member(folder)
-    for warning in ignored_archives(folder, archives, unpacked):
-        warn_once(warning)
+    for name in archives:
+        for complaint in ignored_archives(folder, [name], unpacked):
+            _pass_over(Path(folder, name), complaint, data)
     return entries, None
 
 
-@functools.lru_cache(maxsize=4096)
-def _warn_if_half_unpacked(archive: Path) -> None:
-    last, unpacked = last_member(archive) or "", archive.with_name(archive_stem(archive.name))
-    parts = [part for part in last.split("/") if part != "."]
-    if last.isascii() and last.lower().endswith(SAMPLE_SUFFIXES) and not is_hidden("/".join(parts)):
-        places = [unpacked.joinpath(*parts[start:]) for start in range(len(parts))]
-        converted = (place.with_suffix(suffix) for place in places for suffix in SAMPLE_SUFFIXES)
-        if unpacked.is_dir() and not any(map(Path.exists, itertools.chain(places, converted))):
-            warn_once(
-                f"{unpacked} lacks {parts[-1]} of {archive.name}, so it may be half unpacked. "
-                "Unpack it again, or remove the folder."
-            )
+def _is_unpacked(member: str, folder: Path) -> bool:
+    """Also without the folders around it, or converted."""
+    parts = [part for part in member.split("/") if part != "."]
+    places = [folder.joinpath(*parts[start:]) for start in range(len(parts))]
+    converted = (place.with_suffix(suffix) for place in places for suffix in SAMPLE_SUFFIXES)
+    return any(map(Path.exists, itertools.chain(places, converted)))
+
+
+def _refuse_half_unpacked(archive: Path) -> None:
+    last = last_member(archive, archive.stat().st_mtime_ns) or ""
+    unpacked = archive.with_name(archive_stem(archive.name))
+    is_sample = last.isascii() and last.lower().endswith(SAMPLE_SUFFIXES)
+    is_begun = unpacked.is_dir() and any(unpacked.iterdir())
+    if (
+        is_sample
+        and is_begun
+        and not (is_hidden(last.removeprefix("./")) or _is_unpacked(last, unpacked))
+    ):
+        doubt(
+            f"{unpacked} lacks {Path(last).name} of {archive.name}, so it may be half unpacked. "
+            "Unpack it again, or remove the folder or the archive."
+        )
+
+
+def _pass_over(archive: Path, complaint: str, data: str) -> None:
+    """An archive that is not read must hold no samples, or be the copy of those around it."""
+    member = some_sample(archive, archive.stat().st_mtime_ns)
+    places = [up for up in archive.parents if up.is_relative_to(data or archive.parent)]
+    if member != "" and not (member and any(_is_unpacked(member, place) for place in places)):
+        doubt(f"{complaint} Or move it out of the data.")
 
 
 @functools.lru_cache(maxsize=4)
 def _unpacked_in_data(data: str, version: int) -> set[str]:
+    names = {path.name for path in Path(data).iterdir()}
     return unpacked_in(
-        data, [path.name for path in Path(data).iterdir() if not is_hidden(path.name)]
+        data, [name for name in names - not_data(data, names) if not is_hidden(name)]
     )
 
 
@@ -289,12 +341,22 @@ def _leads_on(link: str) -> bool:
         # A broken link to a file stays, and its reader names it.
         if os.path.exists(link) or Path(link).suffix:  # noqa: PTH110
             return True
-        warn_once(f"The link {link} leads nowhere, and is ignored.")
+        doubt(f"The link {link} leads nowhere. Restore its folder, or remove it.")
         return False
     target, above = Path(link).resolve(), Path(os.path.abspath(link)).parents  # noqa: PTH100
     if leads_back := any(folder.resolve().is_relative_to(target) for folder in above):
         warn_once(f"The link {link} leads back to a folder above it, and is ignored.")
     return not leads_back
+
+
+def changed_since(record: Path, files: Iterable[Path | str]) -> list[bool]:
+    """For each file on disk, whether it was written or moved after `record` was."""
+    made, changes = record.stat().st_ctime_ns, []
+    for file in files:
+        with contextlib.suppress(OSError):
+            changes.append(False)
+            changes[-1] = os.stat(file).st_ctime_ns > made  # noqa: PTH116
+    return changes
 
 
 def stamp_of_files(files: Iterable[Path | str], settings: str = "") -> str:

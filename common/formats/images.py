@@ -13,11 +13,11 @@ from typing import Any, Literal
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageError
 
+from ..doubts import doubt
 from ..errors import UnreadableSample, UserError
-from ..files import atomic_write
-from ..logs import log
+from ..files import atomic_write, reading
 from .archive_index import known_member
-from .folders import open_file
+from .folders import open_file, span_of
 from .names import IMAGE_SUFFIXES
 
 MAX_PIXELS = 150_000_000
@@ -49,7 +49,7 @@ class StoredImage:
     def __init__(
         self, source: Path | bytes, name: str | None = None, page: int | None = None
     ) -> None:
-        self._page = page
+        self._source, self._page = source, page
         self._name = name or (source if isinstance(source, Path) else "The image")
         with self._reading():
             self._image = _open(source)
@@ -86,7 +86,10 @@ class StoredImage:
         or an eighth of it, and never smaller than asked.
         """
         if self._page is None and len(self.frames) > 1:
-            _warn_of_pages(str(self._name), len(self.frames))
+            doubt(
+                f"{self._name} has {len(self.frames)} pages, and only the first would be read. "
+                "Save each as a file."
+            )
         with self._reading(), self._image as image:
             if scale <= 0.5:
                 image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
@@ -121,10 +124,10 @@ class StoredImage:
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings(action="ignore"), reading(self._name):
                 yield
             return
-        except UserError:  # its archive's fault
+        except UserError:  # its archive's fault, or the machine's
             raise
         except FileNotFoundError:
             problem = "does not exist. Restore it, or remove its entry"
@@ -132,14 +135,12 @@ class StoredImage:
             problem = f"has more than {MAX_PIXELS:,} pixels. Scale it down"
         except UnidentifiedImageError:
             problem = "is not an image that can be read. Save it as JPEG or PNG, or remove it"
+            source = self._source
+            if not (span_of(source).size if isinstance(source, Path) else source):
+                problem = "is empty. Restore it, or remove it"
         except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
             problem = f"cannot be read ({getattr(error, 'strerror', None) or error}). Replace it"
         raise UnreadableSample(f"{self._name} {problem}.")
-
-
-@functools.cache
-def _warn_of_pages(name: str, count: int) -> None:
-    log.warning(f"{name} has {count} pages, and only the first is read. Save each as a file.")
 
 
 def _open(source: Path | bytes) -> ImageFile.ImageFile:
@@ -209,7 +210,12 @@ def read_image(source: Path | bytes, mode: Mode = "RGB", name: str | None = None
 def write_image(path: Path, pixels: np.ndarray) -> None:
     """Write RGB or grey pixels atomically, in the format of the name's ending."""
     with atomic_write(path, sync=False) as file:
-        Image.fromarray(pixels).save(file, _FORMAT_OF[path.suffix.lower()], quality=95)
+        file.write(encode_image(pixels, path.suffix))
+
+
+def encode_image(pixels: np.ndarray, suffix: str) -> bytes:
+    Image.fromarray(pixels).save(file := io.BytesIO(), _FORMAT_OF[suffix.lower()], quality=95)
+    return file.getvalue()
 
 
 def to_8_bits(image: Image.Image, mode: Mode) -> Image.Image:

@@ -11,23 +11,25 @@ from pathlib import Path
 
 import numpy as np
 
+from ..doubts import doubt
 from ..errors import UserError, name_some, require
-from ..logs import warn_once
+from ..logs import log, warn_once
 from .folders import exists, require_folder, subfolders, top_files, walk_files
 from .names import PackedStrings, composed
 from .sidecars import read_sidecars
-from .splits import split_folders, warn_of_unread_splits
+from .splits import refuse_mixed_splits, refuse_unread_split_files, split_folders
 from .text import (
     is_comment,
     is_header,
     number_labels,
     read_columns,
+    refuse_alike_labels,
     require_label,
     split_fields,
-    warn_of_alike_labels,
     whole_number,
 )
 
+LIST_EACH_SPLIT = "Give a list of `path label` lines for each split."
 _LONGEST_ROW = 10_000
 _LABEL_TABLE = re.compile(
     r"labels?\.(txt|[ct]sv|jsonl?)|(metadata|annotations?)\.([ct]sv|jsonl)", re.IGNORECASE
@@ -81,16 +83,17 @@ def scan_class_folders(
         return LabelledFiles(root, *beside)
     paths, counts, classes = PackedStrings(), [], []
     links: list[Path] = []
-    inner: set[str] = set()
+    ends: list[str] = []  # of each folder's files, which are enough to show a split's name
     for name in sorted(subfolders(root), key=composed if compose else None):
         if (root / name).is_symlink():
             links.append(root / name)
-        before = len(paths)
+        before, folder = len(paths), None
         for file in walk_files(root / name, suffixes, links, root):
             paths.append(f"{name}/{file}")
-            if "/" in file:
-                inner.add(file.rpartition("/")[0])
+            if folder != (folder := file.rpartition("/")[0]):
+                ends.append(f"{name}/{file}")
         if len(paths) > before:
+            ends.append(paths[-1])
             classes.append(name)
             counts.append(len(paths) - before)
     require(
@@ -100,8 +103,8 @@ def scan_class_folders(
     )
     _refuse_links_between_classes(root, classes, links)
     _check_class_folders(root, classes, suffixes)
-    inner.update(classes if len(classes) <= 4 else ())  # among many, "test" may be a class
-    warn_of_unread_splits(root, inner, "Give a list of `path label` lines for each split.")
+    refuse_mixed_splits(root, ends, LIST_EACH_SPLIT)
+    refuse_unread_split_files(root, LIST_EACH_SPLIT)
     labels = np.repeat(np.arange(len(classes), dtype=np.int32), counts)
     names = list(map(composed, classes)) if compose else classes
     twins = [name for name, count in Counter(names).items() if count > 1]
@@ -109,6 +112,7 @@ def scan_class_folders(
         not twins,
         f"{root} has {name_some(twins)} twice, with accents stored in two ways. Merge them.",
     )
+    refuse_alike_labels(names, root)
     return LabelledFiles(root, paths, labels, names)
 
 
@@ -144,11 +148,20 @@ def _check_class_folders(root: Path, classes: list[str], suffixes: tuple[str, ..
             f"{len(loose):,} file(s) in {root} lie in no class's folder, and are ignored: "
             f"{name_some(loose, 3)}."
         )
-    if empty := sorted(set(subfolders(root)).difference(classes)):
-        warn_once(
-            f"{len(empty):,} folder(s) in {root} hold no {suffixes[0]} or similar files, and are "
-            f"no classes: {name_some(empty, 3)}."
+    others = sorted(set(subfolders(root)).difference(classes))
+    if empty := [name for name in others if _is_empty(root / name)]:
+        doubt(
+            f"The folder(s) {name_some(empty, 3)} in {root} are empty, so classes may be missing. "
+            "Restore their files, or remove them."
         )
+    elif others:
+        log.info(f"No {suffixes[0]} or similar sample, and so no class: {name_some(others, 3)}.")
+
+
+def _is_empty(folder: Path) -> bool:
+    names = (name.lower() for _, _, files in os.walk(folder) for name in files)
+    is_litter = (name.startswith(".") or name in ("thumbs.db", "desktop.ini") for name in names)
+    return folder.is_dir() and all(is_litter)
 
 
 def read_labelled_list(
@@ -156,10 +169,10 @@ def read_labelled_list(
 ) -> LabelledFiles:
     """Read `path label` lines. Paths are relative to `root`, by default the list's folder."""
     paths, seen_order, first_seen = PackedStrings(), array("i"), dict[str, int]()
-    first_line_of_kind, first_minus_one = dict[bool, int](), 0
+    first_line_of_kind, first_minus_one, lines = dict[bool, int](), 0, dict[str, int]()
     for number, file, label in labelled_rows(path, suffixes):
         if label not in first_seen:
-            first_seen[label] = len(first_seen)
+            first_seen[label], lines[label] = len(first_seen), number
             if not first_minus_one and whole_number(label) == -1:
                 first_minus_one = number
             first_line_of_kind.setdefault(whole_number(label) is None, number)
@@ -173,7 +186,7 @@ def read_labelled_list(
         )
 
     if True in first_line_of_kind:
-        warn_of_alike_labels(first_seen, path)
+        refuse_alike_labels(lines, path, lines)
     numbers, classes = number_labels(first_seen)
     require(
         not first_minus_one or classes == ["-1", "1"],
@@ -214,7 +227,7 @@ def labelled_rows(
     names_file = re.compile(rf"(?:{endings})\b", re.IGNORECASE)
     in_header = True
     for count, (number, line) in enumerate(
-        read_columns(path, PATH_COLUMN, LABEL_COLUMN, optional=label_optional)
+        read_columns(path, PATH_COLUMN, LABEL_COLUMN, optional=label_optional, is_one_set=True)
     ):
         file, _, label = line.rpartition(" ")
         is_usual = label.isdecimal() and file.endswith(suffixes) and file[0] not in '#"'

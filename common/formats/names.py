@@ -59,6 +59,11 @@ def is_hidden(path: str) -> bool:
     return "/." in f"/{path}" or "/__MACOSX/" in f"/{path}/"
 
 
+def is_note(path: str) -> bool:
+    """A file for people to read, whatever its format."""
+    return bool(re.match("read_?me|licen[cs]e|terms", path.rpartition("/")[2], re.IGNORECASE))
+
+
 def folder_name(label: str) -> str:
     """A label is text from a data file, and must not choose where we write. Two stay two."""
     name = re.sub(

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..errors import UserError, name_some, require
 from ..files import reading
 from ..logs import warn_once
-from .folders import is_file, is_folder, open_file, walk_files
+from .folders import all_files, is_file, is_folder, open_file
 from .names import SAMPLE_SUFFIXES, split_named_in
 
 IMAGE_COLUMN = ("image", "img", "jpg", "png")
@@ -31,7 +31,9 @@ def find_tables(data: Path) -> list[Path]:
     if not is_folder(data):
         return [data] if data.suffix.lower() == ".parquet" and is_file(data) else []
     tables, pictures = list[str](), list[str]()
-    for name in walk_files(data, (".parquet", *SAMPLE_SUFFIXES)):
+    for name in all_files(data):
+        if not name.lower().endswith((".parquet", *SAMPLE_SUFFIXES)):
+            continue
         (tables if name.lower().endswith(".parquet") else pictures).append(name)
         if len(pictures) > _MOST_ILLUSTRATIONS:
             return []

@@ -8,7 +8,7 @@ from typing import Any
 from ..distributed import barrier, is_main
 from ..errors import require
 from ..files import refuse_newer_format, write_json
-from .folders import walk_files
+from .folders import holds_files
 from .names import IMAGE_SUFFIXES
 from .text import read_text
 
@@ -49,7 +49,7 @@ def record_settings(
             )
         else:
             require(
-                not (out.is_dir() and any(walk_files(out, suffixes))),
+                not (out.is_dir() and holds_files(out, suffixes)),
                 f"{out} already holds files that prepare.py did not make. Choose another --out.",
             )
             write_json(record, wanted)

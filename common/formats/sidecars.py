@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from ..doubts import Doubt, doubt
 from ..errors import UserError, require
-from ..logs import progress_bar, warn_once
+from ..logs import progress_bar
 from .archive_index import find_member
 from .cached import Arrays
 from .folders import is_file, top_files, walk_files
 from .names import SIDECAR_SUFFIXES, PackedStrings
-from .text import number_labels, read_json, read_text, require_label, warn_of_alike_labels
+from .text import number_labels, read_json, read_text, refuse_alike_labels, require_label
 
 _Labelled = tuple[PackedStrings, np.ndarray, list[str]]
 _LABEL_KEYS = ("label", "class", "cls", "identity", "class_name", "class_id")
@@ -31,8 +32,10 @@ def read_sidecars(root: Path, suffixes: tuple[str, ...], required: bool = True) 
         return labelled
     try:
         return _read(root, suffixes, (".json",))
+    except Doubt:
+        raise
     except UserError as error:
-        warn_once(f"{error} Until then, the .json files give no labels.")
+        doubt(f"{error} Until then, the .json files give no labels.")
         return None
 
 
@@ -52,7 +55,7 @@ def _read(root: Path, suffixes: tuple[str, ...], endings: tuple[str, ...]) -> _L
         arrays = read()
     if "labels" not in arrays:
         return None
-    warn_of_alike_labels(classes := arrays["classes"].tolist(), root)
+    refuse_alike_labels(classes := arrays["classes"].tolist(), root)
     names = (
         name[0].decode(errors="surrogateescape")
         for name in re.finditer(b"[^\0]+", arrays["names"].data)

@@ -1,24 +1,27 @@
 """The text reader: lines and rows of a file, however it was saved."""
 
 import csv
+import functools
 import io
 import itertools
 import json
 import re
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..doubts import doubt
 from ..errors import UserError, require
 from ..files import kind_of
-from ..logs import warn_once
 from .folders import is_file, is_folder, open_file, span_of
+from .names import split_named_in
 
 _DELIMITERS = "\t;,|"
+_SPLIT_COLUMN = ("split", "set", "subset", "partition", "usage", "dataset", "datasets", "phase")
 _MOST_TITLE_LINES = 5
 _LONGEST_LINE = 100_000
 MAX_JSON_BYTES = 100_000_000
@@ -43,13 +46,16 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 def read_table_lines(path: Path) -> Iterator[tuple[int, str]]:
     """`read_lines`, with a limit: splitting a row of megabytes takes long, and gives nothing."""
+    number = 0
     for number, line in read_lines(path):
         if len(line) > _LONGEST_LINE:
             raise UserError(
                 f"{path}, line {number} has {len(line):,} characters, and the limit is "
                 f"{_LONGEST_LINE:,}. Check that it is the right file, with one row on each line."
             )
-        yield number, line
+        if not line.startswith("```"):  # copied from a page, or from a chat
+            yield number, line
+    require(number, f"{path} is empty. Write its rows in, or copy it again.")
 
 
 def read_text(path: Path) -> str:
@@ -86,20 +92,22 @@ def read_json(path: Path) -> Any:
         f"{path} has more than {MAX_JSON_BYTES:,} bytes, which is the most for JSON. "
         "Check that it is the right file, or split the data set.",
     )
+    require((text := read_text(path)).strip(), f"{path} is empty. Copy or download it again.")
     try:
-        return json.loads(read_text(path))
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"{path} is not valid JSON ({error}). Copy or download it again.") from None
 
 
 def read_columns(
-    path: Path, *columns: tuple[str, ...], optional: int = 0
+    path: Path, *columns: tuple[str, ...], optional: int = 0, is_one_set: bool = False
 ) -> Iterator[tuple[int, str]]:
     """`read_lines`, for a table whose header may put the columns in any order, among others.
 
     Each of `columns` gives the names that one goes by, in lower-case letters and digits. Below a
     header that names them all, the rows come as if the file had just these, in this order.
-    It need not name the last `optional` ones.
+    It need not name the last `optional` ones. If the table `is_one_set`, no other column may put
+    its rows into several splits.
     """
     lines = read_table_lines(path)
     top = list(itertools.islice(lines, _MOST_TITLE_LINES + 1))
@@ -114,12 +122,31 @@ def read_columns(
         places = [at for at in places if at >= 0]
         if len(names) > len(places) and not _is_above_its_rows(line, below, len(places)):
             continue
-        rows = itertools.chain(top[above + 1 :], lines)
+        rows: Iterable[tuple[int, str]] = itertools.chain(top[above + 1 :], lines)
         if places == list(range(len(names))):
-            return rows
+            return iter(rows)
         delimiter = _delimiter(line)
+        for at in range(len(names)) if is_one_set else ():
+            if names[at] in _SPLIT_COLUMN and at not in places:
+                rows = _of_one_split(path, rows, at, delimiter)
         return (_pick(path, *r, places, names, delimiter) for r in rows if not is_comment(r[1]))
     return itertools.chain(top, lines)
+
+
+def _of_one_split(
+    path: Path, rows: Iterable[tuple[int, str]], column: int, delimiter: str
+) -> Iterator[tuple[int, str]]:
+    kinds, kind_of_cell = set(), functools.cache(split_named_in)
+    for number, line in rows:
+        kind = kind_of_cell("".join(_split(line, delimiter)[column:][:1]))
+        if kind and kind not in kinds:
+            kinds.add(kind)
+            if len(kinds) == 2:
+                doubt(
+                    f"{path}, line {number}: a column puts the rows into the splits "
+                    f"{' and '.join(sorted(kinds))}. Save each split's rows as a file."
+                )
+        yield number, line
 
 
 def _is_above_its_rows(line: str, below: str, known_names: int) -> bool:
@@ -153,13 +180,15 @@ def require_label(label: str, path: Path, number: int) -> None:
         raise UserError(f"{path}, line {number}: {found}. Write it in, or remove the row.")
 
 
-def warn_of_alike_labels(labels: Iterable[str], path: Path) -> None:
-    """`A` and `a` may be two classes, so they stay apart. More often one is a slip."""
+def refuse_alike_labels(labels: Iterable[str], path: Path, lines: Mapping[str, int] = {}) -> None:
+    """`Cat` beside `cat` is a slip, though `A` and `a` are two letters. `lines` place them."""
     first_alike: dict[str, str] = {}
     for label in labels:
         spelling = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
-        if (first := first_alike.setdefault(spelling, label)) != label:
-            warn_once(f"{path}: {first!a} and {label!a} are two classes. If not, spell them alike.")
+        spelling = " ".join(spelling.replace("_", " ").split())
+        if (first := first_alike.setdefault(spelling, label)) != label and len(spelling) > 1:
+            where = f"{path}, line {lines[label]}" if label in lines else path
+            doubt(f"{where}: {first!a} and {label!a} would be two classes. Spell them alike.")
             return
 
 

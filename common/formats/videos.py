@@ -2,7 +2,9 @@
 
 import bisect
 import contextlib
+import errno
 import itertools
+import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
@@ -11,9 +13,9 @@ from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from ..doubts import doubt
 from ..errors import UnreadableSample
-from ..files import atomic_write, utf8_path
-from ..logs import warn_once
+from ..files import atomic_write, reading, utf8_path
 from .archive_index import known_member
 from .folders import is_file, open_file, span_of
 from .names import VIDEO_SUFFIXES as VIDEO_SUFFIXES
@@ -25,8 +27,11 @@ MAX_SIDE, MAX_PIXELS = 16_384, 40_000_000
 """Of a frame, as it is stored and as it is scaled. 8K has 33 million pixels."""
 MAX_FRAMES = 3_000_000
 """More than a day at 30 frames a second."""
+_OF_DAMAGE = (errno.EIO, errno.EPERM, errno.EINVAL, errno.ENOENT, errno.ENOSYS, None)
+"""FFmpeg also gives these for a damaged file. Reading its bytes tells if the disk is at fault."""
 _USUAL_RATE = 25
 _HDR_TRANSFERS = (16, 18)  # PQ and HLG
+_TONE_MAP = "zscale=t=linear,format=gbrpf32le,tonemap=hable,zscale=p=709:t=709:m=709,format=yuv420p"
 
 SEEKABLE_H264 = {
     **{"g": "16", "preset": "veryfast", "tune": "fastdecode"},  # frequent keyframes, for seeking
@@ -189,7 +194,15 @@ class Video:
                 streams[0].codec_context.thread_count = 1  # the ranks and workers are the threads
                 self._check_limits(streams[0])
                 yield streams[0]
-        except av.FFmpegError as error:
+        except (av.FFmpegError, OSError) as error:
+            with reading(self.path):
+                if isinstance(error, OSError) and error.errno not in _OF_DAMAGE:
+                    raise
+                with open_file(self.path) as file:
+                    if not file.read(1):
+                        raise self._fault("is empty") from None
+                    while error.errno == errno.EIO and file.read(1 << 20):
+                        pass
             raise self._fault(f"is damaged or not a video ({error.strerror})") from None
 
     def _check_limits(self, stream: "VideoStream") -> None:
@@ -207,9 +220,9 @@ class Video:
 
     def _converter(self, stream: "VideoStream") -> "_Converter":
         if stream.codec_context.color_trc in _HDR_TRANSFERS:
-            warn_once(
-                f"{self.path} is in HDR, so its frames are read with pale colours. "
-                "Export it as SDR first, or tone-map it with ffmpeg."
+            doubt(
+                f"{self.path} is in HDR, so its frames would have pale colours. Convert it with `"
+                f"ffmpeg -i {shlex.quote(str(self.path))} -vf {_TONE_MAP} sdr.mp4`."
             )
         return _Converter(stream, self.short_side)
 

@@ -25,10 +25,11 @@ from ..distributed import barrier, is_main, object_from_main
 from ..errors import Diverged, UserError, name_some, require
 from ..files import copy_file, is_there
 from ..formats.names import composed
-from ..migrations import guess_first_settings
+from ..logs import log
+from ..migrations import guess_first_settings, with_later_facts
 from ..options import CommonConfig, plain_values
 from ..shards import Stateful, load_whole_state, whole_state
-from .fingerprint import KEY, fingerprint, warn_of_other_code
+from .fingerprint import KEY, fingerprint, other_code
 from .resume import Start, digest_starting_files, find_start, refuse_change, set_aside_damaged
 from .run_folder import RunFolder
 
@@ -56,11 +57,15 @@ class Checkpointer:
             "starting_files": digest_starting_files(cfg) if is_main() else {},
             "data": None,
             "unreadable": [],
+            "anyway": False,
         }
+        self.facts = with_later_facts(self.facts)
+        self.facts["anyway"] |= cfg.anyway
         self.facts["origin"] = start.origin
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._held: _Capture | None = None
+        self._start: dict[str, Any] | None = None
         self._example: Any = None
         self._meant_infinite: dict[str, list[str]] = {}
         self._written_step = self.saved_step
@@ -144,8 +149,9 @@ class Checkpointer:
     def fingerprint_network(self, example: Any) -> None:
         require("model" in self.parts, "Call run.restore before run.fingerprint_network.")
         self._example = example
-        if self.resumed_from:
-            warn_of_other_code(self.parts["model"], self._stored, self.resumed_from)
+        path, model = self.resumed_from, self.parts["model"]
+        if path and (complaint := other_code(model, self._stored, path)):
+            log.warning(complaint)
 
     def note_validated(self, network: nn.Module) -> bool:
         """Record which part holds this network's weights. False if none does."""
@@ -197,6 +203,13 @@ class Checkpointer:
         """Keep in memory what `save` would write, in case the next step's validation fails."""
         self._held = self._capture(step, copies) if step != self.saved_step else None
 
+    def hold_start(self) -> None:
+        """Keep the first weights in memory. The first save makes them best.pt, if they still are.
+
+        Written at once, they would make a run of a folder whose first step may yet fail.
+        """
+        self._start = self._with_fingerprint(self._capture(0, []).contents)
+
     def drop_held(self) -> None:
         self._held = None
 
@@ -228,12 +241,15 @@ class Checkpointer:
         return _Capture(step, _snapshot(contents, live), copies)
 
     def _submit(self, capture: _Capture) -> None:
-        if contents := capture.contents:
-            if self._example is not None:
-                weights, folder = validated_weights(contents), self._cfg.task_name()
-                contents[KEY] = fingerprint(self.parts["model"], weights, self._example, folder)
+        if contents := self._with_fingerprint(capture.contents):
             self._writing = self._writer.submit(self._write, contents, capture.copies)
         self.saved_step = capture.step
+
+    def _with_fingerprint(self, contents: dict[str, Any] | None) -> dict[str, Any] | None:
+        if contents and self._example is not None:
+            weights, folder = validated_weights(contents), self._cfg.task_name()
+            contents[KEY] = fingerprint(self.parts["model"], weights, self._example, folder)
+        return contents
 
     def diverged(self, what: str, fix: str = "Try a lower --lr, or --precision fp32") -> Diverged:
         step, kept = self._written_step if is_main() else self.saved_step, ""
@@ -269,6 +285,9 @@ class Checkpointer:
             raise self.diverged(f"{name_some(spoilt, 3)} became NaN or infinite by step {step}")
         save_checkpoint(self._folder.last, contents, previous=self._folder.previous)
         self._written_step = contents["step"]
+        start, self._start = self._start, None
+        if start and self._folder.best not in copies:
+            save_checkpoint(self._folder.best, start)
         for other in copies:
             copy_file(self._folder.last, other)
 

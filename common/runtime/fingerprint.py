@@ -6,7 +6,6 @@ comment and release for a change. It is computed on the CPU in float32, whatever
 
 import copy
 import math
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 from ..checkpoint import is_ours, map_leaves, tensors_in, validated_weights
 from ..cluster import launched_rank
 from ..distributed import single_process
-from ..logs import log, warn_once
+from ..logs import warn_once
 from ..seeds import Stream, seeded_globals
 
 KEY = "network_fingerprint"
@@ -44,28 +43,26 @@ def fingerprint(
     return {**facts, "input": shapes, "output": output}
 
 
-def warn_of_other_code(model: Any, stored: Any, path: Path) -> None:
-    """If `model`, given the weights in `stored`, does not compute what the network there did."""
+def other_code(model: Any, stored: Any, path: Path) -> str | None:
+    """A complaint if `model`, given the weights in `stored`, computes other outputs than it did."""
     saved = stored.get(KEY) if is_ours(stored) and launched_rank() == 0 else None
     if not saved or saved["version"] != _VERSION:
-        return
+        return None
     state = validated_weights(stored)
     if set(state) != set(model.state_dict()) or not math.isclose(_size(state), saved["weights"]):
-        return  # loading names other layers; and weights that were changed since explain anything
+        return None  # loading names other layers; and changed weights explain anything
     try:
         now, then = np.array(_output(model, state, saved["input"])), np.array(saved["output"])
     except Exception:  # as with --init for another image size
-        return
+        return None
     error = np.linalg.norm(now - then) if now.shape == then.shape else np.inf
-    if error > _TOLERANCE * np.linalg.norm(then):
-        message = (
-            f"{path} was saved by other code: with its weights, this network gives other outputs. "
-            f"Load it with the scripts of {saved['folder']}, as they were then. The source.zip in "
-            f"its run folder holds them: unzip that, and use {Path(saved['folder']).name}/ there."
-        )
-        if log.disabled:  # a predictor prints nothing, but this must be heard
-            warnings.warn(message, stacklevel=2)
-        log.warning(message)
+    if error <= _TOLERANCE * np.linalg.norm(then):
+        return None
+    return (
+        f"{path} was saved by other code: with its weights, this network gives other outputs. "
+        f"Load it with the scripts of {saved['folder']}, as they were then. The source.zip in "
+        f"its run folder holds them: unzip that, and use {Path(saved['folder']).name}/ there."
+    )
 
 
 def _size(state: Mapping[str, Any]) -> float:

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError, require
-from ..files import is_there, write_text, writing
-from ..formats.figures import escape_math, new_figure, save_figure
+from ..files import atomic_write, is_there, write_text, writing
+from ..formats.figures import escape_math, new_figure, render
 from ..logs import log
 from .run_folder import RunFolder
 
@@ -143,14 +143,16 @@ class History:
             board.add(step, group, metrics)
 
     def draw(self) -> None:
-        draw_curves({"": [read_history(self._folder.metrics)]}, self._folder.curves)
+        figure = draw_curves({"": [read_history(self._folder.metrics)]})
+        with atomic_write(self._folder.curves) as file:
+            file.write(render(figure))
 
     def close(self) -> None:
         for board in self._loggers:
             board.close()
 
 
-def draw_curves(groups: Mapping[str, Sequence[Rows]], path: Path) -> None:
+def draw_curves(groups: Mapping[str, Sequence[Rows]]) -> Any:
     """A panel for each training and each validation metric, with a line for each group and set.
 
     A group of several runs' histories is drawn as their mean, in a band of one deviation.
@@ -182,7 +184,7 @@ def draw_curves(groups: Mapping[str, Sequence[Rows]], path: Path) -> None:
         )
     if not panels:
         figure.text(0.5, 0.5, "No step has been logged yet.", ha="center")
-    save_figure(figure, path)
+    return figure
 
 
 def _sort_into_panels(

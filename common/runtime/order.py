@@ -4,14 +4,13 @@ from collections.abc import Collection
 
 from torch.optim import Optimizer
 
+from ..doubts import doubt
 from ..errors import require
-from ..logs import log
 
 
 class CallOrder:
     def __init__(self) -> None:
         self.is_entered = self.in_loop = self._has_looped = False
-        self._said: set[str] = set()
         self._updates = 0
         self._is_pending = self._updated_too_early = self._has_gone_backward = False
 
@@ -40,7 +39,7 @@ class CallOrder:
         groups = [g for part in parts if isinstance(part, Optimizer) for g in part.param_groups]
         has_scheduler = any(hasattr(part, "optimizer") for part in parts)
         if any("initial_lr" in group for group in groups) and not has_scheduler:
-            self._warn("A resume would restart the scheduler. Give it to run.restore too.")
+            doubt("A resume would restart the scheduler. Give it to run.restore too.")
         self.in_loop = self._has_looped = True
 
     def end_loop(self) -> None:
@@ -54,14 +53,14 @@ class CallOrder:
         self._is_pending, self._updates = False, self._updates + 1
         if any(optimizer.state.values()) and optimizer not in parts:
             name = type(optimizer).__name__
-            self._warn(f"A resume would lose the state of {name}. Give it to run.restore too.")
+            doubt(f"A resume would lose the state of {name}. Give it to run.restore too.")
 
     def report(self) -> None:
         if not self.in_loop:
-            self._warn("run.report outside the loop of run.steps records nothing. Move it inside.")
+            doubt("run.report outside the loop of run.steps records nothing. Move it inside.")
 
     def validates_unsaved(self) -> None:
-        self._warn("No checkpoint holds the network that is validated. Give it to run.restore too.")
+        doubt("No checkpoint holds the network that is validated. Give it to run.restore too.")
 
     def begin_step(self) -> None:
         self._updates = 0
@@ -73,12 +72,7 @@ class CallOrder:
             "run.update came before run.backward, and so had no gradients. Swap the two.",
         )
         if self._is_pending:
-            self._warn(
+            doubt(
                 "A step ended with gradients that no run.update has applied, and a checkpoint "
                 "holds none. Call run.update(optimizer) after the step's last run.backward."
             )
-
-    def _warn(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.warning(message)

@@ -14,7 +14,7 @@ from ..cluster import cores_per_rank
 from ..distributed import gather_objects, is_main, world_size
 from ..errors import UserError
 from ..files import is_cached
-from ..formats.splits import warn_if_named_unseen, warn_if_unfinished
+from ..formats.splits import refuse_training_on_unseen, refuse_unfinished
 from ..logs import log, log_to_console, log_to_file, stop_logging_to
 from ..metrics import format_metrics, mean_over_sets
 from ..options import CommonConfig, plain_values
@@ -44,7 +44,9 @@ class Scores:
         self.last = {"step": step} | {k: v for k, v in metrics.items() if math.isfinite(v)}
         if mean_over_sets(self.last, self._metric) is None:
             log.warning(f"This validation has no {self._metric}, so it cannot rank best.pt.")
-        if self.best is None or self._merit(self.last) > self._merit(self.best):
+        now, then = self._merit(self.last), self._merit(self.best or {})
+        # Among equals the first stays, unless it is the start or neither could be ranked.
+        if now > then or (now == then and (then == -math.inf or not (self.best or {})["step"])):
             self.best = self.last
         return self.best is self.last
 
@@ -53,9 +55,10 @@ class Scores:
             return
         before, after = (mean_over_sets(each, self._metric) for each in (self.untrained, self.last))
         if before is not None and after is not None and self._sign * (after - before) < 0:
+            kept = " best.pt is the start." if self.best and not self.best["step"] else ""
             log.warning(
                 f"Training did harm: {self._metric} was {before:.4f} before the first step, and is "
-                f"now {after:.4f}. Try a lower --lr, or milder augmentation."
+                f"now {after:.4f}.{kept} Try a lower --lr, or milder augmentation."
             )
 
     def _merit(self, metrics: Mapping[str, float]) -> float:
@@ -89,6 +92,7 @@ class Reporter:
         if self._cfg.wandb:
             require_wandb()
         if is_main():
+            self.folder.refuse_other_files()
             self._stack.enter_context(self.folder.locked())
             self._stack.callback(stop_logging_to, log_to_file(self.folder.log))
         return self
@@ -155,11 +159,9 @@ class Reporter:
                 f"Use --cfg {recipes / 'small.py'}, or a paper's recipe beside it."
             )
         for path in filter(None, (cfg.data, *cfg.val_data)):
-            warn_if_unfinished(path)
+            refuse_unfinished(path)
         if cfg.data:
-            warn_if_named_unseen(cfg.data)
-            if self.folder.path.resolve().is_relative_to(cfg.data.resolve()):
-                log.warning("--out lies in --data, where its curves.png may be taken for a sample.")
+            refuse_training_on_unseen(cfg.data)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         log.info(f"Run folder {self.folder.path}, recipe {cfg.cfg or 'none'}.")
         log.info(
@@ -237,6 +239,7 @@ class Reporter:
 
     def untrained(self, metrics: Mapping[str, float]) -> None:
         self._scores.untrained = {k: v for k, v in metrics.items() if math.isfinite(v)}
+        self._scores.best = {"step": 0} | self._scores.untrained
         log.info(f"Before the first step: {format_metrics(metrics)}")
 
     def checkpoint(self) -> None:

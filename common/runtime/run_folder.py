@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ..distributed import world_size
-from ..errors import name_some
-from ..files import atomic_write, locked_folder, reading, write_json
+from ..errors import name_some, require
+from ..files import atomic_write, is_record, is_there, locked_folder, reading, write_json
 from ..logs import log
 from ..options import CommonConfig, plain_values
 from ..start import COMMON, source_folder
@@ -52,6 +52,16 @@ class RunFolder:
         with suppress(FileNotFoundError, NotADirectoryError), reading(self.checkpoints):
             return any(path.suffix == ".pt" for path in self.checkpoints.iterdir())
         return False
+
+    def refuse_other_files(self) -> None:
+        """Before a new run writes files of these names."""
+        if self.holds_run() or not self.path.is_dir():
+            return
+        files = [self.config, self.summary, self.hangs]
+        if not is_record(self.config):
+            files += [self.metrics, self.curves, self.source, self.trace]
+        others = [file for file in files if is_there(file) and not is_record(file)]
+        require(not others, f"The run would replace {name_some(others)}. Choose another --out.")
 
     def write_summary(self, status: Status, **facts: Any) -> None:
         write_json(self.summary, {"format_version": FORMAT_VERSION, "status": status, **facts})

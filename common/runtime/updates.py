@@ -47,9 +47,8 @@ class Exchange:
         """The parameters come in the network's order, so that the last layers' leave first."""
         self._find_parameters, self._device = find_parameters, device
         self._passes_in_step, self._half = passes, half
-        # In a group of their own, the buckets cannot interleave with the network's collectives.
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        self._group: Any = dist.new_group(backend=backend, timeout=timeout)
+        # The network's collectives use this group too: NCCL may deadlock with two in flight.
+        self._group: Any = dist.group.WORLD
         self._meeting: Any = dist.new_group(backend="gloo", timeout=timeout)
         self._ddp: DistributedDataParallel | None = None
         self.parameters: list[Tensor] = []

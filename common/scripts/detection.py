@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from ..errors import UserError, cannot_get, require
-from ..files import utf8_path
+from ..files import refuse_empty, utf8_path
 
 HUB_REPOSITORY = "opencv/face_detection_yunet"
 HUB_FILE = "face_detection_yunet_2023mar.onnx"
@@ -39,6 +39,7 @@ class Detector:
         require(0 <= min_score <= 1, f"--min-score lies from 0 to 1, such as 0.7, not {min_score}.")
         weights = weights or _download()
         require(weights.is_file(), f"--detector: no file {weights}. Give YuNet's {HUB_FILE}.")
+        refuse_empty(weights)
         getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # silent; 4.11 has it in cv2 itself
         try:
             with utf8_path(weights) as name:

@@ -3,27 +3,31 @@
 import importlib.util
 import json
 import logging
+import os
+import re
 import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..checkpoint import map_leaves
 from ..errors import require
-from ..files import atomic_write, copy_file
 from ..logs import log
-from ..options import CommonConfig, plain_values
+from ..options import CommonConfig, EncoderConfig, plain
+from ..results import write_result
 from ..runtime.fingerprint import KEY, fingerprint
-from .outputs import written_through
+from ..weights import training_marks
 
 FORMAT_VERSION = 1
 _OPSET = 18
 _TOLERANCE = 1e-3
 """Of the largest output."""
+_WITHHELD = "(withheld)"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,13 +50,16 @@ class Exportable:
     free_height: bool = False
     example: Tensor | None = None
     """A batch for the fingerprint, if one sample of `shape` would take long."""
+    checkpoint: Path | None = None
+    """The file that it was loaded from."""
 
     def metadata(self) -> dict[str, str]:
         """Both formats store only strings, so each value but the task's name is JSON."""
         scaling = {"shape": list(self.shape), "scale": 1 / 255, "mean": self.mean, "std": self.std}
         values = {
             "format_version": FORMAT_VERSION,
-            "config": plain_values(self.cfg),
+            "config": shareable_options(self.cfg),
+            "training_files": self.checkpoint and training_marks(self.checkpoint),
             "preprocessing": {**scaling, **self.preprocessing},
             **self.facts,
         }
@@ -60,15 +67,35 @@ class Exportable:
         return {"task": self.cfg.TASK, **encoded}
 
 
+def shareable_options(cfg: CommonConfig) -> dict[str, Any]:
+    """Without any path, and without the names that tell of a user, a client or a machine."""
+
+    def is_path(value: Any) -> bool:
+        if isinstance(value, str) and "/" in value.strip("/"):
+            return bool(re.match(r"(~|\.{0,2})/[\w.-]+/", value)) or os.path.exists(value)  # noqa: PTH110
+        return isinstance(value, Path)
+
+    def without_paths(value: Any) -> Any:
+        return map_leaves(value, lambda leaf: _WITHHELD if is_path(leaf) else leaf)
+
+    values = {each.name: without_paths(getattr(cfg, each.name)) for each in fields(cfg)}
+    values |= {name: getattr(type(cfg), name) for name in cfg.PRIVATE}
+    values["best_metric"] = cfg.best_metric.rpartition("/")[2]
+    if isinstance(cfg, EncoderConfig) and cfg.architecture:
+        described = without_paths(json.loads(cfg.architecture))
+        if not str(cfg.public_encoder).startswith("hf-hub:timm/"):  # the rest builds it
+            described["of"] = values[cfg.ENCODER] = f"local-dir:{described['kind']}"
+        values["architecture"] = json.dumps(described)
+    return plain(values)
+
+
 def write_export(network: Exportable, out: Path) -> None:
     """The format follows from the name. A file that fails its check is not written."""
-    with written_through(out) as target:
-        if out.suffix.lower() == ".onnx":
-            error = _write_onnx(network, target)
-            check = f" onnxruntime is off by {error:.1e} of the largest output."
-        else:
-            _write_safetensors(network, target)
-            check = ""
+    if out.suffix.lower() == ".onnx":
+        check = f" onnxruntime is off by {_write_onnx(network, out):.1e} of the largest output."
+    else:
+        _write_safetensors(network, out)
+        check = ""
     log.info(f"Wrote {out}.{check}")
 
 
@@ -79,12 +106,11 @@ def _write_safetensors(network: Exportable, out: Path) -> None:
     state = network.model.state_dict()
     state = {k: v.clone(memory_format=torch.contiguous_format) for k, v in state.items()}
     example = torch.empty(1, *network.shape) if network.example is None else network.example
-    found = fingerprint(network.model, state, example, network.cfg.task_name())
+    found = fingerprint(network.model, state, example, network.cfg.TASK)
     metadata = {"format": "pt", **network.metadata(), KEY: json.dumps(found)}
     content = safetensors.torch.save(state, metadata)
     torch.testing.assert_close(safetensors.torch.load(content), state, rtol=0, atol=0)
-    with atomic_write(out) as file:
-        file.write(content)
+    write_result(out, content)
 
 
 def _write_onnx(network: Exportable, out: Path) -> float:
@@ -122,7 +148,7 @@ def _write_onnx(network: Exportable, out: Path) -> float:
             f"onnxruntime's result differs from torch's by {error:.1e} of the largest output, so "
             f"{out} is not written. Update onnxscript and onnxruntime, or export as .safetensors.",
         )
-        copy_file(draft, out)
+        write_result(out, draft.read_bytes())
     return error
 
 

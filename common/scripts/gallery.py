@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import UserError, require
-from ..files import refuse_newer_format
+from ..files import refuse_empty, refuse_newer_format
 from ..formats.cached import Arrays, first_saved, in_users_cache, load_arrays, save_arrays
 from ..formats.folders import is_folder, stamp_of_files
 from ..logs import log
@@ -28,6 +28,7 @@ def names_in(saved: Arrays) -> list[str]:
 def read_gallery(path: Path, model: str, noun: str) -> Arrays:
     """A copy of a saved gallery. `noun` is what its files are called."""
     require(path.is_file(), f"No file {path}. Check the path.")
+    refuse_empty(path)
     saved = load_arrays(path) or {}
     refuse_newer_format(path, int(saved.get("format_version", 0)), FORMAT_VERSION)
     if not {"model", "names", "directions"} <= saved.keys():

@@ -9,14 +9,14 @@ from pydantic import NonNegativeInt, PositiveInt
 from ..cluster import DeviceName
 from ..errors import require
 from ..options import check_options
-from .outputs import FOLDER, JSON, Output, check_outputs
+from .outputs import Output, check_outputs
 
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceOptions:
     """What every task's evaluate.py and predict.py take."""
 
-    OUTPUTS: ClassVar[dict[str, Output]] = {"json": JSON, "plots": FOLDER}
+    OUTPUTS: ClassVar[dict[str, Output]] = {"json": "file", "plots": "folder"}
     """The options that name where results go. They are checked before any work."""
 
     checkpoint: Path
@@ -33,6 +33,8 @@ class InferenceOptions:
     """Loader processes for each rank. By default its spare cores."""
     device: DeviceName = "auto"
     """Where to compute. auto takes a GPU if there is one."""
+    anyway: bool = False
+    """Go on although the input looks wrong, where a message has offered that."""
 
     def __post_init__(self) -> None:
         check_options(self)
@@ -45,10 +47,12 @@ class PreparingOptions:
 
     remove_missing: bool = False
     """Confirm that many sources, or a whole folder, are gone for good, and remove their files."""
+    anyway: bool = False
+    """Go on although the input looks wrong, where a message has offered that."""
 
     def __post_init__(self) -> None:
         check_options(self)
-        check_outputs(self, {"out": FOLDER})
+        check_outputs(self, {"out": "folder"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +65,8 @@ class ExportOptions:
     """NAME.onnx, which takes batches of any size, or NAME.safetensors."""
     cfg: Path | None = None
     """A recipe that describes the authors' weights. Our checkpoints describe themselves."""
+    anyway: bool = False
+    """Go on although the input looks wrong, where a message has offered that."""
 
     def __post_init__(self) -> None:
         require(
@@ -71,4 +77,4 @@ class ExportOptions:
             self.out.resolve() != self.checkpoint.resolve(),
             f"--out {self.out} is the checkpoint itself. Choose another name.",
         )
-        check_outputs(self, {"out": Output((self.out.suffix.lower(),))})
+        check_outputs(self, {"out": "file"})

@@ -1,33 +1,22 @@
 """Printing a script's results, and the files that a user names for them. It needs no torch."""
 
-import contextlib
 import dataclasses
 import json
 import os
-import re
-import sys
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from ..cluster import launched_rank, local_rank
 from ..errors import UserError, require
-from ..files import cannot_write, copy_file, kind_of, write_json, writing
+from ..files import as_json, writing
 from ..logs import log
 from ..metrics import Metrics, format_number, join_sets
+from ..results import descriptor_of, is_stream, require_replaceable, write_result
 
-
-class Output(NamedTuple):
-    """A kind of result. Without suffixes it is a folder."""
-
-    suffixes: tuple[str, ...] = ()
-    start: bytes | None = None
-    """A pattern for the first bytes of a file that we wrote, whatever it is called."""
-
-
-FOLDER = Output()
-JSON = Output((".json",), rb'\[\s+\{\s+"file"|\{\s+"(?!format_version")[^"]+": [-\d]')
+Output = Literal["file", "folder"]
+TRAINED_ON = "trained_on"
 
 
 def check_outputs(options: Any, outputs: Mapping[str, Output]) -> None:
@@ -48,37 +37,25 @@ def check_outputs(options: Any, outputs: Mapping[str, Output]) -> None:
             continue
         path = Path(values[name])
         option = f"--{name.replace('_', '-')} {path}"
-        if not kind.suffixes:
+        if kind == "folder":
             require(path.is_dir() or not path.exists(), f"{option} is a file. Name a folder.")
-        elif _is_stream(path):
+        elif is_stream(path):
             continue
         else:
             other = taken.setdefault(os.path.realpath(path), option)
             require(other == option, f"{other} and {option} are one file. Give each its own.")
-            _check_replacing(path, kind, option, inputs)
+            _check_replacing(path, option, inputs)
         if launched_rank() == local_rank():  # only the first node writes
             _check_writable(Path(os.path.realpath(path)))
 
 
-def _check_replacing(path: Path, kind: Output, option: str, inputs: Iterable[Path]) -> None:
-    if not path.exists():
-        return
-    fix = f"Name a new file, such as {path.stem}_new{kind.suffixes[0]}."
-    require(not path.is_dir(), f"{option} is a folder. Name a {kind.suffixes[0]} file.")
-    real, present = path.resolve(), [each for each in inputs if each.exists()]
-    require(not any(map(path.samefile, present)), f"{option} is also an input. {fix}")
-    with path.open("rb") as file:
-        start = file.read(1000)
-    if not start or (kind.start and re.match(kind.start, start)):
-        return
-    what = kind_of(path) or "a file of another kind"
-    require(real.suffix.lower() in kind.suffixes, f"{option} would replace {what}. {fix}")
-    if kind.start:  # a data set's own tables and a run's records have the same endings
-        is_data = any(real.is_relative_to(each.resolve()) for each in present)
-        require(
-            not (is_data or b'"format_version"' in start),
-            f"{option} would replace a file of a data set or of a run. {fix}",
-        )
+def _check_replacing(path: Path, option: str, inputs: Iterable[Path]) -> None:
+    if path.exists():
+        fix = f"a new file, such as {path.stem}_new{path.suffix}."
+        require(not path.is_dir(), f"{option} is a folder. Name a file.")
+        present = filter(Path.exists, inputs)
+        require(not any(map(path.samefile, present)), f"{option} is also an input. Name {fix}")
+        require_replaceable([path], f"Or for {option.split()[0]} name {fix}")
 
 
 def _check_writable(path: Path) -> None:
@@ -88,48 +65,6 @@ def _check_writable(path: Path) -> None:
             path.open("ab").close()
         folder = next(p for p in (path, *path.parents) if p.is_dir() or (p != path and p.exists()))
         tempfile.TemporaryFile(dir=folder).close()
-
-
-def _descriptor(path: Path) -> int | None:
-    """The open file that /dev/stdout or a shell's /dev/fd/63 stands for."""
-    for _ in range(8):
-        if path.name.isdecimal() and path.parent.resolve() == Path("/dev/fd").resolve():
-            return int(path.name)
-        if not path.is_symlink():
-            break
-        path = path.parent / path.readlink()
-    return None
-
-
-def _is_stream(path: Path) -> bool:
-    is_special = path.exists() and not (path.is_file() or path.is_dir())
-    return is_special or (path.exists() and _descriptor(path) is not None)
-
-
-def is_standard_output(path: Path | None) -> bool:
-    return path is not None and _descriptor(path) == 1
-
-
-@contextlib.contextmanager
-def written_through(path: Path) -> Iterator[Path]:
-    """Yield where to write `path`. Our writers replace a file, but a link or a pipe must stay."""
-    if not (path.is_symlink() or _is_stream(path)):
-        yield path
-        return
-    with tempfile.TemporaryDirectory() as scratch:
-        yield (draft := Path(scratch, path.name))
-        if not _is_stream(path):
-            copy_file(draft, path.resolve())
-            return
-        sys.stdout.flush()
-        descriptor = _descriptor(path)
-        try:
-            with open(path if descriptor is None else os.dup(descriptor), "wb") as stream:  # noqa: PTH123
-                stream.write(draft.read_bytes())
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise cannot_write(path, error) from None
 
 
 def require_finite_results(results: Any) -> None:
@@ -151,8 +86,7 @@ def publish_predictions(
         for line in lines:
             print(line)
         return
-    with written_through(json_path) as target:
-        write_json(target, records)
+    write_result(json_path, as_json(records))
     log.info(f"Wrote {len(records):,} result(s) to {json_path}.")
 
 
@@ -179,17 +113,29 @@ def publish(
     json_path: Path | None,
     details: Mapping[str, Metrics] | None = None,
     table: str | None = None,
+    trained_on: Collection[str] = (),
 ) -> None:
     """Print one set as JSON, or several as a table, and write the flat JSON file if asked.
 
     Only the file gets the sets' `details`. A `table` is printed in place of the results.
+    `trained_on` names the sets that hold samples which the model was trained on.
     """
+    results = {
+        n: {TRAINED_ON: True, **one} if n in trained_on else one for n, one in results.items()
+    }
     require_finite_results(joined := join_sets(results))
-    if not is_standard_output(json_path):
+    caveat = (
+        f"The model was trained on samples of {', '.join(trained_on)}, so these figures do not "
+        "tell how it does on new data."
+    )
+    if trained_on:
+        log.warning(caveat)
+    if not (json_path and descriptor_of(json_path) == 1):
         print(
             table or (format_table(results) if len(results) > 1 else json.dumps(joined, indent=2))
         )
+        if table and trained_on:
+            print(f"\n{caveat}")
     if json_path:
         whole = {name: one | (details or {}).get(name, {}) for name, one in results.items()}
-        with written_through(json_path) as target:
-            write_json(target, join_sets(whole))
+        write_result(json_path, as_json(join_sets(whole)))

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Self, TypeVar, overload
 import numpy as np
 from PIL import Image, ImageOps
 
+from ..doubts import Doubt, going_on
 from ..errors import HOW_TO_SKIP, OutOfReach, UnreadableSample, UserError, require
 from ..formats.folders import is_folder
 from ..formats.images import to_8_bits, write_image
@@ -38,6 +39,7 @@ class Predictor(ABC):
     TAKES_VIDEOS: ClassVar[bool] = False
     skips_unreadable = False
     """Whether a bad input gets a row with its `error`, in place of raising it."""
+    anyway = False
 
     @classmethod
     def load(
@@ -49,9 +51,9 @@ class Predictor(ABC):
     ) -> Self:
         """For a `load_predictor`. The subclass is made from its script's options."""
         skips = bool(given.pop("skip_unreadable", False))
-        with quietly():
+        with quietly(), going_on(anyway := bool(given.get("anyway"))):
             predictor = cls(predictor_options(options, checkpoint, device, given))  # type: ignore[call-arg]
-        predictor.skips_unreadable = skips
+        predictor.skips_unreadable, predictor.anyway = skips, anyway
         return predictor
 
     @abstractmethod
@@ -74,6 +76,7 @@ class Predictor(ABC):
         with (
             _TURNS.setdefault(id(self), threading.RLock()),
             quietly(),
+            going_on(self.anyway),
             tempfile.TemporaryDirectory() as scratch,
         ):
             results = self._of_items(list(zip(names, items, strict=True)), Path(scratch))
@@ -88,7 +91,7 @@ class Predictor(ABC):
             results = self._results(files) if files else []
         except OutOfReach:
             raise
-        except UserError as error:
+        except (UnreadableSample, Doubt) as error:
             if (half := len(items) // 2) == 0:
                 return [self._refuse(*items[0], error, scratch)]
             return self._of_items(items[:half], scratch) + self._of_items(items[half:], scratch)
@@ -113,19 +116,22 @@ class Predictor(ABC):
         return [copy.deepcopy(self.join(file, rows_of[file])) for file in files]
 
     def _as_file(self, given: object, stem: Path) -> Path:
-        if isinstance(given, str | os.PathLike):
-            path = Path(given).expanduser()
-            require(not is_folder(path), f"{path} is a folder. Give a list of its files.")
-            return path
         try:
-            pixels = _pixels(given)
-        except (ValueError, OSError) as error:  # Pillow decodes an image only now
-            raise UserError(str(error)) from None
-        if pixels.ndim == 4:
-            require(self.TAKES_VIDEOS, "This model takes images. Give a batch as list(array).")
+            if isinstance(given, str | os.PathLike):
+                path = Path(given).expanduser()
+                require(not is_folder(path), f"{path} is a folder. Give a list of its files.")
+                return path
+            if is_video := (pixels := _pixels(given)).ndim == 4:
+                require(self.TAKES_VIDEOS, "This model takes images. Give a batch as list(array).")
+            else:
+                require(
+                    self.TAKES_IMAGES, "This model takes videos. Give frames as np.stack(frames)."
+                )
+        except (ValueError, OSError, UserError) as error:  # Pillow decodes an image only now
+            raise UnreadableSample(str(error)) from None
+        if is_video:
             write_video(path := stem.with_suffix(".mkv"), pixels, 25, "ffv1", "bgr0")
         else:
-            require(self.TAKES_IMAGES, "This model takes videos. Give frames as np.stack(frames).")
             write_image(path := stem.with_suffix(".bmp"), pixels)
         return path
 

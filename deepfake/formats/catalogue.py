@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from common.doubts import doubt
 from common.errors import UserError, require, suggest
 from common.files import refuse_newer_format, write_json
 from common.formats.text import read_json
@@ -112,6 +113,21 @@ class Catalogue:
             self.with_entries(training, split=f"--val-fraction {fraction} training"),
             self.with_entries(validation, split=f"--val-fraction {fraction} validation", absent=()),
         )
+
+    def check_cropped_as(self, trained: dict[str, Any] | None) -> None:
+        """`trained` are the `crops` that a model learns from."""
+
+        def describe(crops: dict[str, Any] | None) -> str:
+            if crops is None:
+                return "crops that prepare.py did not make"
+            return f"crops of --scale {crops['scale']} and --size {crops['size']}"
+
+        if (before := describe(trained)) != (now := describe(self.crops)):
+            problem = f"The model is trained on {before}, and {self.root} holds {now}."
+            if trained and self.crops:
+                doubt(f"{problem} Prepare both alike.")
+            else:
+                log.warning(f"{problem} Another cropping changes the figures.")
 
     def only_real(self) -> Self:
         return self.with_entries([entry for entry in self.entries if not entry.is_fake])

@@ -12,8 +12,8 @@ from common.formats.text import (
     is_comment,
     read_columns,
     read_json,
+    refuse_alike_labels,
     require_label,
-    warn_of_alike_labels,
     whole_number,
 )
 from common.formats.videos import VIDEO_SUFFIXES
@@ -120,7 +120,7 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
     """The path and method of each `folder label` row. A label is 0, 1, real, fake or a method."""
     row = re.compile(r'"?(.+?)[\s,;|"]+([^\s,;|"]+)[\s,;|"]*')
     seen, first_of_method = dict[Path, int](), dict[str, tuple[int, str]]()
-    lines = read_columns(path, PATH_COLUMN, (*LABEL_COLUMN, "method"))
+    lines = read_columns(path, PATH_COLUMN, (*LABEL_COLUMN, "method"), is_one_set=True)
     for count, (number, line) in enumerate(lines):
         if is_comment(line):
             continue
@@ -146,7 +146,7 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
         first_of_method.setdefault(method, (number, folder))
         yield folder, method
     require(seen, f"{path} lists no folders. Write one `folder label` on each line.")
-    warn_of_alike_labels(first_of_method, path)
+    refuse_alike_labels(first_of_method, path)
     for method, (number, folder) in first_of_method.items():
         # Any word would count as fake. Beside plain 1s, a method needs more to go by than that.
         known = [name.lower() for name in (REAL, FAKE, *FFPP_METHODS, *folder.split("/")[:-1])]

@@ -6,10 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+from common.doubts import doubt
 from common.errors import UserError, name_some, require
 from common.formats.folders import (
     exists,
     find_entry,
+    holds_files,
     is_folder,
     require_folder,
     subfolders,
@@ -43,9 +45,13 @@ def scan(root: Path, kind: Kind, compression: str | None = None) -> Catalogue:
     used = {path.relative_to(found.root).parts[0] for path in paths} | {"masks"}
     suffixes = VIDEO_SUFFIXES if kind == "videos" else IMAGE_SUFFIXES
     others = [name for name in subfolders(found.root) if name not in used]
-    ignored = [f"{name}/" for name in others if any(walk_files(found.root / name, suffixes))]
-    if ignored := [*ignored, *(n for n in top_files(found.root, suffixes) if n not in used)]:
-        warn_once(f"{found.root} is read as {found.layout}, which ignores {name_some(ignored)}.")
+    ignored = [f"{name}/" for name in others if holds_files(found.root / name, suffixes)]
+    loose = [name for name in top_files(found.root, suffixes) if name not in used]
+    problem = f"{found.root} is read as {found.layout}, which ignores {name_some(ignored + loose)}."
+    if ignored and found.layout == Catalogue.layout:
+        doubt(f"{problem} Move that into a split, or out of the data.")
+    elif ignored or loose:  # they are no part of a published set, or have no label
+        warn_once(problem)
     return found
 
 
@@ -157,7 +163,7 @@ def _deeper_forensics(root: Path, kind: Kind, compression: str | None) -> Catalo
 def _celeb_df(root: Path, kind: Kind) -> Iterator[Entry]:
     name_of_list = "List_of_testing_videos.txt"
     path_of_list = find_entry(root, name_of_list) or root / name_of_list
-    listed = labels.read_celeb_test_list(path_of_list)
+    count = len(listed := labels.read_celeb_test_list(path_of_list))
     for folder, method in _CELEB_FOLDERS.items():
         for inner, path in _celeb_videos(find_entry(root, folder) or root / folder, kind).items():
             *above, name = inner.split("/")
@@ -172,7 +178,7 @@ def _celeb_df(root: Path, kind: Kind) -> Iterator[Entry]:
             split = "train" if is_fake is None else "test"
             its_method = above[-1] if above and method == FAKE else method
             yield Entry(f"{its_method}/{name}", path, its_method, source, split)
-    _warn_of_missing(list(listed), path_of_list)
+    _check_missing(list(listed), count, path_of_list, kind)
 
 
 def _celeb_videos(folder: Path, kind: Kind) -> dict[str, Path]:
@@ -195,7 +201,7 @@ def _dfdc(file: Path, kind: Kind) -> Iterator[Entry]:
         split = "val" if file.parent.name.lower().startswith("val") else "test"
     if unlabelled := [name for name in videos if name not in listed]:
         log.warning(f"{file} has no label for {name_some(unlabelled)}, so they are left out.")
-    _warn_of_missing([name for name in listed if name not in videos], file)
+    _check_missing([name for name in listed if name not in videos], len(listed), file, kind)
     for name, (method, source) in listed.items():
         if name in videos:
             yield Entry(f"{method}/{name}", videos[name], method, source, split)
@@ -203,15 +209,15 @@ def _dfdc(file: Path, kind: Kind) -> Iterator[Entry]:
 
 def _dfdc_preview(root: Path, kind: Kind) -> Iterator[Entry]:
     file = find_entry(root, "dataset.json") or root / "dataset.json"
-    missing = []
-    for listed, (method, split, source) in labels.read_dfdc_preview(file).items():
+    missing, rows = [], labels.read_dfdc_preview(file)
+    for listed, (method, split, source) in rows.items():
         top, name = listed.partition("/")[0], Path(listed).stem
         path = root / top / "frames" / name if kind == "crops" else root / listed
         if exists(path):
             yield Entry(f"{method}/{top}/{name}", path, method, source, split)
         else:
             missing.append(listed)
-    _warn_of_missing(missing, file)
+    _check_missing(missing, len(rows), file, kind)
 
 
 def scan_folders(root: Path, kind: Kind) -> list[Entry]:
@@ -278,7 +284,7 @@ def _videos_in(folder: Path, kind: Kind) -> dict[str, Path]:
     folder = find_entry(folder, "videos") or folder
     found = _nested_videos(folder, kind) if is_folder(folder) else {}
     if nested := [name for name in found if "/" in name]:
-        warn_once(f"The videos in the subfolders of {folder} are ignored: {name_some(nested, 3)}.")
+        doubt(f"The subfolders of {folder} are not read: {name_some(nested, 3)}. Move those up.")
     return {name: path for name, path in found.items() if "/" not in name}
 
 
@@ -286,6 +292,10 @@ def _folders(root: Path) -> list[Path]:
     return [root / name for name in subfolders(root)] if is_folder(root) else []
 
 
-def _warn_of_missing(names: list[str], file: Path) -> None:
-    if names:
-        log.warning(f"{len(names):,} videos that {file} lists are missing: {name_some(names)}.")
+def _check_missing(names: list[str], listed: int, file: Path, kind: Kind) -> None:
+    """A few videos of any set show no face, and so have no crops."""
+    problem = f"{len(names):,} videos that {file} lists are missing: {name_some(names)}."
+    if len(names) > (0.05 * listed if kind == "crops" else 0):
+        doubt(f"{problem} Download or unpack the rest.")
+    elif names:
+        log.warning(problem)

@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from common.doubts import doubt
 from common.errors import name_some, require
-from common.formats.folders import exists, find_beside, is_file, is_folder, walk_files
+from common.formats.folders import exists, find_beside, holds_files, is_file, is_folder
 from common.formats.images import IMAGE_SUFFIXES
-from common.formats.splits import warn_of_unread_splits
+from common.formats.splits import refuse_mixed_splits, refuse_unread_split_files
+from common.formats.text import read_lines
 from common.logs import log
 from common.metrics import name_sets
 
@@ -56,9 +58,9 @@ class Selection:
     def _check_scanned(self, found: Catalogue, kind: layouts.Kind) -> None:
         layouts.refuse_what_was_not_understood(found, kind, wants_fakes=not self.real_only)
         if found.layout == Catalogue.layout and not any(entry.split for entry in found.entries):
-            folders = (entry.name.rpartition("/")[0] for entry in found.entries)
             fix = "Move the videos into train/real/, train/fake/, test/real/ and test/fake/."
-            warn_of_unread_splits(found.root, folders, fix)
+            refuse_mixed_splits(found.root, (entry.name for entry in found.entries), fix)
+            refuse_unread_split_files(found.root, fix)
 
     def open_sets(self, paths: Sequence[Path]) -> dict[str, Catalogue]:
         """Here `split` may name a part for each set, as in `val,test`."""
@@ -81,11 +83,7 @@ class Selection:
         chosen = self.choose(self._scan_crops(path))
         absent = tuple(entry for entry in chosen.entries if not _has_crops(entry.path))
         if absent:
-            hint = f" {path / 'skipped.txt'} says why, or prepare.py did not finish."
-            log.warning(
-                f"{len(absent):,} video(s) of {chosen} have no crops and are left out: "
-                f"{name_some([entry.name for entry in absent])}.{hint if chosen.crops else ''}"
-            )
+            _check_absent([entry.name for entry in absent], chosen, path / "skipped.txt")
         left_out = set(absent)
         present = [entry for entry in chosen.entries if entry not in left_out]
         chosen = chosen.with_entries(present, absent=absent)
@@ -128,7 +126,7 @@ class Selection:
         if found.layout in (layouts.FFPP, layouts.DEEPER):
             found = self._with_ffpp_splits(found, needed=split != "all")
         elif found.layout != layouts.CELEB_DF and len({e.split for e in found.entries}) == 1:
-            self._warn_of_only_split(found)
+            self._check_only_split(found)
             split = self.split or "all"
         if self.compression and not found.compression:
             log.warning(f"--compression is ignored for {found}, which has no such levels.")
@@ -138,18 +136,20 @@ class Selection:
             found = found.only_split(split, self.split_option)
         return found.only_real() if self.real_only else found.only_methods(self.methods)
 
-    def _warn_of_only_split(self, found: Catalogue) -> None:
+    def _check_only_split(self, found: Catalogue) -> None:
         only, trains = found.entries[0].split, self.usual_split == "train"
         if self.split or not only or self.usual_split == "all" or (only == "train") == trains:
             return
-        use = "trained on" if trains else "scored"
         problem = f"All videos that were found in {found} belong to its {only} split"
         is_part = all(found.root in entry.path.parents[:2] for entry in found.entries)
         require(
             is_part or not trains,
             f"{problem}. Give the folder of the training videos, or pass --split {only}.",
         )
-        log.warning(f"{problem}, and are {use}.")
+        if trains:
+            doubt(f"{problem}. Give the folder of the training videos.")
+        else:
+            log.warning(f"{problem}, and are scored.")
 
     def _with_ffpp_splits(self, found: Catalogue, needed: bool) -> Catalogue:
         places = [self.split_files] if self.split_files else [found.root / "splits", found.root]
@@ -176,5 +176,21 @@ def _with_settings_of(record: Path | None, part: Catalogue) -> Catalogue:
     return dataclasses.replace(part, crops=whole.crops, compression=whole.compression)
 
 
+def _check_absent(names: list[str], chosen: Catalogue, listing: Path) -> None:
+    """prepare.py lists the videos in which it found no face. Another tool leaves out a few."""
+    lines = read_lines(listing) if is_file(listing) else ()
+    lost = sorted(set(names).difference(line.partition("\t")[0] for _, line in lines))
+    if len(lost) > (0 if chosen.crops else 0.05 * len(chosen.entries)):
+        doubt(
+            f"{len(lost):,} video(s) of {chosen} have no crops: {name_some(lost)}. "
+            "Run prepare.py on them, or copy the folder again."
+        )
+    why = f" {listing} says why." if not lost else ""
+    log.warning(
+        f"{len(names):,} video(s) of {chosen} have no crops and are left out: "
+        f"{name_some(names)}.{why}"
+    )
+
+
 def _has_crops(path: Path) -> bool:
-    return any(walk_files(path, IMAGE_SUFFIXES)) if is_folder(path) else exists(path)
+    return holds_files(path, IMAGE_SUFFIXES) if is_folder(path) else exists(path)

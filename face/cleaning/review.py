@@ -9,11 +9,11 @@ import numpy as np
 from torch import Tensor
 
 from common.errors import UserError, require
-from common.files import write_csv
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import read_labelled_list
 from common.logs import log
 from common.metrics import Metrics
+from common.results import write_csv
 
 from ..formats.faces import FaceFiles
 from ..formats.insightface import write_recordio
@@ -21,6 +21,11 @@ from ..formats.people import People
 from ..inference.plots import Tile, draw_tiles
 from .centres import Centres, Fits, Pairs, Parts, best_in_each, group_people
 
+RESULTS = (
+    "suspects.png",
+    "clean.csv",
+    *(f"suspect_{of}.csv" for of in ("images", "names", "overlap")),
+)
 _BORDERLINE = 50
 """So many suspects of each kind are listed beyond those that are removed."""
 

@@ -9,8 +9,9 @@ import cv2
 import numpy as np
 from PIL import Image
 
+from common.doubts import doubt
 from common.errors import UnreadableSample
-from common.formats.images import open_image, read_square
+from common.formats.images import StoredImage, open_image, read_square
 from common.formats.names import PackedStrings
 from common.logs import log
 
@@ -40,13 +41,20 @@ class Faces(ABC):
         """The files that hold the images."""
         return iter(())
 
-    def warn_if_unaligned(self) -> None:
-        with contextlib.suppress(UnreadableSample):
-            width, height = self.open(0).size
-            if (width, height) != (SIZE, SIZE):
+    def check_aligned(self) -> None:
+        """Aligned crops are small, and have one size."""
+        sizes = {}
+        for index in sorted({len(self) * number // 4 for number in range(4)}):
+            with contextlib.suppress(UnreadableSample):
+                sizes[StoredImage(self.source(index), self.name(index)).size] = self.name(index)
+        for (width, height), name in sorted(sizes.items())[-1:]:
+            problem = f"{name} is {width} × {height}"
+            if max(width, height) > 2 * SIZE or len(sizes) > 1:
+                doubt(f"{problem}, so these are no aligned crops. Run prepare.py on them first.")
+            elif (width, height) != (SIZE, SIZE):
                 log.warning(
-                    f"{self.name(0)} is {width} × {height}, so it is resized to {SIZE} × {SIZE}. "
-                    "If the photos are not aligned crops, run prepare.py on them first."
+                    f"{problem}, so it is resized to {SIZE} × {SIZE}. If the photos are not "
+                    "aligned crops, run prepare.py on them first."
                 )
 
 

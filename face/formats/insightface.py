@@ -15,7 +15,7 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from common.errors import UnreadableSample, UserError, require
-from common.files import atomic_write, kind_of, write_text
+from common.files import atomic_write, kind_of, refuse_empty, write_text
 from common.formats.archives import refuse_too_large
 from common.formats.cached import Arrays, cached_arrays, in_users_cache
 from common.formats.folders import is_file, read_bytes, span_of, stamp_of_files
@@ -48,6 +48,7 @@ class RecordFaces(Faces):
     def __init__(self, path: Path) -> None:
         self.path, index_path = path, path.with_suffix(".idx")
         require(is_file(path), f"No file {path}. Check the path.")
+        refuse_empty(path)
         require(is_file(index_path), f"{path} needs its index, {index_path}. Put it there.")
         self._file = span_of(path)
         refuse_too_large(path, self._file)

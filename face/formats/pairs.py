@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from common.doubts import doubt
 from common.errors import UserError, require
 from common.formats.folders import exists, find_entry, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
@@ -101,8 +102,8 @@ def pairs_from_text(path: Path, root: Path, allow_missing: bool = False) -> Pair
         same.append(both[0][0].lower() == both[1][0].lower())
 
     require(same, f"{path} lists no pairs. Write rows of `name 1 2` or `name 1 other 2`.")
-    if announced not in (None, len(same), 2 * len(same)):
-        log.warning(f"{path} announces {announced:,} pairs but lists {len(same):,}. Is it whole?")
+    if announced and announced > len(same) and announced != 2 * len(same):
+        doubt(f"{path} announces {announced:,} pairs but lists {len(same):,}. Download it again.")
     return PairSet(FaceFiles(root, list(files)), np.reshape(positions, (-1, 2)), np.array(same))
 
 
@@ -182,7 +183,7 @@ def open_evaluation_sets(
             sets[name] = TemplateSet(path)
         else:
             sets[name] = pairs = _open_pairs(path, image_root, allow_missing)
-            pairs.faces.warn_if_unaligned()
+            pairs.faces.check_aligned()
             if pairs.same.all() or not pairs.same.any():
                 log.warning(f"{path} has pairs of one kind only, so it has no AUC and no TAR.")
     return sets

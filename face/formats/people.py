@@ -5,11 +5,21 @@ from pathlib import Path
 
 import numpy as np
 
+from common.doubts import doubt
 from common.errors import require
-from common.formats.folders import exists, find_entry, is_file, is_folder, subfolders, walk_files
+from common.formats.folders import (
+    changed_since,
+    exists,
+    find_entry,
+    is_file,
+    is_folder,
+    subfolders,
+    walk_files,
+)
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import read_labelled_list, scan_class_folders
 from common.formats.names import PackedStrings
+from common.formats.text import read_text
 from common.logs import log
 from common.seeds import held_out
 
@@ -32,6 +42,12 @@ class People:
         names = [name for name, kept in zip(self.names, wanted, strict=True) if kept]
         return People(SomeFaces(self.faces, indices), labels, names)
 
+    def without(self, images: list[int]) -> "People":
+        """Also without the people who then have none."""
+        kept = np.delete(np.arange(len(self.labels)), images)
+        rest = People(SomeFaces(self.faces, kept), self.labels[kept], self.names)
+        return rest.only(np.bincount(rest.labels, minlength=len(self.names)) > 0)
+
     def split(self, fraction: float) -> tuple["People", "People"]:
         """Those to train on, and that share of them (two at least) to validate on."""
         held = held_out(len(self.names), fraction, least=2)
@@ -51,6 +67,7 @@ def open_people(path: Path, image_root: Path | None = None, compose: bool = True
     ):
         if folders := subfolders(path):
             log.info(f"Reading {packed}, and not the {len(folders):,} folder(s) beside it.")
+            _refuse_stale_pack(path, packed, folders)
         path = packed
     require(
         path.suffix.lower() not in (".bin", *IMAGE_SUFFIXES) or is_folder(path),
@@ -71,6 +88,19 @@ def open_people(path: Path, image_root: Path | None = None, compose: bool = True
             f"{path} lists pairs, and not people. Give it to evaluate.py, or as --val-data.",
         )
     return People(FaceFiles(files.root, files.paths), files.labels, files.classes)
+
+
+def _refuse_stale_pack(root: Path, packed: Path, folders: list[str]) -> None:
+    """Of prepare.py's. If most folders are newer than it, they are only a copy."""
+    if not (packed.is_file() and (root / "prepared.json").is_file()):
+        return
+    names = read_text(root / "people.txt").splitlines() if is_file(root / "people.txt") else folders
+    changes = changed_since(packed, (root / name for name in folders))
+    if 0 < sum(changes) <= len(folders) / 2 or len(names) > len(folders):
+        doubt(
+            f"The folders in {root} have changed since {packed.name} was made of them. Run "
+            "prepare.py again, or remove train.rec and train.idx."
+        )
 
 
 def open_faces(path: Path, image_root: Path | None = None) -> Faces:

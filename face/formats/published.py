@@ -3,6 +3,8 @@
 import dataclasses
 import hashlib
 import json
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,7 @@ from torch import Tensor, nn
 from common.checkpoint import locate_weights
 from common.config import config_from_checkpoint, config_from_recipe
 from common.errors import UserError, require
-from common.files import refuse_newer_format, utf8_path
+from common.files import refuse_empty, refuse_newer_format, utf8_path
 from common.logs import log
 from common.weights import bare_state, rename_keys, settle
 
@@ -182,9 +184,17 @@ class OnnxNetwork(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """What stands for its weights."""
-        with self.path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").digest()
-        return torch.tensor(list(digest + self.colors.encode()))
+        content = self.path.read_bytes()
+        digest = hashlib.sha256(content)
+        # Weights may lie in other files, each named in an entry whose key is `location`.
+        entries = re.finditer(rb"\n\x08location\x12([\x01-\x7f]|[\x80-\xff][\x01-\x7f])", content)
+        names = {content[e.end() : e.end() + _varint(e[1])] for e in entries}
+        for path in filter(
+            Path.is_file, (self.path.parent / os.fsdecode(n) for n in sorted(names))
+        ):
+            with path.open("rb") as file:
+                digest.update(hashlib.file_digest(file, "sha256").digest())
+        return torch.tensor(list(digest.digest() + self.colors.encode()))
 
     def forward(self, images: Tensor) -> Tensor:
         if images.device != self._device:
@@ -201,12 +211,17 @@ class OnnxNetwork(nn.Module):
         return torch.from_numpy(np.concatenate(parts)[: len(batch)]).to(images.device)
 
 
+def _varint(encoded: bytes) -> int:
+    return sum((byte & 0x7F) << 7 * place for place, byte in enumerate(encoded))
+
+
 def _open_session(path: Path, device: torch.device) -> Any:
     try:
         import onnxruntime
     except ImportError:
         raise UserError(f"{path} needs onnxruntime. Run: pip install onnxruntime") from None
     require(path.is_file(), f"No file {path}. Check the path, and unpack any archive around it.")
+    refuse_empty(path)
     settings, providers = onnxruntime.SessionOptions(), list[Any](["CPUExecutionProvider"])
     settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 3
     if device.type == "cuda":

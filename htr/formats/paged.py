@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from common.errors import UnreadableSample, require
+from common.files import refuse_empty
 from common.formats.folders import read_bytes
 from common.formats.images import Mode, StoredImage
 
@@ -39,6 +40,7 @@ def _open_pdf(path: Path) -> Iterator[Any]:
         importlib.util.find_spec("pypdfium2"),
         f"{path} is a PDF, which needs one more package: pip install pypdfium2",
     )
+    refuse_empty(path)
     import pypdfium2
 
     try:

@@ -8,16 +8,18 @@ from itertools import compress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple, TypeVar
 
+from common.doubts import doubt
 from common.errors import UserError, name_some, require
-from common.files import refuse_newer_format, write_json
+from common.files import is_record, refuse_newer_format, write_json
 from common.formats.folders import exists, find_entry, is_file, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES
 from common.formats.lists import PATH_COLUMN, missing_files
 from common.formats.names import composed
-from common.formats.splits import warn_of_unread_splits
+from common.formats.splits import files_to_leave_out, refuse_mixed_splits, refuse_unread_split_files
 from common.formats.text import is_comment, read_columns, read_lines, read_text
 from common.inference import skip_or_refuse
 from common.logs import log
+from common.results import is_result, require_replaceable
 from common.seeds import held_out
 
 from .. import migrations
@@ -51,7 +53,16 @@ def open_samples(
         except UserError as error:
             skip_or_refuse(error, skip_unreadable)
     require(samples, f"No image of {path} has a usable transcript. The log says why.")
+    if all(is_result(find_transcript(sample.image)) for sample in samples):
+        doubt(f"The transcripts of {path} are predict.py's own, all unchanged. Correct them first.")
     return samples
+
+
+def without_validated(items: Sequence[Any], sets: Mapping[str, Sequence[Any]]) -> list[Any]:
+    """The items whose `image` is in no validation set."""
+    validated = (one.image for some in sets.values() for one in some)
+    shared = set(files_to_leave_out((one.image for one in items), validated))
+    return [one for place, one in enumerate(items) if place not in shared]
 
 
 def find_images(path: Path, image_root: Path | None = None) -> list[Path]:
@@ -59,9 +70,8 @@ def find_images(path: Path, image_root: Path | None = None) -> list[Path]:
     if is_folder(path):
         names = list(walk_files(path, IMAGE_SUFFIXES))
         require(names, f"{path} holds no images. Give a folder of images and their .txt files.")
-        warn_of_unread_splits(
-            path, map(os.path.dirname, names), "Give a list of each split's images."
-        )
+        refuse_mixed_splits(path, names, fix := "Give a list of each split's images.")
+        refuse_unread_split_files(path, fix)
         return [path / name for name in names]
     require(path.suffix.lower() != ".xml", f"{path} is XML. Run prepare.py on it first.")
     if path.suffix.lower() in IMAGE_SUFFIXES:
@@ -79,7 +89,7 @@ def names_images(path: Path) -> bool:
 
 def _listed_names(path: Path) -> Iterator[str]:
     titles: list[str] | None = []
-    for number, line in read_columns(path, PATH_COLUMN):
+    for number, line in read_columns(path, PATH_COLUMN, is_one_set=True):
         name = line.strip(' \t,;|"')
         if is_comment(line):
             continue
@@ -166,6 +176,8 @@ def write_origins(out: Path, pages: Mapping[str, Sequence[str]]) -> None:
         {"file": file, "folder": Origin.of(file).folder, "samples": names}
         for file, names in pages.items()
     ]
+    if not is_record(out / _ORIGINS):
+        require_replaceable([out / _ORIGINS])
     write_json(out / _ORIGINS, {"format_version": _ORIGINS_VERSION, "pages": rows})
 
 
@@ -201,6 +213,13 @@ def recorded_cut(folder: Path) -> Any:
     """How prepare.py cut the lines in a folder. None if it did not make the folder."""
     stored = _read_record(folder / "prepared.json")
     return migrations.cut_of_folder(stored) if isinstance(stored, dict) else None
+
+
+def is_source_of(export: Path, prepared: Path | None) -> bool:
+    """Whether prepare.py has cut all of an export's pages, and maybe more, into that folder."""
+    stored: Any = prepared and _read_record(prepared / "prepared.json")
+    is_whole = isinstance(stored, dict) and "data" in stored and not stored.get("only")
+    return is_whole and export.resolve().is_relative_to(stored["data"])
 
 
 def _read_record(path: Path) -> Any:

@@ -10,8 +10,8 @@ from xml.etree.ElementTree import Element
 from xml.parsers import expat
 
 from common.errors import UnreadableSample
-from common.files import atomic_write
 from common.formats.folders import read_bytes, span_of
+from common.results import write_result
 
 MAX_BYTES, MAX_DEPTH = 50_000_000, 100
 
@@ -20,7 +20,8 @@ def read_xml(path: Path) -> Element:
     """The root, with its comments. No entity is expanded, and no other file is opened."""
     if span_of(path).size > MAX_BYTES:
         raise UnreadableSample(f"{path} has more than {MAX_BYTES:,} bytes. Export single pages.")
-    content = read_bytes(path)
+    if not (content := read_bytes(path)).strip():
+        raise UnreadableSample(f"{path} is empty. Export it again.")
     try:
         _inspect(content, path)
         builder = ElementTree.TreeBuilder(insert_comments=True)
@@ -86,5 +87,4 @@ def write_xml(path: Path, root: Element) -> None:
     with contextlib.suppress(ValueError):  # without a namespace there is no prefix to avoid
         ElementTree.register_namespace("", root.tag[1 : root.tag.index("}")])
     ElementTree.indent(root)
-    with atomic_write(path, sync=False) as file:
-        ElementTree.ElementTree(root).write(file, encoding="UTF-8", xml_declaration=True)
+    write_result(path, ElementTree.tostring(root, "UTF-8", xml_declaration=True))

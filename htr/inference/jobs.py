@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from common.errors import UnreadableSample, name_some
-from common.formats.folders import expand_paths, is_folder, walk_files
+from common.formats.folders import expand_paths, holds_files, is_folder, walk_files
 from common.formats.images import StoredImage
 from common.logs import log
 
@@ -41,15 +41,14 @@ def find_jobs(
     """For a line model a folder stands for its PAGE and ALTO files, and else for its images."""
     files: list[Path] = []
     for path in paths:
-        has_images = is_folder(path) and any(walk_files(path, SCAN_SUFFIXES))
-        suffixes = SCAN_SUFFIXES if has_images else (".xml", ".pdf", *SCAN_SUFFIXES)
-        found = expand_paths([path], suffixes)
-        if has_images and (pdfs := list(walk_files(path, (".pdf",)))):
-            log.warning(
-                f"{path} has images, so its PDFs are not read: {name_some(pdfs)}. Name them."
-            )
-        is_export = has_images and reads_lines
-        files += (is_export and _of_export(path, found, image_root, finds_lines)) or found
+        has_images = is_folder(path) and holds_files(path, SCAN_SUFFIXES)
+        found = expand_paths([path], (*SCAN_SUFFIXES, ".pdf", *(() if has_images else (".xml",))))
+        if has_images and reads_lines:
+            pdfs = [file for file in found if file.suffix.lower() == ".pdf"]
+            images = [file for file in found if file.suffix.lower() != ".pdf"]
+            if marked := _of_export(path, images, image_root, finds_lines):
+                found = marked + pdfs
+        files += found
     absolute = {Path(os.path.normpath(file.absolute())): file for file in files}
     root = os.path.commonpath([file.parent for file in absolute])
     return [Job(file, full.relative_to(root).with_suffix("")) for full, file in absolute.items()]

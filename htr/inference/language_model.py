@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from common.errors import require
+from common.files import refuse_empty
 from common.formats.text import read_text
 from common.logs import log
 
@@ -62,6 +63,7 @@ class CharacterNGram:
 def read_language_model(
     path: Path, alphabet: Alphabet, spelling: Spelling, order: int
 ) -> CharacterNGram:
+    refuse_empty(path)
     require(
         not re.search(r"(?m)^\\data\\\s+ngram \d+ *=", content := read_text(path)),
         f"--language-model {path} is an ARPA file, and not a text. Give the text that it was made "

@@ -10,9 +10,9 @@ import numpy as np
 from PIL import Image
 from rapidfuzz.distance import Levenshtein
 
-from common.files import write_text
 from common.formats.images import open_image
 from common.metrics import Metrics, format_number
+from common.results import write_result
 
 from ..formats.samples import Sample
 from ..metrics import confusions, error_rate
@@ -54,7 +54,7 @@ def write_report(
         parts.append(_table(metrics[name], [map(format_number, metrics[name].values())]))
         parts += [_table(rows[0], rows[1:]) for rows in tables[name]]
         parts += _errors(some, limit, pictures)
-    write_text(path, "\n".join([_HEAD, *parts]) + "\n")
+    write_result(path, "\n".join([_HEAD, *parts]) + "\n")
 
 
 def _errors(results: Results, limit: int, pictures: Mapping[Path, np.ndarray]) -> Iterator[str]:

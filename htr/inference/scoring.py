@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from common.errors import UnreadableSample, UserError, name_some, require
-from common.formats.folders import is_folder, walk_files
+from common.formats.folders import holds_files, is_folder, walk_files
 from common.formats.images import IMAGE_SUFFIXES, StoredImage
 from common.inference import map_on_ranks
 from common.logs import log
@@ -49,7 +49,7 @@ def is_export(path: Path) -> bool:
     if not is_folder(path):
         return path.suffix.lower() == ".xml"
     images = (path / name for name in walk_files(path, IMAGE_SUFFIXES))
-    return any(walk_files(path, (".xml",))) and not any(map(_has_transcript, images))
+    return holds_files(path, (".xml",)) and not any(map(_has_transcript, images))
 
 
 def _has_transcript(image: Path) -> bool:

@@ -10,10 +10,10 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from common.errors import UnreadableSample, name_some, require
-from common.files import write_text
-from common.formats.images import StoredImage, write_image
+from common.formats.images import StoredImage, encode_image
 from common.inference import skip_or_refuse
 from common.logs import log
+from common.results import require_replaceable, write_result
 
 from ..finder.cutting import FoundLine, LineCutter
 from ..formats import alto, page_xml
@@ -89,10 +89,10 @@ class Transcriber:
             )
             for target in filter(Path.exists, self._targets(job)):
                 require(
-                    target.resolve() not in inputs
-                    and target.parent.resolve() != job.file.parent.resolve(),
+                    target.resolve() not in inputs,
                     f"--out {self.out} would replace {target}. Choose another folder.",
                 )
+            require_replaceable(self._targets(job))
 
     def _targets(self, job: Job) -> list[Path]:
         """Its transcript; and for a page of a document, the image that the XML describes."""
@@ -110,7 +110,7 @@ class Transcriber:
         if job.page:
             pixels = read_page(job.file, job.page, self.reader.canvas.mode)
             for target in self._targets(job)[1:]:
-                write_image(target, pixels)
+                write_result(target, encode_image(pixels, target.suffix))
         elif self.cutter and self.cutter.looks_at(StoredImage(job.file).size[::-1]):
             pixels = self.reader.canvas.read(job.file)
         else:
@@ -140,7 +140,7 @@ class Transcriber:
             new_lines = alto.new_lines if kind == "alto" else page_xml.new_lines
             self._write_new(job, new_lines(name, (len(pixels), pixels.shape[1]), blocks), readings)
         elif self.out:
-            write_text(self._targets(job)[0], "".join(f"{one.text}\n" for one in readings))
+            write_result(self._targets(job)[0], "".join(f"{one.text}\n" for one in readings))
         if self.plots:
             draw_found(pixels, new, job.output(self.plots, "_lines.png"))
         return [
@@ -173,7 +173,7 @@ class Transcriber:
                 root = page_xml.new_page(name, size, line.text, line.confidence, self.reads_lines)
                 self._write_new(job, root, [line] if self.reads_lines else [])
             elif self.out:
-                write_text(self._targets(job)[0], reading.text + "\n")
+                write_result(self._targets(job)[0], reading.text + "\n")
             if self.plots:
                 pixels = decoded[index] if decoded else self.reader.canvas.read(job.file)
                 self._plot(pixels, job.output(self.plots, "_origins.png"))
@@ -224,7 +224,7 @@ class Transcriber:
         if self.out and self.format == "text":
             texts = {n: line.text for n, line in enumerate(lines) if self.only_empty}
             texts |= {number: one.text for number, one in readings.items()}
-            write_text(self._targets(job)[0], "".join(f"{text}\n" for text in texts.values()))
+            write_result(self._targets(job)[0], "".join(f"{text}\n" for text in texts.values()))
         elif self.out:
             if readings:
                 fill_in(document, readings, self.model_name)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from numpy.polynomial.polynomial import polygrid2d, polyvander2d
 
+from common.doubts import doubt
 from common.formats.images import StoredImage
 from common.logs import log
 
@@ -22,6 +23,8 @@ from .canvas import WHITE, Canvas, is_surely_line, resize, stretch_contrast
 
 _MARGINS = (1, 2)
 """Beside the lines that were found, and above and below them, in line heights."""
+_LEAST_COLUMN = 0.5
+"""Of the lines of the fullest one."""
 _FULLEST = 5.5
 """An image of two lines is over this many times as high as its writing."""
 _DEGREES = (3, 2)
@@ -63,8 +66,9 @@ class PageCanvas(Canvas):
             found = _finder(self.finder)(pixels) if self.finder else []
         baselines, sides = list(filter(is_baseline, found)), np.array(pixels.shape[1::-1])
         spacing, first, last = line_spacing(baselines, max(pixels.shape)), np.zeros(2), sides
-        if len(reading_order(baselines, spacing)) > 1:
-            log.warning(
+        if len(blocks := sorted(map(len, reading_order(baselines, spacing)))) > 1:
+            is_margin = blocks[-2] < _LEAST_COLUMN * blocks[-1]  # its notes belong to their rows
+            (log.warning if is_margin else doubt)(
                 f"{name} seems to have columns or facing pages, which this model reads straight "
                 "across. Cut them apart, or use a line model."
             )

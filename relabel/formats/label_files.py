@@ -9,16 +9,17 @@ import numpy as np
 from common.errors import UserError, name_some, require
 from common.formats.folders import find_entry, walk_files
 from common.formats.images import IMAGE_SUFFIXES
-from common.formats.lists import LABEL_COLUMN, PATH_COLUMN, LabelledFiles
+from common.formats.lists import LABEL_COLUMN, LIST_EACH_SPLIT, PATH_COLUMN, LabelledFiles
 from common.formats.names import PackedStrings
 from common.formats.sidecars import read_sidecars
+from common.formats.splits import refuse_mixed_splits
 from common.formats.text import (
     is_comment,
     number_labels,
     read_columns,
+    refuse_alike_labels,
     require_label,
     split_fields,
-    warn_of_alike_labels,
     whole_number,
 )
 from common.logs import warn_once
@@ -47,6 +48,8 @@ def read_flat_folder(
     folder: Path, label_file: Path | None, classes: Callable[[], list[str]] | None = None
 ) -> LabelledFiles:
     """With `classes`, the folder may have no labels at all."""
+    refuse_mixed_splits(folder, walk_files(folder, IMAGE_SUFFIXES), LIST_EACH_SPLIT)
+    is_its_own = label_file is None  # another may cover several splits' folders
     label_file = label_file or find_entry(folder, "labels.txt") or find_entry(folder, "labels.csv")
     if label_file is None and (beside := read_sidecars(folder, IMAGE_SUFFIXES)):
         return LabelledFiles(folder, *beside)
@@ -60,14 +63,14 @@ def read_flat_folder(
             "without labels, make --label-maps with prepare.py --teacher clip --classes FILE."
         )
     images = list(walk_files(folder, IMAGE_SUFFIXES))
-    rows = read_columns(label_file, PATH_COLUMN, LABEL_COLUMN)
+    rows = read_columns(label_file, PATH_COLUMN, LABEL_COLUMN, is_one_set=is_its_own)
     lines = [(number, line) for number, line in rows if not is_comment(line)]
     labels = _by_name(lines, images, label_file) or _by_position(lines, images, label_file)
     lacking = [image for image in images if image not in labels]
     require(not lacking, f"{label_file} has no label for {name_some(lacking)}. Add a row for each.")
 
     indices, found = number_labels([labels[image] for image in images])
-    warn_of_alike_labels(found, label_file)
+    refuse_alike_labels(found, label_file)
     return LabelledFiles(folder, PackedStrings(images), indices, found)
 
 

@@ -14,10 +14,14 @@ from PIL import Image
 from torch import Tensor
 
 from common.checkpoint import read_torch_file
+from common.distributed import gather_objects, share_of
+from common.doubts import anyway, doubt
 from common.errors import UnreadableSample, UserError, name_some, require
 from common.files import reading, refuse_newer_format
 from common.formats.folders import (
+    changed_since,
     exists,
+    holds_files,
     is_file,
     open_file,
     require_folder,
@@ -170,9 +174,7 @@ class MapFiles(LabelMaps):
 
     def __init__(self, folder: Path) -> None:
         self.folder, self._shape = folder, None
-        self.classes = [
-            name for name in subfolders(folder) if any(walk_files(folder / name, (".pt",)))
-        ]
+        self.classes = [name for name in subfolders(folder) if holds_files(folder / name, (".pt",))]
         require(
             self.classes,
             f"{folder} holds no label maps. Give prepare.py's --out, or the folder that holds a "
@@ -218,6 +220,22 @@ class MapFiles(LabelMaps):
                 f"{' and '.join(sorted(twins))} would share one map in {self.folder}. Rename one.",
             )
         return np.flatnonzero(~np.isin(wanted, _keys(walk_files(self.folder, (".pt",)))))
+
+
+def refuse_stale_maps(folder: Path, files: LabelledFiles) -> None:
+    """Some images are newer than their maps. If most are, it is a copy, which the probes judge."""
+    if anyway.get() or not (record := folder / ".sources-image.jsonl").is_file():
+        return
+    mine = share_of(len(files))
+    changes = changed_since(record, map(files.path, mine))
+    theirs = gather_objects(
+        [sample for sample, is_new in zip(mine, changes, strict=True) if is_new]
+    )
+    if 0 < len(stale := [sample for some in theirs for sample in some]) <= len(files) / 2:
+        doubt(
+            f"{len(stale):,} image(s) have changed since the maps in {folder} were made: "
+            f"{name_some([files.paths[sample] for sample in stale], 3)}. Run prepare.py again."
+        )
 
 
 def thumbnail(path: Path) -> list[int] | None:

@@ -140,7 +140,7 @@ def _may_update(out: Path, files: LabelledFiles, wanted: dict[str, Any]) -> bool
         f"(see {path.name}). Choose another --out.",
     )
     if is_fixed and path.name == MANIFEST:
-        migrations.warn_of_stale_maps(out, files)
+        migrations.refuse_older_maps(out, files)
         return False
     return True
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from common.doubts import doubt
 from common.errors import name_some, require
 from common.formats.names import composed
 from common.formats.text import is_comment, read_table_lines, split_fields
@@ -14,6 +15,7 @@ from .classes import imagenet_names, synsets_of
 
 Prompts = dict[str, list[str]]
 _SEPARATOR = r"\s*(?:[\t,;|]|:\s)\s*"
+_BETWEEN_CELLS = "\t\t\t"
 _COLUMNS = (
     ("class", "classes", "classname", "name", "label", "folder"),
     ("description", "prompt", "text", "caption"),
@@ -32,7 +34,7 @@ def prompts_for(classes: Sequence[str] | None, file: Path | None = None) -> Prom
     names = list(described)
     words = dict(zip(names, _words(names), strict=True))
     if numbers := [name for name in names if name.isdecimal() and not described[name]]:
-        log.warning(
+        doubt(
             f"CLIP is told no more than the numbers {name_some(numbers)}. "
             "Describe those classes in a file, as `class, description`, and pass it as --classes."
         )
@@ -69,10 +71,16 @@ def read_descriptions(path: Path, classes: Sequence[str] | None) -> Prompts:
     known |= {composed(name): name for name in classes or ()}
     described: Prompts = {name: [] for name in classes or ()}
     listed, unused = set(), []
-    for number, line in _rows(path, known):
-        name, description = _split_known(line, known) if classes else _split_new(line)
+    rows = list(_rows(path, known))
+    if not classes:
+        _refuse_title(rows, path)
+    # Names may hold commas if tabs alone part the columns.
+    gaps = [(gap[0], line) for _, line in rows if (gap := re.search(_SEPARATOR, line))]
+    has_tabs = all("\t" in line for _, line in gaps) and any("\t" in gap for gap, _ in gaps)
+    for number, line in rows:
+        name, description = _split_known(line, known) if classes else _split_new(line, has_tabs)
         require(
-            classes or not re.match(rf"\d+(?:{_SEPARATOR}| )\D", line),
+            classes or not re.match(rf"\d+(?:{_SEPARATOR}|[.)]? )\D", line),
             f"{path}, line {number}: `{line[:80]}` starts with a number. Put the class's name "
             "first, with _ for a space after a number.",
         )
@@ -81,7 +89,8 @@ def read_descriptions(path: Path, classes: Sequence[str] | None) -> Prompts:
             continue
         name = name if classes else known.setdefault(name.casefold(), name)
         listed.add(name)
-        described.setdefault(name, []).extend(filter(None, [description.strip("\t,;| ")]))
+        description = description.strip("\t,;| ").replace("\t", " ")
+        described.setdefault(name, []).extend(filter(None, [description]))
     lacking = [name for name in described if name not in listed]
     require(
         not lacking,
@@ -95,7 +104,7 @@ def read_descriptions(path: Path, classes: Sequence[str] | None) -> Prompts:
 
 def _rows(path: Path, known: dict[str, str]) -> Iterator[tuple[int, str]]:
     """A header, below any title, may put the two columns anywhere among others."""
-    rows = [(n, composed(line)) for n, line in read_table_lines(path) if not is_comment(line)]
+    rows = list(_without_markdown(path))
     places: list[int] = []
     for above, (_, line) in enumerate(rows[:_MOST_TITLE_LINES]):
         columns = [re.sub("[^a-z]", "", cell.lower()) for cell in split_fields(line)]
@@ -114,7 +123,33 @@ def _rows(path: Path, known: dict[str, str]) -> Iterator[tuple[int, str]]:
         cells = split_fields(line)
         if places:
             cells = [cells[place] for place in places if place < len(cells)]
-        yield number, "\t".join(cells) if places or '"' in line else line
+        is_split = places or '"' in line
+        yield number, _BETWEEN_CELLS.join(cells) if is_split else line
+
+
+def _without_markdown(path: Path) -> Iterator[tuple[int, str]]:
+    """Without headings, rules, bullets, and the bars around a table."""
+    lines = dict(read_table_lines(path))
+    for number, line in lines.items():
+        is_underlined = re.fullmatch("=+|-{3,}", lines.get(number + 1, "")) and number == min(lines)
+        is_heading = is_underlined or re.fullmatch(r"[^:]*:", line) or is_comment(line)
+        if not (is_heading or re.fullmatch(r"[-=|: ]{3,}", line)):
+            yield number, composed(re.sub(r"^[-*•] +|^\| *| *\|$", "", line))
+
+
+def _refuse_title(rows: list[tuple[int, str]], path: Path) -> None:
+    """With no data to compare with, it shows by its words, or by the gap below it."""
+    if len(rows) < 3:
+        return
+    numbers = [number for number, _ in rows]
+    first, *others = (_split_new(line, False)[0] for _, line in rows)
+    stands_apart = numbers[1] > numbers[0] + 1 and numbers[-1] - numbers[1] == len(rows) - 2
+    is_long = len(first.split()) > 1 + max(len(name.split()) for name in others)
+    if stands_apart or is_long or re.search(r"(?i)\b(classes|labels|categories|list)\b", first):
+        doubt(
+            f"{path}, line {numbers[0]}: `{first[:80]}` looks like a title, and would be a class. "
+            "Start a title with `# `."
+        )
 
 
 def _split_known(line: str, known: dict[str, str]) -> tuple[str | None, str]:
@@ -126,7 +161,8 @@ def _split_known(line: str, known: dict[str, str]) -> tuple[str | None, str]:
     return None, ""
 
 
-def _split_new(line: str) -> tuple[str, str]:
-    gap = "\t" if "\t" in line else rf"{_SEPARATOR}|(?<=^n\d{{8}}) "  # a synset and its words
+def _split_new(line: str, has_tabs: bool) -> tuple[str, str]:
+    gap = "\t" if has_tabs else rf"{_SEPARATOR}|(?<=^n\d{{8}}) "  # a synset and its words
+    gap = _BETWEEN_CELLS if _BETWEEN_CELLS in line else gap
     name, *description = re.split(gap, line, maxsplit=1)
     return name.strip(), "".join(description)

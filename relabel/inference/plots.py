@@ -106,7 +106,7 @@ def draw_suspects(suspects: Sequence[Suspect], root: Path, path: Path) -> None:
         text = f"label: {own} {suspect.folder_probability:.2f}\n"
         text += f"teacher: {other} {suspect.map_probability:.2f}\n{suspect.file[-26:]}"
         axes.set_xlabel(escape_math(text), fontsize=8)
-    save_figure(figure, path)
+    save_figure(figure, path, is_report=True)
 
 
 def draw_class_accuracies(accuracies: Mapping[str, float], path: Path) -> None:

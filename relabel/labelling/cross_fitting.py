@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.doubts import doubt
 from common.errors import name_some, require
 from common.formats.lists import LabelledFiles
 from common.formats.text import read_json
@@ -32,7 +33,7 @@ def find_folds(folder: Path) -> list[Path]:
     )
     for summary in folder.glob("*/summary.json"):
         if read_json(summary).get("status") != "finished":
-            log.warning(f"The teacher in {summary.parent} has not finished its training.")
+            doubt(f"The teacher in {summary.parent} has not finished. Run its command again.")
     return found
 
 

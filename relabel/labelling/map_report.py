@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from common.errors import UnreadableSample, name_some
-from common.files import write_csv, write_json
+from common.files import as_json, is_record
 from common.formats.images import open_image
 from common.formats.lists import LabelledFiles
 from common.logs import log
+from common.results import claim, write_csv, write_result
 
 from ..formats.label_files import has_labels
 from ..formats.label_maps import FORMAT_VERSION, LabelMaps, PackedMaps
@@ -72,7 +73,9 @@ def report_on_maps(
         _write_suspects(files, best, of_best, of_own, out)
     else:
         _write_labels(files, best, of_best, out)
-    write_json(out / "report.json", {"format_version": FORMAT_VERSION, **report})
+    if is_record(path := out / "report.json"):
+        claim(path)
+    write_result(path, as_json({"format_version": FORMAT_VERSION, **report}), is_report=True)
     if min(sharpness, of_all) < _BLUNT:
         log.warning(
             "This teacher's targets are nearly flat. Try a --size near its training size, a "
@@ -104,7 +107,7 @@ def _write_suspects(
         )
         for i in others[np.argsort((of_own / of_best)[others], kind="stable")].tolist()
     ]
-    write_csv(out / "suspects.csv", Suspect._fields, suspects)
+    write_csv(out / "suspects.csv", Suspect._fields, suspects, is_report=True)
     draw_suspects(suspects[:_ON_THE_SHEET], files.root, out / "suspects.png")
     log.info(f"{1 - len(others) / len(files):.1%} of the images have the label of their map.")
     if suspects:
@@ -117,7 +120,7 @@ def _write_suspects(
 def _write_labels(files: LabelledFiles, best: np.ndarray, of_best: np.ndarray, out: Path) -> None:
     known = np.flatnonzero(of_best > 1.001 / len(files.classes)).tolist()  # not the skipped images
     rows = ((files.paths[i], files.classes[best[i]], f"{of_best[i]:.4f}") for i in known)
-    write_csv(out / "model_labels.csv", ("image", "label", "probability"), rows)
+    write_csv(out / "model_labels.csv", ("image", "label", "probability"), rows, is_report=True)
     log.info(f"{out / 'model_labels.csv'} has each image's label.")
     if unused := sorted(
         set(files.classes) - {files.classes[index] for index in np.unique(best[known])}

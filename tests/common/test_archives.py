@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import os
-import re
 import resource
 import shutil
 import struct
@@ -22,6 +21,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.doubts import going_on
 from common.errors import UnreadableSample, UserError
 from common.formats import archive_index, archives
 from common.formats.folders import (
@@ -136,9 +136,16 @@ def test_an_empty_folder_does_not_hide_its_archive(tmp_path):
     assert samples(tmp_path) == PETS_READ
 
 
-def test_an_archive_among_unpacked_classes_is_named(tmp_path, caplog):
-    assert samples(write_files(tmp_path, PETS | {"bird.tar": packed(CAT)})) == PETS_READ
-    assert re.search(r"bird\.tar in .* is ignored", caplog.text)
+@pytest.mark.parametrize("write", [write_files, write_archive])
+def test_a_class_that_is_still_packed_among_unpacked_ones_is_refused(write, tmp_path):
+    data = write(
+        tmp_path / ("pets" if write is write_files else "pets.tar"),
+        PETS | {"bird.tar": packed({"wren.jpg": b"w"})},
+    )
+    with pytest.raises(UserError, match=r"bird\.tar in .* is not read.* --anyway"):
+        samples(data)
+    with going_on(True):
+        assert samples(data) == PETS_READ
 
 
 @pytest.mark.parametrize(
@@ -332,7 +339,7 @@ BAD = {
     "cut between files.tar": (packed(PETS)[:2048], "truncated"),
     "cut in a header.tar": (packed(PETS)[:2100], "truncated"),
     "damaged header.tar": (packed(PETS)[:1024] + b"x" + packed(PETS)[1025:], "damaged"),
-    "empty.tar": (b"", "truncated"),
+    "empty.tar": (b"", "is empty"),
     "joined.tar": (packed(PETS) * 2, "goes on after its end mark"),
     "half downloaded.tar": (packed(PETS)[:2048] + bytes(5 << 20), "goes on after its end mark"),
     "cut.zip": (packed(PETS, ".zip")[:-30], "truncated"),

@@ -45,7 +45,7 @@ def test_a_truncated_file_is_named(tmp_path, archive, length):
     torch.save(STATE, path, _use_new_zipfile_serialization=archive)
     assert read_torch_file(path)["step"] == 1
     path.write_bytes(path.read_bytes()[:length])
-    with pytest.raises(UserError, match=r"a\.pt is truncated"):
+    with pytest.raises(UserError, match=r"a\.pt is truncated" if length else r"a\.pt is an empty"):
         read_torch_file(path)
 
 

@@ -96,7 +96,9 @@ def test_a_mistake_gets_one_line_that_names_it(load, recipe, flags, message):
 def test_stored_options_come_back_and_missing_ones_take_their_default(load):
     cfg = load("scores = [1, 2]", "--data d --val-data a b")
     assert config_from_checkpoint(Config, {"config": plain_values(cfg)}, Path()) == cfg
-    assert config_from_checkpoint(Config, {"config": {"theirs": 1}}, Path()) == Config()
+    assert config_from_checkpoint(Config, {"config": {"theirs": 1}}, Path()) == Config(
+        takes_every_file=True
+    )
 
 
 def test_a_run_keeps_what_its_recipe_and_flags_no_longer_say(load, tmp_path):

@@ -66,7 +66,7 @@ def test_labels_may_be_names(folder):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "lists no files"),
+        ("", "is empty"),
         ("path label\n", "lists no files"),
         ("#1/4.jpeg\n", "line 1"),
         ("#1/4.jgp 1\n#1/4.jpeg 1\n", "line 1"),
@@ -139,7 +139,6 @@ def test_a_link_to_the_root_or_to_a_class_gives_no_second_label(tmp_path):
         ("cat/up", ".."),
         ("cat/higher", "../.."),
         ("here", "."),
-        ("loop", "loop"),
     ):
         (tmp_path / link).symlink_to(target)
     files = scan_class_folders(tmp_path, IMAGE_SUFFIXES)
@@ -175,9 +174,10 @@ def test_json_past_its_limit_is_refused_unread(tmp_path):
 
 
 @pytest.mark.parametrize("other", ["JOSÉ", "Jose\u0301", "José."])
-def test_labels_that_are_nearly_alike_are_named(folder, other, caplog):
-    assert len(read(folder, f"{PATHS[0]},José\n{PATHS[2]},{other}\n").classes) == 2
-    assert "are two classes. If not, spell them alike" in caplog.text
+def test_labels_that_are_nearly_alike_are_named(folder, other):
+    with pytest.raises(UserError, match=r"line 2: .* would be two classes"):
+        read(folder, f"{PATHS[0]},José\n{PATHS[2]},{other}\n")
+    assert read(folder, f"{PATHS[0]},a\n{PATHS[2]},A\n").classes == ["A", "a"]
 
 
 def test_the_header_decides_the_separator(folder):

@@ -347,8 +347,18 @@ def test_a_run_that_was_not_entered_says_so(tmp_path):
         Run(Config(out=tmp_path)).loader(rows())
 
 
+def test_a_scheduler_that_a_resume_would_restart_is_refused_before_the_first_step(tmp_path):
+    with pytest.raises(UserError, match="restart the scheduler"), Run(Config(out=tmp_path)) as run:
+        lr_scheduler.StepLR(
+            optimizer := torch.optim.SGD((model := nn.Linear(4, 1)).parameters()), 1
+        )
+        run.restore(model=model, optimizer=optimizer)
+        for _ in run.steps(run.loader(rows())):
+            pytest.fail("a step began")
+
+
 def test_state_that_a_resume_would_lose_is_named_once(tmp_path, caplog):
-    with Run(Config(out=tmp_path, steps=3)) as run:
+    with Run(Config(out=tmp_path, steps=3, anyway=True)) as run:
         model = nn.Linear(4, 1)
         known, forgotten = torch.optim.SGD([model.bias]), torch.optim.Adam([model.weight])
         lr_scheduler.StepLR(known, 1)

@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from common.errors import UnreadableSample
+from common.doubts import going_on
+from common.errors import UnreadableSample, UserError
 from common.formats import videos
 from common.formats.videos import Video, write_video
 
@@ -179,9 +180,13 @@ def test_pixels_that_are_not_square_are_stretched_as_a_player_does(tmp_path):
 
 
 @pytest.mark.parametrize(("transfer", "warnings"), [(1, 0), (16, 1), (18, 1)])
-def test_hdr_gets_one_warning(transfer, warnings, tmp_path, caplog):
+def test_hdr_is_refused_with_a_command_that_converts_it(transfer, warnings, tmp_path, caplog):
     video = Video(write_with(tmp_path / "phone.mp4", color_trc=transfer))
-    video.read([0]), video.read([1])
+    if warnings:
+        with pytest.raises(UserError, match=r"is in HDR.* `ffmpeg -i .*tonemap"):
+            video.read([0])
+    with going_on(bool(warnings)):
+        video.read([0]), video.read([1])
     assert caplog.text.count("phone.mp4 is in HDR") == warnings
 
 

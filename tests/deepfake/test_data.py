@@ -102,7 +102,7 @@ def test_label_files_read_the_same_however_they_were_saved(save, tmp_path):
         ("gone 1\na 0", r"line 1: no folder .*gone.*--image-root"),
         ("a 0\na 1", "line 2: a is in line 1 too"),
         ("a 0\nb 0", r"no fake video in .*list\.txt"),
-        ("", "lists no folders"),
+        ("", "is empty"),
     ],
 )
 def test_a_bad_list_is_named(text, message, tmp_path):
@@ -222,5 +222,6 @@ def test_a_test_set_that_is_all_that_was_found_is_not_trained_on_unasked(tmp_pat
     with pytest.raises(UserError, match=r"belong to its test split.* pass --split test"):
         methods_of(tmp_path, usual_split="train")
     assert "which ignores train/" in caplog.text
-    assert methods_of(tmp_path, split="test") == methods_of(tmp_path / "test", usual_split="train")
-    assert "belong to its test split, and are trained on" in caplog.text
+    with pytest.raises(UserError, match=r"belong to its test split.* --anyway"):
+        methods_of(tmp_path / "test", usual_split="train")
+    assert methods_of(tmp_path, split="test") == methods_of(tmp_path / "test")

@@ -67,7 +67,7 @@ def test_a_video_scores_the_mean_of_its_frames_and_each_method_faces_the_real(
             actual = {name: metrics[f"{prefix}{level}_{name}"] for name in expected}
             assert actual == pytest.approx(expected, abs=1e-4)
         assert metrics[f"{prefix}video_auc_low"] < metrics[f"{prefix}video_auc_high"]
-    pictures = {picture.name for picture in (tmp_path / "plots").iterdir()}
+    pictures = {picture.name for picture in (tmp_path / "plots").glob("*.png")}
     assert pictures == {"roc.png", "frame_roc.png", "crops_methods.png"}
 
 

@@ -37,7 +37,7 @@ def test_every_face_gets_its_own_scores_and_picture(trained, tmp_path, square_de
     )
     assert small["probability"] != large["probability"]
     assert image["file"].endswith("a.png")
-    pictures = sorted(picture.name for picture in (tmp_path / "plots").iterdir())
+    pictures = sorted(picture.name for picture in (tmp_path / "plots").glob("*.png"))
     assert pictures == ["a_face1.png", "a_face2.png", "a~2_face1.png"]
 
 

@@ -110,8 +110,10 @@ def test_celeb_dfs_labels_are_inverted(trained, tmp_path, caplog):
     with pytest.raises(UserError, match=r"id1_id0_0000 the other class's label.*1 means real"):
         prepare_here(root, tmp_path / "crops")
     (root / "List_of_testing_videos.txt").write_text(rows.format(0))
-    prepare_here(root, tmp_path / "crops", "--split", "test")
-    prepare_here(root, tmp_path / "crops", "--split", "train")
+    with pytest.raises(UserError, match=r"missing: celeb-real/gone.* --anyway"):
+        prepare_here(root, tmp_path / "crops", "--split", "test")
+    prepare_here(root, tmp_path / "crops", "--split", "test", "--anyway")
+    prepare_here(root, tmp_path / "crops", "--split", "train", "--anyway")
     labels, _ = labels_after_scoring(trained, tmp_path / "crops")
     assert labels == {"real/00170": 0, "fake/id1_id0_0000": 1}
     assert "missing: celeb-real/gone" in caplog.text

@@ -160,10 +160,14 @@ def test_a_video_can_score_by_its_most_suspicious_face(trained, tmp_path, monkey
 
     monkeypatch.setattr("deepfake.model.MultiAttentionNetwork.forward", red_is_fake)
     for flags, accuracy in (([], 0.5), (["--most-suspicious-face"], 1.0)):
-        metrics, _ = evaluate_here(trained, tmp_path, "--data", tmp_path / "all", *flags)
+        metrics, _ = evaluate_here(
+            trained, tmp_path, "--data", tmp_path / "all", *flags, "--anyway"
+        )
         assert (metrics["video_accuracy"], metrics["count"]) == (accuracy, 6)
     with pytest.raises(UserError, match="--all-faces"):
-        evaluate_here(trained, tmp_path, "--data", tmp_path / "main", "--most-suspicious-face")
+        evaluate_here(
+            trained, tmp_path, "--data", tmp_path / "main", "--most-suspicious-face", "--anyway"
+        )
 
 
 def test_a_checkpoint_names_its_methods(crops, tmp_path):

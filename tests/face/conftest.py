@@ -29,5 +29,5 @@ def trained(people, tmp_path_factory):
     """A checkpoint that has seen `people` for long enough to tell them apart."""
     out = tmp_path_factory.mktemp("trained")
     schedule = ["--steps", 50, "--validate-every", 50, "--checkpoint-every", 50]
-    train_here("--data", people, "--val-data", people, "--out", out, *schedule)
+    train_here("--data", people, "--val-data", people, "--anyway", "--out", out, *schedule)
     return out / "checkpoints" / "last.pt"

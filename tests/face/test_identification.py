@@ -207,14 +207,25 @@ def test_todays_recipe_resumes_on_three_ranks_and_evaluation_repeats_it(people, 
 
 def test_evaluation_repeats_the_validation_of_an_average(people, tmp_path):
     train_here(
-        "--data", people, "--val-data", people, "--steps", 2, "--ema", 0.9, "--out", tmp_path
+        "--data",
+        people,
+        "--val-data",
+        people,
+        "--anyway",
+        "--steps",
+        2,
+        "--ema",
+        0.9,
+        "--out",
+        tmp_path,
     )
     figures = scores(tmp_path / "checkpoints/last.pt", tmp_path, "--data", people)
+    assert figures.pop("trained_on")
     validation = history(tmp_path, "val")[-1]
     assert figures == pytest.approx({name: validation[name] for name in figures}, abs=1e-6)
     assert [name for name in figures if "tar" in name] == ["tar_at_far_1e-2", "tar_at_far_1e-1"]
     with pytest.raises(UserError, match="needs 1,000 pairs of different people"):
-        flags = ["--val-data", people, "--best-metric", "tar_at_far_1e-3"]
+        flags = ["--val-data", people, "--anyway", "--best-metric", "tar_at_far_1e-3"]
         train_here("--data", people, *flags, "--out", tmp_path / "other")
 
 

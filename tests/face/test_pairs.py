@@ -57,10 +57,10 @@ def test_a_faulty_pair_is_named_with_its_line(people, tmp_path, text, message):
         pairs_from_text(tmp_path / "pairs.txt", people)
 
 
-def test_fewer_pairs_than_announced_get_a_warning(people, tmp_path, caplog):
+def test_fewer_pairs_than_announced_are_refused(people, tmp_path):
     (tmp_path / "pairs.txt").write_text("10 300\np1 1 2\n")
-    pairs_from_text(tmp_path / "pairs.txt", people)
-    assert "announces 6,000 pairs but lists 1" in caplog.text
+    with pytest.raises(UserError, match="announces 6,000 pairs but lists 1"):
+        pairs_from_text(tmp_path / "pairs.txt", people)
 
 
 @settings(max_examples=15)

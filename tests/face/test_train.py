@@ -102,7 +102,7 @@ def test_an_edit_of_the_augmentation_changes_the_loss(people, tmp_path):
 
 def test_several_sets_are_validated_and_real_data_gets_a_warning(people, tmp_path, caplog):
     other = shutil.copytree(people, tmp_path / "other", ignore=shutil.ignore_patterns("p[1-8]"))
-    sets = ["--val-data", people, other, "--best-metric", "other/auc"]
+    sets = ["--val-data", people, other, "--anyway", "--best-metric", "other/auc"]
     train_here("--data", people, *sets, "--steps", 1, "--out", tmp_path / "run")
     (row,) = history(tmp_path / "run", "val")
     assert (row[f"{people.name}/count"], row["other/count"]) == (220, 60)

@@ -120,8 +120,8 @@ def test_elsewhere_a_tiff_s_further_pages_are_named_but_not_its_preview(tmp_path
     page.save(tmp_path / "one.tif", save_all=True, append_images=[preview])
     page.save(tmp_path / "two.tif", save_all=True, append_images=[page])
     assert read_image(tmp_path / "one.tif", "L").shape == (40, 40) and not caplog.text
-    read_image(tmp_path / "two.tif")
-    assert "two.tif has 2 pages" in caplog.text
+    with pytest.raises(UserError, match=r"two\.tif has 2 pages"):
+        read_image(tmp_path / "two.tif")
 
 
 def test_wrong_input_is_refused(scan, page_model, tmp_path):

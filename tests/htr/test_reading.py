@@ -149,7 +149,7 @@ def test_predicting_never_replaces_an_input_or_one_result_with_another(
     data = write_lines(tmp_path / "data", ["xo"])
     (data / "scan.xml").write_text(page_file(write_scan(data)), "utf-8")
     for named in (data / "page 00-0.png", data / "scan.xml"):
-        with pytest.raises(UserError, match="would replace"):
+        with pytest.raises(UserError, match=r"would replace|did not write"):
             results(predict, line_model, tmp_path, named, "--out", data)
     with pytest.raises(UserError, match="needs a line model"):
         results(predict, page_model, tmp_path, data / "scan.xml")

@@ -138,7 +138,7 @@ def test_ground_truth_files_win_and_a_missing_transcript_is_named(tmp_path):
         ("page 00-0.png\npage 00-1", "line 2: .* is not an image's path"),
         ("page 00-0.png\ngone.png", r"gone\.png does not exist"),
         ("elsewhere/page 00-0.png", "--image-root"),
-        ("\n", "lists no images"),
+        ("\n", "is empty"),
     ],
 )
 def test_a_list_that_cannot_be_followed_is_explained(content, message, tmp_path):

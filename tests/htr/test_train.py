@@ -76,7 +76,18 @@ def test_two_ranks_give_the_losses_of_one_with_accumulation(pages, tmp_path):
 
 def test_the_log_describes_the_data_and_unknown_characters_are_errors(pages, tmp_path, caplog):
     other = write_lines(tmp_path / "other", ["ß§ß", "x" * 40])
-    flags = ["--data", pages, "--val-data", pages, other, "--batch-size", 4, "--steps", 1]
+    flags = [
+        "--data",
+        pages,
+        "--val-data",
+        pages,
+        other,
+        "--anyway",
+        "--batch-size",
+        4,
+        "--steps",
+        1,
+    ]
     train_here(*flags, "--out", tmp_path / "run", "--workers", 1)
     assert "48 × 64 → 24 × 32 → 12 × 16 → 12 × 8 → 24 × 6 → 48 × 3" in caplog.text
     assert "11 characters: ' 0123456789'" in caplog.text
@@ -96,7 +107,7 @@ def test_predictions_use_the_averaged_weights_and_the_stored_alphabet(line_model
 
 def test_empty_transcripts_train_even_when_they_fill_a_batch(line_recipe, tmp_path):
     data = write_lines(tmp_path / "data", ["", "", "", "ab"])
-    flags = ["--data", data, "--val-data", data, "--batch-size", 1, "--steps", 4]
+    flags = ["--data", data, "--val-data", data, "--anyway", "--batch-size", 1, "--steps", 4]
     train_here("--cfg", line_recipe, *flags, "--out", tmp_path / "run")
     assert summary(tmp_path / "run")["last"]["count"] == 4
 

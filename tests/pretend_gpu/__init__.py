@@ -8,6 +8,7 @@ It needs a CUDA build of torch, and no driver.
 
 import contextlib
 import importlib
+import os
 import sys
 import types
 from unittest import mock
@@ -22,7 +23,7 @@ from common.runtime import updates
 
 from .autograd import backward, gradients
 from .computing import ComputingDevice, OnCard
-from .device import PretendDevice
+from .device import PretendDevice, attention_repeats
 
 MEMORY = 80e9
 
@@ -49,12 +50,25 @@ def pretend_gpu(ranks=1, computes=False, tf32=True):
         stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
         torch._C._set_only_lift_cpu_tensors(True)
         stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        stack.enter_context(_restoring_algorithms())
         if ranks > 1:
             _patch_ranks(patch, device)
             importlib.import_module("torch.testing._internal.distributed.fake_pg")
             dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=ranks)
             stack.callback(dist.destroy_process_group)
         yield stack.enter_context(device)
+
+
+@contextlib.contextmanager
+def _restoring_algorithms():
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    every = [each for name, each in SDPBackend.__members__.items() if name != "ERROR"]
+    with sdpa_kernel(every), mock.patch.dict(os.environ):
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(False)
 
 
 def _patch_cuda(patch, device):
@@ -90,6 +104,12 @@ def _patch_tensors(patch, device):
             vars(parameter).update(before[name] | vars(parameter))
         return module
 
+    def attend(query, *more, real=torch.nn.functional.scaled_dot_product_attention, **options):
+        if query.is_cuda and not attention_repeats() and isinstance(device, PretendDevice):
+            device.not_repeatable.add("attention")
+        return real(query, *more, **options)
+
+    patch(torch.nn.functional, scaled_dot_product_attention=attend)
     patch(FakeTensorMode, avoid_device_init=True)
     patch(fake_tensor, init_gpu_context=lambda _: None)
     patch(FakeTensor, tolist=lambda t: t.cpu().tolist(), data_ptr=lambda t: id(t.untyped_storage()))
@@ -131,7 +151,9 @@ def _patch_ranks(patch, device):
     class WithoutReducer:
         """DDP's reducer needs a driver. This counts what it would send."""
 
-        def __init__(self, module, **_):
+        def __init__(self, module, process_group, **_):
+            # Its buckets fly during the backward pass, and NCCL allows no other group beside them.
+            assert process_group is dist.group.WORLD, "two NCCL groups in flight"
             self.module, self.share = module, 1
             self.reducer = self.logger = self.process_group = None
 
@@ -148,7 +170,7 @@ def _patch_ranks(patch, device):
 
     patch(sys, excepthook=sys.excepthook)  # joining a group replaces it
     patch(updates, DistributedDataParallel=WithoutReducer)
-    patch(dist, new_group=lambda **_: dist.group.WORLD)
+    patch(dist, new_group=lambda **_: mock.Mock(wraps=dist.group.WORLD))
     # The other ranks do not exist: this one evaluates everything, and receives no shards.
     patch(inference, share_of=range, gather_objects=lambda value: [value])
     patch(shards, _join=lambda rows, *_: rows)

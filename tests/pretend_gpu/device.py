@@ -16,10 +16,26 @@ from .autograd import layout
 _GPU = torch.device("cuda", 0)
 _ROOT = Path(__file__).resolve().parents[2]
 _NO_KERNEL = ("empty", "new_empty", "_unsafe_view", "record_stream", "lift_fresh", "is_pinned")
-_NOT_REPEATABLE = ("_ctc_loss_backward", "_adaptive_avg_pool2d_backward")
+_NOT_REPEATABLE = (
+    *("_ctc_loss_backward", "_adaptive_avg_pool2d_backward", "_adaptive_avg_pool3d_backward"),
+    *("max_pool3d_with_indices_backward", "avg_pool3d_backward", "grid_sampler_2d_backward"),
+)
+"""As on torch 2.11."""
 _LIBRARY_CODE = ("nn/modules/_functions.py",)
 _TENSORS_IN_A_FUSED_LAUNCH = 48
 _LONG_ROW = 100_000
+
+
+def is_strict():
+    warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    return torch.are_deterministic_algorithms_enabled() and not warns
+
+
+def attention_repeats():
+    """A fused kernel does so only if torch may refuse what does not. cuDNN's never does."""
+    cuda = torch.backends.cuda
+    is_fused = cuda.flash_sdp_enabled() or cuda.mem_efficient_sdp_enabled()
+    return not cuda.cudnn_sdp_enabled() and (is_strict() or not is_fused)
 
 
 def on_gpu(value):
@@ -104,6 +120,8 @@ class PretendDevice(TorchDispatchMode):
             self.wait("indexes with a mask")
         if name in _NOT_REPEATABLE:
             self.not_repeatable.add(name)
+            if is_strict():
+                raise RuntimeError(f"{name}_cuda does not have a deterministic implementation, but")
         if name == "native_layer_norm" and math.prod(args[1]) > _LONG_ROW:
             self.slow[f"{_caller()}: layer norm gives a long row to one block of threads"] += 1
 

@@ -44,5 +44,15 @@ def trained(quarters, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained")
     data = ["--data", quarters / "train", "--label-maps", quarters / "maps", "--out", out]
     every = ["--validate-every", 50, "--checkpoint-every", 50]
-    train_here(*data, "--val-data", quarters / "train", "--steps", 50, "--image-size", 16, *every)
+    train_here(
+        *data,
+        "--val-data",
+        quarters / "train",
+        "--anyway",
+        "--steps",
+        50,
+        "--image-size",
+        16,
+        *every,
+    )
     return out / "checkpoints" / "last.pt"

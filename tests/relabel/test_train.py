@@ -105,7 +105,7 @@ def test_ordinary_oddities_just_work(tmp_path):
         (tmp_path / "data" / folder / ".DS_Store").touch()
         for mode, kind in kinds:
             Image.new(mode, (9, 30)).save(tmp_path / "data" / folder / f"a.{mode}.JPEG", kind)
-    data = ["--data", tmp_path / "data", "--val-data", tmp_path / "data"]
+    data = ["--data", tmp_path / "data", "--val-data", tmp_path / "data", "--anyway"]
     train_here(*data, "--steps", 1, "--out", tmp_path / "run")
     assert checkpoint(tmp_path / "run")["classes"] == ["cat", "sea lion"]
     assert (

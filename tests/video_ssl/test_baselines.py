@@ -8,6 +8,7 @@ import torch
 from torchvision.models import video as zoo
 
 from common.config import load_config
+from common.doubts import going_on
 from common.errors import UserError
 from common.files import write_json
 from tests.processes import checkpoint
@@ -115,10 +116,12 @@ def test_evaluation_takes_the_checkpoints_fold_and_warns_of_another(ucf, tmp_pat
     assert evaluate_here(last, tmp_path, "--data", ucf)["count"] == 2
     assert "was trained on" not in caplog.text
     prepared = prepare_here(ucf, tmp_path / "prepared", "--flow", "none")
-    evaluate_here(last, tmp_path, "--data", prepared, "--fold", 1)
+    assert evaluate_here(last, tmp_path, "--data", prepared, "--fold", 1)["trained_on"]
     assert "trained on 2 of the 2 videos" in caplog.text and "Use --fold 2" in caplog.text
     shutil.rmtree(ucf)
-    evaluate_here(last, tmp_path, "--data", prepared, "--fold", 3)
+    with pytest.raises(UserError, match=r"--fold 3 scores.* --anyway"):
+        evaluate_here(last, tmp_path, "--data", prepared, "--fold", 3)
+    evaluate_here(last, tmp_path, "--data", prepared, "--fold", 3, "--anyway")
     assert "--fold 3 scores videos that it was trained on" in caplog.text
 
 
@@ -141,7 +144,10 @@ def test_a_run_from_before_the_lists_were_found_keeps_all_its_videos(ucf, tmp_pa
 
 def test_ucf101_without_its_lists_is_not_passed_off_as_the_standard(ucf, tmp_path, caplog):
     shutil.rmtree(tmp_path / "ucfTrainTestlist")
-    assert len(Selection().open(ucf, None, TESTING)) == 6
+    with pytest.raises(UserError, match=r"the standard one.* --anyway"):
+        assert len(Selection().open(ucf, None, TESTING)) == 6
+    with going_on(True):
+        assert len(Selection().open(ucf, None, TESTING)) == 6
     assert "no figure on it is the standard one" in caplog.text
 
 

@@ -36,7 +36,7 @@ def test_ucf101s_lists_read_the_same_however_they_were_saved(save, tmp_path):
     early, late = ({f"v_{c}_g0{g}_c01.avi": c for c in ("Yoyo", "Archery")} for g in (1, 8))
     assert opened(tmp_path) == opened(tmp_path / "UCF-101", split_files=lists) == late
     assert opened(tmp_path, TESTING) == opened(tmp_path, fold=2) == early
-    assert opened(lists / "TestList01.TXT") == opened(lists / "mine.txt") == early
+    assert opened(lists / "TestList01.TXT", TESTING) == opened(lists / "mine.txt") == early
 
 
 @every_way
@@ -168,12 +168,14 @@ def test_a_header_may_reorder_the_columns_or_lack_the_label(tmp_path):
 
 def test_unlisted_and_loose_videos_and_a_test_list_are_named(tmp_path, caplog):
     touch(tmp_path, "A/a.avi", "B/b.avi", "loose.avi")
-    assert set(opened(tmp_path).values()) == {""}
-    assert "loose.avi in" in caplog.text
+    assert set(opened(tmp_path).values()) == {"A", "B"}
+    assert "loose.avi. They are left out" in caplog.text
+    assert set(opened(tmp_path, keeps_loose=True).values()) == {""}
     (tmp_path / "testlist01.txt").write_text("A/a.avi\nB/b.avi\n")
-    opened(tmp_path, TESTING), opened(tmp_path / "testlist01.txt")
+    opened(tmp_path, TESTING)
     assert "and are ignored: loose.avi" in caplog.text
-    assert "lists the test split, and that is trained on" in caplog.text
+    with pytest.raises(UserError, match="lists the test split"):
+        opened(tmp_path / "testlist01.txt")
 
 
 def test_videos_of_one_name_cost_no_more_than_others(tmp_path, monkeypatch):

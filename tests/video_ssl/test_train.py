@@ -106,7 +106,9 @@ def test_flow_that_is_missing_or_of_another_method_is_named(videos, trained, tmp
     record.write_text(record.read_text().replace("dis", "tvl1"))
     with pytest.raises(UserError, match=r"dis flow .*, and is now .* tvl1 flow"):
         train_here(*flags)
-    evaluate_here(trained, tmp_path, "--data", copy)
+    with pytest.raises(UserError, match=r"holds tvl1 flow.* --anyway"):
+        evaluate_here(trained, tmp_path, "--data", copy)
+    evaluate_here(trained, tmp_path, "--data", copy, "--anyway")
     assert "holds tvl1 flow at short side 32, and the model learns from dis flow" in caplog.text
     (copy / "videos_flow/train/rising/rising_01.mp4").unlink()
     with pytest.raises(UserError, match=r"1 of the videos .* train/rising/rising_01.*--mode rgb"):
@@ -150,7 +152,7 @@ def test_fine_tuning_learns_resumes_exactly_and_names_classes(videos, trained, t
     ("flags", "message"),
     [
         (["--data", "videos/train/rising"], "has no labels"),
-        (["--data", "videos/train", "--val-data", "videos/train"], "scored on what it learnt"),
+        (["--data", "videos/train", "--val-data", "videos/train"], "holds all of --data"),
     ],
 )
 def test_fine_tuning_needs_labels_and_unseen_videos(

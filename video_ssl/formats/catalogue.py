@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 
+from common.doubts import doubt
 from common.errors import name_some, require
 from common.formats.folders import is_folder, walk_files
 from common.formats.names import PackedStrings, composed
@@ -145,7 +146,7 @@ class Catalogue:
         if settings is None:
             log.warning(f"prepare.py did not make the flow in {folder}, so its method is unknown.")
         elif expected and settings != expected:
-            log.warning(
+            doubt(
                 f"{folder} holds {settings}, and the model learns from {expected}. "
                 "That changes the results: prepare both alike."
             )

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from common.doubts import doubt
 from common.errors import UserError, name_some, require
 from common.formats.folders import (
     exists,
     find_beside,
+    holds_files,
     is_file,
     is_folder,
     require_folder,
@@ -20,9 +22,10 @@ from common.formats.folders import (
 from common.formats.sidecars import read_sidecars
 from common.formats.splits import (
     SPLIT_NAMES,
+    refuse_mixed_splits,
+    refuse_training_on_unseen,
+    refuse_unread_split_files,
     split_folders,
-    warn_if_named_unseen,
-    warn_of_unread_splits,
 )
 from common.formats.videos import VIDEO_SUFFIXES
 from common.logs import log, warn_once
@@ -44,9 +47,10 @@ def find_videos(data: Path) -> tuple[Path, list[str]]:
     return root, names
 
 
-def warn_if_splits_are_merged(data: Path, names: list[str]) -> None:
+def refuse_merged_splits(data: Path, names: list[str]) -> None:
     fix = "Give a list of `video label` lines for each split."
-    warn_of_unread_splits(data, map(os.path.dirname, names), fix)
+    refuse_mixed_splits(data, names, fix)
+    refuse_unread_split_files(data, fix)
 
 
 def sidecar_labels(root: Path) -> dict[str, str]:
@@ -67,6 +71,8 @@ class Selection:
     video_root: Path | None = None
     skip_missing: bool = False
     find_lists: bool = True
+    keeps_loose: bool = False
+    """Whether videos outside the classes' folders stay, which leaves the set without labels."""
 
     @functools.cached_property
     def _find_videos(self) -> Callable[[Path], tuple[Path, list[str]]]:
@@ -84,24 +90,30 @@ class Selection:
             several = len({row.split for row in rows}) > 1
             rows = _part(rows, split, usual, data) if several else rows
             if not (several or split) and rows[0].split not in ("", *usual):
-                use = "trained on" if usual == TRAINING else "scored"
-                log.warning(f"{data} lists the {rows[0].split} split, and that is {use}.")
+                if usual == TRAINING:
+                    doubt(
+                        f"{data} lists the {rows[0].split} split. Give the training split's list."
+                    )
+                else:
+                    log.warning(f"{data} lists the {rows[0].split} split, and that is scored.")
         else:
             root, names = self._find_videos(data)
             if not (rows := self._official_rows(data, names)):
-                if is_ucf101(names) and self.find_lists:
-                    warn_once(
+                if is_ucf101(names) and self.find_lists and split != "all":
+                    doubt(
                         f"{data} holds UCF101's videos without its lists, so no figure on it is "
                         "the standard one. Put ucfTrainTestlist beside it, or pass --split-files."
                     )
                 if self.fold != 1:
                     warn_once(f"--fold is ignored for {data}, which has no split files.")
                 chosen = _part(_rows_of_folders(names, sidecar_labels(root)), split, usual, data)
-                _warn_of_loose_videos(chosen, root)
+                chosen = _without_loose_videos(chosen, root, self.keeps_loose)
                 if not (split or any(row.split for row in chosen)):
-                    warn_if_splits_are_merged(data, names)
+                    refuse_merged_splits(data, names)
                 if usual == TRAINING and not split:
-                    warn_if_named_unseen(root / os.path.commonpath([row.name for row in chosen]))
+                    refuse_training_on_unseen(
+                        root / os.path.commonpath([row.name for row in chosen])
+                    )
                 return Catalogue.of(root, {row.name: row.label for row in chosen})
             _warn_of_unlisted(rows, root, names)
             rows = _part(rows, split, usual, data)
@@ -207,19 +219,23 @@ def _warn_of_unlisted(rows: list[Listed], root: Path, names: list[str]) -> None:
         )
 
 
-def _warn_of_loose_videos(rows: list[Listed], root: Path) -> None:
-    loose = [row.name for row in rows if not row.label]
-    if 0 < len(loose) < len(rows):
-        warn_once(
-            f"{name_some(loose, 3)} in {root} lie in no class's folder, so its other folders are "
-            "not taken for classes either. To use those labels, move these videos."
-        )
+def _without_loose_videos(rows: list[Listed], root: Path, keeps: bool) -> list[Listed]:
+    """Where most videos lie loose, the folders are no classes."""
+    loose, labelled = [row.name for row in rows if not row.label], [r for r in rows if r.label]
+    if not (loose and labelled):
+        return rows
+    problem = f"{len(loose):,} video(s) in {root} lie in no class's folder: {name_some(loose, 3)}."
+    if keeps or len(loose) >= len(labelled) or len({row.label for row in labelled}) < 2:
+        warn_once(f"{problem} So all videos are used, and none has a label.")
+        return rows
+    warn_once(f"{problem} They are left out.")
+    return labelled
 
 
 def _videos_near(listing: Path) -> Path:
     """The list's folder; or the one above, as official lists lie in a folder of their own."""
     folder = listing.absolute().parent
-    return listing.parent if any(walk_files(folder, VIDEO_SUFFIXES)) else folder.parent
+    return listing.parent if holds_files(folder, VIDEO_SUFFIXES) else folder.parent
 
 
 def _rows_of_folders(names: list[str], labels: dict[str, str]) -> list[Listed]:
@@ -229,11 +245,12 @@ def _rows_of_folders(names: list[str], labels: dict[str, str]) -> list[Listed]:
     has_parts = all(path and path[0].lower() in SPLIT_NAMES for path in folders)
     if not has_parts and (splits := split_folders({path[0] for path in folders if path})):
         others = {path[0] if path else name for name, path in zip(names, folders, strict=True)}
-        raise UserError(
-            f"--data holds the splits {name_some(sorted(splits))}, and beside them "
-            f"{name_some(sorted(others - {*splits}))}. Move those into a split, or give one "
-            "split's folder."
-        )
+        fix = ". Give one split's folder."
+        if beside := name_some(sorted(others - {*splits})):
+            fix = (
+                f", and beside them {beside}. Move those into a split, or give one split's folder."
+            )
+        raise UserError(f"--data holds the splits {name_some(sorted(splits))}{fix}")
     rows = []
     for name, path in zip(names, folders, strict=True):
         split = SPLIT_NAMES[path.pop(0).lower()] if has_parts else ""

@@ -14,9 +14,9 @@ from common.formats.text import (
     is_comment,
     read_columns,
     read_lines,
+    refuse_alike_labels,
     require_label,
     split_fields,
-    warn_of_alike_labels,
     whole_number,
 )
 from common.formats.videos import VIDEO_SUFFIXES
@@ -86,7 +86,7 @@ def read_split_file(path: Path) -> list[Listed]:
     else:
         rows = list(_list_rows(path))
     require(rows, f"{path} lists no videos. Write a video's path on each line.")
-    warn_of_alike_labels((row.label for row in rows), path)
+    refuse_alike_labels((row.label for row in rows), path)
     return rows
 
 

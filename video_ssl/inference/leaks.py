@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from common.doubts import doubt, going_on
 from common.errors import UserError, name_some
-from common.formats.folders import exists
+from common.formats.folders import exists, hiding
 from common.logs import log, quietly
 
 from ..dataset import selection_of
@@ -14,9 +15,9 @@ from ..formats.selection import TRAINING, Selection
 from ..options import VideoConfig
 
 
-def warn_of_trained_videos(
+def holds_trained_videos(
     runs: Sequence[VideoConfig], path: Path, videos: Catalogue, selection: Selection
-) -> None:
+) -> bool:
     """`runs` made the model. `videos` are what `selection` chose from `path`."""
     # A published set's names are unique, so they also match in a copy or a prepared folder.
     by_name = selection.has_split_files(path)
@@ -27,9 +28,9 @@ def warn_of_trained_videos(
     for run in runs:
         if (training := _training_videos(run)) is None:
             if by_name and run.data and run.fold != selection.fold:
-                log.warning(
-                    f"The model was trained on --fold {run.fold} of {run.data}. If {path} is that "
-                    f"data set, --fold {selection.fold} scores videos that it was trained on."
+                doubt(
+                    f"The model was trained on --fold {run.fold}. If {path} is that data set, "
+                    f"--fold {selection.fold} scores videos that it was trained on. Drop --fold."
                 )
             continue
         trained = set(sources(training))
@@ -39,16 +40,16 @@ def warn_of_trained_videos(
             fix = f" Use --fold {run.fold}." if run.fold != selection.fold else ""
             log.warning(
                 f"The model was trained on {len(shared):,} of the {len(videos):,} videos that are "
-                f"scored, or on their recordings: {name_some(shared, 3)}. These figures do not "
-                f"tell how it does on new data.{fix}"
+                f"scored, or on their recordings: {name_some(shared, 3)}.{fix}"
             )
-            return
+            return True
+    return False
 
 
 def _training_videos(run: VideoConfig) -> Catalogue | None:
     """None if its data is no longer where it was."""
     if run.data and exists(run.data):
-        with quietly(), contextlib.suppress(UserError):
+        with quietly(), going_on(True), hiding(run.kept_apart), contextlib.suppress(UserError):
             videos = selection_of(run, skip_missing=True).open(run.data, run.split, TRAINING)
             return videos.hold_out(run.val_fraction)[0] if run.val_fraction else videos
     return None

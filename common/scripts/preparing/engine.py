@@ -28,10 +28,11 @@ from ...distributed import (
     world_size,
 )
 from ...errors import Interrupted, UnreadableSample, name_some, require
-from ...files import locked_folder, write_text, writing
-from ...formats.folders import read_bytes, walk_files
+from ...files import locked_folder, writing
+from ...formats.folders import holds_files, read_bytes
 from ...formats.names import WORK
 from ...logs import log, progress_bar
+from ...results import write_result
 from .jobs import Job, Outcome, Work, checksum_of, digest_of, files_in, stamp_of
 from .packs import Packs
 from .plan import Plan
@@ -117,11 +118,13 @@ class Preparing:
         blocked = [file for theirs in gather_objects(blocked) for file in theirs]
         with self.until_all_are_done():
             if plan:
-                records = plan.conclude(on_disk.read(), blocked)
+                records = plan.conclude(on_disk.read())
                 on_disk.write(records)
             if plan and packs:
                 files = {file for record in records.values() for file in record.files.items()}
                 packs.write(files, self.until_stopped)
+            if plan:
+                plan.refuse_stale(records, blocked)
         return Outcome(records, problems, blocked)
 
     def _can_make(self, work: Work, index: int) -> bool:
@@ -146,7 +149,7 @@ class Preparing:
         is_packed = object_from_main(is_main() and packs.exist())
         if work.pack and not is_packed and is_main() and packs.folder.is_dir():
             require(
-                not any(walk_files(packs.folder, work.suffixes)),
+                not holds_files(packs.folder, work.suffixes),
                 f"--pack: {self.out} already holds single files. Choose another --out; or drop "
                 f"--pack, and train from a tar: tar -cf data.tar {shlex.quote(str(self.out))}",
             )
@@ -297,7 +300,7 @@ class Preparing:
 def report_skipped(listing: Path, reasons: Sequence[str], unit: str, is_all: bool) -> None:
     """List why sources gave nothing, and fail if that `is_all` of them. Every rank must call it."""
     if is_main():
-        write_text(listing, "".join(f"{why}\n" for why in reasons))
+        write_result(listing, "".join(f"{why}\n" for why in reasons), is_report=True)
     some = name_some([why.rstrip(".") for why in reasons])
     require(not is_all, f"No {unit} could be used: {some}. {listing} names them all.")
     if reasons:

@@ -68,7 +68,7 @@ class Packs:
         if finished == wanted and not self._work.exists():
             return
         for pack, files in records.items():
-            spans = list_archive(str(pack), Span.whole(str(pack)), notes=[])
+            spans = list_archive(str(pack), Span.whole(str(pack)), notes=[], doubts=[])
             places |= {file: spans[file[0].removeprefix(self._prefix)] for file in files}
         groups = list(_groups([file for file in wanted if file in places], places))
         uses = Counter(places[file].file.path for group in groups for file in group)

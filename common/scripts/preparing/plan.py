@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
+from ...doubts import doubt
 from ...errors import name_some, require
-from ...formats.folders import exists, walk_files
+from ...formats.folders import all_files, exists
 from ...formats.names import WORK
 from ...logs import log
 from .jobs import Job, Work, checksum_of
@@ -126,8 +127,8 @@ class Plan:
             counts = ", ".join(f"{self._counts[k]:,} {k}" for k in kinds if self._counts[k])
             log.info(f"{work.unit.capitalize()}s: {counts or 'none'}.")
 
-    def conclude(self, records: dict[str, Record], blocked: list[str]) -> dict[str, Record]:
-        """Remove what another --data has made of the same sources, and name what is left."""
+    def conclude(self, records: dict[str, Record]) -> dict[str, Record]:
+        """Remove what another --data has made of the same sources."""
         ours = {record.digest for record in records.values() if self._is_ours(record)}
         others = {name: record for name, record in records.items() if not self._is_ours(record)}
         same = _holding(others, ours) if self._is_careful else {r.origin for r in others.values()}
@@ -137,17 +138,19 @@ class Plan:
             self._remove(again, records)
         for origin, count in Counter(records[n].origin for n in others if n in records).items():
             log.info(f"{count:,} {self._work.unit}(s) from {origin} stay in {self._out}.")
+        return records
 
+    def refuse_stale(self, records: dict[str, Record], blocked: list[str]) -> None:
         claimed = (*self._older.values(), *(record.files for record in records.values()))
         stale = sorted(self._present().difference(*claimed).union(blocked))
         stale += [files[0] for index, files in self._older.items() if self._is_older(index)]
         if stale:
-            log.warning(
+            (self._out / WORK).mkdir(exist_ok=True)  # so that training refuses the folder too
+            doubt(
                 f"{len(stale):,} file(s) in {self._out} look stale, since their source is gone or "
                 f"has changed: {name_some(stale, 20)}. prepare.py has no record of writing them, "
                 "so they stay. Remove them and run this again, or choose another --out."
             )
-        return records
 
     def _refuse_losing(
         self,
@@ -191,7 +194,9 @@ class Plan:
     def _present(self) -> set[str]:
         work, folder = self._work, self._out / self._work.folder
         is_listed = work.suffixes and folder.is_dir() and not self._is_packed
-        names = walk_files(folder, work.suffixes) if is_listed else ()
+        names = (
+            (n for n in all_files(folder) if n.lower().endswith(work.suffixes)) if is_listed else ()
+        )
         return {f"{work.folder}/{name}" if work.folder else name for name in names}
 
     def _remove(self, names: list[str], records: dict[str, Record]) -> None:
