@@ -28,7 +28,7 @@ from .data import (
 )
 from .doubts import anyway, going_on
 from .errors import Diverged, Hang, UserError, require
-from .formats.splits import marks_of_training
+from .formats.splits import Source, marks_of_training
 from .logs import log
 from .meters import Averager
 from .options import Checkpointing, CommonConfig, require_storable_options
@@ -236,7 +236,7 @@ class Run:
         """Put plain values that predicting needs, such as class names, into every checkpoint."""
         self._checkpointer.attach(constants)
 
-    def note_files(self, count: int, file_of: Callable[[int], Path | str]) -> None:
+    def note_files(self, count: int, file_of: Callable[[int], Source]) -> None:
         """Let evaluate.py recognise the training files by their content, wherever they lie."""
         if distributed.is_main():
             stored = self.attached("training_files")

@@ -76,7 +76,7 @@ def evaluate(options: Options) -> None:
                 name
                 for name, path in name_sets(options.data).items()
                 if name in faces
-                and holds_trained_files(path, faces[name].files(), marks, trained.cfg.data)
+                and holds_trained_files(path, faces[name].sources(), marks, trained.cfg.data)
             ]
             publish(metrics, options.json, trained_on=trained_on)
             if options.plots and pairs:

@@ -80,7 +80,7 @@ def train(cfg: Config) -> None:
         run.restore(model=model, average=average, head=head, optimizer=optimizer)
         run.fingerprint_network(torch.empty(1, 3, SIZE, SIZE))
         run.attach(people="\n".join(people.names))  # one string: millions would load slowly
-        run.note_files(len(people.labels), people.faces.name)
+        run.note_files(len(people.labels), people.faces.source)
 
         normalize = Normalize(*cfg.scaling).to(run.device)
         inference = Inference(run.device, 64, cfg.workers, cfg.skip_unreadable)

@@ -8,6 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from common.doubts import going_on
+from common.logs import warn_once
 
 from .processes import ROOT
 
@@ -84,7 +85,8 @@ def seeded_and_logged(caplog):
 
 @pytest.fixture(autouse=True)
 def with_doubts():
-    """A script that runs in this process leaves its --anyway behind."""
+    """A script that runs in this process leaves its --anyway behind, and what it has said once."""
+    warn_once.cache_clear()
     with going_on(False):
         yield
 

@@ -8,7 +8,7 @@ from .processes import run_command, run_fresh
 
 ON_THE_FLOORS = (
     *("tests/common", "tests/test_formats.py", "tests/test_predictors.py"),
-    *("tests/test_defaults.py", "tests/face/test_prepare.py", "tests/face/test_onnx.py"),
+    *("tests/test_defaults.py", "tests/face/test_identification.py", "tests/face/test_onnx.py"),
 )
 
 

@@ -244,7 +244,7 @@ def test_splits_inside_the_classes_are_named_and_a_transcript_is_no_split(tmp_pa
     open_people(write_files(tmp_path / "val", photos("a", "b") | {"LOC_val_solution.csv": b""}))
     open_people(write_files(tmp_path / "things", photos("bullet_train", "test_tube")))
     assert "WARNING" not in caplog.text
-    with pytest.raises(UserError, match=r"holds the splits val_set, train2017.*/train2017\.$"):
+    with pytest.raises(UserError, match=r"holds the splits train2017, val_set.*/train2017\.$"):
         open_people(write_files(tmp_path / "coco", photos("train2017", "val_set")))
     with pytest.raises(UserError, match=r"a/test, a/train, and all of it would be used together"):
         open_people(write_files(tmp_path / "people", photos("a/train", "a/test", "b/train")))

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
 from ..doubts import doubt
-from ..errors import name_some
+from ..errors import UnreadableSample, UserError, name_some
 from ..logs import log
 from .folders import exists, is_folder, span_of, subfolders, top_files
 from .names import SAMPLE_SUFFIXES, SPLIT_NAMES, WORK, split_named_in
@@ -146,19 +146,27 @@ def refuse_training_on_unseen(data: Path) -> None:
 # Files that are both trained on and scored
 
 
-def _size_of(file: Path | str) -> int:
+Source = Path | str | bytes
+"""A file, or the content of one that is packed."""
+
+
+def _size_of(file: Source) -> int:
     with contextlib.suppress(OSError):
-        return span_of(file).size
+        return len(file) if isinstance(file, bytes) else span_of(file).size
     return 0
 
 
-def _mark_of(file: Path | str) -> str:
+def _mark_of(file: Source) -> str:
     """It stands for a file's content, and tells nothing of its name. Empty for a missing file."""
-    with contextlib.suppress(OSError):
-        if size := (span := span_of(file)).size:
-            starts = sorted({0, max(0, size - _PIECE) // 2, max(0, size - _PIECE)})
-            pieces = (span.read_part(Path(file), at, min(_PIECE, size - at)) for at in starts)
-            return f"{size}-{zlib.crc32(b''.join(pieces)):08x}"
+    if not (size := _size_of(file)):
+        return ""
+    starts = sorted({0, max(0, size - _PIECE) // 2, max(0, size - _PIECE)})
+    with contextlib.suppress(OSError, UserError):
+        if isinstance(file, bytes):
+            pieces = [file[at : at + _PIECE] for at in starts]
+        else:
+            pieces = [span_of(file).read_part(file, at, _PIECE) for at in starts]
+        return f"{size}-{zlib.crc32(b''.join(pieces)):08x}"
     return ""
 
 
@@ -193,15 +201,19 @@ def files_to_leave_out(training: Iterable[Path | str], unseen: Iterable[Path | s
     return list(shared)
 
 
-def marks_of_training(count: int, file_of: Callable[[int], Path | str]) -> dict[str, object]:
+def marks_of_training(count: int, file_of: Callable[[int], Source]) -> dict[str, object]:
     """What a checkpoint keeps of its training files: the marks of all, or of an even choice."""
     chosen = {count * number // _MOST_MARKS for number in range(_MOST_MARKS)}
-    marks = sorted({_mark_of(file_of(index)) for index in chosen} - {""})
+    marks = []
+    for index in chosen:
+        with contextlib.suppress(UnreadableSample):  # the loader names it
+            marks.append(_mark_of(file_of(index)))
+    marks = sorted(set(marks) - {""})
     return {"marks": marks, "are_all": bool(marks) and count <= _MOST_MARKS}
 
 
 def holds_trained_files(
-    data: Path, files: Iterable[Path | str], marks: dict | None, training_data: Path | None
+    data: Path, files: Iterable[Source], marks: dict | None, training_data: Path | None
 ) -> bool:
     """For the scored `files` of `data`. Where the marks may miss them, the paths tell."""
     known = set(marks["marks"] if marks else ())

@@ -82,7 +82,7 @@ class WandbLogger:
                 id=folder.wandb_id.read_text(encoding="utf-8").strip(),
                 resume="allow",
                 name=folder.path.resolve().name,
-                dir=folder.path,
+                dir=str(folder.path),
                 config=config,
                 settings=wandb.Settings(console="off", quiet=True),
             )

@@ -41,6 +41,11 @@ class Faces(ABC):
         """The files that hold the images."""
         return iter(())
 
+    def sources(self) -> Iterator[Path | bytes]:
+        for index in range(len(self)):
+            with contextlib.suppress(UnreadableSample):
+                yield self.source(index)
+
     def check_aligned(self) -> None:
         """Aligned crops are small, and have one size."""
         sizes = {}

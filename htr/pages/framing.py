@@ -24,7 +24,7 @@ from .canvas import WHITE, Canvas, is_surely_line, resize, stretch_contrast
 _MARGINS = (1, 2)
 """Beside the lines that were found, and above and below them, in line heights."""
 _LEAST_COLUMN = 0.5
-"""Of the lines of the fullest one."""
+"""Of the fullest one, by the length of their lines."""
 _FULLEST = 5.5
 """An image of two lines is over this many times as high as its writing."""
 _DEGREES = (3, 2)
@@ -66,7 +66,9 @@ class PageCanvas(Canvas):
             found = _finder(self.finder)(pixels) if self.finder else []
         baselines, sides = list(filter(is_baseline, found)), np.array(pixels.shape[1::-1])
         spacing, first, last = line_spacing(baselines, max(pixels.shape)), np.zeros(2), sides
-        if len(blocks := sorted(map(len, reading_order(baselines, spacing)))) > 1:
+        order = reading_order(baselines, spacing)
+        blocks = sorted(sum(np.ptp(baselines[line][:, 0]) for line in block) for block in order)
+        if len(blocks) > 1:
             is_margin = blocks[-2] < _LEAST_COLUMN * blocks[-1]  # its notes belong to their rows
             (log.warning if is_margin else doubt)(
                 f"{name} seems to have columns or facing pages, which this model reads straight "

@@ -119,7 +119,9 @@ class PackedMaps(LabelMaps):
             has_a_row_each = len(keys) and shape == (len(keys),)
             if not (has_a_row_each and is_whole and self._layout["logits"].ndim == 3):
                 raise ValueError(f"{IMAGES} and {MAPS} do not agree")
-        except (ValueError, KeyError, TypeError, IndexError, EOFError, OSError) as error:
+        except UserError:
+            raise
+        except Exception as error:  # a damaged header raises many kinds
             raise UserError(
                 f"The label maps in {folder} are truncated or damaged ({error}). "
                 "Copy or prepare them again."

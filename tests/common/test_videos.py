@@ -91,7 +91,8 @@ def test_seeking_decodes_only_from_the_keyframe(tmp_path, monkeypatch):
 def test_a_phones_rotation_is_undone_as_opencv_does(rotation, tmp_path):
     write_video(tmp_path / "a.mp4", moving(3))
     path = remux(tmp_path / "a.mp4", tmp_path / "phone.mov", rotation)
-    expected = cv2.VideoCapture(str(path)).read()[1][..., ::-1]
+    (capture := cv2.VideoCapture(str(path))).set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
+    expected = capture.read()[1][..., ::-1]
     for pixels in (next(Video(path).frames()).pixels, Video(path).read([0])[0]):
         assert pixels.shape == expected.shape
         assert np.abs(pixels - expected.astype(int)).mean() < 3

@@ -47,6 +47,7 @@ def cosine(a, b):
 
 def test_evaluation_repeats_the_runs_own_validation(trained, people, tmp_path):
     result = scores(trained, tmp_path, people)
+    assert result.pop("trained_on")
     assert {"step": 50, **result} == pytest.approx(summary(trained.parents[1])["last"])
     assert result["accuracy"] > 0.8
 

@@ -47,8 +47,8 @@ def test_without_the_mirror_a_row_is_the_networks_own_output(exports, people, tm
     for each in exports[:2]:
         (row,) = found(each, tmp_path, "--no-flip", photo)
         np.testing.assert_allclose(row["length"] * np.array(row["embedding"]), own, atol=1e-4)
-    found(exports[0], tmp_path, "--no-flip", "--compare", photo, people / "p0/p0_0002.jpg")
-    assert "measured with the mirror" in caplog.text
+    (row,) = found(exports[0], tmp_path, "--no-flip", "--compare", photo, people / "p0/p0_0002.jpg")
+    assert row["same"] is None and "No threshold was measured" in caplog.text
     with pytest.raises(UserError, match="Drop --no-flip"):
         found(exports[2], tmp_path, "--no-flip", photo)
     for each in exports[:2]:

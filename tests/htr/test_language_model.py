@@ -72,7 +72,7 @@ def test_both_scripts_take_a_text_and_its_weight(line_model, tmp_path):
     assert "é" in records[1]["text"]
     for content, message in [
         ("שלום", "can write only 0 of"),
-        ("", "only 0"),
+        ("", "is empty"),
         ("xoxoxo.png", "a list"),
     ]:
         text.write_text(content, encoding="utf-8")
