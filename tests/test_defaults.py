@@ -22,6 +22,7 @@ from common.formats.lists import read_labelled_list, scan_class_folders
 from common.formats.splits import refuse_mixed_splits, refuse_training_on_unseen
 from common.results import LEDGER, write_result
 from common.run import Run
+from deepfake.formats.labels import read_folder_list
 from relabel.formats.prompts import read_descriptions
 
 from .archives import write_archive, write_files
@@ -528,6 +529,15 @@ def test_an_empty_file_is_called_empty(task, flag, name, tmp_path):
             )
         else:
             predict(task, inputs=[path])
+
+
+def test_a_row_with_a_slip_is_not_passed_over(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("cat,a pet\ndog,a pet dog\ndog.,a puppy\n")
+    with pytest.raises(UserError, match=r"line 3: there is no class `dog\.`"):
+        read_descriptions(path, ["cat", "dog"])
+    path.write_text("folder,label\ncat,\ndog,1\n")
+    with pytest.raises(UserError, match="line 2"):
+        list(read_folder_list(path, pictures(tmp_path, "cat", "dog")))
 
 
 def every_script():

@@ -133,8 +133,8 @@ def _check_class_folders(root: Path, classes: list[str], suffixes: tuple[str, ..
     # Among many, "test" may be a class. Beside a few others, or with classes inside, it is not.
     if splits and (len(classes) <= len(splits) + 1 or any(subfolders(root / s) for s in splits)):
         raise UserError(
-            f"{root} holds the splits {name_some(sorted(splits))}, which would be taken for classes. "
-            f"Give one of them, such as {root / splits[-1]}."
+            f"{root} holds the splits {name_some(sorted(splits))}, which would be taken for "
+            f"classes. Give one of them, such as {root / splits[-1]}."
         )
     if not (root / classes[0]).is_dir():  # it may be an archive's name
         tables = list(filter(_LABEL_TABLE.fullmatch, top_files(root / classes[0], ("",))))

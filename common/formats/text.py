@@ -9,20 +9,23 @@ import re
 import unicodedata
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..doubts import doubt
-from ..errors import UserError, require
+from ..errors import UserError, name_some, require
 from ..files import kind_of
+from ..logs import log
 from .folders import is_file, is_folder, open_file, span_of
 from .names import split_named_in
 
 _DELIMITERS = "\t;,|"
 _SPLIT_COLUMN = ("split", "set", "subset", "partition", "usage", "dataset", "datasets", "phase")
 _MOST_TITLE_LINES = 5
+_NEARLY = 0.85
 _LONGEST_LINE = 100_000
 MAX_JSON_BYTES = 100_000_000
 
@@ -190,6 +193,17 @@ def refuse_alike_labels(labels: Iterable[str], path: Path, lines: Mapping[str, i
             where = f"{path}, line {lines[label]}" if label in lines else path
             doubt(f"{where}: {first!a} and {label!a} would be two classes. Spell them alike.")
             return
+
+
+def pass_over_rows(path: Path, names: Mapping[int, str], known: Collection[str]) -> None:
+    """For the lines that name no class of the data. One that nearly does is a slip."""
+    folded = [name.casefold() for name in known]
+    for number, name in names.items():
+        spelling = unicodedata.normalize("NFKC", name).casefold()
+        if not re.search(r"\d", name) and (near := get_close_matches(spelling, folded, 1, _NEARLY)):
+            doubt(f"{path}, line {number}: there is no class `{name[:80]}`. Write {near[0]}.")
+    if names:
+        log.warning(f"{path}: line {name_some(list(names))} names no class of the data: unused.")
 
 
 def number_labels(labels: Collection[str]) -> tuple[np.ndarray, list[str]]:

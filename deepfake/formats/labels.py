@@ -128,7 +128,8 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
         folder, label = match.groups() if (match := row.fullmatch(line[:1000])) else (line, "")
         folder, method = folder.replace("\\", "/").rstrip("/"), _method(label)
         is_there = len(folder) < 1000 and exists(root / folder)
-        is_row = is_there or "/" in folder or method in (REAL, FAKE)
+        is_bare = len(line) < 1000 and exists(root / line.strip(' \t,;|"'))
+        is_row = is_there or is_bare or "/" in folder or method in (REAL, FAKE)
         if not (is_row or seen) and count < _TITLE_LINES:
             continue
         if label:

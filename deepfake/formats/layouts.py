@@ -241,8 +241,8 @@ def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
     found, folders = {}, _folders(root)
     if splits := split_folders(folder.name for folder in folders):
         raise UserError(
-            f"{root} holds the splits {name_some(sorted(splits))}, which would be taken for methods of "
-            "faking. Give one of them, or move real/ into them."
+            f"{root} holds the splits {name_some(sorted(splits))}, which would be taken for "
+            "methods of faking. Give one of them, or move real/ into them."
         )
     for folder in folders:
         top = folder.name.lower()

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from common.errors import UserError, name_some, require
 from common.formats.names import composed
-from common.formats.text import is_comment, read_columns, split_fields, whole_number
-from common.logs import log
+from common.formats.text import is_comment, pass_over_rows, read_columns, split_fields, whole_number
 
 
 @functools.cache
@@ -103,12 +102,12 @@ def read_class_map(path: Path, teacher: ModelClasses, folders: Sequence[str]) ->
         return [[listed.index(folder)] for folder in range(len(folders))]
 
     outputs: list[set[int]] = [set() for _ in folders]
-    unused = []
+    unused = {}
     for number, fields in rows:
         folder, output = folder_of(fields[:-1]), teacher.find(fields[-1]) if fields else None
         if folder is None:
             if output is not None:  # a header names no class of the teacher's
-                unused.append(number)
+                unused[number] = " ".join(fields[:-1])
         elif output is None:
             raise UserError(
                 f"{path}, line {number}: the teacher has no class {fields[-1]}. Give a name "
@@ -122,6 +121,5 @@ def read_class_map(path: Path, teacher: ModelClasses, folders: Sequence[str]) ->
         f"{path} has no row for the folder {name_some(unmapped)}. "
         "Write two columns: the folder, then the teacher's class.",
     )
-    if unused:
-        log.warning(f"{path}: line {name_some(unused)} names no folder of the data, and is unused.")
+    pass_over_rows(path, unused, folders)
     return [sorted(found) for found in outputs]

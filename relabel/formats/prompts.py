@@ -8,8 +8,7 @@ from pathlib import Path
 from common.doubts import doubt
 from common.errors import name_some, require
 from common.formats.names import composed
-from common.formats.text import is_comment, read_table_lines, split_fields
-from common.logs import log
+from common.formats.text import is_comment, pass_over_rows, read_table_lines, split_fields
 
 from .classes import imagenet_names, synsets_of
 
@@ -70,7 +69,7 @@ def read_descriptions(path: Path, classes: Sequence[str] | None) -> Prompts:
     known = {composed(name).casefold(): name for name in classes or ()}
     known |= {composed(name): name for name in classes or ()}
     described: Prompts = {name: [] for name in classes or ()}
-    listed, unused = set(), []
+    listed, unused = set(), {}
     rows = list(_rows(path, known))
     if not classes:
         _refuse_title(rows, path)
@@ -85,7 +84,7 @@ def read_descriptions(path: Path, classes: Sequence[str] | None) -> Prompts:
             "first, with _ for a space after a number.",
         )
         if name is None:
-            unused.append(number)
+            unused[number] = _split_new(line, has_tabs)[0]
             continue
         name = name if classes else known.setdefault(name.casefold(), name)
         listed.add(name)
@@ -97,8 +96,7 @@ def read_descriptions(path: Path, classes: Sequence[str] | None) -> Prompts:
         f"{path} has no row for the class {name_some(lacking)}. Add one for each. "
         "Images without labels belong in one folder, with no subfolders.",
     )
-    if unused:
-        log.warning(f"{path}: line {name_some(unused)} names no class of the data, and is unused.")
+    pass_over_rows(path, unused, described)
     return described if classes else dict(sorted(described.items()))
 
 
@@ -144,6 +142,7 @@ def _refuse_title(rows: list[tuple[int, str]], path: Path) -> None:
     numbers = [number for number, _ in rows]
     first, *others = (_split_new(line, False)[0] for _, line in rows)
     stands_apart = numbers[1] > numbers[0] + 1 and numbers[-1] - numbers[1] == len(rows) - 2
+    stands_apart &= first == rows[0][1]  # a title has no description
     is_long = len(first.split()) > 1 + max(len(name.split()) for name in others)
     if stands_apart or is_long or re.search(r"(?i)\b(classes|labels|categories|list)\b", first):
         doubt(

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from common.config import parse_flags
 from common.errors import UserError
 from common.formats.images import read_image
+from common.weights import identity_of
 from face import export
 from face.predict import load_predictor
 from face.weights import load_trained
@@ -117,3 +118,16 @@ def test_what_is_no_face_model_is_named(tmp_path):
     ]:
         with pytest.raises(UserError, match=message):
             load_trained(path, None, "rgb", (-1, 1))
+
+
+def test_weights_in_an_external_file_belong_to_a_models_identity(exports, tmp_path):
+    onnx = pytest.importorskip("onnx")
+    onnx.save(
+        onnx.load(exports[1]),
+        path := tmp_path / "net.onnx",
+        save_as_external_data=True,
+        location="w.bin",
+    )
+    before = identity_of(load_trained(path).model)
+    (tmp_path / "w.bin").write_bytes(bytes(4) + (tmp_path / "w.bin").read_bytes()[4:])
+    assert identity_of(load_trained(path).model) != before
