@@ -71,7 +71,10 @@ find_python() {
 count_processes() {
     local count=0
     if [[ " $* " != *" --device"[\ =]"cpu "* && -n ${CUDA_VISIBLE_DEVICES-all} ]]; then
-        count=$("$1" -c 'import torch; print(torch.cuda.device_count())' 2>/dev/null) ||
+        # Without a driver, asking torch would only cost its start.
+        count=$("$1" -c 'import os
+if any(os.path.exists("/dev/" + name) for name in ("nvidiactl", "kfd", "dxg")):
+    import torch; print(torch.cuda.device_count())' 2>/dev/null) ||
             count=$(nvidia-smi --list-gpus 2>/dev/null | wc -l) || true # a dry run, before the install
     fi
     echo $((count > 0 ? count : 1))
@@ -112,7 +115,10 @@ build_command() {
     elif ((${SLURM_STEP_NUM_TASKS:-1} > 1)); then
         fail "srun started launch.sh several times. Use sbatch launch.sh, or srun python $1."
     fi
-    if ((nodes == 1)); then
+    if [[ -z $in_job && ${NPROC:-} == 1 ]]; then
+        command=("$python" "$@") # torchrun would only add its own start
+        return
+    elif ((nodes == 1)); then
         meet=(--standalone --local-addr 127.0.0.1)
         if [[ -e /sys/class/net/lo ]]; then # so that nothing depends on the host's name
             export GLOO_SOCKET_IFNAME=${GLOO_SOCKET_IFNAME:-lo}

@@ -6,6 +6,7 @@ It needs no GPU. The real train.py and the plain loop both run on the tests' pre
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import argparse
 import importlib
 import logging
 import re
@@ -57,6 +58,7 @@ def recipe_headers() -> list[tuple[str, str, int, float]]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     log.setLevel(logging.ERROR)
     columns = ("launches", "collectives", "collective MB", "gradient MB", "uploaded MB")
     print(f"{'':32}{'ranks':>6}{'plain':>8}{''.join(f'{c:>15}' for c in columns)}{'held GB':>9}")

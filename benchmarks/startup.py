@@ -3,6 +3,7 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import argparse
 import os
 import subprocess
 import sys
@@ -39,6 +40,7 @@ def first_step_seconds(task: str, cache: Path, out: Path) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(f"{'seconds':12}{'--help':>8}{'first step':>12}{'with cached data':>18}")
     for task in sorted(script.parent.name for script in ROOT.glob("*/train.py")):
         with tempfile.TemporaryDirectory() as folder:

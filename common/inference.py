@@ -12,7 +12,7 @@ from .distributed import gather_objects, share_of
 from .errors import HOW_TO_SKIP, UnreadableSample, UserError
 from .logs import log, progress_bar
 from .script import share_error
-from .workers import load_in_workers, to_device
+from .workers import default_workers, in_threads, load_in_workers, to_device
 
 Output = TypeVar("Output")
 
@@ -59,7 +59,11 @@ class Inference:
             for batch in share_of(len(starts))
         ]
         outputs, failures = [], {}
-        loader = load_in_workers(_BatchReader(samples, collate), mine, self.device, self.workers)
+        read = _BatchReader(samples, collate)
+        if default_workers(self.device) if self.workers is None else self.workers:
+            loader = load_in_workers(read, mine, self.device, self.workers)
+        else:
+            loader = (read.join(loaded) for loaded in in_threads(read.one, mine, self.device))
         error = None
         try:
             with closing(loader):
@@ -105,10 +109,15 @@ class _BatchReader:
     collate: Callable[[list[Any]], Any]
 
     def __call__(self, indices: range) -> tuple[Any, dict[int, str]]:
-        loaded, failures = [], {}
-        for index in indices:
-            try:
-                loaded.append(self.samples[index])
-            except UnreadableSample as error:
-                failures[index] = str(error)
-        return self.collate(loaded) if loaded else None, failures
+        return self.join(list(map(self.one, indices)))
+
+    def one(self, index: int) -> tuple[int, Any]:
+        try:
+            return index, self.samples[index]
+        except UnreadableSample as error:
+            return index, error
+
+    def join(self, loaded: list[tuple[int, Any]]) -> tuple[Any, dict[int, str]]:
+        failures = {index: str(each) for index, each in loaded if isinstance(each, Exception)}
+        good = [each for index, each in loaded if index not in failures]
+        return self.collate(good) if good else None, failures

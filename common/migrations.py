@@ -9,8 +9,8 @@ FORMERLY: dict[str, Any] = {"takes_every_file": True}
 
 
 def with_later_facts(facts: dict[str, Any]) -> dict[str, Any]:
-    """A run from before --anyway went on past every doubt."""
-    return {"anyway": True} | facts
+    """A run from before --anyway went on past every doubt, and `auto` was float32 on a CPU."""
+    return {"anyway": True, "auto_precision": {"cpu": "fp32"}} | facts
 
 
 def doubts_of_index(facts: dict[str, Any]) -> list[str]:

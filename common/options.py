@@ -219,7 +219,7 @@ class CommonConfig:
     device: DeviceName = "auto"
     """Where to compute. auto takes a GPU if there is one."""
     precision: PrecisionName = "auto"
-    """auto is bf16 where the GPU has it, fp16 on older GPUs, and fp32 on a CPU."""
+    """auto is bf16 where the device has it and the network gains; else fp16 on a GPU, or fp32."""
     exchange_precision: Literal["fp32", "bf16"] = "fp32"
     """How gradients travel between the ranks. bf16 halves the bytes, for slow links."""
     compile: bool = False

@@ -9,25 +9,52 @@ from .doubts import anyway
 from .errors import require
 from .options import PrecisionName
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_FEWEST_WEIGHTS = 500_000
+"""In a smaller network, converting costs a CPU more than bf16 saves."""
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In its instructions. Without them, it is emulated slowly."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    is_capped = "BF16" not in (isa := os.environ.get("ONEDNN_MAX_CPU_ISA", "BF16").upper())
+    can = torch.cpu.get_capabilities()
+    return bool(can.get("avx512_bf16") or can.get("amx_bf16")) and not (is_capped and "AVX" in isa)
+
+
+def choose_precision(
+    name: PrecisionName, device: torch.device, model: nn.Module | None, trains: bool = True
+) -> PrecisionName:
+    """What `auto` stands for. On a CPU, depthwise convolutions train more slowly in bf16."""
+    on_gpu = device.type == "cuda"
+    require(
+        name != "bf16" or not on_gpu or has_bf16(device),
+        "--precision bf16: this GPU lacks it. Use fp16.",
+    )
+    if name != "auto":
+        return name
+    if on_gpu:
+        return "bf16" if has_bf16(device) else "fp16"
+    if not (model and has_bf16(device)):
+        return "fp32"
+    is_small = sum(weight.numel() for weight in model.parameters()) < _FEWEST_WEIGHTS
+    convolutions = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
+    is_depthwise = any(1 < layer.groups == layer.in_channels for layer in convolutions)
+    return "fp32" if is_small or (trains and is_depthwise) else "bf16"
 
 
 class Precision:
     def __init__(self, name: PrecisionName, device: torch.device) -> None:
-        on_gpu = device.type == "cuda"
-        has_bf16 = not on_gpu or torch.cuda.is_bf16_supported(including_emulation=False)
-        require(name != "bf16" or has_bf16, "--precision bf16: this GPU lacks it. Use fp16.")
-        if name == "auto":
-            name = "fp32" if not on_gpu else "bf16" if has_bf16 else "fp16"
-        self.name, self.device = name, device
-        if on_gpu:
+        self.name, self.device = choose_precision(name, device, None), device
+        if device.type == "cuda":
             # What mixed precision keeps in float32 still gets the tensor cores, through TF32.
-            torch.set_float32_matmul_precision("highest" if name == "fp32" else "high")
+            torch.set_float32_matmul_precision("highest" if self.name == "fp32" else "high")
 
     def autocast(self) -> torch.autocast:
         if self.name == "fp32":
             return torch.autocast(self.device.type, enabled=False)
-        return torch.autocast(self.device.type, _DTYPES[self.name])
+        return torch.autocast(self.device.type, DTYPES[self.name])
 
 
 def choose_algorithms(device: torch.device, deterministic: bool, shapes_vary: bool = False) -> None:

@@ -32,7 +32,7 @@ from .formats.splits import Source, marks_of_training
 from .logs import log
 from .meters import Averager
 from .options import Checkpointing, CommonConfig, require_storable_options
-from .precision import Precision, choose_algorithms, use_channels_last
+from .precision import Precision, choose_algorithms, choose_precision, has_bf16, use_channels_last
 from .recompute import recompute_activations
 from .runtime.checkpointer import Checkpointer
 from .runtime.devices import freezing_live_objects, keeping_freed_memory
@@ -202,6 +202,7 @@ class Run:
                 model = cast(Network, synchronise_batch_norm(model))
             else:
                 log.info("Synchronised BN needs GPUs, so each rank keeps its own statistics.")
+        self._choose_precision(model)
         model.to(self.device)
         recompute_activations(model, recompute)
         if channels_last:
@@ -216,6 +217,18 @@ class Run:
             with torch._dynamo.config.patch(wrap_top_frame=True):
                 model.compile(**self._compile_options)  # in place: the state dict keeps its names
         return model
+
+    def _choose_precision(self, model: nn.Module) -> None:
+        """The first network decides what `auto` is, and a resume keeps that where it can."""
+        if self.cfg.precision != "auto":
+            return
+        chosen, before = self._checkpointer.facts["auto_precision"], self._precision.name
+        name = chosen.setdefault(self.device.type, choose_precision("auto", self.device, model))
+        if self.device.type == "cpu":  # the ranks' processors may differ
+            can = all(distributed.gather_objects(has_bf16(self.device)))
+            self._precision.name = chosen["cpu"] = name if can else "fp32"
+        if self._precision.name != before:
+            log.info(f"For this network on this CPU, --precision auto is {name}.")
 
     def compile(self, loss: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
         """A function to call in place of a loss or its module: compiled, if --compile asks."""
@@ -255,6 +268,11 @@ class Run:
         return self._checkpointer.stored(name)
 
     # Inside a step
+
+    @property
+    def precision(self) -> str:
+        """What `--precision` has come to, once the network is prepared."""
+        return self._precision.name
 
     def autocast(self) -> torch.autocast:
         return self._precision.autocast()

@@ -1,7 +1,9 @@
 """How a script ends: one clear message, whichever rank failed, and a non-zero exit on all."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import io
 import os
 import re
@@ -31,6 +33,7 @@ def run_script(main: Callable[[], object]) -> None:
     log_to_console()
     if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name is printed as the bytes it has
         sys.stdout.reconfigure(errors="surrogateescape")
+    atexit.register(gc.freeze)  # or the exit would visit every object of torch's
     cluster.register_rank()
     try:
         try:

@@ -1,6 +1,7 @@
 """Where a task lies, and making its folder a package, whatever it is called."""
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import re
@@ -13,6 +14,7 @@ ROOT = Path(__file__).absolute().parents[1].resolve()  # common/ itself may be a
 
 def package_of(script: str | Path) -> str:
     """Import the folder of a script that was started by path, and return the package's name."""
+    gc.set_threshold(100_000)  # by default, collections take a fifth of the imports' time
     folder = Path(script).resolve().parent
     # They go last, so that no copy and none of its files hides a library of the same name.
     ours = [str(ROOT), str(folder)]

@@ -11,7 +11,10 @@ import tempfile
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, ClassVar
 
 import cv2
@@ -24,6 +27,7 @@ from .doubts import anyway, going_on
 from .errors import Hang, UserError
 
 _LONGEST_TMPDIR = 60
+_MOST_THREADS = 8
 _MOST_WORKERS = 16
 """By default. Each keeps two batches in pinned memory."""
 
@@ -32,6 +36,46 @@ def default_workers(device: torch.device) -> int:
     """On a CPU the network needs the cores; beside a GPU all but one are spare."""
     spare = cores_per_rank() - 1 if device.type == "cuda" else cores_per_rank() // 4
     return min(spare, _MOST_WORKERS)
+
+
+def in_threads(
+    function: Callable[[Any], Any], batches: Iterable[Iterable[Any]], device: torch.device
+) -> Generator[list[Any], None, None]:
+    """For each batch, its items' results. Decoders let go of the GIL, so threads share that work.
+
+    Beside a GPU the next batch is made meanwhile. On a CPU the network then needs the cores.
+    """
+    is_ahead = device.type == "cuda"
+    count = min(cores_per_rank() if is_ahead else torch.get_num_threads(), _MOST_THREADS)
+    if count == 1 and not is_ahead:
+        yield from (list(map(function, batch)) for batch in batches)
+        return
+    threads, begun = ThreadPoolExecutor(count), deque[list[Future]]()
+    try:
+        for batch in batches:
+            begun.append([threads.submit(copy_context().run, function, item) for item in batch])
+            if len(begun) > is_ahead:
+                yield [each.result() for each in begun.popleft()]
+        yield from ([each.result() for each in batch] for batch in begun)
+    finally:
+        threads.shutdown(cancel_futures=True)
+
+
+def made_ahead(items: Iterator[Any], device: torch.device) -> Generator[Any, None, None]:
+    """Beside a GPU, a thread makes each item while the one before is used. None may be None."""
+    if device.type != "cuda":
+        yield from items
+        return
+    with ThreadPoolExecutor(1) as thread:
+        context = copy_context()
+
+        def make() -> Future:
+            return thread.submit(lambda: context.run(lambda: next(items, None)))
+
+        coming = make()
+        while (item := coming.result()) is not None:
+            coming = make()
+            yield item
 
 
 def load_in_workers(

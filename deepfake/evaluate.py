@@ -18,10 +18,10 @@ from common.formats.splits import holds_trained_files
 from common.inference import Inference
 from common.logs import log
 from common.metrics import Metrics
-from common.options import ShareBelowOne, has_list, unless
-from common.precision import use_channels_last
+from common.options import PrecisionName, ShareBelowOne, has_list, unless
 from common.results import write_csv
 from common.script import run_script
+from common.scripts.fast import speed_up
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish
 from common.weights import training_marks
@@ -45,6 +45,8 @@ class Options(InferenceOptions):
 
     data: tuple[Path, ...]
     """One or more sets: prepare.py's folders, DeepfakeBench's, folders of crops, or lists."""
+    precision: PrecisionName = "fp32"
+    """In float32 the figures repeat. auto is as fast as predict.py."""
     split: str | None = None
     """train, val, test (the default, if a set has splits) or all; or one for each set: val,test."""
     split_files: Path | None = None
@@ -84,7 +86,7 @@ def evaluate(options: Options) -> None:
     selection = Selection.of(options, usual_split="test")
     with process_group(options.device) as device:
         model, cfg, class_names, crops = load_trained(options.checkpoint, options.cfg)
-        use_channels_last(model.to(device))
+        speed_up(model, options.precision, device)
         sets, trained_on, marks = {}, [], training_marks(options.checkpoint)
         centre_crop = cfg.centre_crop if options.centre_crop is None else options.centre_crop
         count, stride = options.frames_per_video, options.frame_stride

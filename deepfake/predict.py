@@ -5,7 +5,9 @@ if not __package__:  # started by path
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -24,11 +26,12 @@ from common.formats.images import IMAGE_SUFFIXES, read_image
 from common.formats.videos import VIDEO_SUFFIXES, Frame, Video
 from common.logs import log, progress_bar
 from common.options import Share, unless
-from common.precision import use_channels_last
 from common.script import run_script
+from common.scripts.fast import speed_up
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish_predictions, require_finite_results
 from common.scripts.predicting import Predictor, Row
+from common.workers import made_ahead
 
 from .dataset import fit_crop
 from .formats.catalogue import CropSettings
@@ -70,6 +73,7 @@ class Options(InferenceOptions):
 
 
 class _Crop(NamedTuple):
+    file: int
     track: Track
     frame: int
     time: float
@@ -82,7 +86,7 @@ class FakePredictor(Predictor):
     def __init__(self, options: Options) -> None:
         self.options, self.trained = options, load_trained(options.checkpoint, options.cfg)
         self.device = pick_device(options.device)
-        use_channels_last(self.trained.model.to(self.device))
+        speed_up(self.trained.model, options.precision, self.device)
         self._normalize = build_normalize().to(self.device)
         self._size = self.trained.cfg.input_size
         self._settings = CropSettings(**self.trained.crops or {"size": self._size})
@@ -99,29 +103,45 @@ class FakePredictor(Predictor):
             )
         return tracking.face_finder(self.options.detector, self.options.min_score)
 
-    def examine(self, path: Path) -> list[Face]:
-        """The faces, in the order of their first appearance."""
-        faces: dict[Track, Face] = {}
-        crops = self._crops(path)
-        while batch := list(itertools.islice(crops, self.options.batch_size)):
-            for crop, classes, attention in zip(batch, *self._judge(batch), strict=True):
-                box = crop.track.boxes[crop.frame].astype(float).round(1).tolist()
-                sighting = Sighting(crop.frame, crop.time, box, classes)
-                evidence = Evidence(sighting, crop.pixels, attention)
-                face = faces.setdefault(crop.track, Face(evidence))
-                face.sightings.append(sighting)
-                if sighting.score > face.evidence.sighting.score:
-                    face.evidence = evidence
-        if not faces:
-            raise UnreadableSample(f"{path} shows no face. If it is a crop, use --crop never.")
-        return list(faces.values())
+    def examine(
+        self, files: Sequence[Path]
+    ) -> Iterator[tuple[Path, list[Face] | UnreadableSample]]:
+        """Each file's faces, in the order of their first appearance. Files share the batches."""
+        faces, faults = defaultdict[int, dict[Track, Face]](dict), dict[int, UnreadableSample]()
+
+        def every_crop() -> Iterator[_Crop]:
+            for number, path in enumerate(files):
+                try:
+                    yield from self._crops(number, path)
+                except UnreadableSample as error:
+                    faults[number] = error
+
+        def outcome(number: int) -> tuple[Path, list[Face] | UnreadableSample]:
+            path, found = files[number], list(faces.pop(number, {}).values())
+            none = UnreadableSample(f"{path} shows no face. If it is a crop, use --crop never.")
+            return path, faults.get(number) or found or none
+
+        crops, size, done = every_crop(), self.options.batch_size, 0
+        batches = iter(lambda: list(itertools.islice(crops, size)), [])
+        with closing(made_ahead(batches, self.device)) as ready:
+            for batch in ready:
+                for crop, classes, attention in zip(batch, *self._judge(batch), strict=True):
+                    box = crop.track.boxes[crop.frame].astype(float).round(1).tolist()
+                    sighting = Sighting(crop.frame, crop.time, box, classes)
+                    evidence = Evidence(sighting, crop.pixels, attention)
+                    face = faces[crop.file].setdefault(crop.track, Face(evidence))
+                    face.sightings.append(sighting)
+                    if sighting.score > face.evidence.sighting.score:
+                        face.evidence = evidence
+                yield from map(outcome, range(done, done := batch[-1].file))
+        yield from map(outcome, range(done, len(files)))
 
     def explain(self, face: Face) -> np.ndarray:
         """The map of what raised the probability of fake, in the face's most suspicious crop."""
         pixels = torch.from_numpy(face.evidence.crop[None]).to(self.device)
         return evidence_maps(self.trained.model, self._normalize(pixels))[0].cpu().numpy()
 
-    def _crops(self, path: Path) -> Iterator[_Crop]:
+    def _crops(self, file: int, path: Path) -> Iterator[_Crop]:
         is_crop, settings = self.options.crop == "never", self._settings
         frames: Iterable[Frame]
         if path.suffix.lower() in IMAGE_SUFFIXES:
@@ -131,7 +151,7 @@ class FakePredictor(Predictor):
                 settings.size,
             )
         else:
-            frames = Video(path).frames(self.options.every)
+            frames = Video(path, threads=torch.get_num_threads()).frames(self.options.every)
         tracker = Tracker(_whole_picture if is_crop else self._find_faces)
         for frame in frames:
             for track in tracker.look(frame):
@@ -139,7 +159,7 @@ class FakePredictor(Predictor):
                 if not is_crop:  # by way of the stored size, as in training
                     pixels = crop_face(pixels, track.last_box, settings.scale, settings.size)
                 pixels = fit_crop(pixels, self._size, self.trained.cfg.centre_crop, path)
-                yield _Crop(track, frame.number, frame.time, pixels)
+                yield _Crop(file, track, frame.number, frame.time, pixels)
 
     @torch.no_grad()
     def _judge(self, crops: list[_Crop]) -> tuple[np.ndarray, Any]:
@@ -151,7 +171,12 @@ class FakePredictor(Predictor):
         return probabilities(details.logits), details.attention.cpu().numpy()
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
-        return [self.row(file, self.examine(file)) for file in files]
+        rows = []
+        for file, faces in self.examine(files):
+            if isinstance(faces, UnreadableSample):
+                raise faces
+            rows.append(self.row(file, faces))
+        return rows
 
     def row(self, file: Path, faces: list[Face]) -> Row:
         """A file is as likely fake as its most suspicious face."""
@@ -182,11 +207,10 @@ def predict(options: Options) -> None:
     files = expand_paths(options.paths, (*VIDEO_SUFFIXES, *IMAGE_SUFFIXES))
     predictor = FakePredictor(options)
     records, failures, unique = [], [], UniqueNames()
-    for file in progress_bar(files, unit="file") if options.json else files:
-        try:
-            faces = predictor.examine(file)
-        except UnreadableSample as error:
-            log.warning(str(error))
+    examined = predictor.examine(files)
+    for file, faces in progress_bar(examined, total=len(files)) if options.json else examined:
+        if isinstance(faces, UnreadableSample):
+            log.warning(str(faces))
             failures.append(file)
             continue
         records.append(predictor.row(file, faces))

@@ -190,15 +190,16 @@ def _write_crops(
     watch: Callable[[Iterable[Frame]], Iterable[Frame]],
 ) -> None:
     video, tracker = Video(entry.path), Tracker(find_faces)
-    held: dict[tuple[Track, int], np.ndarray] = {}
+    numbers: dict[Track, int] = {}
 
-    def crop(frame: Frame, track: Track) -> np.ndarray:
-        return crop_face(frame.pixels, track.boxes[frame.number], settings.scale, settings.size)
+    def draft_of(track: Track, frame: int) -> Path:
+        return folder / f"{frame:06d}.track{numbers.setdefault(track, len(numbers))}.jpg"
 
+    # Whose crops stay is known only at the end, and all of them may not fit into memory.
     for frame in watch(_chosen_frames(video, settings)):
-        seen = tracker.look(frame)
-        if settings.frames:
-            held |= {(track, frame.number): crop(frame, track) for track in seen}
+        for track in tracker.look(frame):
+            crop = crop_face(frame.pixels, track.last_box, settings.scale, settings.size)
+            write_image(draft_of(track, frame.number), crop)
     if not tracker.tracks:
         raise UnreadableSample(f"{entry.path} shows no face.")
     height, width = frame.pixels.shape[:2]
@@ -211,12 +212,11 @@ def _write_crops(
     ]
     endings = {main: ".jpg"} | {track: f".face{n}.jpg" for n, track in enumerate(others, 2)}
 
-    # All frames' crops may not fit into memory, and decoding again is cheap beside detecting.
-    again = () if settings.frames else watch(_chosen_frames(video, settings))
-    later = (((t, f.number), crop(f, t)) for f in again for t in endings if f.number in t.boxes)
-    for (track, number), pixels in held.items() or later:
+    for track, number in [(each, number) for each in tracker.tracks for number in each.boxes]:
         if track in endings:
-            write_image(folder / f"{number:06d}{endings[track]}", pixels)
+            draft_of(track, number).rename(folder / f"{number:06d}{endings[track]}")
+        else:
+            draft_of(track, number).unlink()
     if len(tracker.tracks) > 1:
         write_text(folder / _NOTE, f"{entry.path} shows {len(tracker.tracks)} faces; {reason}.\n")
 

@@ -1,5 +1,9 @@
-"""Draw the README's picture from the tables of docs/results.md: python -m experiments.plot"""
+"""Draw the README's picture from the tables of docs/results.md."""
 
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
+import argparse
 import re
 from pathlib import Path
 
@@ -69,4 +73,6 @@ def draw(path: Path) -> None:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    PICTURE.unlink(missing_ok=True)  # git keeps the old one
     draw(PICTURE)

@@ -89,7 +89,7 @@ def clean(options: Options) -> None:
         tests = {
             n: _open_test(p, options.image_root) for n, p in name_sets(options.test_data).items()
         }
-        embed = Embedder.of(trained, Inference.of(options, device), options.flip)
+        embed = options.embedder(trained, Inference.of(options, device))
         parts = _embed_in_parts(people.faces, embed, options.out / _SAVED)
         embedded = {name: (test, _directions(test.faces, embed)) for name, test in tests.items()}
     if launched_rank() == 0:

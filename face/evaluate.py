@@ -14,7 +14,7 @@ from common.errors import name_some, require
 from common.formats.splits import holds_trained_files
 from common.inference import Inference
 from common.metrics import Metrics, name_sets
-from common.options import unless
+from common.options import PrecisionName, unless
 from common.script import run_script
 from common.scripts.outputs import publish
 from common.weights import training_marks
@@ -35,6 +35,8 @@ class Options(EmbeddingOptions):
 
     data: tuple[Path, ...]
     """.bin files, pairs.txt files or their folders, IJB folders, or people to draw pairs from."""
+    precision: PrecisionName = "fp32"
+    """In float32 the figures repeat. auto is as fast as predict.py."""
     image_root: Path | None = None
     """The folder that holds the people's folders, if a list does not lie in it."""
     plots: Path | None = None
@@ -56,7 +58,7 @@ def evaluate(options: Options) -> None:
     require(not (options.all_pairs and options.gallery), "Use either --all-pairs or --gallery.")
     with process_group(options.device) as device:
         trained = load_trained(options.checkpoint, options.cfg, options.colors, options.input_range)
-        embed = Embedder.of(trained, Inference.of(options, device), options.flip)
+        embed = options.embedder(trained, Inference.of(options, device))
         metrics, pairs, curves = {}, {}, {}
         scored = _open_people(options) if options.gallery or options.all_pairs else {}
         faces = {name: people.faces for name, people in scored.items()}

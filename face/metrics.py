@@ -13,7 +13,6 @@ from common.colors import Normalize
 from common.errors import require
 from common.inference import Inference, Samples
 from common.metrics import Metrics, Roc
-from common.precision import use_channels_last
 from common.weights import identity_of
 
 from .formats.faces import Faces
@@ -114,11 +113,12 @@ class Embedder:
 
     @classmethod
     def of(cls, trained: Trained, inference: Inference, flip: bool = True) -> "Embedder":
-        use_channels_last(trained.model.to(inference.device))
         normalize = Normalize(*trained.cfg.scaling).to(inference.device)
         has_mirror = isinstance(trained.model, OnnxNetwork) and trained.model.has_mirror
         require(flip or not has_mirror, "This export adds the mirror image itself. Drop --no-flip.")
-        return cls(trained.model, normalize, inference, flip and not has_mirror)
+        return cls(
+            trained.model.to(inference.device), normalize, inference, flip and not has_mirror
+        )
 
     def identity(self) -> str:
         """Of all that decides an embedding, so the same for a checkpoint and its safetensors."""
@@ -140,8 +140,10 @@ class Embedder:
         return self._embed(pixels).cpu().numpy() / (2 if self.flip else 1)
 
     def _embed(self, pixels: Tensor) -> Tensor:
-        embeddings = self.model(images := self.normalize(pixels)).float()
-        return embeddings + self.model(images.flip(3)).float() if self.flip else embeddings
+        images = self.normalize(pixels)
+        if not self.flip:
+            return self.model(images).float()
+        return self.model(torch.cat([images, images.flip(3)])).float().unflatten(0, (2, -1)).sum(0)
 
 
 def unit_length(vectors: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 import functools
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +72,7 @@ class Options(EmbeddingOptions):
 
 Result = tuple[str, dict[str, Any]]
 """A readable line, and the same for JSON."""
+_OPENING = threading.Lock()
 _OF_A_FACE = ("box", "landmarks", "score", "length")
 
 
@@ -82,7 +84,7 @@ class FacePredictor(Predictor):
         inference = Inference(
             pick_device(options.device), options.batch_size, 0, options.skip_unreadable
         )
-        self._embed = Embedder.of(trained, inference, options.flip)
+        self._embed = options.embedder(trained, inference)
         self._aligner = Aligner(options.align, options.detector, options.min_score)
         if options.compare or options.gallery:
             # Validation measured its threshold with the mirror image.
@@ -116,7 +118,9 @@ class FacePredictor(Predictor):
         if options.compare:
             return faces, compare([reference, *faces], self._threshold)
         if options.gallery:
-            return faces, search(faces, self._gallery, self._threshold, options.top)
+            with _OPENING:  # or two threads would both embed it
+                gallery = self._gallery
+            return faces, search(faces, gallery, self._threshold, options.top)
         return faces, describe(faces)
 
     @functools.cached_property

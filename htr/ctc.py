@@ -15,10 +15,12 @@ _CERTAIN_LEAD = 10.0
 
 def ctc_losses(logits: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tensor:
     """Each sample's −log P(target), from logits (B, T, K) and the B targets joined end to end."""
-    return _sum_over_paths(logits.float().log_softmax(2).transpose(0, 1), targets, lengths)
+    add_up = _sum_over_paths
+    if torch.compiler.is_compiling():  # it is one kernel already, and each batch has other lengths
+        add_up = _uncompiled
+    return add_up(logits.float().log_softmax(2).transpose(0, 1), targets, lengths)
 
 
-@torch._disable_dynamo  # it is one kernel already, and the lengths differ in every batch
 def _sum_over_paths(log_probabilities: Tensor, targets: Tensor, lengths: Sequence[int]) -> Tensor:
     positions, samples, _ = log_probabilities.shape
     room, needed = [positions] * samples, list(lengths)  # as tensors, they would visit the device
@@ -26,6 +28,9 @@ def _sum_over_paths(log_probabilities: Tensor, targets: Tensor, lengths: Sequenc
     if torch.are_deterministic_algorithms_enabled():  # CUDA's backward pass is not repeatable
         log_probabilities, targets = log_probabilities.cpu(), targets.cpu()
     return F.ctc_loss(log_probabilities, targets, room, needed, reduction="none").to(device)  # type: ignore[arg-type]
+
+
+_uncompiled = torch._disable_dynamo(_sum_over_paths)  # its first call imports the compiler
 
 
 def positions_needed(text: str) -> int:

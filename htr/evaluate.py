@@ -14,7 +14,7 @@ from common.errors import require
 from common.formats.splits import holds_trained_files
 from common.logs import log
 from common.metrics import name_sets
-from common.options import has_list, unless
+from common.options import PrecisionName, has_list, unless
 from common.script import run_script
 from common.scripts.outputs import format_columns, publish
 from common.weights import training_marks
@@ -36,6 +36,8 @@ class Options(ReadingOptions):
 
     data: tuple[Path, ...]
     """Exports with PAGE or ALTO files; or folders or lists of images, each with its .txt."""
+    precision: PrecisionName = "fp32"
+    """In float32 the figures repeat. auto is as fast as predict.py."""
     image_root: Path | None = None
     """The folder with an export's scans, or that the paths in a list start from."""
     report: Path | None = None

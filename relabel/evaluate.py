@@ -13,8 +13,9 @@ from common.errors import require
 from common.formats.splits import holds_trained_files
 from common.inference import Inference
 from common.logs import log
-from common.options import has_list, unless
+from common.options import PrecisionName, has_list, unless
 from common.script import run_script
+from common.scripts.fast import speed_up
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish
 from common.weights import training_marks
@@ -34,6 +35,8 @@ class Options(InferenceOptions):
 
     data: tuple[Path, ...]
     """Folders with a subfolder for each class, flat folders, or lists of `path label` lines."""
+    precision: PrecisionName = "fp32"
+    """In float32 the figures repeat. auto is as fast as predict.py."""
     label_file: Path | None = None
     """`image label` rows. By default a flat folder's labels.txt or labels.csv."""
     classes: Path | None = None
@@ -68,7 +71,7 @@ def evaluate(options: Options) -> None:
         if options.real and acceptable:
             require_own_labels(options.real, acceptable, sets[first].labels)
         inference = Inference.of(options, device)
-        network = classifier.on(device)
+        network = speed_up(classifier.behind_normalisation(device), options.precision, device)
         predictions = {
             name: classify(network, images, inference, options.subset)
             for name, images in sets.items()

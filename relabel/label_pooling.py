@@ -2,7 +2,6 @@
 
 import torch
 import torch.nn.functional as F
-import torchvision  # noqa: F401 (it registers the kernel)
 from torch import Tensor
 
 
@@ -26,6 +25,8 @@ def whole_images(maps: Tensor) -> Tensor:
 
 def roi_align(maps: Tensor, boxes: Tensor) -> Tensor:
     """Into one cell. Under --deterministic, torchvision's wrapper would start a compiler."""
+    import torchvision  # noqa: F401 (it registers the kernel)
+
     scale, height, width, sampling_ratio, aligned = 1.0, 1, 1, -1, False
     return torch.ops.torchvision.roi_align(
         maps, boxes, scale, height, width, sampling_ratio, aligned

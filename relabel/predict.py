@@ -24,6 +24,7 @@ from common.inference import Inference
 from common.logs import log
 from common.options import unless
 from common.script import run_script
+from common.scripts.fast import speed_up
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish_predictions
 from common.scripts.predicting import Predictor, Row
@@ -63,10 +64,12 @@ class ClassPredictor(Predictor):
         prompts = prompts_of(options.checkpoint, None, options.classes)
         self.classifier = load_trained(options.checkpoint, options.cfg, prompts)
         self.top = options.top
-        self.inference = Inference.of(options, pick_device(options.device))
+        self.inference = Inference.of(options, device := pick_device(options.device))
+        network = self.classifier.behind_normalisation(device)
+        self._network = speed_up(network, options.precision, device)
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
-        network, names = self.classifier.on(self.inference.device), self.classifier.classes.names
+        network, names = self._network, self.classifier.classes.names
         images = CentreCrops(list(files), np.zeros(len(files), int), self.classifier.preprocessing)
         top = min(self.top, len(names))
         batches, skipped = self.inference.map(

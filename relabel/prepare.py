@@ -25,7 +25,7 @@ from common.formats.lists import LabelledFiles
 from common.formats.parquet import find_tables
 from common.formats.prepared import refuse_out_in_data
 from common.logs import log
-from common.options import PrecisionName, has_list, unless
+from common.options import has_list, unless
 from common.script import run_script
 from common.scripts.options import PreparingOptions
 from common.scripts.preparing import LONG_WAIT
@@ -70,8 +70,6 @@ class Options(PreparingOptions):
     ends in average pooling, and keeps the method of an existing --out."""
     crops: tuple[PositiveInt, ...] = ()
     """For each N given, classify N × N crops. By default 4. It implies --method crops."""
-    precision: PrecisionName = "auto"
-    """Of the crops' passes. auto is bf16 or fp16 on a GPU, and fp32 on a CPU."""
     label_maps: Path | None = None
     """Published maps to pack as they are: a folder of CLASS/STEM.pt files."""
     class_map: Path | None = None
@@ -114,7 +112,6 @@ class Options(PreparingOptions):
 
     def unused(self) -> dict[str, str]:
         unused = unless(has_list(self.data), "a list as --data", "image_root")
-        unused |= unless(self.method != "features", "--method crops", "precision")
         of_teacher = ("cfg", "skip_unreadable", "classes", "method", "crops", "precision")
         return unused | unless(self.teacher, "--teacher", *of_teacher)
 
@@ -181,9 +178,9 @@ def make_maps(options: Options, files: LabelledFiles, device: torch.device) -> f
     def teacher(classifier: Trained, outputs: list[list[int]] | None) -> Teacher:
         top_k, temperature = options.top_k, options.temperature
         if not grids:
-            return Teacher(classifier, device, outputs, size, top_k, temperature)
+            return Teacher(classifier, device, outputs, size, top_k, temperature, options.precision)
         return CropTeacher(
-            classifier, device, outputs, size, top_k, temperature, grids, options.precision
+            classifier, device, outputs, size, top_k, temperature, options.precision, grids
         )
 
     teachers = [teacher(one, _outputs(one, options, files)) for one in classifiers]
@@ -238,7 +235,7 @@ def _log_cost(teacher: Teacher, images: int, batch_size: int) -> None:
     seconds /= len(blank)
     cheaper = ""
     if teacher.passes > 1:
-        cheaper = " Fewer --crops cost less, and so does --precision bf16 on a CPU that has it."
+        cheaper = " Fewer --crops cost less."
     log.info(
         f"An image takes {teacher.passes} pass(es) and about {seconds:.2g} s, so all of them take "
         f"{images * seconds / world_size() / 60:,.1f} minutes.{cheaper}"

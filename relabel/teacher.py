@@ -12,6 +12,8 @@ from PIL import Image
 from torch import Tensor, nn
 
 from common.errors import UserError
+from common.options import PrecisionName
+from common.scripts.fast import FastNetwork
 
 from .weights import Trained
 
@@ -33,8 +35,10 @@ class Teacher:
         size: int | None = None,
         top_k: int | None = None,
         temperature: float = 1.0,
+        precision: PrecisionName = "auto",
     ) -> None:
-        self._normalize, self._model = classifier.on(device).children()
+        self._normalize, self._model = classifier.behind_normalisation(device).children()
+        self._network = FastNetwork(self._model, precision, device)
         self._device, self._temperature = device, temperature
         outputs = outputs or [[index] for index in range(classifier.classes.count)]
         most = max(map(len, outputs))  # shorter lists are padded with a class that adds nothing
@@ -53,7 +57,7 @@ class Teacher:
         return {"teacher": f"{type(self._model).__name__} {checksum:08x}", **settings}
 
     def located_logits(self, images: Tensor) -> Tensor:
-        return local_logits(self._model, images)
+        return self._network.run(local_logits, images)
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:

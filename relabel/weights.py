@@ -10,7 +10,6 @@ from common.colors import Normalize
 from common.encoders import SOURCES, build_encoder
 from common.errors import UserError, cannot_get, require
 from common.optimizers import Encoder, configure_batch_norm
-from common.precision import use_channels_last
 from common.weights import open_weights, settle
 
 from .dataset import Preprocessing, preprocessing_of
@@ -107,11 +106,10 @@ class Trained(NamedTuple):
     preprocessing: Preprocessing
     cfg: Config
 
-    def on(self, device: torch.device) -> nn.Module:
-        """The network on a device, behind its normalisation: it takes uint8 (B, H, W, 3)."""
-        use_channels_last(self.model.to(device))
+    def behind_normalisation(self, device: torch.device) -> nn.Module:
+        """The network on a device, so that it takes uint8 (B, H, W, 3)."""
         normalize = Normalize(self.preprocessing.mean, self.preprocessing.std)
-        return nn.Sequential(normalize.to(device), self.model)
+        return nn.Sequential(normalize, self.model).to(device).eval()
 
 
 def names_clip(source: Path | str) -> bool:

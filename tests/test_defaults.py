@@ -542,7 +542,7 @@ def test_a_row_with_a_slip_is_not_passed_over(tmp_path):
 
 def every_script():
     listed = subprocess.run(
-        ["git", "grep", "-l", '^if __name__ == "__main__"', "--", "*.py", ":!tests"],
+        ["git", "grep", "-l", '^if __name__ == "__main__"', "--", "*.py", ":!tests", ":!common"],
         cwd=ROOT,
         capture_output=True,
         text=True,

@@ -347,6 +347,7 @@ def test_a_folder_that_a_release_prepared_does_too(
         return
     before = contents(out := tmp_path / "out"), samples(out)
     after = contents(prepare(data, out))
+    after.pop(".written.jsonl", None)  # the record of its reports is new
     is_older = release == "8bd8770"
     if task == "htr" and is_older:
         del after["origins.json"]  # the one file that it gains

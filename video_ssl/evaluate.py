@@ -20,8 +20,7 @@ from common.formats.splits import holds_trained_files
 from common.inference import Inference
 from common.logs import log
 from common.metrics import Metrics, name_sets
-from common.options import has_list, unless
-from common.precision import use_channels_last
+from common.options import PrecisionName, has_list, unless
 from common.script import run_script
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish
@@ -34,6 +33,7 @@ from .formats.selection import TESTING, TRAINING, Selection
 from .inference.classifiers import class_logits, mean_of_classifiers, probe_logits
 from .inference.leaks import holds_trained_videos
 from .inference.plots import draw_neighbours, draw_recalls
+from .inference.windows import speed_up_backbones
 from .metrics import Features, classification, extract, score_features
 from .model import Classifier, VideoNetwork
 from .options import Modality, Split, VideoConfig
@@ -48,6 +48,8 @@ class Options(InferenceOptions):
 
     data: tuple[Path, ...]
     """One or more sets of videos: folders or lists."""
+    precision: PrecisionName = "fp32"
+    """In float32 the figures repeat. auto is as fast as predict.py."""
     split: Split | None = None
     """The split of each set to score. By default test, or val if only that has labels."""
     gallery: Path | None = None
@@ -96,7 +98,7 @@ class Evaluator:
     options: Options
 
     def __post_init__(self) -> None:
-        use_channels_last(self.trained.model.to(self.inference.device))
+        speed_up_backbones(self.trained.model, self.options.precision, self.inference.device)
 
     @property
     def _searches_gallery(self) -> bool:

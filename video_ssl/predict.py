@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
+import torch
 from pydantic import Field, PositiveInt
 from tyro.conf import Positional
 
@@ -15,12 +17,12 @@ from common.config import parse_flags
 from common.distributed import pick_device
 from common.encoders import is_public
 from common.errors import require
+from common.formats.cached import Arrays
 from common.formats.folders import expand_paths, is_folder
 from common.formats.videos import VIDEO_SUFFIXES
 from common.inference import Inference
 from common.logs import log
 from common.options import unless
-from common.precision import use_channels_last
 from common.script import run_script
 from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish_predictions
@@ -32,7 +34,7 @@ from .formats.selection import find_videos
 from .inference.classifiers import class_logits, mean_of_classifiers
 from .inference.gallery import Gallery, span_of
 from .inference.plots import Tile, draw_contact_sheet
-from .inference.windows import Windows
+from .inference.windows import Windows, speed_up_backbones
 from .metrics import Features, extract
 from .options import Modality
 from .weights import Trained, choose_modality, load_flow_classifier, load_trained
@@ -88,7 +90,7 @@ class VideoPredictor(Predictor):
         self._flow = load_flow_classifier(second, self.trained) if second else None
         self._inference = Inference.of(options, pick_device(options.device))
         for each in filter(None, (self.trained, self._flow)):
-            use_channels_last(each.model.to(self._inference.device))
+            speed_up_backbones(each.model, options.precision, self._inference.device)
         views = views_of(self.trained.cfg, [self._modality], options.clips, flow=self.trained.flow)
         self._windows = Windows(views, options.window, options.window_step)
         self._gallery = None
@@ -99,7 +101,15 @@ class VideoPredictor(Predictor):
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
         model, classes = self.trained.model, self.trained.classes
-        queries = self._extract(self.trained, self._modality, files)
+        embedded: dict[str, Arrays] = {}
+        if self.options.window:  # one pass through a video also gives the features of all of it
+            embedded = dict(self._windows.follow(model, map(str, files), self._inference, True))
+            require(embedded, "No video could be read. Check the files that the log names.")
+            means = torch.tensor(np.stack([each["whole"] for each in embedded.values()]))[None]
+            videos = Catalogue.of(Path(), dict.fromkeys(embedded, ""))
+            queries = Features(videos, [self._modality], means, means[:, None][:, :0])
+        else:
+            queries = self._extract(self.trained, self._modality, files)
         rows: list[Row] = [
             {"file": name, "features": features}
             for name, features in zip(queries.videos.names, queries.unit().tolist(), strict=True)
@@ -117,9 +127,8 @@ class VideoPredictor(Predictor):
             ):
                 row["neighbours"] = hits
         if self.options.window:
-            embedded = dict(self._windows.embed(model, list(queries.videos.names), self._inference))
             for row in rows:
-                own = embedded.get(row["file"], {"seconds": (), "directions": ()})
+                own = embedded[row["file"]]
                 row["windows"] = [
                     span_of(seconds) | {"features": features.tolist()}
                     for seconds, features in zip(own["seconds"], own["directions"], strict=True)

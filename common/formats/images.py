@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
 from ..doubts import doubt
 from ..errors import UnreadableSample, UserError
 from ..files import atomic_write, reading
 from .archive_index import known_member
 from .folders import open_file, span_of
+from .held import HELD
 from .names import IMAGE_SUFFIXES
 
 MAX_PIXELS = 150_000_000
@@ -39,6 +40,8 @@ _UPRIGHT = {
 """For each of EXIF's orientations."""
 _ROWS_AT_ONCE = 128
 _SUBFILE_TYPE = ExifTags.Base.NewSubfileType
+# Of damaged metadata, and of sizes that we limit ourselves. Catching them is not safe in threads.
+warnings.filterwarnings("ignore", module=r"PIL\.")
 
 Mode = Literal["RGB", "L"]
 
@@ -63,7 +66,7 @@ class StoredImage:
     @functools.cached_property
     def frames(self) -> list[int]:
         """Those that are pages, and neither a preview nor a mask."""
-        if self._image.format != "TIFF" or not self._image.is_animated:  # type: ignore[attr-defined]
+        if self._image.format != "TIFF" or not self._image.is_animated:
             return [0]
         with self._reading():
             each = enumerate(ImageSequence.Iterator(self._image))
@@ -124,7 +127,7 @@ class StoredImage:
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            with warnings.catch_warnings(action="ignore"), reading(self._name):
+            with reading(self._name):
                 yield
             return
         except UserError:  # its archive's fault, or the machine's
@@ -143,7 +146,9 @@ class StoredImage:
         raise UnreadableSample(f"{self._name} {problem}.")
 
 
-def _open(source: Path | bytes) -> ImageFile.ImageFile:
+def _open(source: Path | bytes) -> Any:
+    if HELD and isinstance(source, Path) and (pixels := HELD.get(str(source))) is not None:
+        return Image.fromarray(pixels)
     if isinstance(source, bytes):
         return Image.open(io.BytesIO(source), formats=_FORMATS)
     if (member := known_member(source)) and member.span:

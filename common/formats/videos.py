@@ -5,7 +5,7 @@ import contextlib
 import errno
 import itertools
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from ..errors import UnreadableSample
 from ..files import atomic_write, reading, utf8_path
 from .archive_index import known_member
 from .folders import is_file, open_file, span_of
+from .held import HELD
 from .names import VIDEO_SUFFIXES as VIDEO_SUFFIXES
 
 if TYPE_CHECKING:
@@ -63,12 +64,15 @@ class Video:
     raises `UnreadableSample`.
     """
 
-    def __init__(self, path: Path, short_side: int | None = None) -> None:
-        self.path, self.short_side = path, short_side
+    def __init__(self, path: Path, short_side: int | None = None, threads: int = 1) -> None:
+        self._threads = threads  # as a rule, the ranks and the workers are the threads
+        self.path, self.short_side, self._held = path, short_side, HELD.get(str(path))
 
     @cached_property
     def rate(self) -> Fraction:
         """The mean number of frames a second, as the file states it."""
+        if self._held is not None:
+            return Fraction(_USUAL_RATE)
         with self._stream() as stream:
             return _rate(stream)
 
@@ -86,15 +90,23 @@ class Video:
             seconds = (stamps - stamps[0]) * float(stream.time_base or last)
         return np.append(seconds, seconds[-1] + float(last))
 
-    def frames(self, every: int = 1) -> Iterator[Frame]:
-        """Decode from the start, and yield the first of each `every` frames."""
+    def frames(self, every: int = 1, only: Container[int] | None = None) -> Iterator[Frame]:
+        """Decode from the start, and yield the first of each `every` frames, or `only` some."""
+
+        def is_wanted(number: int) -> bool:
+            return number % every == 0 and (only is None or number in only)
+
+        if self._held is not None:
+            wanted = filter(is_wanted, range(len(self)))
+            yield from (Frame(n, n / _USUAL_RATE, self._from_memory(n)) for n in wanted)
+            return
         with self._stream() as stream:
             convert, start, time = self._converter(stream), None, 0.0
             for number, frame in enumerate(self._decode(stream)):
                 start = (frame.time or 0.0) if start is None else start
                 stated = (frame.time or 0.0) - start
                 time = stated if stated > time or not number else time + float(1 / _rate(stream))
-                if number % every == 0:
+                if is_wanted(number):
                     yield Frame(number, time, convert(frame))
             if start is None:
                 raise self._fault("holds no frames")
@@ -107,12 +119,27 @@ class Video:
         wanted = sorted({int(number) for number in numbers})
         if not (wanted and wanted[0] >= 0 and wanted[-1] < len(self)):
             raise IndexError(f"{self.path} has the frames 0 to {len(self) - 1}.")
+        if self._held is not None:
+            return np.stack([self._from_memory(int(number)) for number in numbers])
         found = self._seek(wanted, self._timeline) if self._timeline else None
         found = found or self._scan(wanted)
         return np.stack([found[int(number)] for number in numbers])
 
+    def _from_memory(self, number: int) -> np.ndarray:
+        """Scaled as a lossless file's frame would be."""
+        import av
+
+        assert self._held is not None
+        if not self.short_side:
+            return self._held[number]
+        frame = av.VideoFrame.from_ndarray(self._held[number], "rgb24").reformat(format="bgr0")
+        size = _shown_size(frame.width, frame.height, None, self.short_side)
+        return frame.reformat(*size, "rgb24", threads=1).to_ndarray()
+
     @cached_property
     def _length(self) -> int:
+        if self._held is not None:
+            return len(self._held)
         if self._timeline:
             return len(self._timeline.stamps)
         with self._stream() as stream:
@@ -123,6 +150,8 @@ class Video:
     @cached_property
     def _timeline(self) -> _Timeline | None:
         """Read from the packets, without decoding. None if they do not identify the frames."""
+        if self._held is not None:
+            return None
         with self._stream() as stream:
             # AVI stores no order of showing, so with B-frames its timestamps are guesses.
             if stream.container.format.name == "avi" and stream.codec_context.has_b_frames:
@@ -191,7 +220,9 @@ class Video:
                 streams = [s for s in container.streams.video if not s.disposition & cover]
                 if not streams or streams[0].codec_context is None:
                     raise self._fault("has no video track that can be decoded")
-                streams[0].codec_context.thread_count = 1  # the ranks and workers are the threads
+                streams[0].codec_context.thread_count = self._threads
+                if self._threads > 1:
+                    streams[0].codec_context.thread_type = "AUTO"
                 self._check_limits(streams[0])
                 yield streams[0]
         except (av.FFmpegError, OSError) as error:
@@ -278,10 +309,10 @@ class _Converter:
 
 
 def _shown_size(
-    width: int, height: int, stream: "VideoStream", short_side: int | None
+    width: int, height: int, stream: "VideoStream | None", short_side: int | None
 ) -> tuple[int, int]:
     """With square pixels, and before it is turned."""
-    wide = width * float(stream.sample_aspect_ratio or 1)
+    wide = width * float((stream and stream.sample_aspect_ratio) or 1)
     scale = short_side / max(1, min(wide, height)) if short_side else 1
     return max(1, round(wide * scale)), max(1, round(height * scale))
 

@@ -58,6 +58,7 @@ class Checkpointer:
             "data": None,
             "unreadable": [],
             "anyway": False,
+            "auto_precision": {},
         }
         self.facts = with_later_facts(self.facts)
         self.facts["anyway"] |= cfg.anyway

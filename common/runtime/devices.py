@@ -89,24 +89,32 @@ def _refuse_unusable_gpus(complaint: str) -> None:
     )
 
 
+def keep_some_freed_memory() -> ctypes.CDLL | None:
+    """Enough for a network's pass over a few samples. Returns glibc, if it may be set."""
+    if platform.libc_ver()[0] != "glibc" or "MALLOC_TRIM_THRESHOLD_" in os.environ:
+        return None
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most it allows
+    libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+    return libc
+
+
 @contextlib.contextmanager
 def keeping_freed_memory(large_blocks: bool = True) -> Iterator[None]:
     """By default glibc gives activations back to the system, and each step faults them in anew.
 
     Keeping the large ones raises the peak. Whoever sets MALLOC_TRIM_THRESHOLD_ keeps their choice.
     """
-    if platform.libc_ver()[0] != "glibc" or "MALLOC_TRIM_THRESHOLD_" in os.environ:
+    if not (libc := keep_some_freed_memory()):
         yield
         return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most it allows
     libc.mallopt(_M_MMAP_MAX, 0 if large_blocks else _USUAL_MMAP_MAX)
     libc.mallopt(_M_TRIM_THRESHOLD, -1 if large_blocks else 1 << 30)
     try:
         yield
-    finally:  # to where glibc's own adjustment ends
+    finally:
         libc.mallopt(_M_MMAP_MAX, _USUAL_MMAP_MAX)
-        libc.mallopt(_M_TRIM_THRESHOLD, 64 << 20)
+        keep_some_freed_memory()
         libc.malloc_trim(0)
 
 

@@ -147,7 +147,7 @@ class Reporter:
 
     def introduce(self, precision: Precision, checkpointer: Checkpointer) -> None:
         cfg, device, resumed_from = self._cfg, precision.device, checkpointer.resumed_from
-        self._checkpointer = checkpointer
+        self._checkpointer, self._precision = checkpointer, precision
         # An existing run keeps its summary until this one is known to fit it.
         self._owns_summary = resumed_from is None
         recipes = task_folder(type(cfg)) / "configs"
@@ -194,7 +194,7 @@ class Reporter:
         log.info(f"{total_steps:,} steps, {steps_per_epoch:,} in each epoch.")
         if is_main():
             cluster.send_checkpoint_path(self.folder.last)
-            record_provenance(self.folder, self._cfg, self.step)
+            record_provenance(self.folder, self._cfg, self.step, self._precision.name)
             project, config = self._cfg.wandb, plain_values(self._cfg)
             wandb = WandbLogger(project, self.folder, config) if project else None
             self._history = History(self.folder, self.step, wandb)

@@ -79,7 +79,7 @@ class RunFolder:
         return locked_folder(self.path, "run")
 
 
-def record_provenance(folder: RunFolder, cfg: CommonConfig, step: int) -> None:
+def record_provenance(folder: RunFolder, cfg: CommonConfig, step: int, precision: str) -> None:
     task = source_folder(type(cfg))  # a notebook has none
     write_json(
         folder.config,
@@ -89,6 +89,7 @@ def record_provenance(folder: RunFolder, cfg: CommonConfig, step: int) -> None:
             "config": plain_values(cfg),
             "command": sys.argv,
             "ranks": world_size(),
+            "precision": precision,
             "versions": _versions(),
             "git_commit": _git_commit(task or Path.cwd()),
         },

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -41,12 +41,19 @@ class Detector:
         require(weights.is_file(), f"--detector: no file {weights}. Give YuNet's {HUB_FILE}.")
         refuse_empty(weights)
         getattr(cv2.utils, "logging", cv2).setLogLevel(0)  # silent; 4.11 has it in cv2 itself
+        self._settings = weights, min_score
+        self._idle = [self._open()]
+        """A network has state, so each thread takes one of its own."""
+
+    def _open(self) -> Any:
+        weights, min_score = self._settings
         try:
             with utf8_path(weights) as name:
-                self._network = cv2.FaceDetectorYN.create(str(name), "", (64, 64), min_score)
-            self._network.detect(np.zeros((64, 64, 3), np.uint8))
+                network = cv2.FaceDetectorYN.create(str(name), "", (64, 64), min_score)
+            network.detect(np.zeros((64, 64, 3), np.uint8))
         except cv2.error:
             raise UserError(f"--detector: {weights} is damaged or not {HUB_FILE}.") from None
+        return network
 
     def __call__(self, pixels: np.ndarray, every_size: bool = False) -> list[Detection]:
         """The faces in an RGB photo, the main one first: large, and near the middle.
@@ -87,9 +94,15 @@ class Detector:
         small = cv2.resize(pixels, size.tolist(), interpolation=cv2.INTER_AREA)
         # A border lets it find a face that fills the picture.
         border = max(16, int(size.max()) // 8)
-        padded = np.pad(small[..., ::-1], ((border, border), (border, border), (0, 0)))
-        self._network.setInputSize(padded.shape[1::-1])
-        _, rows = self._network.detect(padded)
+        bgr = cv2.cvtColor(small, cv2.COLOR_RGB2BGR)
+        padded = cv2.copyMakeBorder(bgr, border, border, border, border, cv2.BORDER_CONSTANT)
+        try:
+            network = self._idle.pop()
+        except IndexError:
+            network = self._open()
+        network.setInputSize(padded.shape[1::-1])
+        _, rows = network.detect(padded)
+        self._idle.append(network)
         back = full / size
         return [
             Detection(

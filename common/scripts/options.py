@@ -8,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from ..cluster import DeviceName
 from ..errors import require
-from ..options import check_options
+from ..options import PrecisionName, check_options
 from .outputs import Output, check_outputs
 
 
@@ -33,6 +33,8 @@ class InferenceOptions:
     """Loader processes for each rank. By default its spare cores."""
     device: DeviceName = "auto"
     """Where to compute. auto takes a GPU if there is one."""
+    precision: PrecisionName = "auto"
+    """auto is bf16 where the device has it and the network gains; else fp16 on a GPU, or fp32."""
     anyway: bool = False
     """Go on although the input looks wrong, where a message has offered that."""
 
@@ -47,6 +49,8 @@ class PreparingOptions:
 
     remove_missing: bool = False
     """Confirm that many sources, or a whole folder, are gone for good, and remove their files."""
+    precision: PrecisionName = "auto"
+    """Of a teacher, as in predict.py. Finding faces and computing flow are always in float32."""
     anyway: bool = False
     """Go on although the input looks wrong, where a message has offered that."""
 

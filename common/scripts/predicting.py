@@ -3,10 +3,8 @@
 import copy
 import os
 import re
-import tempfile
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar, overload
 
@@ -16,8 +14,8 @@ from PIL import Image, ImageOps
 from ..doubts import Doubt, going_on
 from ..errors import HOW_TO_SKIP, OutOfReach, UnreadableSample, UserError, require
 from ..formats.folders import is_folder
-from ..formats.images import to_8_bits, write_image
-from ..formats.videos import write_video
+from ..formats.held import holding
+from ..formats.images import to_8_bits
 from ..logs import quietly
 from ..options import typed_values
 from .options import InferenceOptions
@@ -27,9 +25,8 @@ Input = str | os.PathLike[str] | Image.Image | np.ndarray
 """A file, a Pillow image, or uint8 pixels: (H, W) grey, (H, W, 3) RGB, or (T, H, W, 3) frames."""
 Row = dict[str, Any]
 Options = TypeVar("Options", bound=InferenceOptions)
+Hold = Callable[[str, np.ndarray], Path]
 _ALONE = "The input"
-_TURNS: dict[int, Any] = {}
-"""A lock for each predictor, whose detector has state. Here it does not hinder copying one."""
 
 
 class Predictor(ABC):
@@ -73,36 +70,30 @@ class Predictor(ABC):
         many = list(inputs) if isinstance(inputs, list | tuple) else None
         items = [inputs] if many is None else many
         names = [_ALONE] if many is None else [f"inputs[{n}]" for n in range(len(items))]
-        with (
-            _TURNS.setdefault(id(self), threading.RLock()),
-            quietly(),
-            going_on(self.anyway),
-            tempfile.TemporaryDirectory() as scratch,
-        ):
-            results = self._of_items(list(zip(names, items, strict=True)), Path(scratch))
+        with quietly(), going_on(self.anyway), holding() as hold:
+            results = self._of_items(list(zip(names, items, strict=True)), hold)
         require_finite_results(results)
         return results[0] if many is None else results
 
-    def _of_items(self, items: list[tuple[str, Any]], scratch: Path) -> list[Row]:
+    def _of_items(self, items: list[tuple[str, Any]], hold: Hold) -> list[Row]:
         """A list that fails is halved, until the item at fault stands alone."""
         try:
-            # Pixels pass through a lossless file, and so take the very path that files do.
-            files = [self._as_file(item, scratch / name) for name, item in items]
+            files = [self._as_file(item, name, hold) for name, item in items]
             results = self._results(files) if files else []
         except OutOfReach:
             raise
         except (UnreadableSample, Doubt) as error:
             if (half := len(items) // 2) == 0:
-                return [self._refuse(*items[0], error, scratch)]
-            return self._of_items(items[:half], scratch) + self._of_items(items[half:], scratch)
+                return [self._refuse(*items[0], error)]
+            return self._of_items(items[:half], hold) + self._of_items(items[half:], hold)
         for row, (_, item) in zip(results, items, strict=True):
             row["file"] = _path_of(item)
         return results
 
-    def _refuse(self, name: str, item: object, error: UserError, scratch: Path) -> Row:
+    def _refuse(self, name: str, item: object, error: UserError) -> Row:
         message = str(error).removesuffix(f" {HOW_TO_SKIP}")
-        # The user knows no temporary file, but an item's place in the list.
-        message, uses = re.subn(rf"{re.escape(str(scratch / name))}\.\w+", name, message)
+        # The user knows no path of the pixels, but their place in the list.
+        message, uses = re.subn(rf"/dev/null/\d+/{re.escape(name)}\.\w+", name, message)
         if not (uses or (name == _ALONE and _path_of(item))):
             message = f"{name}: {message}"
         if not self.skips_unreadable:
@@ -113,15 +104,20 @@ class Predictor(ABC):
         rows_of: dict[Path, list[Row]] = {file: [] for file in files}
         for row in self.rows(list(rows_of)):
             rows_of[Path(row["file"])].append(row)
-        return [copy.deepcopy(self.join(file, rows_of[file])) for file in files]
+        joined, seen = {file: self.join(file, rows) for file, rows in rows_of.items()}, set()
+        results = []
+        for file in files:  # a file that is given twice gets two rows
+            results.append(copy.deepcopy(joined[file]) if file in seen else joined[file])
+            seen.add(file)
+        return results
 
-    def _as_file(self, given: object, stem: Path) -> Path:
+    def _as_file(self, given: object, name: str, hold: Hold) -> Path:
         try:
             if isinstance(given, str | os.PathLike):
                 path = Path(given).expanduser()
                 require(not is_folder(path), f"{path} is a folder. Give a list of its files.")
                 return path
-            if is_video := (pixels := _pixels(given)).ndim == 4:
+            if (pixels := _pixels(given)).ndim == 4:
                 require(self.TAKES_VIDEOS, "This model takes images. Give a batch as list(array).")
             else:
                 require(
@@ -129,11 +125,7 @@ class Predictor(ABC):
                 )
         except (ValueError, OSError, UserError) as error:  # Pillow decodes an image only now
             raise UnreadableSample(str(error)) from None
-        if is_video:
-            write_video(path := stem.with_suffix(".mkv"), pixels, 25, "ffv1", "bgr0")
-        else:
-            write_image(path := stem.with_suffix(".bmp"), pixels)
-        return path
+        return hold(name, pixels)
 
 
 def _path_of(item: object) -> str | None:

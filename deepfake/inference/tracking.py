@@ -2,12 +2,11 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import cv2
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 from common.formats.videos import Frame
 from common.scripts.detection import Detector, overlap
@@ -68,7 +67,8 @@ class Tracker:
     """Gives each face of a frame to the track that it overlaps most. After a cut it starts anew."""
 
     def __init__(self, find_faces: FindFaces) -> None:
-        self._find_faces = find_faces
+        # A search remembers its video's sizes, so each tracker has its own.
+        self._find_faces = replace(find_faces) if isinstance(find_faces, _Search) else find_faces
         self.tracks: list[Track] = []
         self._open: list[Track] = []
         self._looks = self._last_count = 0
@@ -85,8 +85,11 @@ class Tracker:
         ]
         overlaps = np.array([[_fit(t, box, frame.time) for t in self._open] for box in boxes])
         overlaps = overlaps.reshape(len(boxes), len(self._open))
-        pairs = zip(*linear_sum_assignment(overlaps, maximize=True), strict=True)
-        known = {face: self._open[t] for face, t in pairs if overlaps[face, t] >= MIN_OVERLAP}
+        known = {
+            face: self._open[t]
+            for face, t in _best_pairs(overlaps)
+            if overlaps[face, t] >= MIN_OVERLAP
+        }
         seen = [known.get(face) or Track() for face in range(len(boxes))]
         for face, track in known.items():
             if _is_cut(track, frame):
@@ -110,6 +113,14 @@ class Tracker:
             boxes = self._find_faces(pixels)
         self._last_count = len(boxes)
         return boxes
+
+
+def _best_pairs(overlaps: np.ndarray) -> list[tuple[int, int]]:
+    if overlaps.size < 2:  # which spares most videos SciPy's start
+        return [(0, 0)] * overlaps.size
+    from scipy.optimize import linear_sum_assignment
+
+    return list(zip(*linear_sum_assignment(overlaps, maximize=True), strict=True))
 
 
 def _surroundings(pixels: np.ndarray, box: np.ndarray) -> np.ndarray:

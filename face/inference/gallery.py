@@ -1,6 +1,7 @@
 """The faces in photos, and a gallery of known ones that is embedded once and kept up to date."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +16,7 @@ from common.inference import skip_or_refuse
 from common.logs import log, progress_bar
 from common.metrics import nearest_rows
 from common.scripts.gallery import names_in, read_gallery, update_gallery
+from common.workers import in_threads
 
 from ..metrics import Embedder, unit_length
 from .photos import Aligner, Photos
@@ -34,18 +36,27 @@ def embed_photos(photos: Photos, embed: Embedder, every_face: bool = False) -> l
 
 
 def _faces_in(photos: Photos, embed: Embedder, every_face: bool = False) -> Iterator[Face]:
-    """In this process: the detector has threads of its own, and what it finds is needed here."""
-    facts: list[dict[str, Any]] = []
-    crops: list[np.ndarray] = []
-    for index in progress_bar(range(len(photos)), unit="photo"):
+    """In this process, since what the detector finds is needed here."""
+
+    def crops_of(index: int) -> tuple[int, list[np.ndarray] | UnreadableSample]:
         try:
-            crops += (new := photos.crops(index, every_face))
-            facts += photos.facts(index)[: len(new)]
+            return index, photos.crops(index, every_face)
         except UnreadableSample as error:
-            skip_or_refuse(error, embed.inference.skip_unreadable)
-        if crops and (len(crops) >= embed.inference.batch_size or index == len(photos) - 1):
-            yield from faces_of(facts, crops, embed)
-            facts, crops = [], []
+            return index, error
+
+    size, device = embed.inference.batch_size, embed.inference.device
+    batches = [range(len(photos))[at : at + size] for at in range(0, len(photos), size)]
+    with closing(in_threads(crops_of, batches, device)) as cropped:
+        for batch in progress_bar(cropped, total=len(batches), unit="batch"):
+            facts, crops = list[dict[str, Any]](), list[np.ndarray]()
+            for index, found in batch:
+                if isinstance(found, UnreadableSample):
+                    skip_or_refuse(found, embed.inference.skip_unreadable)
+                else:
+                    crops += found
+                    facts += photos.facts(index)[: len(found)]
+            for at in range(0, len(crops), size):
+                yield from faces_of(facts[at : at + size], crops[at : at + size], embed)
 
 
 def faces_of(

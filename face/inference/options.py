@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass
 
+from common.inference import Inference
+from common.scripts.fast import speed_up
 from common.scripts.options import InferenceOptions
 
+from ..formats.published import OnnxNetwork
+from ..metrics import Embedder
 from ..options import Colors
+from ..weights import Trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +24,8 @@ class ForeignInput:
 class EmbeddingOptions(ForeignInput, InferenceOptions):
     flip: bool = True
     """Add the embedding of each face's mirror image."""
+
+    def embedder(self, trained: Trained, inference: Inference) -> Embedder:
+        if not isinstance(trained.model, OnnxNetwork):
+            speed_up(trained.model, self.precision, inference.device)
+        return Embedder.of(trained, inference, self.flip)

@@ -13,11 +13,13 @@ from common.formats.images import read_square
 from common.logs import log
 from common.scripts.detection import HUB_FILE, Detection, Detector
 
-from ..formats.faces import SIZE, TEMPLATE, FaceFiles, align, back_to_photo
+from ..formats.faces import SIZE, TEMPLATE, FaceFiles, align, back_to_photo, similarity_transform
 
 Align = Literal["auto", "always", "never"]
 
 _REFINEMENTS, _BORDER = 2, 40
+_UPRIGHT = 4
+"""Degrees. Three in four of LFW's faces lie within it."""
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,15 @@ class Photos(FaceFiles):
 
 
 def _refine(detect: Detector, pixels: np.ndarray, landmarks: np.ndarray) -> np.ndarray:
-    """YuNet underrates a face's tilt, so it looks again at the face turned upright."""
+    """YuNet sees only half of a face's tilt, so it looks again at a tilted one turned upright."""
+    seen = landmarks
     for _ in range(_REFINEMENTS):
-        for face in detect(align(pixels, landmarks, antialias=True, border=_BORDER)):
-            if np.abs(face.landmarks - _BORDER - TEMPLATE).mean() < SIZE / 6:  # no neighbour
-                landmarks = back_to_photo(face.landmarks, landmarks, _BORDER)
-                break
+        cos, sin = similarity_transform(seen, TEMPLATE)[:, 0]
+        if abs(np.degrees(np.arctan2(sin, cos))) < _UPRIGHT:
+            break
+        faces = detect(align(pixels, landmarks, antialias=True, border=_BORDER))
+        own = (f for f in faces if np.abs(f.landmarks - _BORDER - TEMPLATE).mean() < SIZE / 6)
+        if (face := next(own, None)) is None:  # any other is a neighbour's
+            break
+        seen, landmarks = face.landmarks, back_to_photo(face.landmarks, landmarks, _BORDER)
     return landmarks

@@ -9,6 +9,9 @@ from xml.etree.ElementTree import Element
 import numpy as np
 import torch
 
+from common.options import PrecisionName
+from common.scripts.fast import speed_up
+
 from ..formats.documents import Document, Part
 from ..formats.scans import Cut, Scan
 from ..formats.strips import Strip, is_baseline
@@ -27,6 +30,7 @@ class FoundLine(NamedTuple):
 class LineCutter:
     checkpoint: Path
     device: torch.device
+    precision: PrecisionName
     always: bool
     """Whether every image is a page."""
     cut: Cut
@@ -34,7 +38,9 @@ class LineCutter:
 
     @cached_property
     def finder(self) -> Finder:
-        return load_finder(self.checkpoint, self.device)
+        finder = load_finder(self.checkpoint, self.device)
+        speed_up(finder.model, self.precision, self.device)
+        return finder
 
     def looks_at(self, size: Size) -> bool:
         return self.always or not is_surely_line(size)

@@ -7,7 +7,6 @@ from pathlib import Path
 import cv2
 import numpy as np
 import torch
-from scipy.ndimage import gaussian_filter1d
 
 from common.errors import require
 from common.weights import open_weights
@@ -70,6 +69,8 @@ def load_finder(checkpoint: Path | str, device: torch.device | str = "cpu") -> F
 
 def trace_baselines(probabilities: np.ndarray) -> list[np.ndarray]:
     """From the network's map. Each is (N, 2) points, from left to right, in the input's pixels."""
+    from scipy.ndimage import gaussian_filter1d
+
     heat, spacing = cv2.GaussianBlur(probabilities, (0, 0), 1.2, sigmaY=0.7), SPACING / STRIDE
     is_ridge = (heat > FAINTEST) & (heat >= cv2.dilate(heat, np.ones((7, 1))))
     baselines = []

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
 
 _TOLERANCE = 1 / 180
 """Of the page's height."""
@@ -21,6 +20,8 @@ def count_matches(
     found: Sequence[np.ndarray], marked: Sequence[np.ndarray], height: float
 ) -> tuple[int, int, int]:
     """The pairs, one to one; the found lines; and the marked ones."""
+    from scipy.optimize import linear_sum_assignment
+
     table = np.array([covers(a, b, _TOLERANCE * height) for a in found for b in marked], bool)
     table = table.reshape(len(found), len(marked))
     return int(table[linear_sum_assignment(table, maximize=True)].sum()), len(found), len(marked)

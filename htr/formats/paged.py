@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.util
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from common.files import refuse_empty
 from common.formats.folders import read_bytes
 from common.formats.images import Mode, StoredImage
 
+_ONE_AT_A_TIME = threading.Lock()
+"""PDFium is not safe in threads."""
 _SIDE = 3500
 """Pixels on the longer side of a PDF's page: A4 at 300 dpi. Its stated size is often wrong."""
 
@@ -45,7 +48,7 @@ def _open_pdf(path: Path) -> Iterator[Any]:
 
     try:
         source = path if path.is_file() else read_bytes(path)  # it may lie in an archive
-        with contextlib.closing(pypdfium2.PdfDocument(source)) as pdf:
+        with _ONE_AT_A_TIME, contextlib.closing(pypdfium2.PdfDocument(source)) as pdf:
             yield pdf
     except pypdfium2.PdfiumError as error:
         raise UnreadableSample(

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from scipy.ndimage import gaussian_filter1d
-from scipy.spatial import KDTree
 
 LEAST_SIDE = 8
 _LONGEST = 20_000  # OpenCV resamples no more than 32,767 pixels on a side
@@ -60,6 +58,8 @@ def cut_box(scan: np.ndarray, outline: np.ndarray) -> Strip:
 
 def cut_outlined(scan: np.ndarray, outline: np.ndarray, baseline: np.ndarray) -> Strip:
     """Along the baseline or, without a usable one, along the outline's long axis."""
+    from scipy.spatial import KDTree
+
     for course in (upright(baseline, outline), _long_axis(outline)):
         if len(course) < 2:
             continue
@@ -129,6 +129,8 @@ def resample(points: np.ndarray) -> np.ndarray:
 
 def line_spacing(baselines: list[np.ndarray], longest_side: int) -> float:
     """The usual distance from a baseline's middle to the nearest other one."""
+    from scipy.spatial import KDTree
+
     most = max(2.0 * LEAST_SIDE, longest_side / 10)
     if len(baselines) < 2:
         return most
@@ -166,6 +168,8 @@ def _long_axis(outline: np.ndarray) -> np.ndarray:
 
 def _track(baseline: np.ndarray, margin: int, smoothing: float) -> tuple[np.ndarray, np.ndarray]:
     """A smooth path that goes on straight for `margin` at both ends, and its downward normals."""
+    from scipy.ndimage import gaussian_filter1d
+
     points, smoothing = resample(baseline), min(max(smoothing, 1.0), 200.0)
     reach, spare = min(len(points) - 1, round(4 * smoothing)), round(4 * smoothing) + 1
     beyond = np.arange(1, margin + spare + 1)[:, None]
@@ -245,6 +249,8 @@ def measure_along(
 
 def measure_writing(strip: Strip, near: tuple[float, float] | None = None) -> Writing | None:
     """Of the line whose densest row lies within `near`. None for blank paper."""
+    from scipy.ndimage import gaussian_filter1d
+
     rows, length = strip.inside.shape
     grey = np.atleast_3d(strip.pixels).mean(2, dtype=np.float32)
     shrink = max(1.0, rows / _ROWS)

@@ -10,6 +10,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from common.errors import require
 from common.inference import Inference
 from common.options import unless
+from common.scripts.fast import speed_up
 from common.scripts.options import InferenceOptions
 
 from .. import migrations
@@ -61,7 +62,8 @@ class Loaded(NamedTuple):
 
 def load_reader(options: ReadingOptions, image_root: Path | None, device: torch.device) -> Loaded:
     trained = load_trained(options.checkpoint, options.cfg)
-    model, cfg = trained.model.requires_grad_(False).to(device), trained.cfg
+    model, cfg = trained.model.requires_grad_(False), trained.cfg
+    speed_up(model, options.precision, device)
     alphabet, search = choose_alphabet(trained, options.alphabet, image_root), None
     if text := options.language_model:
         grams = read_language_model(text, alphabet, cfg.spelling, options.lm_order)
@@ -74,7 +76,9 @@ def load_reader(options: ReadingOptions, image_root: Path | None, device: torch.
     if model.layout.reads_pages:
         require(not always, f"{options.checkpoint} reads whole pages. Drop --find-lines always.")
         return Loaded(cfg, reader, cut, None)
-    cutter = LineCutter(options.finder, device, always, cut, alphabet.right_to_left)
+    cutter = LineCutter(
+        options.finder, device, options.precision, always, cut, alphabet.right_to_left
+    )
     if options.finder != ReadingOptions.finder:
         cutter.finder  # noqa: B018 (a wrong file is refused before any work)
     return Loaded(cfg, reader, cut, None if never else cutter)

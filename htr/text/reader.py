@@ -1,5 +1,6 @@
 """Reading images with a network, and scoring the readings against transcripts."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.errors import UnreadableSample
 from common.formats.images import StoredImage
 from common.inference import Inference
 
@@ -76,10 +78,20 @@ class Reader:
         if not images:
             return {}
         targets = [self.alphabet.target(text) for text in texts or [""] * len(images)]
-        inputs = _Inputs(images, targets, self.canvas)
+        # Only lines of one width share a pass, so those are brought together.
+        order = sorted(range(len(images)), key=lambda index: self._width_of(images[index]))
+        inputs = _Inputs([images[i] for i in order], [targets[i] for i in order], self.canvas)
         batches, skipped = self.inference.map(self._read_batch, inputs, _collate)
-        indices = sorted(set(range(len(images))) - set(skipped))
-        return dict(zip(indices, (one for batch in batches for one in batch), strict=True))
+        indices = np.delete(order, skipped).tolist()
+        return dict(sorted(zip(indices, (one for batch in batches for one in batch), strict=True)))
+
+    def _width_of(self, image: Path | np.ndarray) -> int:
+        if not self.canvas.pad_multiple or self.model.layout.reads_pages:
+            return 0
+        with contextlib.suppress(UnreadableSample):  # it is named when it is read
+            size = StoredImage(image).size[::-1] if isinstance(image, Path) else image.shape[:2]
+            return self.canvas.scaled_width(size)
+        return 0
 
     def _read_batch(self, batch: tuple[list[Stack], list[int]]) -> list[Located]:
         (stacks, widths), readings = batch, {}

@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.options import PrecisionName
-from common.precision import Precision
 
 from ..teacher import Teacher, explained
 from ..weights import Trained
@@ -47,16 +46,15 @@ class CropTeacher(Teacher):
         size: int | None = None,
         top_k: int | None = None,
         temperature: float = 1.0,
-        grids: Sequence[int] = DEFAULT_GRIDS,
         precision: PrecisionName = "auto",
+        grids: Sequence[int] = DEFAULT_GRIDS,
     ) -> None:
-        super().__init__(classifier, device, outputs, size, top_k, temperature)
+        super().__init__(classifier, device, outputs, size, top_k, temperature, precision)
         self._grids, self._crop_size = sorted(set(grids)), self.size
         finest, boxes = max(grids), crop_boxes(self._grids)
         self.size = -(-self._crop_size * (finest + 1) // 2)  # so that no crop is enlarged
         self.passes, self._corners = len(boxes), (boxes * self.size).round().long().tolist()
         self._shares = cell_shares(boxes, 2 * finest + 2 if finest > 1 else 1).to(self._device)
-        self._precision = Precision(precision, self._device)
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"size": self._crop_size, "crops": self._grids}
@@ -69,6 +67,6 @@ class CropTeacher(Teacher):
             )
             for left, top, right, bottom in self._corners
         ]
-        with explained(self._model, f"take crops of {size} pixels"), self._precision.autocast():
-            logits = self._model(torch.cat(crops)).unflatten(0, (len(crops), -1))
+        with explained(self._model, f"take crops of {size} pixels"):
+            logits = self._network(torch.cat(crops)).unflatten(0, (len(crops), -1))
         return torch.einsum("yxn,nbc->byxc", self._shares, logits.float())

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from common.config import load_config
 from common.data import StepLoader, StepSampler
+from common.doubts import anyway
 from common.errors import UserError
 from common.formats.images import read_image, write_image
 from htr import evaluate
@@ -152,9 +153,9 @@ def test_from_lines_alone_it_reads_a_taller_page_with_its_line_breaks(rows_model
 def test_a_gated_line_model_starts_one_on_lines_and_pages_together(line_model, lines, tmp_path):
     write_image(tmp_path / "page.png", np.tile(stacked(["xo", "ox"], [5, 45]), (6, 1)))
     (tmp_path / "page.txt").write_text("xo\nox\n" * 6)
-    listed = [tmp_path / "page.png", *sorted(lines.glob("*.png"))[:3]]
+    listed = [tmp_path / "page.png", *sorted(lines.glob("*.png"))[:4]]
     (tmp_path / "all.txt").write_text("".join(f"{path}\n" for path in listed))
-    data = ["--data", tmp_path / "all.txt", "--val-data", lines, "--out", tmp_path / "run"]
+    data = ["--data", tmp_path / "all.txt", "--val-data", listed[1], "--out", tmp_path / "run"]
     train_here("--cfg", "pages", "--init", line_model, *data, "--steps", 2, "--page-lines", 40)
     log, saved = (tmp_path / "run/log.txt").read_text(), checkpoint(tmp_path / "run")
     assert "3 lines and 1 pages" in log and "Not in the file" not in log
@@ -172,6 +173,9 @@ def test_a_page_that_the_unfolding_has_no_room_for_is_refused_with_a_size_that_f
 def test_a_real_scan_gets_one_size_and_level_lines_at_any_resolution_and_slope(real_data, caplog):
     scan = read_image(real_data / "htr/bronod_page/0006.jpg", "L")
     canvas, sharpness, scales = PageCanvas(32, 2048, 32, False, True, None, "finder"), [], []
+    with pytest.raises(UserError, match="columns or facing pages"):
+        canvas.frame(scan)
+    anyway.set(True)
     for zoom, degrees in ((1, 0), (0.4, 0), (0.7, 3)):
         small = cv2.resize(scan, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_AREA)
         turn = cv2.getRotationMatrix2D(np.divide(small.shape[::-1], 2), degrees, 1)

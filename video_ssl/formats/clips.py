@@ -1,7 +1,7 @@
 """Cutting clips from a video, in any of its views."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,6 +77,24 @@ class _Decoded(Video):
 
     def read(self, numbers: Sequence[int] | np.ndarray) -> np.ndarray:
         return self.pixels[np.asarray(numbers)]
+
+
+class Streamed(Video):
+    """For reads that move on through the video. It decodes once, and holds only what they need."""
+
+    def plan(self, wanted: Container[int]) -> None:
+        self._coming, self._kept = self.frames(only=wanted), dict[int, np.ndarray]()
+        self._reached = -1
+
+    def forget_before(self, first: int) -> None:
+        self._kept = {number: each for number, each in self._kept.items() if number >= first}
+
+    def read(self, numbers: Sequence[int] | np.ndarray) -> np.ndarray:
+        while self._reached < max(numbers) and (frame := next(self._coming, None)):
+            self._reached, self._kept[frame.number] = frame.number, frame.pixels
+        if not all(number in self._kept for number in numbers):  # a view may ask for any
+            return super().read(numbers)
+        return np.stack([self._kept[number] for number in numbers])
 
 
 OpenVideo = Callable[[Path, int | None], Video]
