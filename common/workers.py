@@ -38,6 +38,10 @@ def default_workers(device: torch.device) -> int:
     return min(spare, _MOST_WORKERS)
 
 
+def thread_count() -> int:
+    return min(torch.get_num_threads(), _MOST_THREADS)
+
+
 def in_threads(
     function: Callable[[Any], Any], batches: Iterable[Iterable[Any]], device: torch.device
 ) -> Generator[list[Any], None, None]:
@@ -46,7 +50,7 @@ def in_threads(
     Beside a GPU the next batch is made meanwhile. On a CPU the network then needs the cores.
     """
     is_ahead = device.type == "cuda"
-    count = min(cores_per_rank() if is_ahead else torch.get_num_threads(), _MOST_THREADS)
+    count = min(cores_per_rank(), _MOST_THREADS) if is_ahead else thread_count()
     if count == 1 and not is_ahead:
         yield from (list(map(function, batch)) for batch in batches)
         return

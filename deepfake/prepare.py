@@ -151,8 +151,16 @@ def prepare_videos(
 
     jobs = [Job(e.name, (e.path, e.mask) if e.mask else (e.path,)) for e in entries]
     older = functools.partial(migrations.unrecorded_crops, out, [job.name for job in jobs])
-    spares, pack = order.__contains__, options.pack
-    work = Work("video", jobs, make, IMAGE_SUFFIXES, find_older=older, spares=spares, pack=pack)
+    work = Work(
+        "video",
+        jobs,
+        make,
+        IMAGE_SUFFIXES,
+        find_older=older,
+        spares=order.__contains__,
+        pack=options.pack,
+        in_threads=True,
+    )
     with Preparing(out, videos.root, options.remove_missing) as preparing:
         if is_main() and not (out / MANIFEST).exists():
             update_manifest()

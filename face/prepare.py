@@ -125,6 +125,7 @@ def update_crops(preparing: Preparing, photos: Photos, crops: list[str]) -> None
         make,
         IMAGE_SUFFIXES,
         find_older=lambda index: migrations.find_unrecorded_crop(out, crops[index]),
+        in_threads=True,
     )
     records, problems, _ = preparing.update(work)
     skipped = list(problems.values())

@@ -222,6 +222,7 @@ def _update(
                 editable=(".txt",),
                 before_removal=corrections.collect,
                 pack=options.pack,
+                in_threads=unit != "sample",  # FreeType's fonts have state
                 source_of=lambda record: record.facts["page"],
             )
         )

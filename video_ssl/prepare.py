@@ -148,6 +148,7 @@ class Preparation:
             find_older=functools.partial(migrations.unrecorded_files, self.options.out, files_of),
             spares=existing.__contains__,  # those of another --split
             pack=self.options.pack,
+            in_threads=True,
         )
         return preparing.update(work)
 
@@ -182,6 +183,7 @@ class Preparation:
                 migrations.unrecorded_files, self.options.out, lambda index: [files[index]]
             ),
             is_derived=True,
+            in_threads=True,
             pack=self.options.pack,
         )
         return preparing.update(work)

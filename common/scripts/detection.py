@@ -16,6 +16,7 @@ HUB_FILE = "face_detection_yunet_2023mar.onnx"
 # YuNet knows faces of about 10 to 300 pixels. A photo is tried at these lengths of its long side
 # until a face is found: a portrait's at the first, a close-up's or a distant one's at the others.
 _LONG_SIDES = (480, 192, 1280)
+_LARGEST_FACE = 400
 _SAME_FACE = 0.3
 
 
@@ -91,9 +92,11 @@ class Detector:
     def _detect(self, pixels: np.ndarray, scale: float) -> list[Detection]:
         full = np.array(pixels.shape[1::-1])
         size = (full * scale).round().astype(int).clip(1)
-        small = cv2.resize(pixels, size.tolist(), interpolation=cv2.INTER_AREA)
-        # A border lets it find a face that fills the picture.
-        border = max(16, int(size.max()) // 8)
+        if scale < 0.5:  # averaging is quick only over whole blocks
+            pixels = cv2.resize(pixels, (2 * size).tolist())
+        small = cv2.resize(pixels, size.tolist())
+        # A border lets it find a face that fills the picture, unless that is too large anyway.
+        border = max(16, int(size.max()) // 8) if size.max() <= _LARGEST_FACE else 16
         bgr = cv2.cvtColor(small, cv2.COLOR_RGB2BGR)
         padded = cv2.copyMakeBorder(bgr, border, border, border, border, cv2.BORDER_CONSTANT)
         try:

@@ -56,9 +56,9 @@ class Photos(FaceFiles):
         """The main face's crop; or with `every_face`, one for each of its `detections`."""
         if self.aligner.when == "never":
             return [read_square(self.source(index), SIZE)]
-        pixels = np.array(self.open(index))
+        pixels = np.asarray(self.open(index))
         if self.aligner.when == "auto" and pixels.shape[:2] == (SIZE, SIZE):
-            return [pixels]
+            return [pixels.copy()]
         detect = self.aligner.detector
         found = self.detections[index] = detect(pixels, every_size=every_face)
         if not (found or every_face):

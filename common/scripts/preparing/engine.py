@@ -8,8 +8,10 @@ import os
 import shlex
 import shutil
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -33,12 +35,16 @@ from ...formats.folders import holds_files, read_bytes
 from ...formats.names import WORK
 from ...logs import log, progress_bar
 from ...results import write_result
+from ...workers import thread_count
 from .jobs import Job, Outcome, Work, checksum_of, digest_of, files_in, stamp_of
 from .packs import Packs
 from .plan import Plan
 from .records import Record, SourceRecords
 
 Item = TypeVar("Item")
+Files = dict[str, int | None]
+Made = tuple[str, str, Any]
+"""The sources' stamp and digest, and the job's facts."""
 
 LONG_WAIT = timedelta(days=2)  # the ranks meet only at the end, perhaps after hours
 _READING_THREADS, _READ_AT_ONCE = 8, 256
@@ -106,10 +112,10 @@ class Preparing:
 
         problems, blocked = dict[int, str](), list[str]()
         with self.until_all_are_done():
-            for position in self.share(len(todo), work.unit):
-                index, own = todo[position]
+            taken = (todo[position] for position in self.share(len(todo), work.unit))
+            for index, own, draft, made in self._drafts(work, taken):
                 try:
-                    self._make(work, index, own, on_disk, packs)
+                    self._keep(work, index, own, draft, made(), on_disk, packs)
                 except UnreadableSample as error:
                     problems[index] = str(error)
                 except _InTheWay as file:
@@ -257,22 +263,39 @@ class Preparing:
 
     # One job
 
-    def _make(
+    def _drafts(
+        self, work: Work, taken: Iterator[tuple[int, Files]]
+    ) -> Iterator[tuple[int, Files, Path, Callable[[], Made]]]:
+        """Each job in turn, with its folder, and a call that returns once that is filled."""
+        count = thread_count() if work.in_threads else 1
+        folders = (self.out / WORK / f"draft{rank()}.{slot}" for slot in range(count + 1))
+        jobs = ((*job, draft) for job, draft in zip(taken, itertools.cycle(folders)))
+        if count == 1:
+            yield from ((i, own, at, functools.partial(_make, work, i, at)) for i, own, at in jobs)
+            return
+        begun: deque[Any] = deque()
+        with ThreadPoolExecutor(count) as threads:
+            with contextlib.suppress(Interrupted):  # those that were begun are still kept
+                for index, own, draft in jobs:
+                    made = threads.submit(copy_context().run, _make, work, index, draft)
+                    begun.append((index, own, draft, made.result))
+                    if len(begun) > count:
+                        yield begun.popleft()
+            yield from begun
+        self.stop_if_asked()
+
+    def _keep(
         self,
         work: Work,
         index: int,
-        own: dict[str, int | None],
+        own: Files,
+        draft: Path,
+        made: Made,
         on_disk: SourceRecords,
         packs: Packs | None,
     ) -> None:
         """`own` are the files of its earlier record, if that is current and some have gone."""
-        assert work.make
-        job, draft = work.jobs[index], self.out / WORK / f"draft{rank()}"
-        stamp, digest = stamp_of(job), digest_of(job) or ""  # first, so a later change is noticed
-        with writing(draft):
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
-        facts, files = work.make(index, draft), dict[str, int | None]()
+        job, (stamp, digest, facts), files = work.jobs[index], made, Files()
         origin = "" if work.is_derived else self.origin
         if packs:
             files, size = packs.add(draft)
@@ -295,6 +318,16 @@ class Preparing:
         on_disk.append(rank(), job.name, Record(origin, stamp, digest, files, facts))
         with writing(self.out):
             _move_into(draft, self.out)
+
+
+def _make(work: Work, index: int, draft: Path) -> Made:
+    assert work.make
+    job = work.jobs[index]
+    stamp, digest = stamp_of(job), digest_of(job) or ""  # first, so a later change is noticed
+    with writing(draft):
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+    return stamp, digest, work.make(index, draft)
 
 
 def report_skipped(listing: Path, reasons: Sequence[str], unit: str, is_all: bool) -> None:

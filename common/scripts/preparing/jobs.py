@@ -43,6 +43,8 @@ class Work:
     before_removal: Callable[[list[Record]], None] = lambda records: None
     pack: bool | None = None
     """Whether the files go into a few tars in `folder`. A folder that has them continues so."""
+    in_threads: bool = False
+    """Whether several jobs may be made at once. A network already uses every core."""
     source_of: Callable[[Record], str] | None = None
     """A record's path within --data, if its name does not show the folder."""
 

@@ -1,0 +1,260 @@
+"""Time each task's prepare, evaluate and predict against its peer and a tuned loop, on a CPU.
+
+Every side is a process of its own. A small input counts with the start. A large one counts without
+it: the small one's time is taken off.
+"""
+
+if not __package__:  # started by path
+    __package__ = __import__("_start").package_of(__file__)
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tyro.conf import Positional
+
+from common.config import parse_flags
+from common.errors import require
+from common.script import run_script
+from common.scripts.outputs import format_columns
+from experiments.scripts import ROOT
+from relabel.formats.classes import imagenet_names
+
+from .script_inputs import Inputs
+
+ROWS = {
+    "face": {
+        "prepare": ("portraits", 1, 600),
+        "evaluate": ("crops", 4, 100),
+        "predict": ("portraits", 1, 128),
+    },
+    "relabel": {
+        "prepare": ("photos", 2, 200),
+        "evaluate": ("photos", 1, 200),
+        "predict": ("photos", 1, 200),
+    },
+    "htr": {
+        "prepare": ("exports", 1, 10),
+        "evaluate": ("lines", 1, 600),
+        "predict": ("pages", 1, 5),
+    },
+    "deepfake": {
+        "prepare": ("talks", 4, 250),
+        "evaluate": ("swaps", 2, 200),
+        "predict": ("talks", 4, 250),
+    },
+    "video_ssl": {
+        "prepare": ("clips", 1, 6),
+        "evaluate": ("clips", 2, 4),
+        "predict": ("clips", 1, 4),
+    },
+}
+"""The kind of input, and the samples in the small one and in the large one."""
+_THROUGH_LOAD = """import importlib, json, pathlib, sys
+task, checkpoint, data, options = sys.argv[1:]
+files = sorted(f for f in pathlib.Path(data).rglob("*") if f.suffix in (".jpg", ".mp4"))
+importlib.import_module(f"{task}.predict").load_predictor(checkpoint, **json.loads(options))(files)
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Time the scripts. A ratio above 1 means that ours is faster."""
+
+    names: Positional[tuple[str, ...]] = ()
+    """Tasks, or rows such as face/predict. By default all."""
+    data: Path
+    """The folder of sample data that the tests use."""
+    out: Path = Path("runs/benchmarks")
+    """The folder for the inputs and the networks, which a later call takes again."""
+    held_out: bool = False
+    """Take the second set of inputs, on which nothing may be tuned."""
+    kraken: Path | None = None
+    """The bin/ of an environment with kraken, which needs its own torch."""
+    growth: bool = False
+    """Instead, give predict's memory on the large input and on ten times as much."""
+
+
+class Timed(NamedTuple):
+    seconds: float
+    megabytes: float
+    result: Any
+
+
+def timed(*command: object, read: Callable[[], Any] = lambda: None) -> Timed:
+    with tempfile.TemporaryFile() as said:
+        began = time.perf_counter()
+        job = subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=said, stderr=said)
+        _, status, usage = os.wait4(job.pid, 0)
+        seconds, job.returncode = time.perf_counter() - began, status
+        said.seek(0)
+        require(not status, f"{command} failed:\n{said.read()[-2000:].decode(errors='replace')}")
+    return Timed(seconds, usage.ru_maxrss / 1e3, read())
+
+
+@dataclass(frozen=True)
+class Row:
+    task: str
+    script: str
+    inputs: Inputs
+    kraken: Path | None
+
+    @property
+    def _detector(self) -> Path:
+        return self.inputs.data / "face/face_detection_yunet_2023mar.onnx"
+
+    def _options(self) -> dict[str, object]:
+        if self.task == "video_ssl" and self.script != "prepare":
+            return {"clips": 4}
+        detects = self.task in ("face", "deepfake") and self.script != "evaluate"
+        return {"detector": str(self._detector)} if detects else {}
+
+    def ours(self, data: Path, out: Path, *more: str) -> Timed:
+        flags = [part for name, value in self._options().items() for part in (f"--{name}", value)]
+        checkpoint, results = self.inputs.checkpoint(self.task), out / "results.json"
+        if self.script == "prepare":
+            flags += ["--teacher", checkpoint] if self.task == "relabel" else []
+            flags += ["--data", data, "--out", out]
+        else:
+            flags += ["--checkpoint", checkpoint, "--json", results]
+            flags += ["--data", data] if self.script == "evaluate" else [data]
+
+        def read() -> Any:
+            return self._count(out) if self.script == "prepare" else self._summarise(results)
+
+        return timed(sys.executable, f"{self.task}/{self.script}.py", *flags, *more, read=read)
+
+    def _count(self, out: Path) -> int:
+        if self.task == "relabel":
+            return len((out / "images.txt").read_text().splitlines())
+        return sum(len(list(out.glob(each))) for each in ("**/*.jpg", "*.png", "videos/*/*.mp4"))
+
+    def _summarise(self, results: Path) -> Any:
+        """In the form that peers.py gives. Of a score, only how many samples it covers."""
+        rows = json.loads(results.read_text())
+        if self.script == "evaluate":
+            return None if self.task == "face" else rows["count"]  # face counts its pairs
+        if self.task == "relabel":
+            return np.eye(1000)[[list(imagenet_names()).index(row["classes"][0]) for row in rows]]
+        if self.task == "htr":
+            return sum(len(row["lines"]) for row in rows)
+        if self.task == "deepfake":
+            faces = (row["faces"][0] for row in rows)
+            return np.array([each["box"] for face in faces for each in face["frames"]])
+        return np.array([row.get("embedding") or row["features"] for row in rows])
+
+    def in_float32(self, data: Path, out: Path) -> Timed:
+        return self.ours(data, out, "--precision", "fp32")
+
+    def through_load(self, data: Path, out: Path) -> Timed:
+        arguments = (
+            self.task,
+            self.inputs.checkpoint(self.task),
+            data,
+            json.dumps(self._options()),
+        )
+        return timed(sys.executable, "-c", _THROUGH_LOAD, *arguments)
+
+    def peer(self, data: Path, out: Path, *more: str) -> Timed:
+        if self.task == "htr" and not more:
+            return self._kraken(data, out)
+        job = (self.task, self.script, self.inputs.checkpoint(self.task), data, out, self._detector)
+        command = (sys.executable, "benchmarks/peers.py", *job, *more)
+        return timed(*command, read=lambda: np.load(out / "result.npy"))
+
+    def tuned(self, data: Path, out: Path) -> Timed:
+        return self.peer(data, out, "--tuned")
+
+    def _kraken(self, data: Path, out: Path) -> Timed:
+        """Its reader has its default size, and has barely been trained, so no text is compared."""
+        require(self.kraken, "htr's peer needs --kraken, the bin/ of its environment.")
+        assert self.kraken
+        ketos, models = self.kraken / "ketos", self.inputs.out / "kraken"
+        if not any(models.glob("*.safetensors")):
+            lines = self.inputs.folder("lines", 20).glob("*.jpg")
+            timed(ketos, "train", "-f", "path", "-q", "fixed", "-N", 1, "-o", models, *lines)
+        reader = next(models.glob("*.safetensors"))
+        if self.script == "prepare":
+            return timed(
+                ketos, "compile", "-f", "xml", "-o", out / "a.arrow", *data.glob("*/*.xml")
+            )
+        if self.script == "evaluate":
+            return timed(ketos, "test", "-f", "path", "-m", reader, *data.glob("*.jpg"))
+        pages = [part for page in data.iterdir() for part in ("-i", page, out / f"{page.stem}.txt")]
+        return timed(self.kraken / "kraken", *pages, "segment", "-bl", "ocr", "-m", reader)
+
+
+def check(ours: Any, theirs: Any, name: str) -> None:
+    """A count may differ by a tenth. Rows must be nearer to their own than to other inputs'."""
+    if ours is None or theirs is None:
+        return
+    counts = [len(each) if np.ndim(each) else int(each) for each in (ours, theirs)]
+    agrees = abs(counts[0] - counts[1]) <= 0.1 * counts[1]
+    if agrees and np.ndim(ours) and np.ndim(theirs):
+        apart = np.linalg.norm(ours[:, None] - theirs[None], axis=2)
+        agrees = counts[0] == counts[1] and np.diag(apart).mean() < 0.7 * apart.mean()
+    require(agrees, f"{name} gives another result than ours.")
+
+
+def measure(row: Row) -> list[str]:
+    kind, *counts = ROWS[row.task][row.script]
+    sides: dict[str, Any] = {"ours": row.ours, "peer": row.peer, "tuned": row.tuned}
+    if row.script == "predict":
+        sides |= {"load": row.through_load, "fp32": row.in_float32}
+    small, large, results = {}, {}, {}
+    for name, side in sides.items():
+        runs = []
+        for count in counts:
+            with tempfile.TemporaryDirectory() as out:
+                runs.append(side(row.inputs.folder(kind, count), Path(out)))
+        small[name], large[name] = runs[0].seconds, runs[1].seconds - runs[0].seconds
+        results[name] = runs[1].result
+        check(results["ours"], results[name], f"{row.task}/{row.script}: {name}")
+    cells = [f"{row.task}/{row.script}"]
+    for seconds in (small, large):
+        cells += [f"{seconds['ours']:.1f}"]
+        cells += [f"{seconds[side] / seconds['ours']:.2f}" for side in ("peer", "tuned")]
+    return cells + [
+        f"{large['peer'] / large[s]:.2f}" if s in sides else "" for s in ("load", "fp32")
+    ]
+
+
+def measure_growth(row: Row) -> list[str]:
+    kind, _, count = ROWS[row.task][row.script]
+    peaks = []
+    for data in (row.inputs.folder(kind, count), row.inputs.folder(kind, 10 * count)):
+        with tempfile.TemporaryDirectory() as out:
+            peaks.append(f"{row.ours(data, Path(out)).megabytes:,.0f}")
+    return [row.task, *peaks]
+
+
+def main(options: Options) -> None:
+    inputs = Inputs(options.data.resolve(), options.out.resolve(), options.held_out)
+    rows = [
+        Row(task, script, inputs, options.kraken)
+        for task, scripts in ROWS.items()
+        for script in (["predict"] if options.growth else scripts)
+        if not options.names or {task, f"{task}/{script}"} & set(options.names)
+    ]
+    require(rows, f"Name tasks or rows, such as face/predict. The tasks are {', '.join(ROWS)}.")
+    starts = [timed(sys.executable, "-c", "import torch").seconds for _ in range(3)]
+    print(f"Importing torch takes {min(starts):.1f} s.", flush=True)
+    table = [["", "small s", "× peer", "× tuned", "large s", "× peer", "× tuned", "load", "fp32"]]
+    table = [["", "large MB", "× 10 MB"]] if options.growth else table
+    for row in rows:
+        row.inputs.checkpoint(row.task)
+        table.append((measure_growth if options.growth else measure)(row))
+        print(*table[-1], sep="\t", file=sys.stderr, flush=True)
+    print(format_columns(table))
+
+
+if __name__ == "__main__":
+    run_script(lambda: main(parse_flags(Options)))
