@@ -15,7 +15,6 @@ from experiments.scripts import ROOT
 from .deepfake_plain import PlainNetwork
 from .loaders import (
     assert_same_pixels,
-    decoding_case,
     loader_case,
     photo,
     read_and_flip,
@@ -64,12 +63,6 @@ def deepfake_loader(device: torch.device, scratch: Path) -> Case:
     return loader_case(loader, plain_sample, check)
 
 
-def deepfake_loader_limit(device: torch.device, scratch: Path) -> Case:
-    """The same against OpenCV's decoding of those files, and nothing else."""
-    loader, files = _loader(scratch)
-    return decoding_case(loader, [file for file, _ in files])
-
-
 def _loader(scratch: Path) -> tuple[StepLoader, list[tuple[str, int]]]:
     flags = [*_write_crops(scratch, 100), "--frames-per-video", 45, "--batch-size", 15]
     loader = training_loader("deepfake", scratch, *flags)
@@ -86,4 +79,4 @@ def _write_crops(folder: Path, frames: int) -> list[object]:
 
 
 CASES = [deepfake_step]
-CPU_CASES = [deepfake_loader, deepfake_loader_limit]
+CPU_CASES = [deepfake_loader]

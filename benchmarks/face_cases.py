@@ -33,24 +33,6 @@ def face_head_in_a_run(device: torch.device, scratch: Path) -> Case:
     return Case(plain, ours, _check_gradients, keeps_memory=True)
 
 
-def face_head_products(device: torch.device, scratch: Path) -> Case:
-    """The same pass against its three matrix products alone, which no head can beat."""
-    plain, ours = _head_steps(device)
-    embeddings = torch.randn(BATCH, EMBEDDING_SIZE, device=device)
-    centres = torch.randn(CLASSES, EMBEDDING_SIZE, device=device)
-    cosines, of_centres = torch.zeros(BATCH, CLASSES, device=device), torch.zeros_like(centres)
-
-    def products() -> tuple[Tensor, Tensor]:  # into existing memory, so only arithmetic counts
-        torch.mm(embeddings, centres.T, out=cosines)
-        return cosines @ centres, torch.mm(cosines.T, embeddings, out=of_centres)
-
-    def check(bare: tuple[Tensor, ...], result: tuple[Tensor, ...]) -> None:
-        assert [each.shape for each in bare] == [each.shape for each in result[1:]]
-        _check_gradients(plain(), result)
-
-    return Case(products, ours, check, repeats=9)
-
-
 def face_head_peer(device: torch.device, scratch: Path) -> Case:
     """ArcFace's forward and backward pass, against pytorch-metric-learning's."""
     from pytorch_metric_learning.losses import ArcFaceLoss
@@ -97,17 +79,8 @@ def _check_gradients(expected: tuple[Tensor, ...], actual: tuple[Tensor, ...]) -
         assert (got - want).abs().max() <= 1e-4 * want.abs().max()
 
 
-def face_index(device: torch.device, scratch: Path) -> Case:
-    """Indexing a list of five million images and reading from it, against a list of tuples."""
-    return _index_case(scratch, workers=0)
-
-
 def face_index_8_workers(device: torch.device, scratch: Path) -> Case:
-    """The same, read by eight loader workers. The memory includes what reading adds to them."""
-    return _index_case(scratch, workers=8)
-
-
-def _index_case(scratch: Path, workers: int) -> Case:
+    """A list of five million images, read by eight loader workers, against a list of tuples."""
     listed = scratch / "train.txt"
     with listed.open("w") as file:
         for number in range(LIST_ENTRIES):
@@ -126,7 +99,7 @@ def _index_case(scratch: Path, workers: int) -> Case:
                 last = entry(index)
             return last, os.getpid(), process_mb("Private_Dirty", "smaps_rollup") - before
 
-        results = list(load_in_workers(read, range(8), torch.device("cpu"), workers))
+        results = list(load_in_workers(read, range(8), torch.device("cpu"), 8))
         copied = sum(growth for _, process, growth in results if process != os.getpid())
         return [last for last, _, _ in results], copied
 
@@ -145,5 +118,5 @@ def _index_case(scratch: Path, workers: int) -> Case:
     return Case(tuples, packed, check, repeats=1, other_processes_mb=lambda result: result[1])
 
 
-CASES = [face_head, face_head_in_a_run, face_head_products, face_head_peer]
-CPU_CASES = [face_index, face_index_8_workers]
+CASES = [face_head, face_head_in_a_run, face_head_peer]
+CPU_CASES = [face_index_8_workers]

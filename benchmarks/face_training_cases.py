@@ -19,7 +19,6 @@ from .face_cases import CLASSES, EMBEDDING_SIZE
 from .face_plain import PlainHead
 from .loaders import (
     assert_same_pixels,
-    decoding_case,
     loader_case,
     photo,
     read_and_flip,
@@ -89,12 +88,6 @@ def face_loader(device: torch.device, scratch: Path) -> Case:
     return loader_case(loader, plain_sample, check)
 
 
-def face_loader_limit(device: torch.device, scratch: Path) -> Case:
-    """The same against OpenCV's decoding of those files, and nothing else."""
-    loader, rows = _loader(scratch)
-    return decoding_case(loader, [name for name, _ in rows])
-
-
 def _loader(scratch: Path) -> tuple[StepLoader, list[tuple[str, int]]]:
     flags = ["--cfg", RECIPE, "--data", write_people(scratch, 2048), "--batch-size", 64]
     rows = map(str.split, (scratch / "people.txt").read_text().splitlines())
@@ -112,4 +105,4 @@ def write_people(folder: Path, people: int) -> Path:
 
 
 CASES = [face_step, face_step_ir50]
-CPU_CASES = [face_loader, face_loader_limit]
+CPU_CASES = [face_loader]

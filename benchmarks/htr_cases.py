@@ -7,13 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from htr.augmentation import draw_corner_moves, warp
 from htr.ctc import ctc_losses
 from htr.formats.rendering import bundled_fonts, draw_text, load_font
 from htr.options import Config
 from htr.weights import build_network
 
-from .htr_plain import plain_warp
 from .measure import Case
 
 CLASSES, CHARACTERS = 80, 400
@@ -53,23 +51,6 @@ def htr_checkpointing(device: torch.device, scratch: Path) -> Case:
     return Case(step(plain), step(ours), check, repeats, keeps_memory=True)
 
 
-def htr_augment(device: torch.device, scratch: Path) -> Case:
-    """Augmenting twenty pages on the CPU, against scikit-image's `warp` and `resize`."""
-    cfg, rng = Config(), np.random.default_rng(0)
-    page = _page(cfg)
-    draws = [draw_corner_moves(rng, cfg.height, cfg.width, cfg.warp) for _ in range(20)]
-
-    def check(expected: list[np.ndarray], actual: list[np.ndarray]) -> None:
-        for want, got in zip(expected, actual, strict=True):
-            assert np.abs(got[..., 0] / 255 - want).mean() < 0.015  # the baseline blurs twice
-
-    return Case(
-        lambda: [plain_warp(page, moves) for moves in draws],
-        lambda: [warp(page[..., None], moves) for moves in draws],
-        check,
-    )
-
-
 def _page(cfg: Config) -> np.ndarray:
     lines = ["the quick brown fox jumps over a lazy dog"] * 10
     font, rng = load_font(bundled_fonts()[1], 32), np.random.default_rng(0)
@@ -77,4 +58,3 @@ def _page(cfg: Config) -> np.ndarray:
 
 
 CASES = [htr_checkpointing]
-CPU_CASES = [htr_augment]

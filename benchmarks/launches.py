@@ -42,7 +42,7 @@ def compare(task: str, recipe: str, ranks: int, scratch: Path) -> tuple[Audit, f
     """Our step, and the plain loop's launches. Both leave DDP's own work out."""
     ours = audit_recipe(task, recipe, ranks, scratch)
     plain_loop = importlib.import_module(f"benchmarks.{task}_training_cases").plain_loop
-    start = Start(ours.cfg, ours.device, ours.states, ours.batch)
+    start = Start(ours.cfg, ours.device, ours.states, ours.batch, ours.cfg.precision)
     return ours, count_step(ranks, lambda: PlainSteps(plain_loop, start).take)["launches"]
 
 

@@ -2,7 +2,7 @@
 
 import importlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -75,27 +75,6 @@ def loader_case(
 def read_and_flip(file: str, rng: np.random.Generator) -> Any:
     pixels: Any = cv2.imread(file, cv2.IMREAD_COLOR_RGB)
     return cv2.flip(pixels, 1) if rng.random() < 0.5 else pixels
-
-
-def decoding_case(loader: StepLoader, files: Sequence[str]) -> Case:
-    """An epoch, against decoding each sample's file and dropping the pixels."""
-    batches = list(loader.sampler.micro_batches(0, loader.steps_per_epoch))
-    in_order = [files[sample] for slots in batches for _, _, sample in slots]
-
-    def decode() -> Any:
-        for file in in_order:
-            pixels = cv2.imread(file)
-        return pixels
-
-    def ours() -> Tensor:
-        for ((pixels, _),) in loader.steps(0, loader.steps_per_epoch):
-            last = pixels[-1]
-        return last
-
-    def check(bgr: np.ndarray, rgb: Tensor) -> None:
-        assert any(np.array_equal(each.flip(2), bgr) for each in (rgb, rgb.flip(1)))
-
-    return Case(decode, ours, check, repeats=41)
 
 
 def assert_same_pixels(expected: Tensor, actual: Tensor, levels: float) -> None:

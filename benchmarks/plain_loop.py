@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from common.distributed import world_size
+from common.options import PrecisionName
 from common.precision import Precision, use_channels_last
 from common.recompute import recompute_activations
 from common.seeds import Stream, seed_globals
@@ -24,9 +25,13 @@ class Start:
     device: torch.device
     states: dict[str, dict[str, Tensor]]
     batch: Any
+    chosen: PrecisionName
+    """What the run's --precision came to."""
     fair: bool = True
     """The baseline gets our layout, precision, fused optimizers and compiler. If not, it runs as
     the papers' code does: eager, in float32, and reading each metric at once."""
+    authors_mix: bool = False
+    """Whether their code uses mixed precision, which it can do only on a GPU."""
 
     def prepare(self, model: Network, channels_last: bool = True) -> Network:
         if getattr(self.cfg, "sync_bn", False) and world_size() > 1:
@@ -52,7 +57,8 @@ class Start:
 
     @property
     def precision(self) -> Precision:
-        return Precision(self.cfg.precision if self.fair else "fp32", self.device)
+        is_mixed = self.fair or (self.authors_mix and self.device.type == "cuda")
+        return Precision(self.chosen if is_mixed else "fp32", self.device)
 
 
 class PlainLoop(NamedTuple):

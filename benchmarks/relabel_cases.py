@@ -1,6 +1,5 @@
 """The relabel task's benchmarks, at ImageNet's sizes."""
 
-import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -34,24 +33,6 @@ def relabel_pooling(device: torch.device, scratch: Path) -> Case:
         torch.testing.assert_close,
         repeats=21,
     )
-
-
-def relabel_maps(device: torch.device, scratch: Path) -> Case:
-    """Reading a batch's maps, against `torch.load` of a file for each. Both are in the cache."""
-    files, maps = _files(scratch, 16 * BATCH), random_maps()
-    published = [(scratch / name).with_suffix(".pt") for name in files.paths]
-    for path, one in zip(published, itertools.cycle(maps)):
-        path.parent.mkdir(exist_ok=True)
-        torch.save(one.clone(), path)
-
-    def load(samples: list[int] | np.ndarray) -> Tensor:
-        return torch.stack([torch.load(published[sample], weights_only=True) for sample in samples])
-
-    pack(scratch / "packed", files, load)
-    packed = open_label_maps(scratch / "packed")
-    packed.match(files)
-    batch = np.random.default_rng(0).permutation(len(files))[:BATCH]
-    return Case(lambda: load(batch), lambda: packed.read(batch), torch.testing.assert_close, 21)
 
 
 def relabel_open(device: torch.device, scratch: Path) -> Case:
@@ -113,4 +94,4 @@ def _files(root: Path, count: int) -> LabelledFiles:
 
 
 CASES = [relabel_pooling]
-CPU_CASES = [relabel_maps, relabel_open]
+CPU_CASES = [relabel_open]

@@ -1,6 +1,5 @@
 """The relabel task's whole step and its loader, at ImageNet's sizes."""
 
-import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +20,7 @@ from .loaders import assert_same_pixels, loader_case, photo, training_loader
 from .measure import Case
 from .plain_loop import PlainLoop, Start
 from .relabel_cases import BATCH, CLASSES, pack, random_maps
-from .relabel_plain import cropped, pool_densely, training_crop
+from .relabel_plain import pool_densely, training_crop
 from .steps import StepCase
 
 RECIPE = ROOT / "relabel/configs/imagenet_resnet50.py"
@@ -30,7 +29,32 @@ RECIPE = ROOT / "relabel/configs/imagenet_resnet50.py"
 def relabel_step(device: torch.device, scratch: Path) -> StepCase:
     """ResNet-50 with label pooling, at batch 32 on a CPU and 128 on a GPU."""
     flags = [*_write_images(scratch, CLASSES)[1], "--batch-size"]
-    return StepCase("relabel", [*flags, 32 if device.type == "cpu" else 128], plain_loop)
+    return StepCase(
+        "relabel", [*flags, 32 if device.type == "cpu" else 128], plain_loop, authors_mix=True
+    )
+
+
+def relabel_step_encoder(device: torch.device, scratch: Path) -> StepCase:
+    """DINOv2-small as the recipe `encoder` fine-tunes it, at batch 16 on a CPU and 128 on a GPU."""
+    _write_images(scratch, 128)
+    flags = ["--cfg", "encoder", "--data", scratch / "train", "--batch-size"]
+    return StepCase("relabel", [*flags, 16 if device.type == "cpu" else 128], plain_encoder_loop)
+
+
+def plain_encoder_loop(start: Start) -> PlainLoop:
+    import timm
+
+    name, size = start.cfg.model.removeprefix("timm/"), start.cfg.image_size
+    model = start.prepare(timm.create_model(name, num_classes=128, img_size=size))
+    model.load_state_dict(start.states["model"])
+    normalize = Normalize(*start.cfg.scaling).to(start.device)
+
+    def metrics(batch: Batch) -> dict[str, Tensor]:
+        pixels = blend(batch.pixels.float(), batch.jitter) + 255 * batch.light[:, None, None]
+        return {"loss": F.cross_entropy(model(start.laid_out(normalize(pixels))), batch.labels)}
+
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=start.fused)
+    return PlainLoop(model, optimizer, metrics)
 
 
 def plain_loop(start: Start) -> PlainLoop:
@@ -73,19 +97,6 @@ def relabel_loader(device: torch.device, scratch: Path) -> Case:
     return loader_case(loader, plain_sample, check)
 
 
-def relabel_loader_limit(device: torch.device, scratch: Path) -> Case:
-    """The same against OpenCV's decoding and cropping, and nothing else."""
-    files, flags = _write_images(scratch, BATCH)
-    loader = training_loader("relabel", scratch, *flags, "--batch-size", 64, "--no-flip")
-    names, rng = list(files.full_paths()), np.random.default_rng(0)
-    case = loader_case(
-        loader,
-        lambda draw: cropped(names[draw.sample], draw.rng)[0],
-        lambda expected, actual: assert_same_pixels(expected, actual.pixels, levels=3),
-    )
-    return dataclasses.replace(case, baseline=lambda: [cropped(n, rng)[0].shape for n in names])
-
-
 def relabel_loader_peer(device: torch.device, scratch: Path) -> Case:
     """The same against timm's loader, which reads no maps, and leaves out the colours too."""
     from timm.data import create_dataset, create_transform
@@ -123,5 +134,5 @@ def _write_images(folder: Path, classes: int) -> tuple[LabelledFiles, list[objec
     return files, ["--cfg", RECIPE, "--data", folder / "train", "--label-maps", folder / "maps"]
 
 
-CASES = [relabel_step]
-CPU_CASES = [relabel_loader, relabel_loader_limit, relabel_loader_peer]
+CASES = [relabel_step, relabel_step_encoder]
+CPU_CASES = [relabel_loader, relabel_loader_peer]

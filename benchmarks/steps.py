@@ -36,6 +36,7 @@ class StepCase:
     flags: Sequence[object]
     plain_loop: Callable[[Start], PlainLoop]
     repeats: int = 5
+    authors_mix: bool = False
 
     def start(
         self,
@@ -59,10 +60,12 @@ class StepCase:
         other_end.close()
         is_exact = script.recv()
         start = torch.load(arguments[2], weights_only=False)
-        batch = _pinned(start.batch, device)
-        plain = PlainSteps(self.plain_loop, dataclasses.replace(start, batch=batch, fair=fair))
+        start = dataclasses.replace(
+            start, batch=_pinned(start.batch, device), authors_mix=self.authors_mix
+        )
+        plain = PlainSteps(self.plain_loop, dataclasses.replace(start, fair=fair))
         torch.backends.cudnn.benchmark = True
-        unfair = dataclasses.replace(start, batch=batch, fair=False)
+        unfair = dataclasses.replace(start, fair=False)
         authors = functools.cache(lambda: PlainSteps(self.plain_loop, unfair))
         plain_peak_mb = watch_memory(device)
 
@@ -109,7 +112,7 @@ def _serve(task: str, flags: list[str], start_file: Path, orders: Connection) ->
             with contextlib.closing(loader.steps(0, 1)) as batches:
                 batch = to_device(next(batches)[0], torch.device("cpu"))
             states = {name: network.state_dict() for name, network in self.networks.items()}
-            torch.save(Start(self.cfg, self.device, states, batch), start_file)
+            torch.save(Start(self.cfg, self.device, states, batch, self.precision), start_file)
             loader.steps = lambda start, stop: self._repeat(_pinned(batch, self.device))
             return super().steps(loader)
 

@@ -1,8 +1,6 @@
 """The video task's benchmarks, at the paper's sizes."""
 
 import multiprocessing
-import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -53,33 +51,6 @@ def video_sinkhorn(device: torch.device, scratch: Path) -> Case:
     )
 
 
-def video_sinkhorn_peer(device: torch.device, scratch: Path) -> Case:
-    """Plain Sinkhorn, its loss and the gradient for 640 videos, against lightly's SwAV loss."""
-    os.environ["LIGHTLY_DID_VERSION_CHECK"] = "True"  # or importing it asks a server
-    from lightly.loss import SwaVLoss
-
-    prototypes = F.normalize(torch.randn(1000, 128, device=device))
-    scores = F.normalize(torch.randn(1, 6, 640, 128, device=device), dim=-1) @ prototypes.T
-    clips = [clip.clone().requires_grad_() for clip in scores[0]]
-    scores.requires_grad_()
-    peer, ours = SwaVLoss(sinkhorn_epsilon=0.02), SwappedPrediction("rgb")
-
-    def step(loss: Callable[[], Tensor], inputs: list[Tensor]) -> tuple[Tensor, ...]:
-        return (value := loss()).detach(), *torch.autograd.grad(value, inputs)
-
-    def check(expected: tuple[Tensor, ...], actual: tuple[Tensor, ...]) -> None:
-        torch.testing.assert_close(actual[0], expected[0].squeeze())
-        gradient = torch.stack(expected[1:])
-        assert (actual[1][0] - gradient).abs().max() <= 1e-4 * gradient.abs().max()
-
-    return Case(
-        lambda: step(lambda: peer(clips[:2], clips[2:]), clips),
-        lambda: step(lambda: ours(scores), [scores]),
-        check,
-        repeats=41,
-    )
-
-
 def video_retrieval(device: torch.device, scratch: Path) -> Case:
     """The 50 nearest of 240,000 videos for 20,000 queries. Features of 128 keep it short."""
     gallery, queries = F.normalize(torch.randn(260_000, 128, device=device)).split(240_000)
@@ -92,5 +63,5 @@ def video_retrieval(device: torch.device, scratch: Path) -> Case:
     )
 
 
-CASES = [video_sinkhorn_peer, video_retrieval]
+CASES = [video_retrieval]
 CPU_CASES = [video_sinkhorn]

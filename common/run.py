@@ -307,7 +307,9 @@ class Run:
         model.eval()
         # Uneven evaluation batches would each be compiled anew.
         eager = torch.compiler.set_stance if self.cfg.compile else contextlib.nullcontext
-        with torch.no_grad(), self.autocast(), eager("force_eager"):
+        # A CPU stays in float32, so that evaluate.py repeats these figures.
+        precision = contextlib.nullcontext() if self.device.type == "cpu" else self.autocast()
+        with torch.no_grad(), precision, eager("force_eager"):
             yield
         for module, training in modes.items():
             module.training = training

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from common.precision import is_eager_cpu
-
 SIZE = 112
 IR_UNITS = {50: (3, 4, 14, 3), 101: (3, 13, 30, 3), 152: (3, 8, 36, 3)}
 _VALUES_AT_ONCE = 1 << 18
@@ -104,7 +102,7 @@ def named_layers(**layers: nn.Module) -> nn.Sequential:
 
 class PReLU(nn.PReLU):
     def forward(self, x: Tensor) -> Tensor:
-        if self.training and is_eager_cpu(x):
+        if self.training and x.is_cpu and not torch.compiler.is_compiling():
             return _VectorisedBackward.apply(x, self.weight)
         return super().forward(x)
 
@@ -115,7 +113,7 @@ class _VectorisedBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, slopes: Tensor) -> Tensor:
         ctx.save_for_backward(x, slopes)
-        return x.prelu(slopes)
+        return x.prelu(slopes.to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -126,5 +124,5 @@ class _VectorisedBackward(torch.autograd.Function):
         for inputs, of_outputs, result in zip(*pixels, strict=True):  # each stays in the cache
             of_slopes += torch.clamp_max(inputs, 0, out=result).mul_(of_outputs).sum(0)
             torch.ops.aten.threshold_backward(of_outputs, inputs, 0, grad_input=result)
-            result.lerp_(of_outputs, slopes)
+            result.lerp_(of_outputs, slopes.to(x.dtype))
         return of_x, of_slopes

@@ -18,6 +18,8 @@ OF_TORCH = {
     torch: "_foreach_add_ _foreach_copy_ _foreach_lerp_ _foreach_mul_ _foreach_norm "
     "_foreach_mul _foreach_sqrt _foreach_div _foreach_lerp _disable_dynamo _dynamo",
     torch.Tensor: "_indices _values _version",
+    nn.Module(): "_parameters",
+    torch.utils: "_pytree",
     nn.modules.batchnorm: "_BatchNorm",
     DistributedDataParallel: "_remove_autograd_hooks",
 }
@@ -42,7 +44,7 @@ def test_this_file_knows_every_private_name_that_is_not_ours():
     )
 
 
-@pytest.mark.parametrize("owner", OF_TORCH, ids=lambda owner: owner.__name__)
+@pytest.mark.parametrize("owner", OF_TORCH, ids=lambda owner: getattr(owner, "__name__", "layer"))
 def test_the_names_are_there(owner):
     assert [name for name in OF_TORCH[owner].split() if not hasattr(owner, name)] == []
 

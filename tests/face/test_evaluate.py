@@ -28,6 +28,7 @@ def scores(trained, tmp_path, *data, **options):
 
 def predictions(trained, tmp_path, *paths, **options):
     out = tmp_path / "predictions.json"
+    options.setdefault("precision", "fp32")
     predict.predict(
         predict.Options(checkpoint=trained, paths=paths, json=out, device="cpu", **options)
     )

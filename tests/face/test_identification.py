@@ -370,7 +370,9 @@ def test_compare_never_replaces_its_reference(trained, people, tmp_path):
         found(trained, tmp_path, "--compare", "--skip-unreadable", bad, people / "p0")
 
 
-def test_each_person_in_a_real_picture_is_named(trained, real_data, tmp_path, caplog):
+def test_each_person_in_a_real_picture_is_named(real_data, tmp_path, caplog):
+    pytest.importorskip("onnxruntime")
+    trained = real_data / "face/sface_int8.onnx"
     detector = ["--detector", real_data / "face/face_detection_yunet_2023mar.onnx"]
     videos = sorted((real_data / "video/grid_faces").iterdir())
     frames = [Video(video).read([5, 20, 60]) for video in videos]
@@ -378,7 +380,8 @@ def test_each_person_in_a_real_picture_is_named(trained, real_data, tmp_path, ca
         for number in (0, 1):
             write_image(tmp_path / f"known/{video.stem}/2023/{number}.jpg", some[number])
     write_image(group := tmp_path / "group.jpg", np.hstack([some[2] for some in frames]))
-    flags = [*detector, "--gallery", tmp_path / "known", group]
+    flags = [*detector, "--colors", "rgb", "--input-range", 0, 255, "--threshold", 1.27]
+    flags += ["--gallery", tmp_path / "known", group]
     assert len(found(trained, tmp_path, *flags)) == 1
     assert "several faces" in caplog.text and "--all-faces" in caplog.text
     rows = found(trained, tmp_path, "--all-faces", "--plots", tmp_path / "plots", *flags)
@@ -391,7 +394,9 @@ def test_each_person_in_a_real_picture_is_named(trained, real_data, tmp_path, ca
         assert (points < corner + row["box"][2:]).all() and row["length"] > 0 and row["embedding"]
     write_image(wall := tmp_path / "wall.jpg", np.full((200, 300, 3), 128, np.uint8))
     assert found(trained, tmp_path, "--all-faces", *flags[:-1], wall) == []
-    predictor = predict.load_predictor(trained, all_faces=True, detector=detector[1])
+    predictor = predict.load_predictor(
+        trained, all_faces=True, detector=detector[1], colors="rgb", input_range=(0, 255)
+    )
     assert [len(row["faces"]) for row in predictor([wall, group])] == [0, 4]
     picture = read_image(tmp_path / "plots/group_faces.png")
     assert (picture == (255, 255, 0)).all(2).any()

@@ -17,6 +17,8 @@ from face.weights import load_trained
 
 from .test_identification import found, scores, split_people
 
+EXACT = "--precision", "fp32"
+
 
 @pytest.fixture(scope="module")
 def exports(trained, tmp_path_factory):
@@ -34,7 +36,9 @@ def test_an_export_gives_its_checkpoints_figures_and_rows(exports, people, tmp_p
     known, probes = split_people(people, tmp_path)
     expected, *others = (scores(each, tmp_path, "--data", people) for each in exports)
     assert others == [pytest.approx(expected, abs=1e-5)] * 2
-    want, *rows = (found(each, tmp_path, "--gallery", known, probes / "p1")[0] for each in exports)
+    want, *rows = (
+        found(each, tmp_path, *EXACT, "--gallery", known, probes / "p1")[0] for each in exports
+    )
     for row in rows:
         assert (row["person"], row["threshold"]) == (want["person"], want["threshold"])
         for key in ("length", "embedding"):
@@ -46,7 +50,7 @@ def test_without_the_mirror_a_row_is_the_networks_own_output(exports, people, tm
     pixels = (read_image(photo) / 255 - cfg.mean) / cfg.std
     own = model(torch.from_numpy(pixels).float().movedim(2, 0)[None])[0].detach().numpy()
     for each in exports[:2]:
-        (row,) = found(each, tmp_path, "--no-flip", photo)
+        (row,) = found(each, tmp_path, *EXACT, "--no-flip", photo)
         np.testing.assert_allclose(row["length"] * np.array(row["embedding"]), own, atol=1e-4)
     (row,) = found(exports[0], tmp_path, "--no-flip", "--compare", photo, people / "p0/p0_0002.jpg")
     assert row["same"] is None and "No threshold was measured" in caplog.text
