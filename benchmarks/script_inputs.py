@@ -86,10 +86,9 @@ class Inputs:
         """Two videos at 1080p, with so many frames in all."""
         video = self.data / "video"
         files = sorted(video.glob("grid_faces/*.mpg" if self.held_out else "carphone*"))
-        for kind, sources in (("real", files[::2]), ("fake", files[1::2] or files)):
-            frames = (
-                frame.pixels for file in itertools.cycle(sources) for frame in Video(file).frames()
-            )
+        for kind, file in (("real", files[0]), ("fake", files[-1])):
+            once = [frame.pixels for frame in Video(file).frames()]
+            frames = itertools.cycle(once + once[::-1])  # so that there is no cut
             large = (cv2.resize(f, (1320, 1080)) for f in itertools.islice(frames, count // 2))
             wide = (cv2.copyMakeBorder(f, 0, 0, 300, 300, cv2.BORDER_REPLICATE) for f in large)
             write_video(folder / kind / f"{kind}.mp4", wide, options={"preset": "veryfast"})

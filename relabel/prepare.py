@@ -187,7 +187,9 @@ def make_maps(options: Options, files: LabelledFiles, device: torch.device) -> f
     batch_size = -(-options.batch_size // teachers[0].passes)
     log.info(f"Labelling {len(files):,} images at {size} pixels with {options.teacher}.")
     if is_main():
-        _log_cost(teachers[0], len(files), batch_size)
+        _log_cost(
+            teachers[0], len(files), batch_size if device.type == "cuda" else min(4, batch_size)
+        )
     trained_on = None if source.is_dir() else first.cfg.data
     if trained_on and trained_on.resolve() == options.data.resolve():
         log.warning(

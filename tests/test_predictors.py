@@ -12,8 +12,9 @@ from PIL import Image
 
 from common.config import parse_flags
 from common.errors import UserError
+from common.formats.held import HELD
 from common.formats.images import write_image
-from common.formats.videos import write_video
+from common.formats.videos import Video, write_video
 from common.scripts.options import ExportOptions
 
 from .processes import ROOT, TASKS
@@ -187,3 +188,25 @@ def test_a_copy_of_an_unfinished_gallery_is_refused(tmp_path):
         == person
         == photo.parent.name
     )
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_an_array_touches_no_disk(task, monkeypatch):
+    predict, pixels = predictor(task), PIXELS if task == "video_ssl" else PIXELS[0]
+    expected = predict(pixels)
+    monkeypatch.setattr("tempfile.tempdir", "/dev/null/none")
+    assert predict(pixels) == expected and not HELD
+
+
+def test_windows_and_the_whole_video_share_one_decoding(tmp_path, monkeypatch):
+    write_video(file := tmp_path / "long.mp4", np.tile(PIXELS, (12, 1, 1, 1)))
+    decoded, decode = [], Video._decode
+
+    def counted(*arguments, **options):
+        for frame in decode(*arguments, **options):
+            decoded.append(frame.pts)
+            yield frame
+
+    monkeypatch.setattr(Video, "_decode", counted)
+    assert len(predictor("video_ssl", window=1, window_step=0.25)(file)["windows"]) > 8
+    assert 90 <= len(decoded) <= 98

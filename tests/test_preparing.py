@@ -445,3 +445,17 @@ def test_a_signal_stops_the_launcher_within_a_long_video(
     assert not (out / "videos_flow/real/y.mp4").exists()
     run_command(command, env=variables)
     assert contents(out) == contents(prepare(data, tmp_path / "fresh"))
+
+
+@pytest.mark.parametrize("task", ["face", "htr", "deepfake", "video_ssl"])
+@pytest.mark.parametrize("how", ["signal", "kill"])
+def test_threads_make_the_same_folder_also_if_stopped(task, how, prepare, data, tmp_path):
+    write_sources(task, data, [f"real/more{number}" for number in range(5)], first_seed=5)
+    put(task, data, "fake/broken", None)
+    with mock.patch("common.scripts.preparing.engine.thread_count", lambda: 1):
+        expected = contents(prepare(data, tmp_path / "serial"))
+    with mock.patch("common.scripts.preparing.engine.thread_count", lambda: 3):
+        with disturbed(how, 8):
+            prepare(data, tmp_path / "threads")
+        assert contents(tmp_path / "threads") != expected
+        assert contents(prepare(data, tmp_path / "threads")) == expected

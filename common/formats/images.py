@@ -6,6 +6,7 @@ import io
 import math
 import os
 import warnings
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -219,7 +220,9 @@ def write_image(path: Path, pixels: np.ndarray) -> None:
 
 
 def encode_image(pixels: np.ndarray, suffix: str) -> bytes:
-    Image.fromarray(pixels).save(file := io.BytesIO(), _FORMAT_OF[suffix.lower()], quality=95)
+    # On scans and photos, a PNG of run lengths is as small, and several times as quick.
+    settings: dict[str, Any] = {"quality": 95, "compress_type": zlib.Z_RLE}
+    Image.fromarray(pixels).save(file := io.BytesIO(), _FORMAT_OF[suffix.lower()], **settings)
     return file.getvalue()
 
 

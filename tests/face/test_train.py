@@ -195,3 +195,22 @@ def test_training_on_a_gpu_learns(people, tmp_path, more):
     data = ["--data", people, "--val-data", people, "--out", tmp_path]
     train_here(*data, "--steps", 80, "--validate-every", 80, "--device", "cuda", *more)
     assert summary(tmp_path)["last"]["accuracy"] > 0.8
+
+
+def test_a_run_records_that_auto_chose_bf16_and_resumes_exactly_in_it(
+    people, tmp_path, monkeypatch
+):
+    for module in ("precision", "run"):
+        monkeypatch.setattr(f"common.{module}.has_bf16", lambda _: True)
+
+    def trained(name, *more):
+        train_here("--data", people, "--steps", 4, "--out", tmp_path / name, *more)
+        return checkpoint(tmp_path / name)
+
+    straight = trained("straight")
+    assert json.loads((tmp_path / "straight/config.json").read_text())["precision"] == "bf16"
+    trained("resumed", "--max-steps", 2)
+    monkeypatch.setattr("common.run.choose_precision", lambda *_: "fp32")  # a later release's rule
+    assert_same_bits(trained("resumed"), straight, *STATE)
+    with pytest.raises(AssertionError):
+        assert_same_bits(trained("other"), straight, *STATE)

@@ -16,6 +16,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from tqdm import tqdm
 
 from ... import cluster
@@ -32,6 +33,7 @@ from ...distributed import (
 from ...errors import Interrupted, UnreadableSample, name_some, require
 from ...files import locked_folder, writing
 from ...formats.folders import holds_files, read_bytes
+from ...formats.images import read_image
 from ...formats.names import WORK
 from ...logs import log, progress_bar
 from ...results import write_result
@@ -308,9 +310,7 @@ class Preparing:
                 files[name] = checksum_of(path)
                 self.bytes_written += path.stat().st_size
                 continue
-            if not (
-                name in own or name.endswith(work.editable) or filecmp.cmp(path, target, False)
-            ):
+            if not (name in own or name.endswith(work.editable) or _are_alike(path, target)):
                 raise _InTheWay(name)
             files[name] = own.get(name)
             path.unlink()
@@ -328,6 +328,14 @@ def _make(work: Work, index: int, draft: Path) -> Made:
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
     return stamp, digest, work.make(index, draft)
+
+
+def _are_alike(first: Path, second: Path) -> bool:
+    """A PNG's bytes depend on the library that packed it."""
+    if first.suffix == ".png":
+        with contextlib.suppress(UnreadableSample):
+            return np.array_equal(read_image(first), read_image(second))
+    return filecmp.cmp(first, second, shallow=False)
 
 
 def report_skipped(listing: Path, reasons: Sequence[str], unit: str, is_all: bool) -> None:

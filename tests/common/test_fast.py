@@ -1,0 +1,86 @@
+"""The fast path gives what the network gives, however that was written."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from common import precision
+from common.scripts import fast
+
+CPU = torch.device("cpu")
+
+
+class Edited(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 8, 3, padding=1), nn.BatchNorm2d(8)
+        self.other, self.kind = nn.BatchNorm2d(8), kind
+        for norm in (self.norm, self.other):
+            for each in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+                nn.init.uniform_(each, 0.5, 2)
+
+    def forward(self, images):
+        x = self.conv(images)
+        match self.kind:
+            case "plain":
+                return self.norm(x).relu()
+            case "read again":
+                return self.norm(x) + x
+            case "changed in place":
+                return self.norm(x.relu_())
+            case "two norms":
+                return self.norm(x) * self.other(x)
+            case "called twice":
+                return self.norm(x) + self.conv(images.flip(3))
+            case "weights read":
+                return self.norm(x) + F.conv2d(images, self.conv.weight, padding=1)
+            case "several results":
+                return {"map": self.norm(x), "more": (x.mean(1), None)}
+
+
+KINDS = ["plain", "read again", "changed in place", "two norms", "called twice", "weights read"]
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "several results"])
+@torch.no_grad()
+def test_any_network_gives_its_own_result_and_keeps_its_weights(kind, monkeypatch):
+    monkeypatch.setattr(fast, "_BYTES_IN_A_PIECE", 5000)  # two samples at a time
+    model, images = Edited(kind).eval(), torch.randn(5, 3, 8, 8)
+    expected, state = model(images), copy.deepcopy(model.state_dict())
+    torch.testing.assert_close(fast.speed_up(model, "fp32", CPU)(images), expected)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@torch.no_grad()
+def test_bf16_is_close_and_comes_back_as_float32(kind):
+    model, images = Edited(kind).eval(), torch.randn(5, 3, 8, 8)
+    expected, actual = model(images), fast.speed_up(model, "bf16", CPU)(images)
+    assert actual.dtype == torch.float32 and not actual.equal(expected)
+    assert F.cosine_similarity(actual.flatten(1), expected.flatten(1)).min() > 0.9999
+
+
+def test_the_norm_is_folded_away_and_gradients_still_reach_the_network():
+    model, images = fast.speed_up(Edited("plain").eval(), "fp32", CPU), torch.randn(2, 3, 8, 8)
+    with torch.no_grad():
+        model(images)
+        with torch.profiler.profile(acc_events=True) as profile:
+            model(images)
+    names = {event.name for event in profile.events()}
+    assert "aten::conv2d" in names and "aten::batch_norm" not in names
+    model(images).sum().backward()
+    assert model.norm.weight.grad.any()
+
+
+@pytest.mark.parametrize("has_it", [True, False])
+def test_auto_takes_bf16_on_a_cpu_only_where_it_gains(has_it, monkeypatch):
+    monkeypatch.setattr(precision, "has_bf16", lambda _: has_it)
+    large, half = nn.Linear(1000, 1000), "bf16" if has_it else "fp32"
+    depthwise = nn.Sequential(large, nn.Conv2d(8, 8, 3, groups=8))
+    assert precision.choose_precision("auto", CPU, large) == half
+    assert precision.choose_precision("auto", CPU, nn.Linear(8, 8)) == "fp32"
+    assert precision.choose_precision("auto", CPU, depthwise) == "fp32"
+    assert precision.choose_precision("auto", CPU, depthwise, trains=False) == half
