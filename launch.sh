@@ -267,11 +267,13 @@ find_tool() {
 
 # Runs the script $1 of the task $2 with the remaining flags.
 run_script() {
-    local name=$1 task=${2:-} requirements=requirements.txt
+    local name=$1 task=${2:-} model="" requirements=requirements.txt
     shift $(($# < 2 ? $# : 2))
     find_task "$name" "$task"
     [[ -f $folder/$name.py ]] || fail "$task has no $name.py. See --help."
-    if [[ ($name == export && $* == *.onnx*) || $* =~ --checkpoint[=\ ][^\ ]*\.onnx ]]; then
+    [[ ! $* =~ --checkpoint[=\ ]([^\ ]*) ]] || model=${BASH_REMATCH[1]}
+    if [[ ($name == export && $* == *.onnx*) || $model == *.onnx ]] ||
+        grep -qs '\.onnx' "$folder/trained/$model.json"; then
         requirements="requirements-export.txt"
     fi
     find_python "$root/$requirements"

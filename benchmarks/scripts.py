@@ -193,14 +193,16 @@ class Row:
 
 
 def check(ours: Any, theirs: Any, name: str) -> None:
-    """A count may differ by a tenth. Rows must be nearer to their own than to other inputs'."""
+    """Counts and boxes may differ by a tenth. Other rows must be nearest to their own inputs'."""
     if ours is None or theirs is None:
         return
     counts = [len(each) if np.ndim(each) else int(each) for each in (ours, theirs)]
     agrees = abs(counts[0] - counts[1]) <= 0.1 * counts[1]
     if agrees and np.ndim(ours) and np.ndim(theirs):
         apart = np.linalg.norm(ours[:, None] - theirs[None], axis=2)
-        agrees = counts[0] == counts[1] and np.diag(apart).mean() < 0.7 * apart.mean()
+        is_box = ours.shape[1] == 4  # a talking head barely moves
+        near = 0.1 * ours[:, 2:].mean() if is_box else 0.7 * apart.mean()
+        agrees = counts[0] == counts[1] and np.diag(apart).mean() < near
     require(agrees, f"{name} gives another result than ours.")
 
 

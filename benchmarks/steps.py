@@ -112,7 +112,9 @@ def _serve(task: str, flags: list[str], start_file: Path, orders: Connection) ->
             with contextlib.closing(loader.steps(0, 1)) as batches:
                 batch = to_device(next(batches)[0], torch.device("cpu"))
             states = {name: network.state_dict() for name, network in self.networks.items()}
-            torch.save(Start(self.cfg, self.device, states, batch, self.precision), start_file)
+            torch.save(
+                Start(self.cfg, self.device, states, batch, self._precision.name), start_file
+            )
             loader.steps = lambda start, stop: self._repeat(_pinned(batch, self.device))
             return super().steps(loader)
 

@@ -1,6 +1,7 @@
 """Saving and reading checkpoints. They open with `weights_only=True`, and so run no code."""
 
 import copy
+import hashlib
 import io
 import json
 import pickle
@@ -90,22 +91,32 @@ def read_torch_file(path: Path) -> Any:
 
 
 def locate_weights(path: Path) -> Path:
-    """The file that an hf:// address or a shipped model's name stands for."""
+    """The file that an hf:// address or a model's name stands for."""
     if path.parts[:1] == ("hf:",):
-        return _download_from_hub(path)
+        return download_from_hub(path)
     is_name = len(path.parts) == 1 and not path.is_file()
-    return _shipped_weights().get(path.name, path) if is_name else path
+    if not (is_name and (found := _named_weights().get(path.name))):
+        return path
+    if found.suffix == ".json":
+        pointer = json.loads(found.read_bytes())
+        return download_from_hub(Path(pointer["address"]), pointer["sha256"])
+    return found
 
 
-def _shipped_weights() -> dict[str, Path]:
-    """TASK/trained/NAME.safetensors goes by its NAME. Among copies, the running script's wins."""
+def _named_weights() -> dict[str, Path]:
+    """TASK/trained/ has NAME.safetensors, or NAME.json with the address of another's weights.
+
+    Among copies, the running script's wins.
+    """
     root, script = Path(__file__).resolve().parents[1], Path(sys.argv[0]).resolve()
     root = installed if (installed := root / "_source").is_dir() else root
-    files = sorted(root.glob("*/trained/*.safetensors"))
+    files = sorted(f for f in root.glob("*/trained/*") if f.suffix in (".safetensors", ".json"))
     return {file.stem: file for file in sorted(files, key=lambda f: f.parents[1] == script.parent)}
 
 
-def _download_from_hub(address: Path) -> Path:
+def download_from_hub(
+    address: Path, sha256: str | None = None, otherwise: str = "Or give a file of weights instead."
+) -> Path:
     """hf://OWNER/REPO/FILE, in which REPO may end with @REVISION. The hub's cache keeps it."""
     from huggingface_hub import hf_hub_download
 
@@ -115,9 +126,15 @@ def _download_from_hub(address: Path) -> Path:
     kind, repository, revision, file = parts.groups()
     try:
         revision = revision and unquote(revision)
-        return Path(hf_hub_download(repository, file, repo_type=kind, revision=revision))
+        path = Path(hf_hub_download(repository, file, repo_type=kind, revision=revision))
     except Exception as error:  # the hub's client raises many kinds
-        raise cannot_get(name, error) from None
+        raise cannot_get(name, error, otherwise) from None
+    require(
+        not sha256 or hashlib.sha256(path.read_bytes()).hexdigest() == sha256,
+        f"{name} is damaged or has changed: its SHA-256 is not {sha256}. Remove {path.resolve()} "
+        f"and try again. {otherwise}",
+    )
+    return path
 
 
 def _load_torch(source: Path | io.BytesIO, path: Path, mmap: bool = False) -> Any:

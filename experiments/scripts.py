@@ -38,7 +38,9 @@ def over_seeds(
     return {kind: [each.result() for each in futures] for kind, futures in runs.items()}
 
 
-def evaluate(task: str, checkpoint: object, data: Path, *flags: object) -> dict[str, float]:
+def evaluate(
+    task: str, checkpoint: object, data: Path, *flags: object, threads: int = 1
+) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as scratch:
         flags = (
             "--checkpoint",
@@ -49,7 +51,7 @@ def evaluate(task: str, checkpoint: object, data: Path, *flags: object) -> dict[
             f"{scratch}/all.json",
             *flags,
         )
-        run(f"{task}/evaluate.py", *flags)
+        run(f"{task}/evaluate.py", *flags, threads=threads)
         return json.loads(Path(scratch, "all.json").read_bytes())
 
 

@@ -19,9 +19,9 @@ from common.script import run_script
 from common.scripts.outputs import publish
 from common.weights import training_marks
 
+from .formats.onnx_files import OnnxNetwork
 from .formats.pairs import PairSet, open_evaluation_sets
 from .formats.people import People, open_faces, open_people
-from .formats.published import OnnxNetwork
 from .inference.identification import OpenSet, score_all_pairs
 from .inference.options import EmbeddingOptions
 from .inference.plots import draw_evaluation

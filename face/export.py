@@ -16,6 +16,7 @@ from common.scripts.export import Exportable, write_export
 from common.scripts.options import ExportOptions
 
 from .formats.faces import TEMPLATE
+from .formats.onnx_files import is_onnx
 from .inference.options import ForeignInput
 from .model import SIZE
 from .weights import load_trained
@@ -55,7 +56,7 @@ class DropIn(nn.Module):
 
 def export(options: Options) -> None:
     require(
-        options.checkpoint.suffix.lower() != ".onnx",
+        not is_onnx(options.checkpoint),
         f"{options.checkpoint} is an export already. Give the checkpoint that it was made from.",
     )
     model, cfg, threshold = load_trained(

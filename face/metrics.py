@@ -16,7 +16,7 @@ from common.metrics import Metrics, Roc
 from common.weights import identity_of
 
 from .formats.faces import Faces
-from .formats.published import OnnxNetwork
+from .formats.onnx_files import OnnxNetwork
 from .weights import Trained
 
 THRESHOLDS = np.arange(0, 4, 0.01)

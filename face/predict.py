@@ -3,15 +3,16 @@
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
+import copy
 import functools
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from tyro.conf import Positional
 
 from common.config import parse_flags
@@ -28,6 +29,7 @@ from common.scripts.outputs import publish_predictions
 from common.scripts.predicting import Predictor, Row
 
 from .inference.gallery import Face, Gallery, crowded_photos, embed_photos, faces_of
+from .inference.naming import settle_threshold
 from .inference.options import EmbeddingOptions
 from .inference.photos import Align, Aligner, Photos
 from .inference.plots import draw_faces
@@ -47,15 +49,17 @@ class Options(EmbeddingOptions):
     """Name each face from this folder, which has a subfolder for each person. Its embeddings are
     saved in it as .gallery.npz; a copy of that file works here too."""
     all_faces: bool = False
-    """Take every face in each photo, and not only the large, central one."""
+    """Take every face in each photo, and not only the central one."""
     plots: Path | None = None
     """Draw each photo into this folder, with its faces' boxes and names."""
     top: PositiveInt = 3
     """How many matches to list from the gallery."""
+    false_rate: Annotated[float, Field(gt=0, lt=0.5)] = 0.01
+    """The share of strangers who may get a name from the gallery."""
     threshold: NonNegativeFloat | None = None
-    """One person lies below this squared distance (0 to 4). By default validation's threshold."""
+    """One person lies below this squared distance (0 to 4), in place of the measured one."""
     align: Align = "auto"
-    """Whether to find and align the face. auto does, unless the image is 112 × 112."""
+    """Whether to find and align the face. auto keeps a 112 × 112 crop that is aligned."""
     detector: Path | None = None
     """YuNet's ONNX file. By default it is downloaded from the model hub."""
     min_score: float = 0.7
@@ -64,6 +68,11 @@ class Options(EmbeddingOptions):
     def unused(self) -> dict[str, str]:
         return {
             **unless(self.gallery, "--gallery", "top"),
+            **unless(
+                self.gallery and self.threshold is None,
+                "--gallery without --threshold",
+                "false_rate",
+            ),
             **unless(self.gallery or self.compare, "--compare or --gallery", "threshold"),
             **unless(self.align != "never", "aligning", "detector", "min_score", "all_faces"),
             "workers": "loader workers, which the detector does not use",
@@ -73,7 +82,7 @@ class Options(EmbeddingOptions):
 Result = tuple[str, dict[str, Any]]
 """A readable line, and the same for JSON."""
 _OPENING = threading.Lock()
-_OF_A_FACE = ("box", "landmarks", "score", "length")
+_OF_A_FACE = ("box", "landmarks", "score", "length", "flaw")
 
 
 class FacePredictor(Predictor):
@@ -85,16 +94,19 @@ class FacePredictor(Predictor):
             pick_device(options.device), options.batch_size, 0, options.skip_unreadable
         )
         self._embed = options.embedder(trained, inference)
-        self._aligner = Aligner(options.align, options.detector, options.min_score)
-        if options.compare or options.gallery:
-            # Validation measured its threshold with the mirror image.
-            validated = trained.threshold if options.flip else None
-            self._threshold = validated if options.threshold is None else options.threshold
-            if self._threshold is None:
-                log.warning(
-                    "No threshold was measured for this model as it is used here, so there are "
-                    "cosines and no verdicts. evaluate.py measures one, to pass as --threshold."
-                )
+        # No detector finds the demo's drawn faces.
+        self._aligner = Aligner(
+            options.align, options.detector, options.min_score, trusts_size=trained.cfg.demo
+        )
+        # Thresholds are measured with the mirror image.
+        self._measured = trained if options.flip else None
+        measured = trained.threshold if options.flip else None
+        self._threshold = measured if options.threshold is None else options.threshold
+        if options.compare and self._threshold is None:
+            log.warning(
+                "No threshold was measured for this model as it is used here, so there are "
+                "cosines and no verdicts. evaluate.py measures one, to pass as --threshold."
+            )
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
         return [row for _, row in self.examine(files)[1]]
@@ -112,21 +124,27 @@ class FacePredictor(Predictor):
         faces = embed_photos(Photos(names, self._aligner), self._embed, options.all_faces)
         if not options.all_faces and (crowded := crowded_photos(faces)):
             log.warning(
-                f"There are several faces in {name_some(crowded, 3)}, and only the large, central "
+                f"There are several faces in {name_some(crowded, 3)}, and only the central "
                 "one is used. --all-faces takes them all."
             )
         if options.compare:
             return faces, compare([reference, *faces], self._threshold)
         if options.gallery:
             with _OPENING:  # or two threads would both embed it
-                gallery = self._gallery
-            return faces, search(faces, gallery, self._threshold, options.top)
+                gallery, threshold = self._gallery
+            return faces, search(faces, gallery, threshold, options.top)
         return faces, describe(faces)
 
     @functools.cached_property
-    def _gallery(self) -> Gallery:
-        assert self.options.gallery
-        return Gallery.open(self.options.gallery, self._embed, self._aligner)
+    def _gallery(self) -> tuple[Gallery, float | None]:
+        options, embed = self.options, copy.copy(self._embed)
+        assert options.gallery
+        if self.skips_unreadable:
+            embed.inference = replace(embed.inference, skip_unreadable=True)
+        gallery = Gallery.open(options.gallery, embed, self._aligner)
+        if options.threshold is not None:
+            return gallery, options.threshold
+        return gallery, settle_threshold(gallery, options.false_rate, self._measured)
 
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> FacePredictor:
@@ -150,11 +168,9 @@ def _reference(photo: Photos, embed: Embedder) -> Face:
         crop = photo[0]
     except UnreadableSample as error:
         raise UserError(f"{error} It is --compare's reference, so it cannot be skipped.") from None
-    facts = photo.facts(0)[0]
+    (facts,) = photo.facts(0, [crop])
     if facts.get("faces_in_photo", 1) > 1:
-        log.warning(
-            f"{facts['file']} shows several faces. The large, central one is the reference."
-        )
+        log.warning(f"{facts['file']} shows several faces. The central one is the reference.")
     return next(faces_of([facts], [crop], embed))
 
 
@@ -169,8 +185,10 @@ def compare(faces: list[Face], threshold: float | None) -> Iterator[Result]:
     """The first face against each of the others."""
     first, *others = faces
     for other in others:
-        verdict = _verdict(first.direction @ other.direction, threshold)
+        flaws = [f"{f['file']}: {f['flaw']}" for f in (first.facts, other.facts) if "flaw" in f]
+        verdict = _verdict(first.direction @ other.direction, None if flaws else threshold)
         line = f"{_place(first.facts)} and {_place(other.facts)}: {_words(verdict)}"
+        line = "\n  ".join([line, *flaws])
         verdict |= {f"other_{k}": v for k, v in other.facts.items() if k in _OF_A_FACE}
         yield line, first.facts | {"other": other.facts["file"], **verdict, "threshold": threshold}
 
@@ -181,12 +199,14 @@ def search(
     """Each face's nearest faces in a gallery. It is the nearest one's person, if near enough."""
     found = gallery.nearest(np.stack([face.direction for face in faces]), top) if faces else []
     for (facts, direction), nearest in zip(faces, found, strict=True):
+        limit = None if (flaw := facts.get("flaw")) else threshold
         matches = [
-            {"file": gallery.files[at], "person": gallery.people[at], **_verdict(cosine, threshold)}
+            {"file": gallery.files[at], "person": gallery.people[at], **_verdict(cosine, limit)}
             for at, cosine in nearest
         ]
         person = matches[0]["person"] if matches[0]["same"] else None
         nobody = "no verdict" if threshold is None else "nobody in the gallery"
+        nobody = f"no verdict, since {flaw}" if flaw else nobody
         lines = [f"{_place(facts)}: {person or nobody}"]
         lines += [f"  {match['file']}: {_words(match)}" for match in matches]
         record = facts | {"person": person, "matches": matches, "threshold": threshold}
@@ -198,7 +218,8 @@ def _draw(faces: list[Face], records: Sequence[dict[str, Any]], folder: Path) ->
     for (facts, _), record in zip(faces, records, strict=True):
         caption = ""
         if "matches" in record:
-            caption = f"{record['person'] or 'unknown'} {record['matches'][0]['cosine']:.2f}"
+            name = record["person"] or ("unclear" if "flaw" in facts else "unknown")
+            caption = f"{name} {record['matches'][0]['cosine']:.2f}"
         elif "same" in record:
             word = {True: "same", False: "different", None: "cosine"}[record["same"]]
             caption = f"{word} {record['cosine']:.2f}"

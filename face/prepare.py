@@ -47,7 +47,7 @@ class Options(PreparingOptions):
     pack: bool = False
     """Also pack the crops into OUT/train.rec, which is quicker on a network file system."""
     align: Align = "always"
-    """Whether to find and align the face. auto does, unless the image is 112 × 112."""
+    """Whether to find and align the face. auto keeps a 112 × 112 crop that is aligned."""
     detector: Path | None = None
     """YuNet's ONNX file. By default it is downloaded from the model hub."""
     min_score: float = 0.7
@@ -132,7 +132,7 @@ def update_crops(preparing: Preparing, photos: Photos, crops: list[str]) -> None
     report_skipped(out / "skipped.txt", skipped, "photo", is_all=len(skipped) == len(photos))
     log.info(f"{len(photos) - len(skipped):,} faces are in {out}.")
     if crowded := sum(record.facts > 1 for record in records.values()):
-        log.info(f"{crowded:,} photos show several faces: the large, central one is kept.")
+        log.info(f"{crowded:,} photos show several faces: the central one is kept.")
 
 
 def pack(out: Path, watch: Callable[[Iterable], Iterable] = iter) -> None:

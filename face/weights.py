@@ -16,6 +16,7 @@ from common.weights import WeightsFile, open_weights, settle
 
 from .backbones import build_backbone
 from .formats import published
+from .formats.onnx_files import is_onnx, open_onnx
 from .heads import MARGINS, Head, Margin
 from .options import Colors, Config
 
@@ -101,8 +102,8 @@ def load_trained(
     The authors' files do not say how their input is normalised. It is taken to be [-1, 1], unless
     `input_range` or a recipe's `mean` and `std` say otherwise. `colors` is their colour order.
     """
-    if Path(checkpoint).suffix.lower() == ".onnx":
-        return Trained(*published.open_onnx(Path(checkpoint), cfg, colors, input_range))
+    if is_onnx(checkpoint):
+        return Trained(*open_onnx(Path(checkpoint), cfg, colors, input_range))
     file = open_weights(checkpoint, Config.TASK)
     require(not (file.is_ours and input_range), f"{file.path} knows its input. Drop --input-range.")
     options = describe_network(file, (file.options(Config, cfg) or Config()).scaled_to(input_range))

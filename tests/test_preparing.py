@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 from common.config import parse_flags
 from common.errors import Interrupted, UserError
-from common.formats.images import write_image
+from common.formats.images import read_image, write_image
 from common.formats.splits import refuse_unfinished
 from common.formats.videos import write_video
 from common.scripts.preparing.records import SourceRecords
@@ -116,6 +116,15 @@ def contents(folder):
     return {
         str(path.relative_to(folder)): path.is_file() and path.read_bytes()
         for path in folder.rglob("*")
+    }
+
+
+def decoded(folder):
+    """Releases compress a PNG file differently, and the records of pages hold its checksum."""
+    return {
+        name: read_image(folder / name).tolist() if name.endswith(".png") else value
+        for name, value in contents(folder).items()
+        if name != ".sources-page.jsonl"
     }
 
 
@@ -358,7 +367,9 @@ def test_a_folder_that_a_release_prepared_does_too(
     put(task, data, "real/a", 9)
     move(data, "real/b", "fake/e")
     its_rule = ["--cut", "outline"] * (task == "htr" and is_older)  # which that folder keeps
-    assert contents(prepare(data, out)) == contents(prepare(data, tmp_path / "fresh", *its_rule))
+    its_rule += (exact := ["--precision", "fp32"])
+    ours, fresh = prepare(data, out, *exact), prepare(data, tmp_path / "fresh", *its_rule)
+    assert decoded(ours) == decoded(fresh)
 
 
 @every_task

@@ -76,7 +76,7 @@ OTHER_PATHS = {
 def test_a_command_trains_as_it_did_in_the_last_release(task, tmp_path):
     unpack(RELEASES[-1], old := tmp_path / "release", task, "common")
     flags = [f"{task}/train.py", *OTHER_PATHS[task].split(), "--max-steps", 3, "--batch-size", 12]
-    flags += ["--log-every", 1, "--workers", 0, "--val-data", "--out"]
+    flags += ["--precision", "fp32", "--log-every", 1, "--workers", 0, "--val-data", "--out"]
     run(*flags, tmp_path / "then", ranks=3, cwd=old)
     run(*flags, tmp_path / "now", ranks=3)
     then, now = ([row | {"split": 0} for row in history(tmp_path / n)] for n in ("then", "now"))

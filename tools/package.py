@@ -21,8 +21,8 @@ def load(
 ) -> "Predictor":
     """A function from a path, a Pillow image or an array to its row of `predict.py --json`.
 
-    `checkpoint` is a file or hf://OWNER/REPO/FILE. Other people's weights do not name their
-    `task`, so give it. `options` are those of the task's predict.py, such as `top=3`.
+    `checkpoint` is a file, a model's name or hf://OWNER/REPO/FILE. Other people's weights do not
+    name their `task`, so give it. `options` are those of its predict.py, such as `top=3`.
     """
     task = task or _task_of(Path(checkpoint).expanduser())
     require(task in _TASKS, f"There is no task {task} here. Choose from {', '.join(_TASKS)}.")
@@ -31,8 +31,9 @@ def load(
 
 
 def _task_of(path: Path) -> str:
-    from common.checkpoint import is_ours, read_torch_file
+    from common.checkpoint import is_ours, locate_weights, read_torch_file
 
+    path = path if path.suffix else locate_weights(path)
     if path.suffix.lower() == ".onnx":  # no other task runs such files
         return "face"
     stored = read_torch_file(path)

@@ -7,17 +7,20 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 
-from ..errors import UserError, cannot_get, require
+from ..checkpoint import download_from_hub
+from ..errors import UserError, require
 from ..files import refuse_empty, utf8_path
 
 HUB_REPOSITORY = "opencv/face_detection_yunet"
 HUB_FILE = "face_detection_yunet_2023mar.onnx"
+_SHA256 = "8f2383e4dd3cfbb4553ea8718107fc0423210dc964f9f4280604804ed2552fa4"
 
 # YuNet knows faces of about 10 to 300 pixels. A photo is tried at these lengths of its long side
 # until a face is found: a portrait's at the first, a close-up's or a distant one's at the others.
 _LONG_SIDES = (480, 192, 1280)
 _LARGEST_FACE = 400
-_SAME_FACE = 0.3
+SAME_FACE = 0.3
+"""The overlap from which two boxes show one face."""
 
 
 class Detection(NamedTuple):
@@ -57,22 +60,16 @@ class Detector:
         return network
 
     def __call__(self, pixels: np.ndarray, every_size: bool = False) -> list[Detection]:
-        """The faces in an RGB photo, the main one first: large, and near the middle.
+        """The faces in an RGB photo.
 
         `every_size` goes on after the first face, to find far smaller or larger ones beside it.
         """
-        height, width = pixels.shape[:2]
         faces: list[Detection] = []
         for _, found in self.search(pixels):
             faces += found
             if faces and not every_size:
                 break
-
-        def prominence(face: Detection) -> float:
-            offset = face.box[:2] + face.box[2:] / 2 - (width / 2, height / 2)
-            return float(face.box[2] * face.box[3] - offset @ offset / 2)
-
-        return sorted(faces, key=prominence, reverse=True)
+        return faces
 
     def search(
         self, pixels: np.ndarray, scales: Sequence[float] = ()
@@ -84,7 +81,7 @@ class Detector:
             found = [
                 face
                 for face in self._detect(pixels, scale)
-                if all(overlap(face.box, other.box) < _SAME_FACE for other in known)
+                if all(overlap(face.box, other.box) < SAME_FACE for other in known)
             ]
             known += found
             yield scale, found
@@ -118,10 +115,5 @@ class Detector:
 
 
 def _download() -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(HUB_REPOSITORY, HUB_FILE))
-    except Exception as error:  # the hub's client raises many kinds
-        otherwise = f"Or fetch {HUB_FILE} from huggingface.co/{HUB_REPOSITORY}, as --detector."
-        raise cannot_get("the face detector", error, otherwise) from None
+    address = Path("hf:", HUB_REPOSITORY, HUB_FILE)
+    return download_from_hub(address, _SHA256, "Or fetch it elsewhere, and pass it as --detector.")

@@ -20,7 +20,7 @@ class InferenceOptions:
     """The options that name where results go. They are checked before any work."""
 
     checkpoint: Path
-    """One of our checkpoints, or the authors' weights: a file, or hf://OWNER/REPO/FILE."""
+    """Ours or the authors' weights: a file, hf://OWNER/REPO/FILE, or a name in trained/."""
     cfg: Path | None = None
     """A recipe that describes the authors' weights. Our checkpoints describe themselves."""
     json: Path | None = None

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from common.doubts import anyway
 from common.errors import UnreadableSample, name_some, require
 from common.formats.cached import Arrays
 from common.formats.folders import expand_paths, is_folder, require_folder, walk_files
@@ -38,23 +39,23 @@ def embed_photos(photos: Photos, embed: Embedder, every_face: bool = False) -> l
 def _faces_in(photos: Photos, embed: Embedder, every_face: bool = False) -> Iterator[Face]:
     """In this process, since what the detector finds is needed here."""
 
-    def crops_of(index: int) -> tuple[int, list[np.ndarray] | UnreadableSample]:
+    def crops_of(index: int) -> tuple[list[np.ndarray], list[dict[str, Any]]] | UnreadableSample:
         try:
-            return index, photos.crops(index, every_face)
+            return (crops := photos.crops(index, every_face)), photos.facts(index, crops)
         except UnreadableSample as error:
-            return index, error
+            return error
 
     size, device = embed.inference.batch_size, embed.inference.device
     batches = [range(len(photos))[at : at + size] for at in range(0, len(photos), size)]
     with closing(in_threads(crops_of, batches, device)) as cropped:
         for batch in progress_bar(cropped, total=len(batches), unit="batch"):
             facts, crops = list[dict[str, Any]](), list[np.ndarray]()
-            for index, found in batch:
+            for found in batch:
                 if isinstance(found, UnreadableSample):
                     skip_or_refuse(found, embed.inference.skip_unreadable)
                 else:
-                    crops += found
-                    facts += photos.facts(index)[: len(found)]
+                    crops += found[0]
+                    facts += found[1]
             for at in range(0, len(crops), size):
                 yield from faces_of(facts[at : at + size], crops[at : at + size], embed)
 
@@ -86,6 +87,7 @@ class Gallery(NamedTuple):
         else:
             expand_paths([path], IMAGE_SUFFIXES)
             (face,) = embed_photos(Photos([str(path)], aligner), embed)
+            require("flaw" not in face.facts, f"{path}: {face.facts.get('flaw')}. Enrol another.")
             return cls([str(path)], [path.absolute().parent.name], face.direction[None])
         names = names_in(saved)
         people = [n.partition("/")[0] if "/" in n else n.rpartition(".")[0] for n in names]
@@ -104,18 +106,22 @@ def _update(folder: Path, embed: Embedder, aligner: Aligner) -> Arrays:
     require_folder(folder)
     names = list(walk_files(folder, IMAGE_SUFFIXES))
     require(names, f"{folder} holds no photos. Give a folder with a folder for each person.")
-    faces = []
+    faces: list[Face] = []
 
     def embed_files(files: list[str]) -> Iterator[tuple[str, Arrays]]:
         given = {str(Path(file)): file for file in files}
         for face in _faces_in(Photos(files, aligner), embed):
+            if flaw := face.facts.get("flaw"):
+                log.warning(f"{face.facts['file']} is not enrolled: {flaw}.")
+                continue
             faces.append(face)
             yield given[face.facts["file"]], {"directions": face.direction[None]}
 
-    saved = update_gallery(folder, names, embed.identity(), aligner.settings, embed_files, "photo")
+    settings = aligner.settings + "with flaws" * anyway.get()
+    saved = update_gallery(folder, names, embed.identity(), settings, embed_files, "photo")
     if crowded := crowded_photos(faces):
         log.warning(
-            f"{name_some(crowded, 3)} in the gallery: there are several faces, and the large, "
+            f"{name_some(crowded, 3)} in the gallery: there are several faces, and the "
             "central one is taken for that person. If it is another's, crop the photo."
         )
     return saved

@@ -6,7 +6,7 @@ from common.inference import Inference
 from common.scripts.fast import speed_up
 from common.scripts.options import InferenceOptions
 
-from ..formats.published import OnnxNetwork
+from ..formats.onnx_files import OnnxNetwork
 from ..metrics import Embedder
 from ..options import Colors
 from ..weights import Trained

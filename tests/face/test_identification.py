@@ -380,8 +380,7 @@ def test_each_person_in_a_real_picture_is_named(real_data, tmp_path, caplog):
         for number in (0, 1):
             write_image(tmp_path / f"known/{video.stem}/2023/{number}.jpg", some[number])
     write_image(group := tmp_path / "group.jpg", np.hstack([some[2] for some in frames]))
-    flags = [*detector, "--colors", "rgb", "--input-range", 0, 255, "--threshold", 1.27]
-    flags += ["--gallery", tmp_path / "known", group]
+    flags = [*detector, "--gallery", tmp_path / "known", group]
     assert len(found(trained, tmp_path, *flags)) == 1
     assert "several faces" in caplog.text and "--all-faces" in caplog.text
     rows = found(trained, tmp_path, "--all-faces", "--plots", tmp_path / "plots", *flags)

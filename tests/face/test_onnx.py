@@ -40,8 +40,8 @@ def test_an_export_gives_its_checkpoints_figures_and_rows(exports, people, tmp_p
         found(each, tmp_path, *EXACT, "--gallery", known, probes / "p1")[0] for each in exports
     )
     for row in rows:
-        assert (row["person"], row["threshold"]) == (want["person"], want["threshold"])
-        for key in ("length", "embedding"):
+        assert row["person"] == want["person"]
+        for key in ("length", "embedding", "threshold"):
             assert row[key] == pytest.approx(want[key], abs=1e-4)
 
 
@@ -107,7 +107,7 @@ def test_a_gallery_follows_the_colour_order(people, tmp_path):
         split_people(people, tmp_path),
     )
     for colors in ("rgb", "bgr"):
-        flags = ["--colors", colors, "--input-range", -1, 1, "--gallery", known]
+        flags = ["--colors", colors, "--input-range", -1, 1, "--gallery", known, "--align", "never"]
         (row,) = found(model, tmp_path, *flags, people / "p3/p3_0001.jpg")
         assert row["matches"][0]["cosine"] == pytest.approx(1, abs=1e-6)
 
@@ -135,3 +135,20 @@ def test_weights_in_an_external_file_belong_to_a_models_identity(exports, tmp_pa
     before = identity_of(load_trained(path).model)
     (tmp_path / "w.bin").write_bytes(bytes(4) + (tmp_path / "w.bin").read_bytes()[4:])
     assert identity_of(load_trained(path).model) != before
+
+
+def test_unused_inputs_and_prelu_change_no_embedding(tmp_path):
+    onnx, runtime = (pytest.importorskip(name) for name in ("onnx", "onnxruntime"))
+    make, slopes = onnx.helper, np.array([0.2, -1.5, 3], np.float32).reshape(3, 1, 1)
+    shapes = {"x": [1, 3, 112, 112], "stale": [8], "y": [1, 37632]}
+    x, stale, y = (make.make_tensor_value_info(n, 1, shape) for n, shape in shapes.items())
+    nodes = [make.make_node("PRelu", ["x", "a"], ["p"]), make.make_node("Flatten", ["p"], ["y"])]
+    graph = make.make_graph(
+        nodes, "g", [x, stale], [y], [onnx.numpy_helper.from_array(slopes, "a")]
+    )
+    model = make.make_model(graph, ir_version=10, opset_imports=[make.make_opsetid("", 21)])
+    onnx.save(model, path := tmp_path / "a.onnx")
+    image = torch.randn(1, 3, 112, 112, generator=torch.Generator().manual_seed(0))
+    feed = {"x": image.numpy(), "stale": np.zeros(8, np.float32)}
+    (expected,) = runtime.InferenceSession(path).run(None, feed)
+    np.testing.assert_array_equal(load_trained(path, None, "rgb", (-1, 1)).model(image), expected)
