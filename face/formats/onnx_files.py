@@ -31,7 +31,7 @@ _SFACE = {
 _SFACE_INPUT: tuple[Colors, tuple[float, float]] = ("rgb", (0, 255))
 _SFACE_THRESHOLD = 1.274
 """OpenCV's, a cosine of 0.363."""
-_SFACE_STRANGERS = {1e-6: 0.488, 1e-5: 0.451, 1e-4: 0.398, 1e-3: 0.337, 1e-2: 0.264}
+_SFACE_STRANGERS = {1e-6: 0.488, 1e-5: 0.451, 1e-4: 0.398, 1e-3: 0.337, 1e-2: 0.264, 0.5: 0.048}
 """Measured on the first four portraits of each of CFP's 500 people."""
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
 

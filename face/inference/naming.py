@@ -11,6 +11,8 @@ from .gallery import Gallery
 
 _FEWEST_PEOPLE = 5
 _MOST_ASKED = 2000
+_ENOUGH_ERRORS = 3
+"""A rate can be counted among people of whom so many would be named wrongly."""
 
 
 def settle_threshold(gallery: Gallery, rate: float, trained: Trained | None) -> float | None:
@@ -40,13 +42,9 @@ def settle_threshold(gallery: Gallery, rate: float, trained: Trained | None) -> 
         float(np.sort(cosines)[::-1][max(0, int(rate * (len(asked) + 1)) - 1)]),
         -1.0 if of_pairs is None else 1 - of_pairs / 2,
     )
-    of_one_pair = rate / len(people)
-    if strangers and (of_one_pair >= min(strangers) or count < _FEWEST_PEOPLE):
-        measured = np.interp(np.log(of_one_pair), np.log([*strangers]), [*strangers.values()])
-        limit = max(limit, float(measured))
-    elif count >= _FEWEST_PEOPLE:
+    if has_rate and rate * min(count, len(asked)) < _ENOUGH_ERRORS:
         pairs = (known[asked] @ known[asked].T).numpy()[people[asked, None] != people[asked]]
-        limit = max(limit, extrapolate(pairs, count, of_one_pair))
+        limit = max(limit, _extrapolate(pairs, count, rate / len(people), strangers))
     if has_rate:
         log.info(f"At most about {rate:.2%} of strangers get a name among these {count:,} people.")
     log.info(f"The threshold is {2 - 2 * limit:.3f}, a cosine of {limit:.3f}.")
@@ -60,14 +58,18 @@ def settle_threshold(gallery: Gallery, rate: float, trained: Trained | None) -> 
     return 2 - 2 * limit
 
 
-def extrapolate(cosines: np.ndarray, people: int, rate: float) -> float:
-    """The cosine that pairs of different people exceed at a rate too low to be counted in these.
-
-    Their upper half is nearly normal after Fisher's transform. Student's t allows for few people
-    and for look-alikes; its degrees of freedom were chosen on CFP.
-    """
+def _extrapolate(
+    cosines: np.ndarray, people: int, rate: float, measured: dict[float, float] | None
+) -> float:
+    """The cosine that pairs of two people exceed at a rate too low to be counted in these."""
+    if measured and (rate >= min(measured) or people < _FEWEST_PEOPLE):
+        # The photos of one studio are all more alike.
+        alike = max(0, np.median(cosines) - measured[0.5]) if len(cosines) else 0
+        return float(np.interp(np.log(rate), np.log([*measured]), [*measured.values()]) + alike)
     from scipy.special import stdtrit
 
+    # Their upper half is nearly normal after Fisher's transform. Student's t allows for few people
+    # and for look-alikes; its degrees of freedom were chosen on CFP.
     values = np.arctanh(cosines.clip(-0.9999, 0.9999), dtype=np.float64)
     middle = np.median(values)
     spread = np.sqrt(2 * np.mean((values - middle).clip(0) ** 2))

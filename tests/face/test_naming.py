@@ -92,10 +92,13 @@ def test_the_known_are_named_and_no_stranger(change, sface, portraits, tmp_path)
 
 
 def test_sface_names_a_few_people_by_its_measured_thresholds(sface, portraits, tmp_path):
-    rows = sface(gallery=enrol(tmp_path, [own[0] for own in portraits[:5]]))(
-        [own[1] for own in portraits]
-    )
-    assert [row["person"] for row in rows] == [f"p{n}" for n in range(5)] + [None] * 25
+    right = wrong = 0
+    for first in range(0, 30, 5):
+        known = enrol(tmp_path / str(first), [own[0] for own in portraits[first : first + 5]])
+        names = [row["person"] for row in sface(gallery=known)([own[1] for own in portraits])]
+        right += sum(names.pop(first) == f"p{n}" for n in range(5))
+        wrong += sum(name is not None for name in names)
+    assert right >= 0.97 * 30 and wrong <= 0.02 * 150
 
 
 def test_a_turned_face_keeps_its_place_in_the_photo(sface, portraits):
