@@ -199,11 +199,13 @@ def check(ours: Any, theirs: Any, name: str) -> None:
     counts = [len(each) if np.ndim(each) else int(each) for each in (ours, theirs)]
     agrees = abs(counts[0] - counts[1]) <= 0.1 * counts[1]
     if agrees and np.ndim(ours) and np.ndim(theirs):
+        near = None
+        if ours.shape[1] == 4:  # boxes, of which only the centre is the same at every scale
+            near = 0.1 * ours[:, 2:].mean()
+            ours, theirs = (boxes[:, :2] + boxes[:, 2:] / 2 for boxes in (ours, theirs))
         apart = np.linalg.norm(ours[:, None] - theirs[None], axis=2)
-        is_box = ours.shape[1] == 4  # a talking head barely moves
-        near = 0.1 * ours[:, 2:].mean() if is_box else 0.7 * apart.mean()
-        agrees = counts[0] == counts[1] and np.diag(apart).mean() < near
-    require(agrees, f"{name} gives another result than ours.")
+        agrees = counts[0] == counts[1] and np.diag(apart).mean() < (near or 0.7 * apart.mean())
+    require(agrees, f"{name} gives another result than ours, with {counts[1]} for {counts[0]}.")
 
 
 def measure(row: Row) -> list[str]:

@@ -10,7 +10,7 @@ from ..formats.faces import SIZE, TEMPLATE, align, back_to_photo, similarity_tra
 # YuNet also finds a turned face, with the landmarks of an upright one. Its score tells: on CFP it
 # was at most 0.92, and for a portrait always 0.04 or more below that of the same face upright.
 _SURELY_UPRIGHT, _GAIN, _LEAST_TURNED = 0.92, 0.02, 0.85
-_REFINEMENTS, _BORDER = 2, 40
+_THUMBNAIL, _REFINEMENTS, _BORDER = 96, 2, 40
 _UPRIGHT = 4
 """Degrees. Three in four of LFW's faces lie within it."""
 _FAR_SMALLER = 0.25
@@ -24,10 +24,9 @@ def find_faces(detect: Detector, pixels: np.ndarray, every_face: bool) -> list[D
     """The main face comes first. Only its landmarks are refined, unless all are wanted."""
     wanted = slice(None if every_face else 1)
     faces = _main_first(detect(pixels, every_face), pixels)
-    for turns in (2, 1, 3):
-        scores = [face.score for face in faces[wanted]] or [0]
-        if (min if turns == 2 else max)(scores) > _SURELY_UPRIGHT:  # a whole photo lies sideways
-            break
+    unsure = [face for face in faces[wanted] if face.score <= _SURELY_UPRIGHT]
+    likely = {_likeliest_turn(detect, pixels, face) for face in unsure} if faces else {1, 2, 3}
+    for turns in sorted(likely - {0}):
         for face in _detect_turned(detect, pixels, turns, every_face):
             is_same = [overlap(face.box, other.box) >= SAME_FACE for other in faces]
             rivals = [f.score + _GAIN for f, same in zip(faces, is_same, strict=True) if same]
@@ -47,6 +46,15 @@ def _main_first(faces: list[Detection], pixels: np.ndarray) -> list[Detection]:
         return face.box[2:].prod() < _FAR_SMALLER * largest, float(offset @ offset)
 
     return sorted(faces, key=order)
+
+
+def _likeliest_turn(detect: Detector, pixels: np.ndarray, face: Detection) -> int:
+    """From a thumbnail, which costs a tenth of the photo."""
+    scale = _THUMBNAIL / (1.5 * face.box[2:].max())
+    shift = _THUMBNAIL / 2 - scale * (face.box[:2] + face.box[2:] / 2)
+    small = cv2.warpAffine(pixels, np.c_[scale * np.eye(2), shift], (_THUMBNAIL,) * 2)
+    found = (detect(np.ascontiguousarray(np.rot90(small, turns))) for turns in range(4))
+    return int(np.argmax([max((each.score for each in faces), default=0) for faces in found]))
 
 
 def _detect_turned(
