@@ -49,9 +49,9 @@ def write_result(
     with atomic_write(real, sync=len(content) > 1 << 20) as file:
         file.write(content)
         _note(real, digest, len(content) if is_plot else None)  # first, in case of a kill
-    if is_report:  # its folder has one writer, so the earlier versions can go
-        newest = {row["name"]: _line(**row) for row in _rows(real.parent)}
-        write_text(real.with_name(LEDGER), "".join(sorted(newest.values())), sync=False)
+    if is_report:  # its folder has one writer, so its own earlier versions can go
+        rows = (r for r in _rows(real.parent) if r["name"] != real.name or r["sha256"] == digest)
+        write_text(real.with_name(LEDGER), "".join(sorted({_line(**r) for r in rows})), sync=False)
         _versions.cache_clear()
     if path != asked:
         message = f"{_in_the_way(asked)} The new one is {path.name}: keep the one that you want."

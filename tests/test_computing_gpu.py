@@ -100,6 +100,7 @@ def test_htr_s_page_models_train_on_lines_and_validate(recipe, tmp_path):
             lines,
             "--val-data",
             lines,
+            "--anyway",
             "--device",
             "cuda",
         )

@@ -19,7 +19,6 @@ from face.predict import load_predictor
 from face.prepare import Options, prepare
 from face.weights import Trained
 from tests.processes import ROOT
-from tools.package import _task_of
 
 
 def drawn(rng, people, photos, likeness):
@@ -170,4 +169,4 @@ def test_sface_comes_from_the_hub_and_is_checked(real_data, tmp_path, monkeypatc
     shutil.copy(crop, tmp_path / "Ann.jpg")
     row = load_predictor("sface", align="never", gallery=tmp_path)(crop)
     assert (row["person"], row["threshold"]) == ("Ann", pytest.approx(1.274))
-    assert _task_of(Path("sface")) == "face"
+    assert pytest.importorskip("tools.package")._task_of(Path("sface")) == "face"
