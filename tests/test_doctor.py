@@ -20,6 +20,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 def examine(tmp_path, monkeypatch, capsys):
     """The report's lines by their labels. Nothing may be left in the working folder."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("common.run.Run", trial_run.Run)  # so that it is put back
     monkeypatch.setattr(trial_run, "_ENOUGH_STEPS", 3)
 
     def report(task, *flags):
@@ -63,6 +64,12 @@ def test_half_precision_is_compared_with_float32_from_the_same_state(examine, pr
     assert loss != exact_loss and loss == pytest.approx(exact_loss, rel=0.02)
     assert length == pytest.approx(1, abs=0.05) and 0.9 < cosine <= 1
     assert "Use --precision fp32" not in report["advice"]
+
+
+def test_it_times_the_precision_that_auto_chooses(examine, monkeypatch):
+    monkeypatch.setattr("common.run.choose_precision", lambda *_: "bf16")
+    monkeypatch.setattr("common.run.has_bf16", lambda _: True)
+    assert examine("relabel", "--batch-size", 4)["step"].endswith("in bf16")
 
 
 def test_a_gradient_that_turns_gets_advice_though_the_losses_agree(examine, monkeypatch):

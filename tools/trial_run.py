@@ -60,6 +60,7 @@ class TrialRun(Run):
 
     def steps(self, loader: StepLoader, *more: StepLoader) -> Iterator[Step]:
         cfg, say, advise = self.cfg, self._findings.say, self._findings.advise
+        self._tried = Precision(self._precision.name, self.device)  # the network has settled auto
         workers = default_workers(self.device) if cfg.workers is None else cfg.workers
         loading, batches = _time_loader([loader, *more], workers)
         say("loader", f"{cfg.batch_size / loading:,.1f} samples/s, with {workers} worker(s) a rank")

@@ -22,7 +22,7 @@ from ..teacher import Teacher, square
 
 _BATCH = 512
 _BLUNT = 0.2
-_SAMPLE = 32
+_SAMPLE = 128
 _ON_THE_SHEET = 40
 _FLAT = 0.1
 """A map is flat if no more than this share of its cells differ from its commonest class."""
