@@ -106,7 +106,8 @@ def test_deterministic_computes_ctc_where_it_repeats(tmp_path):
         ("deepfake", "_adaptive_avg_pool2d"),
         slow_if(
             True,
-            "video_ssl --backbone s3d --crop-size 64 --short-side 64 64 --long-frames 8",
+            "video_ssl --backbone s3d --crop-size 64 --short-side 64 64 --long-frames 8 "
+            "--short-frames 8",
             "max_pool3d",
         ),
     ],
