@@ -209,12 +209,7 @@ class Video:
             # Only files: a playlist that is named like a video must not open addresses.
             with (
                 _source(self.path) as source,
-                av.open(
-                    source,
-                    "r",
-                    container_options={"protocol_whitelist": "file"},
-                    metadata_errors="ignore",
-                ) as container,
+                av.open(source, "r", container_options={"protocol_whitelist": "file"}) as container,
             ):
                 cover = av.stream.Disposition.attached_pic
                 streams = [s for s in container.streams.video if not s.disposition & cover]
@@ -318,7 +313,8 @@ def _shown_size(
 
 
 def _rate(stream: "VideoStream") -> Fraction:
-    return Fraction(stream.average_rate or stream.guessed_rate or _USUAL_RATE)
+    stated = stream.average_rate or stream.guessed_rate or _USUAL_RATE
+    return Fraction(stated.numerator, stated.denominator)
 
 
 def write_video(
