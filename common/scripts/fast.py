@@ -9,7 +9,7 @@ import copy
 import threading
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,7 @@ Network = TypeVar("Network", bound=nn.Module)
 Pass = Callable[[nn.Module, Tensor], Any]
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_WEIGHTED = (*_CONVOLUTIONS, nn.Linear)
 _BYTES_IN_A_PIECE = 28 << 20
 """Of the largest activation, on a CPU. Smaller pieces read the weights too often, and for larger
 ones glibc asks the system for new pages each time."""
@@ -73,15 +74,17 @@ class FastNetwork:
 
     def _build(self, function: Pass, sample: Tensor) -> nn.Module:
         twin = _copy_of(self._model)
-        expected, pairs, largest = _watch(function, twin, sample)
+        expected, pairs, largest, final = _watch(function, twin, sample)
         self._growth = largest / sample.numel()
         for convolution, norm in pairs:
             _fold(convolution, norm)
         # Something else may read a convolution's output, or it may treat its weights otherwise.
         if pairs and not _agree(function(twin, sample), expected):
             twin = _copy_of(self._model)
-        for layer in twin.modules() if self.precision != "fp32" else ():
-            if type(layer) in (*_CONVOLUTIONS, nn.Linear):  # or autocast would convert it each time
+        for name, layer in twin.named_modules() if self.precision != "fp32" else ():
+            if name == final:
+                _keep_in_float32(layer)
+            elif type(layer) in _WEIGHTED:  # or autocast would convert it each time
                 _convert_when_called(layer, DTYPES[self.precision])
         use_channels_last(twin)
         return twin
@@ -99,10 +102,20 @@ def _copy_of(model: nn.Module) -> nn.Module:
     return twin
 
 
-def _watch(function: Pass, model: nn.Module, sample: Tensor) -> tuple[Any, list[tuple], int]:
-    """The result, each convolution that goes straight into a BN, and the largest output's size."""
+class _Seen(NamedTuple):
+    result: Any
+    pairs: list[tuple]
+    """Each convolution that goes straight into a BN, with that BN."""
+    largest: int
+    """Of the layers' outputs."""
+    final: str | None
+    """The name of the last layer with weights, if its output is the result."""
+
+
+def _watch(function: Pass, model: nn.Module, sample: Tensor) -> _Seen:
     calls, pairs, sizes = Counter[nn.Module](), [], [sample.numel()]
     last: list[Any] = [None, None, None]
+    weighted: list[Any] = [None, sample]
 
     def before(layer: nn.Module, inputs: tuple) -> None:
         if inputs and inputs[0] is last[1] and inputs[0]._version == last[2]:
@@ -113,6 +126,8 @@ def _watch(function: Pass, model: nn.Module, sample: Tensor) -> tuple[Any, list[
         sizes.extend(each.numel() for each in _tensors(output))
         if isinstance(layer, _CONVOLUTIONS) and isinstance(output, Tensor):
             last[:] = layer, output, output._version
+        if type(layer) in _WEIGHTED:
+            weighted[:] = layer, output
 
     with contextlib.ExitStack() as hooks:
         for layer in model.modules():
@@ -120,7 +135,10 @@ def _watch(function: Pass, model: nn.Module, sample: Tensor) -> tuple[Any, list[
             if isinstance(layer, _BatchNorm) and layer.running_mean is not None:
                 hooks.enter_context(layer.register_forward_pre_hook(before))
         result = function(model, sample)
-    return result, [pair for pair in pairs if calls[pair[0]] == calls[pair[1]] == 1], max(sizes)
+    names = {layer: name for name, layer in model.named_modules()}
+    is_result = any(x.untyped_storage() is weighted[1].untyped_storage() for x in _tensors(result))
+    once = [pair for pair in pairs if calls[pair[0]] == calls[pair[1]] == 1]
+    return _Seen(result, once, max(sizes), names.get(weighted[0]) if is_result else None)
 
 
 def _fold(convolution: Any, norm: Any) -> None:
@@ -128,6 +146,16 @@ def _fold(convolution: Any, norm: Any) -> None:
     folded = fuse_conv_bn_weights(convolution.weight, convolution.bias, *statistics)
     convolution._parameters.update(weight=folded[0], bias=folded[1])
     norm.forward = nn.Sequential(*norm.children()).forward  # timm's BN holds its activation
+
+
+def _keep_in_float32(layer: nn.Module) -> None:
+    """In bf16, logits near 10 would lie on a grid of 0.06."""
+
+    def forward(x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            return type(layer).forward(layer, x.float())
+
+    layer.forward = forward
 
 
 def _convert_when_called(layer: nn.Module, dtype: torch.dtype) -> None:

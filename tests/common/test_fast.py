@@ -84,3 +84,14 @@ def test_auto_takes_bf16_on_a_cpu_only_where_it_gains(has_it, monkeypatch):
     assert precision.choose_precision("auto", CPU, nn.Linear(8, 8)) == "fp32"
     assert precision.choose_precision("auto", CPU, depthwise) == "fp32"
     assert precision.choose_precision("auto", CPU, depthwise, trains=False) == half
+
+
+def test_large_logits_are_not_rounded_to_half_precision():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 50), nn.Unflatten(1, (5, 10))).eval()
+    model[1].bias.data += 100
+    batch = torch.randn(4, 8)
+    with torch.no_grad():
+        expected = model(batch)
+        actual = fast.speed_up(model, "bf16", CPU)(batch)
+    assert 0 < (actual - expected).abs().max() < 0.02

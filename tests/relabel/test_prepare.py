@@ -252,11 +252,9 @@ def test_a_real_teacher_labels_real_images_and_training_reads_them(real_data, tm
         tmp_path / "b",
         teacher=str(tmp_path / "shifted.pth"),
         cfg=tmp_path / "cfg.py",
-        precision="fp32",  # bf16 rounds large logits more coarsely
     )
-    exact = make(data / "train", tmp_path / "a", teacher=teacher, precision="fp32")
     boxes = torch.tensor([[0.1, 0.2, 0.9, 0.6]] * 60)
-    targets = [pool_labels(all_maps(each, data / "train"), boxes, 15) for each in (exact, shifted)]
+    targets = [pool_labels(all_maps(each, data / "train"), boxes, 15) for each in (maps, shifted)]
     torch.testing.assert_close(*targets, atol=1e-4, rtol=0)
 
     flags = ["--data", data / "train", "--val-data", data / "val", "--label-maps", maps]
