@@ -12,8 +12,9 @@ from PIL import Image
 
 from common.errors import name_some, require
 from common.files import atomic_write, copy_file, write_text
-from common.formats.folders import is_folder, read_bytes, require_folder, walk_files
+from common.formats.folders import is_file, is_folder, read_bytes, require_folder, walk_files
 from common.formats.images import open_image, read_image, write_image
+from common.results import write_csv
 from htr.formats.cropping import Source, find_xml_files, match_images
 from htr.formats.samples import find_images
 from htr.formats.scans import read_document
@@ -60,6 +61,26 @@ def orl(data: Path, out: Path) -> Path:
         row for at in range(0, 450, 45) for kind in (same, other) for row in kind[at : at + 45]
     )
     write_text(out / "test/pairs.txt", "10\t45\n" + "".join(folds))
+    return out
+
+
+def cfp(data: Path, pairs: Path, out: Path, held_out: int = 50) -> Path:
+    """Lists of CFP's people who are in none of LFW's pairs, as train.csv and val.csv."""
+
+    def first_and_last(name: str) -> tuple[str, str]:
+        first, *_, last = 2 * re.findall(r"\w+", name.lower().replace("_", " "))
+        return first, last
+
+    require_folder(data)
+    listed = data / "Data/list_name.txt"
+    require(is_file(listed), f"{data} lacks Data/list_name.txt. See --help for what to download.")
+    tested = set(map(first_and_last, pairs.read_text("utf-8-sig").split()))
+    names = read_bytes(listed).decode("latin-1").splitlines()
+    kept = [f"{n:03d}" for n, name in enumerate(names, 1) if first_and_last(name) not in tested]
+    photos = [data.resolve() / name for name in sorted(walk_files(data, (".jpg",)))]
+    for split, people in (("train", kept[:-held_out]), ("val", kept[-held_out:])):
+        rows = [(photo, photo.parts[-3]) for photo in photos if photo.parts[-3] in people]
+        write_csv(out / f"{split}.csv", ("path", "label"), rows)
     return out
 
 

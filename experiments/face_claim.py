@@ -1,17 +1,16 @@
-"""The face papers' claim, in small: does the kind of margin matter?
+"""The face papers' claim, on real faces: does the kind of margin matter?
 
-Time: 25 minutes, with the encoder in bf16.
-Data: att_faces.zip, from https://www.cl.cam.ac.uk/research/dtg/attarchive/facedatabase.html
+Time: 2 hours.
+Data: cfp-dataset.zip, from http://www.cfpw.io/, and as --lfw the folder that face_lfw takes
 
-Each head trains small.py on the same people with the same augmentation, through train.py.
-Its last checkpoint is scored on a list of pairs of other people, and on all their pairs.
+Each head trains one network on CFP's people who are in none of LFW's pairs, through train.py.
+Fifty of them are held out to choose its learning rate. Then its snapshots are scored on LFW.
 """
 
 if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,119 +18,133 @@ import scipy.linalg
 import torch
 from torch import nn
 
+from common.checkpoint import load_checkpoint
+from common.cluster import cores_per_rank
 from common.colors import Normalize
 from common.config import parse_flags
+from common.formats.figures import new_figure, save_figure
 from common.inference import Inference
-from common.options import PrecisionName
-from common.results import write_csv
 from common.script import run_script
-from face.formats.pairs import open_evaluation_sets
+from face.formats.pairs import EvaluationSet, open_evaluation_sets
 from face.formats.people import People, open_people
-from face.inference.identification import score_all_pairs
 from face.metrics import Embedder
 from face.weights import load_trained
 
-from .downloads import orl
+from .downloads import cfp
 from .scripts import over_seeds, print_table, run
 
-KINDS = {
-    **{head: f"--head {head}" for head in ("cosface", "arcface", "curricularface", "adaface")},
-    **{f"t={t}": f"--fixed-t {t}" for t in (0, 0.3, 0.7, 1)},
-    **{head: f"--head {head}" for head in ("mv_arc", "magface")},
-    **{f"swapped,centres={k}": f"--head arcface --sub-centres {k}" for k in (1, 3)},
-    "encoder": "",
+HEADS = {
+    "normalised softmax": "--head cosface --margin 0",
+    "ArcFace": "--head arcface",
+    "CurricularFace": "--head curricularface",
 }
 CPU = Inference(torch.device("cpu"), workers=0)
+_BATCH, _SNAPSHOTS = 64, 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Train one network with each margin and several seeds, beside three other kinds of model."""
+    """Train one network with each margin and several seeds, and draw accuracy against steps."""
 
     data: Path
-    """att_faces.zip of the ORL Database of Faces, or its folder."""
+    """CFP's folder, which holds Data/list_name.txt."""
+    lfw: Path
+    """LFW's folder of people, with pairs.txt in it."""
     out: Path = Path("runs/face_claim")
-    """The folder for the runs and result.json. The same command continues it."""
+    """The folder for the crops, the runs and the results. The same command continues it."""
     seeds: int = 3
-    """Runs of each kind."""
+    """Runs of each head."""
+    rates: tuple[float, ...] = (0.02, 0.1, 0.5)
+    """The learning rates to choose from."""
     backbone: str = "tiny"
     """train.py's flag."""
-    encoder_precision: PrecisionName = "auto"
-    """train.py's --precision, for the public encoder."""
+    epochs: int = 32
+    """train.py's flag."""
+    detector: Path | None = None
+    """YuNet's ONNX file. By default it is downloaded from the model hub."""
 
 
-def swap_labels(
-    people: People, count: int, rng: np.random.Generator
-) -> tuple[list[str], list[int]]:
-    """Each image's name, with `count` of them another person's; and which those are."""
-    labels, swapped = people.labels.copy(), rng.permutation(len(people.labels))[:count]
-    labels[swapped] = (labels[swapped] + rng.integers(1, len(people.names), count)) % len(
-        people.names
-    )
-    return [people.names[label] for label in labels], swapped.tolist()
+def align(options: Options) -> None:
+    lists = cfp(options.data, options.lfw / "pairs.txt", options.out)
+    detector = ["--detector", options.detector] if options.detector else []
+    photos = {"train": lists / "train.csv", "val": lists / "val.csv", "test": options.lfw}
+    for split, data in photos.items():
+        paths = ["--data", data, "--out", options.out / split]
+        run("face/prepare.py", *paths, *detector, threads=cores_per_rank())
 
 
-def write_list(path: Path, people: People, names: list[str]) -> Path:
-    files = (Path(file).resolve() for file in people.faces.files())
-    write_csv(path, ("path", "label"), zip(files, names, strict=True))
-    return path
+def train(options: Options, head: str, rate: float, seed: int) -> list[Path]:
+    """Its snapshots, in order."""
+    out = options.out / f"{head.split()[-1]}_{rate}_{seed}"
+    recipe = ["--cfg", "small", "--backbone", options.backbone, *HEADS[head].split()]
+    recipe += f"--lr {rate} --seed {seed} --batch-size {_BATCH} --epochs {options.epochs}".split()
+    recipe += ["--keep-every", str(max(1, options.epochs // _SNAPSHOTS))]
+    run("face/train.py", *recipe, "--data", options.out / "train", "--out", out)
+    return sorted(out.glob("checkpoints/epoch_*.pt"))
 
 
-def score(embed: Embedder, test: Path) -> dict[str, float]:
-    (pairs,) = open_evaluation_sets([test]).values()
-    found = pairs.evaluate(embed)[0] | score_all_pairs(open_people(test), embed, "test")[0]
-    return {name: found[name] for name in ("accuracy", "tar_at_far_1e-2", "rank1")}
+def score(model: Embedder | Path, pairs: EvaluationSet) -> dict[str, float]:
+    embed = Embedder.of(load_trained(model), CPU) if isinstance(model, Path) else model
+    found = pairs.evaluate(embed)[0]
+    return {name: found[name] for name in ("accuracy", "tar_at_far_1e-2")}
 
 
-def train(options: Options, kind: str, seed: int) -> Path:
-    out, data = options.out / f"{kind}_{seed}", options.data / "train"
-    recipe = [
-        "--cfg",
-        "small",
-        "--backbone",
-        options.backbone,
-        "--degrade",
-        0,
-        *KINDS[kind].split(),
-    ]
-    if kind == "encoder":
-        recipe = ["--cfg", "encoder", "--precision", options.encoder_precision]
-    if kind.startswith("swapped"):
-        people = open_people(data)
-        names, _ = swap_labels(people, len(people.labels) // 5, np.random.default_rng(seed))
-        data = write_list(out.with_name(f"{out.name}.csv"), people, names)
-    run("face/train.py", *recipe, "--seed", seed, "--data", data, "--out", out)
-    return out / "checkpoints/last.pt"
+def choose_rates(options: Options, val: EvaluationSet) -> dict[str, float]:
+    tries = {f"{head}, {rate}": (head, rate) for head in HEADS for rate in options.rates}
+    runs = over_seeds(lambda name, seed: train(options, *tries[name], seed), tries, 1, least=1)
+    found = {name: [score(snapshots[-1], val)] for name, (snapshots,) in runs.items()}
+    print_table("on the held-out people", found, options.out / "rates.json")
+    return dict(tries[name] for name in sorted(tries, key=lambda n: found[n][0]["accuracy"]))
 
 
-def fisherfaces(people: People, components: int = 60) -> Embedder:
+def draw(steps: list[int], curves: dict[str, list[list[dict[str, float]]]], path: Path) -> None:
+    figure = new_figure(6, 3.5)
+    axes = figure.subplots()
+    for head, runs in curves.items():
+        accuracy = np.array([[each["accuracy"] for each in curve] for curve in runs])
+        axes.plot(steps, accuracy.mean(0), marker=".", label=head)
+        axes.fill_between(steps, accuracy.min(0), accuracy.max(0), alpha=0.2)
+    axes.set(xlabel="steps", ylabel="accuracy on LFW", xlim=(0, None))
+    axes.legend(title="the seeds' mean and range", frameon=False)
+    save_figure(figure, path)
+
+
+def fisherfaces(people: People, components: int = 200) -> Embedder:
     """Belhumeur et al., 1997: principal components of the pixels, then linear discriminants."""
     normalize = Normalize((0, 0, 0), (1, 1, 1))
     images = normalize(
         torch.from_numpy(np.stack([people.faces[i] for i in range(len(people.labels))]))
     )
-    pixels = torch.cat([images, images.flip(3)]).flatten(1).double().numpy()
+    shrink = nn.Sequential(nn.AvgPool2d(4), nn.Flatten())
+    pixels = shrink(torch.cat([images, images.flip(3)])).double().numpy()
     labels, mean = np.tile(people.labels, 2), pixels.mean(0)
-    axes = np.linalg.svd(pixels - mean, full_matrices=False)[2][:components]
+    axes = np.linalg.eigh(np.cov(pixels.T))[1][:, -components:].T
     points = (pixels - mean) @ axes.T
     centres = np.stack([points[labels == person].mean(0) for person in range(len(people.names))])
     directions = scipy.linalg.eigh(np.cov(centres.T), np.cov((points - centres[labels]).T))[1]
-    weight = torch.from_numpy(directions[:, 1 - len(centres) :].T @ axes).float()
+    weight = torch.from_numpy(directions[:, -components // 2 :].T @ axes).float()
     linear = nn.Linear(*weight.shape[::-1])
     linear.load_state_dict({"weight": weight, "bias": -weight @ torch.from_numpy(mean).float()})
-    return Embedder(nn.Sequential(nn.Flatten(), linear), normalize, CPU)
+    return Embedder(nn.Sequential(shrink, linear), normalize, CPU)
 
 
 def main(options: Options) -> None:
-    options = replace(options, data=orl(options.data, options.out / "data"))
-    test, pixels = options.data / "test", Normalize((0.5,) * 3, (0.5,) * 3)
+    align(options)
+    out, pixels = options.out, Normalize((0.5,) * 3, (0.5,) * 3)
+    val, test = open_evaluation_sets([out / "val", out / "test"]).values()
+    rates = choose_rates(options, val)
+    runs = over_seeds(lambda head, n: train(options, head, rates[head], n), HEADS, options.seeds)
+    curves = {head: [[score(one, test) for one in own] for own in runs[head]] for head in HEADS}
+    steps = [load_checkpoint(path, "face")["step"] for path in runs["ArcFace"][0]]
+    draw(steps, curves, out / "curves.png")
     result = {
         "raw pixels": [score(Embedder(nn.Flatten(), pixels, CPU), test)],
-        "Fisherfaces": [score(fisherfaces(open_people(options.data / "train")), test)],
+        "Fisherfaces": [score(fisherfaces(open_people(out / "train")), test)],
     }
-    for kind, runs in over_seeds(partial(train, options), KINDS, options.seeds).items():
-        result[kind] = [score(Embedder.of(load_trained(each), CPU), test) for each in runs]
-    print_table("model", result, options.out / "result.json")
+    for head, own in curves.items():
+        early = f"accuracy after {steps[0]} steps"
+        result[f"{head}, {rates[head]}"] = [c[-1] | {early: c[0]["accuracy"]} for c in own]
+    print_table("model", result, out / "result.json")
 
 
 if __name__ == "__main__":

@@ -18,11 +18,11 @@ from scipy.spatial.distance import pdist, squareform
 
 from common.config import parse_flags
 from common.files import write_json
+from common.results import write_csv
 from common.script import run_script
 from face.formats.people import People, open_people
 
 from .downloads import orl
-from .face_claim import swap_labels, write_list
 from .scripts import print_table, run
 
 SPLIT = 3
@@ -39,6 +39,17 @@ class Options:
     plantings: int = 5
     checkpoint: Path | None = None
     """Clean with this model, in place of training one."""
+
+
+def swap_labels(
+    people: People, count: int, rng: np.random.Generator
+) -> tuple[list[str], list[int]]:
+    """Each image's name, with `count` of them another person's; and which those are."""
+    labels, swapped = people.labels.copy(), rng.permutation(len(people.labels))[:count]
+    labels[swapped] = (labels[swapped] + rng.integers(1, len(people.names), count)) % len(
+        people.names
+    )
+    return [people.names[label] for label in labels], swapped.tolist()
 
 
 def rows_of(path: Path) -> list[dict[str, str]]:
@@ -63,7 +74,8 @@ def plant_and_clean(test: Path, checkpoint: Path, out: Path, seed: int) -> dict[
         own = rng.permutation([image for image, name in enumerate(names) if name == person])
         for image in own[: len(own) // 2]:
             names[image] = f"{person} again"
-    data = write_list(out / f"planted{seed}.csv", people, names)
+    data, files = out / f"planted{seed}.csv", (Path(f).resolve() for f in people.faces.files())
+    write_csv(data, ("path", "label"), zip(files, names, strict=True))
     run("face/clean.py", "--checkpoint", checkpoint, "--data", data, "--out", out / str(seed))
 
     wrong = {str(Path(people.faces.name(image)).resolve()) for image in swapped}

@@ -49,7 +49,7 @@ def _main_first(faces: list[Detection], pixels: np.ndarray) -> list[Detection]:
 
 
 def _likeliest_turn(detect: Detector, pixels: np.ndarray, face: Detection) -> int:
-    """From a thumbnail, which costs a tenth of the photo."""
+    """From a thumbnail, which is quicker to search than the photo."""
     scale = _THUMBNAIL / (1.5 * face.box[2:].max())
     shift = _THUMBNAIL / 2 - scale * (face.box[:2] + face.box[2:] / 2)
     small = cv2.warpAffine(pixels, np.c_[scale * np.eye(2), shift], (_THUMBNAIL,) * 2)
