@@ -137,8 +137,9 @@ def htr(job: Job) -> Any:
     import torch
 
     from htr.ctc import decode
-    from htr.finder.cutting import LineCutter
+    from htr.finder.finding import load_finder
     from htr.formats.cropping import Source, cut_pieces
+    from htr.formats.scans import strips_along
     from htr.pages.canvas import Canvas
     from htr.weights import load_trained
 
@@ -152,8 +153,8 @@ def htr(job: Job) -> Any:
     model, cfg, _ = load_trained(job.checkpoint)
     lines: Iterable[Any] = (cv2.imread(str(file), 0) for file in files_of(job))
     if job.script == "predict":
-        cut = LineCutter(Path("finder"), torch.device("cpu"), "fp32", True, "even", False)
-        lines = (found.strip.pixels for page in lines for found in cut(page) or ())
+        find = load_finder("finder")
+        lines = (strip.pixels for page in lines for strip in strips_along(page, find(page)))
     forward, canvas = runner(model, job, 0.0, 1.0), Canvas.of(cfg)
     return len([decode(torch.from_numpy(forward([canvas.fit(line)])[0])) for line in lines])
 

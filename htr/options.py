@@ -322,4 +322,4 @@ class FinderConfig(RecipeConfig):
     weight_decay: NonNegativeFloat = 0.05
     """Weight decay."""
     short_weight: NonNegativeFloat = 6.0
-    """How much more a pixel of a short line counts, such as a page number or an inserted word."""
+    """How much more a pixel counts in a short line, such as a page number, or between columns."""

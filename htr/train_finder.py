@@ -13,7 +13,6 @@ from common import schedules
 from common.averaging import start_average, update_average
 from common.config import load_config
 from common.formats.folders import hiding
-from common.formats.images import read_image
 from common.inference import map_on_ranks
 from common.logs import log
 from common.metrics import Metrics, join_sets, name_sets
@@ -28,6 +27,7 @@ from .finder.finding import Finder
 from .finder.metrics import count_matches, score_matches
 from .finder.model import BaselineNet
 from .formats.samples import split_off, without_validated
+from .formats.scans import read_as_marked
 from .network.muon import Muon, muon_groups
 from .options import FinderConfig
 
@@ -60,10 +60,10 @@ def train_finder(cfg: FinderConfig) -> None:
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
-            for ink, baselines, near_short in step.micro_batches():
+            for ink, baselines, stressed in step.micro_batches():
                 with run.autocast():
                     logits = model(ink)
-                weights = 1 + (cfg.short_weight - 1) * near_short.float()
+                weights = 1 + (cfg.short_weight - 1) * stressed.float()
                 loss = F.binary_cross_entropy_with_logits(
                     logits.float(), baselines, weights, pos_weight=weight
                 )
@@ -94,7 +94,7 @@ def open_data(cfg: FinderConfig) -> tuple[list[Page], dict[str, list[Page]]]:
 
 def score(finder: Finder, pages: Sequence[Page]) -> Metrics:
     def matches(page: Page) -> tuple[int, int, int]:
-        scan = read_image(page.image, "L")
+        scan = read_as_marked(page.document, page.image, "L")
         return count_matches(finder(scan), page.baselines, len(scan))
 
     return score_matches(map_on_ranks(matches, pages, "page"))

@@ -81,7 +81,7 @@ class StoredImage:
         with self._reading():
             if self._image.format == "PNG":  # its EXIF may follow its pixels
                 self._image.load()
-            return self._image.size[::-1] if self._orientation() >= 5 else self._image.size
+            return self._image.size[::-1] if self.orientation() >= 5 else self._image.size
 
     def decode(self, mode: Mode = "RGB", scale: float = 1.0) -> Image.Image:
         """Upright, in 8 bits, and on white where it is transparent.
@@ -98,13 +98,13 @@ class StoredImage:
             if scale <= 0.5:
                 image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
             image.load()
-            turn, plain = _UPRIGHT.get(self._orientation()), to_8_bits(image, mode)
+            turn, plain = _UPRIGHT.get(self.orientation()), to_8_bits(image, mode)
             return plain if turn is None else plain.transpose(turn)
 
     def rgb_pixels(self, scale: float = 1.0) -> np.ndarray:
         """`decode` as an array. OpenCV is quicker with a plain JPEG."""
         image: Any = self._image
-        if scale > 0.5 and (image.format, image.mode, self._orientation()) == ("JPEG", "RGB", 1):
+        if scale > 0.5 and (image.format, image.mode, self.orientation()) == ("JPEG", "RGB", 1):
             with self._reading():
                 image.fp.seek(0)
                 if (pixels := _decode_jpeg(image.fp.read())) is not None:
@@ -118,7 +118,8 @@ class StoredImage:
             return self.decode(mode)
         return self.decode(mode, max(width / self.size[0], height / self.size[1]))
 
-    def _orientation(self) -> int:
+    def orientation(self) -> int:
+        """EXIF's, which `decode` applies. With 1 the stored pixels are upright."""
         with contextlib.suppress(Exception):  # damaged EXIF raises many kinds, and spoils no pixel
             orientation = self._image.getexif()[ExifTags.Base.Orientation]
             if orientation in _UPRIGHT and self._image.format != "TIFF":  # which turns itself
@@ -145,6 +146,11 @@ class StoredImage:
         except Exception as error:  # Pillow's decoders raise many kinds for a damaged file
             problem = f"cannot be read ({getattr(error, 'strerror', None) or error}). Replace it"
         raise UnreadableSample(f"{self._name} {problem}.")
+
+
+def as_stored(upright: Image.Image, orientation: int) -> Image.Image:
+    """Undo an EXIF orientation."""
+    return upright.transpose(_UPRIGHT[{6: 8, 8: 6}.get(orientation, orientation)])
 
 
 def _open(source: Path | bytes) -> Any:

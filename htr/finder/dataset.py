@@ -10,20 +10,21 @@ import numpy as np
 
 from common.data import Draw
 from common.errors import require
-from common.formats.images import StoredImage
 
 from ..formats.cropping import Source, map_pages
 from ..formats.documents import Document
-from ..formats.scans import scale_of
+from ..formats.scans import read_as_marked
 from ..formats.strips import is_baseline, line_spacing
 from .model import SPACING, STRIDE, ink_of
 
 _PIECE = (256, 384)
 _SHORT = 3 * SPACING
+_ROW = SPACING / STRIDE
 
 
 class Page(NamedTuple):
     image: Path
+    document: Document
     baselines: list[np.ndarray]
     """In the scan's pixels."""
     ink: np.ndarray
@@ -40,19 +41,18 @@ def open_pages(data: Path, image_root: Path | None, skip_unreadable: bool) -> li
 
 
 def _open_page(source: Source, document: Document) -> Page | None:
-    stored = StoredImage(source.image)
-    scale = scale_of(document, source.image, size := stored.size)
+    grey = read_as_marked(document, source.image, "L")
+    size = np.array(grey.shape[::-1])
+    scale = size / (document.size or size)
     marked = [line.baseline * scale for line in document.lines if line.baseline is not None]
     if not (baselines := [each for each in marked if is_baseline(each)]):
         return None
-    wanted = SPACING / line_spacing(baselines, max(size))
-    grey = np.array(stored.decode("L", wanted))
-    ink, _ = ink_of(grey, wanted * size[1] / len(grey))
-    return Page(source.image, baselines, ink, np.array(ink.shape[::-1]) / size)
+    ink, scales = ink_of(grey, SPACING / line_spacing(baselines, max(size)))
+    return Page(source.image, document, baselines, ink, scales)
 
 
 class TrainingPieces:
-    """Ink (1, H, W) and its baselines (H / 2, W / 2), both in [0, 1]; and where lines are short."""
+    """Ink (1, H, W) and its baselines (H / 2, W / 2), both in [0, 1]; and what is stressed."""
 
     def __init__(self, pages: Sequence[Page]) -> None:
         self.pages = pages
@@ -80,22 +80,51 @@ class TrainingPieces:
         level = [each for each in lines if np.ptp(each[:, 0]) > np.ptp(each[:, 1])]
         drawn = [(16 * (each @ move.T + shift) / STRIDE).astype(np.int32) for each in level]
         cv2.polylines(target, drawn, False, (255,), 2, cv2.LINE_AA, shift=4)
-        near_short = np.zeros_like(target)
+        stressed = np.zeros_like(target)
         short = [d for d, each in zip(drawn, level, strict=True) if np.ptp(each[:, 0]) < _SHORT]
-        cv2.polylines(near_short, short, False, (1,), 5, shift=4)
+        cv2.polylines(stressed, short, False, (1,), 5, shift=4)
+        for middle in _narrow_gaps(level, move, shift):
+            cv2.circle(target, middle, round(0.25 * _ROW), (0,), cv2.FILLED)
+            cv2.circle(stressed, middle, round(0.4 * _ROW), (1,), cv2.FILLED)
+        if rng.random() < 0.3:
+            _punch_hole(ink, rng)
         if rng.random() < 0.4:
-            _cut_gutter(ink, target, near_short, rng)
-        return ink[None].astype(np.float32), target / np.float32(255), near_short
+            _cut_gutter(ink, target, stressed, rng)
+        return ink[None].astype(np.float32), target / np.float32(255), stressed
+
+
+def _narrow_gaps(lines: list[np.ndarray], move: np.ndarray, shift: np.ndarray) -> list[list[int]]:
+    """Where a line begins just after another ends, as a table's cells do."""
+    if not lines:
+        return []
+    starts, ends = (np.array([line[at] for line in lines]) @ move.T + shift for at in (0, -1))
+    is_near = (np.abs(starts[:, None] - ends) < (SPACING, SPACING / 3)).all(2)
+    after, before = np.nonzero(is_near & ~np.eye(len(lines), dtype=bool))
+    return ((starts[after] + ends[before]) / (2 * STRIDE)).round().astype(int).tolist()
+
+
+def _punch_hole(ink: np.ndarray, rng: np.random.Generator) -> None:
+    """The lines go on behind it."""
+    middle = rng.integers(ink.shape[::-1]).tolist()
+    radii = (SPACING * rng.uniform(0.4, 1.2) * rng.uniform(0.8, 1.2, 2)).astype(int).tolist()
+    cv2.ellipse(ink, middle, radii, 0, 0, 360, (rng.choice([0, 0, 0.6]),), cv2.FILLED)
+    cv2.ellipse(ink, middle, radii, 0, 0, 360, (rng.uniform(0, 0.6),), 2)
 
 
 def _cut_gutter(
-    ink: np.ndarray, target: np.ndarray, near_short: np.ndarray, rng: np.random.Generator
+    ink: np.ndarray, target: np.ndarray, stressed: np.ndarray, rng: np.random.Generator
 ) -> None:
     """Make two columns, which few real pages have. One blank through three lines is no word gap."""
     start = int(rng.uniform(0.2, 0.7) * target.shape[1])
     if np.count_nonzero(np.diff(target[:, start] > 127)) < 2 * 3:
         return
-    end, drop = start + int(rng.uniform(0.7, 2.5) * SPACING / STRIDE), rng.choice([0, 0, 3, 6, -4])
-    for image, unit in ((target, 1), (near_short, 1), (ink, STRIDE)):
+    is_ruled = rng.random() < 0.5  # a fold or a table's rule needs less room
+    end = start + int(rng.uniform(*(0.45, 1.2) if is_ruled else (0.7, 2.5)) * _ROW)
+    drop = rng.choice([0, 0, 3, 6, -4])
+    for image, unit in ((target, 1), (stressed, 1), (ink, STRIDE)):
         image[:, unit * start : unit * end] = 0
         image[:, unit * end :] = np.roll(image[:, unit * end :], unit * drop, axis=0)
+    stressed[:, start:end] = 1
+    if is_ruled:
+        away = np.arange(ink.shape[1]) - STRIDE * (start + end) / 2 + rng.uniform(-2, 2)
+        ink[:] = np.maximum(ink, rng.uniform(0.2, 0.9) * np.exp(-(away**2) / rng.uniform(1, 20)))

@@ -53,7 +53,7 @@ def ink_of(grey: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:
     small = resize(grey, height, width)
     paper = cv2.medianBlur(small, 31)
     lighter, darker = np.percentile(small[::2, ::2] - paper[::2, ::2].astype(float), [99, 1])
-    if lighter > -2 * darker + 8 and np.median(paper) < 110:  # a negative, such as a microfilm
+    if lighter > -2 * darker + 8 and np.median(paper) < 150:  # a negative, such as a microfilm
         small, paper = 255 - small, 255 - paper
     ink = (1 - (small + 16.0) / (paper + 16.0)).clip(0)
     ink *= 200 / max(0.15, np.percentile(ink[::2, ::2], 99.5))

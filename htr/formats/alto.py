@@ -83,6 +83,19 @@ def _text(line: Element) -> str:
     return "".join(texts).strip()
 
 
+def refer_to_lines(root: Element, lines: Sequence[Element]) -> None:
+    """Where the reading order names these lines' words, it names the lines from now on."""
+    line_of, ids = {}, free_ids(root, "line")
+    for line in lines:
+        line_of |= {word.get("ID"): line for word in descendants(line, "String", "SP", "Glyph")}
+    for reference in descendants(root, "ElementRef"):
+        names = (
+            line_of[name].attrib.setdefault("ID", next(ids)) if name in line_of else name
+            for name in reference.get("REF", "").split()
+        )
+        reference.set("REF", " ".join(dict.fromkeys(names)))
+
+
 def set_text(line: Element, text: str, confidence: float, words: Sequence[PlacedWord]) -> None:
     """Replace a line's words. Without new ones, one string covers it, as eScriptorium's does."""
     for old in children(line, "String", "SP", "HYP"):

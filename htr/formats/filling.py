@@ -17,6 +17,8 @@ class FilledLine(NamedTuple):
 def fill_in(document: Document, readings: Mapping[int, FilledLine], model: str) -> None:
     """`readings` go by their lines' numbers. The metadata will name the model."""
     lines, texts, ids = document.lines, {}, free_ids(document.root, "word")
+    if document.kind == "alto":
+        alto.refer_to_lines(document.root, [lines[number].element for number in readings])
     for number, (text, confidence, words) in readings.items():
         if document.kind == "page":
             named = [(next(ids), word) for word in words]

@@ -28,7 +28,7 @@ from .documents import (
 from .xml_files import add_element, children, name_of, new_element
 
 NAMESPACE = "http://schema.primaresearch.org/PAGE/gts/pagecontent/2019-07-15"
-_AFTER_THE_TEXT = ("TextStyle", "UserDefined", "Labels")
+_AFTER_A_LINE_S_TEXT = ("TextStyle", "UserDefined", "Labels")
 
 
 def read_page(root: Element, path: Path) -> Document:
@@ -141,7 +141,8 @@ def set_text(
         made.append(new_element(element, "Word", id=name))
         add_element(made[-1], "Coords", points=format_points(word.outline))
         made[-1].append(_text_version(element, word.text, word.confidence))
-    later = (at for at, child in enumerate(element) if name_of(child) in _AFTER_THE_TEXT)
+    after = _AFTER_A_LINE_S_TEXT if name_of(element) == "TextLine" else ("TextStyle",)
+    later = (at for at, child in enumerate(element) if name_of(child) in after)
     place = next(later, len(element))  # the schema fixes the order
     element[place:place] = [*made, _text_version(element, text, confidence)]
 

@@ -92,7 +92,7 @@ class Renderer:
         self.words_of: dict[Path, list[str]] = {}
         for font in expand_paths(fonts, FONT_SUFFIXES) if fonts else bundled_fonts():
             # A missing glyph would be drawn as a box, under the right transcript.
-            missing = set(text) - _characters_in(font) - {" "}
+            missing = set(text) - characters_in(font) - {" "}
             if missing:
                 lacking = describe_characters(Counter(c for c in text if c in missing))
                 log.warning(f"{font} lacks {lacking[:300]}. It draws no words with those.")
@@ -112,7 +112,8 @@ class Renderer:
         return draw_text(lines, sized, rng, right_to_left=self.right_to_left), "\n".join(lines)
 
 
-def _characters_in(font: Path) -> set[str]:
+@functools.cache
+def characters_in(font: Path) -> set[str]:
     from matplotlib.ft2font import FT2Font
 
     try:

@@ -10,10 +10,11 @@ from xml.etree.ElementTree import Element
 
 import cv2
 import numpy as np
+from PIL import Image
 
 from common.errors import UnreadableSample
 from common.formats.folders import find_entry, is_file, is_folder
-from common.formats.images import IMAGE_SUFFIXES, Mode, read_image
+from common.formats.images import IMAGE_SUFFIXES, Mode, StoredImage, as_stored
 
 from .alto import read_alto
 from .documents import Document, Part
@@ -40,6 +41,7 @@ from .xml_files import name_of, read_xml
 
 Cut = Literal["even", "outline"]
 SCAN_SUFFIXES = (*IMAGE_SUFFIXES, ".jp2", ".j2k", ".jpx")
+_COARSE, _CLEARLY_BETTER = 512, 0.03
 _READERS = {"PcGts": read_page, "alto": read_alto, "form": read_form}
 
 
@@ -84,16 +86,38 @@ def _find_below(folder: Path, parts: list[str]) -> Path | None:
     return folder if is_file(folder) else None
 
 
-def scale_of(document: Document, image: Path, size: Sequence[int]) -> np.ndarray:
-    """From the file's coordinates to the pixels of an image of this width and height."""
-    stated = document.size or size
-    scale = np.divide(size, stated)
-    if abs(scale[0] / scale[1] - 1) > 0.05:
-        raise UnreadableSample(
-            f"{document.path} describes a page of {stated[0]:g} × {stated[1]:g}, and {image} "
-            f"is {size[0]} × {size[1]}. Use the image that was transcribed, turned as it was."
-        )
-    return scale
+def read_as_marked(document: Document, image: Path, mode: Mode) -> np.ndarray:
+    """Some tools mark lines on a photo as EXIF turns it, and others on its stored pixels."""
+    stored = StoredImage(image)
+    size, orientation = stored.size, stored.orientation()
+    views = [stored.decode(mode)]
+    views += [as_stored(views[0], orientation)] if orientation != 1 else []
+    if stated := document.size:
+        views = [v for v in views if abs(v.width * stated[1] / (v.height * stated[0]) - 1) <= 0.05]
+        if not views:
+            raise UnreadableSample(
+                f"{document.path} describes a page of {stated[0]:g} × {stated[1]:g}, and {image} "
+                f"is {size[0]} × {size[1]}. Use the image that was transcribed, turned as it was."
+            )
+    if len(views) > 1 and any(len(line.outline) for line in document.lines):
+        fits = [_fit_of_lines(document, view) for view in views]
+        if abs(fits[0] - fits[1]) < _CLEARLY_BETTER:
+            raise UnreadableSample(
+                f"{image} has the EXIF orientation {orientation}, and the lines of {document.path} "
+                "fit it as well turned as not. Save it as it was transcribed, without that tag."
+            )
+        return np.array(views[int(np.argmax(fits))])
+    return np.array(views[0])
+
+
+def _fit_of_lines(document: Document, view: Image.Image) -> float:
+    """The correlation of the lines' outlines with the strokes."""
+    grey = cv2.resize(np.array(view.convert("L")), (_COARSE,) * 2, interpolation=cv2.INTER_AREA)
+    strokes = cv2.blur(np.abs(cv2.Laplacian(grey, cv2.CV_32F)), (3, 3))
+    inside, scale = np.zeros_like(strokes), _COARSE / np.array(document.size or view.size)
+    for line in (line for line in document.lines if len(line.outline)):
+        cv2.fillPoly(inside, [(line.outline * scale).round().astype(np.int32)], (1,))
+    return float(cv2.matchTemplate(strokes, inside, cv2.TM_CCOEFF_NORMED)[0, 0])
 
 
 @dataclass(frozen=True)
@@ -108,9 +132,7 @@ class Scan:
 
     @classmethod
     def open(cls, document: Document, image: Path, mode: Mode, cut: Cut) -> "Scan":
-        pixels = read_image(image, mode)
-        scale_of(document, image, pixels.shape[1::-1])
-        return cls.of(document, pixels, cut)
+        return cls.of(document, read_as_marked(document, image, mode), cut)
 
     @classmethod
     def of(cls, document: Document, pixels: np.ndarray, cut: Cut) -> "Scan":
@@ -214,3 +236,14 @@ class Scan:
     def _baseline(self, part: Part) -> np.ndarray:
         points = np.empty((0, 2)) if part.baseline is None else part.baseline
         return (points * self.scale).clip(0, self.pixels.shape[1::-1])
+
+
+def strips_along(
+    pixels: np.ndarray, baselines: Sequence[np.ndarray], cut: Cut = "even"
+) -> list[Strip]:
+    """The lines of a page that has no XML."""
+    nothing = np.empty((0, 2))
+    parts = [Part("", nothing, "", Element("line"), [], each) for each in baselines]
+    region = Part("", nothing, "", root := Element("page"), parts)
+    scan = Scan.of(Document(Path(), "page", root, "", None, [region]), pixels, cut)
+    return list(map(scan.strip, parts))

@@ -1,6 +1,6 @@
 """The options that evaluate.py and predict.py share, and the reader that they describe."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from common.scripts.options import InferenceOptions
 
 from .. import migrations
 from ..finder.cutting import LineCutter
+from ..finder.judging import Judge
 from ..formats.scans import Cut
 from ..options import Config
 from ..pages.framing import canvas_of
@@ -73,12 +74,16 @@ def load_reader(options: ReadingOptions, image_root: Path | None, device: torch.
     reader = Reader(model, alphabet, canvas, Inference.of(options, device), search)
 
     cut = migrations.UNRECORDED_CUT if cfg.cut == "auto" else cfg.cut
-    if model.layout.reads_pages:
-        require(not always, f"{options.checkpoint} reads whole pages. Drop --find-lines always.")
-        return Loaded(cfg, reader, cut, None)
-    cutter = LineCutter(
-        options.finder, device, options.precision, always, cut, alphabet.right_to_left
+    require(
+        not (always and model.layout.reads_pages),
+        f"{options.checkpoint} reads whole pages. Drop --find-lines always.",
     )
+    if never or model.layout.unfolds:
+        return Loaded(cfg, reader, cut, None)
+    direction, judge = alphabet.right_to_left, Judge(reader.glance)
+    cutter = LineCutter(options.finder, device, options.precision, always, cut, direction, judge)
     if options.finder != ReadingOptions.finder:
         cutter.finder  # noqa: B018 (a wrong file is refused before any work)
-    return Loaded(cfg, reader, cut, None if never else cutter)
+    if model.layout.joins_rows:
+        return Loaded(cfg, replace(reader, pose_of=cutter.pose_of), cut, None)
+    return Loaded(cfg, reader, cut, cutter)

@@ -15,7 +15,8 @@ from common.formats.images import IMAGE_SUFFIXES, StoredImage
 from common.inference import map_on_ranks
 from common.logs import log
 
-from ..finder.cutting import FoundLine, LineCutter
+from ..finder.cutting import FoundPage, LineCutter
+from ..finder.judging import Judge
 from ..formats.cropping import Source, Unit, cut_pieces, map_pages
 from ..formats.documents import Document
 from ..formats.samples import (
@@ -105,6 +106,9 @@ class Scorer:
             text = self.spelling(clean(text, self.keep_line_breaks))
             label = Path(f"{source.xml_file}#{name}")
             items.append(Item(Sample(label, text), origin, no_taller(pixels, self._tallest)))
+        lines = [item.pixels for item in items if item.pixels is not None]
+        if unit == "lines" and Judge(self.reader.glance).is_negative(lines):
+            items = [item._replace(pixels=~line) for item, line in zip(items, lines, strict=True)]
         return items, list(map(str, notes))
 
     @property
@@ -119,8 +123,8 @@ class Scorer:
             pass
         return None
 
-    def _shrunk(self, found: list[FoundLine] | None) -> list[np.ndarray] | None:
-        return None if found is None else [no_taller(f.strip.pixels, self._tallest) for f in found]
+    def _shrunk(self, page: FoundPage | None) -> list[np.ndarray] | None:
+        return page and [no_taller(strip, self._tallest) for strip in page.strips]
 
     def read(self, items: Sequence[Item]) -> list[tuple[Item, Reading]]:
         """Without the items that are skipped."""

@@ -16,6 +16,7 @@ from common.logs import log
 from common.results import require_replaceable, write_result
 
 from ..finder.cutting import FoundLine, LineCutter
+from ..finder.judging import Judge
 from ..formats import alto, page_xml
 from ..formats.documents import Document, NewLine, PlacedWord, box_around
 from ..formats.filling import FilledLine, fill_in
@@ -24,7 +25,8 @@ from ..formats.scans import Cut, Scan, find_scan, read_document
 from ..formats.strips import Strip
 from ..formats.xml_files import name_of, write_xml
 from ..pages.canvas import is_surely_page
-from ..text.reader import Located, Reader, mean_confidence
+from ..pages.pose import Pose
+from ..text.reader import DOUBTFUL, Located, Reader, mean_confidence
 from .jobs import Job
 from .plots import draw_found, draw_origins, trace_characters
 
@@ -64,6 +66,7 @@ class Transcriber:
         records |= self._read_images([job for job, own in records.items() if own is None])
         rows = [row for own in records.values() for row in own or ()]
         require(rows or self.only_empty, "Nothing could be read. Check the log.")
+        _name_badly_read({job: own for job, own in records.items() if own})
         return rows
 
     @property
@@ -117,13 +120,13 @@ class Transcriber:
             return None
         if (found := self.cutter(pixels) if self.cutter else None) is None:
             return self._read_images([job], [pixels])[job] if job.page else None
-        lines = self._read_found(job, pixels, found, self._image_name(job), self.format)
+        lines = self._read_found(job, pixels, found.lines, self._image_name(job), self.format)
         page = {
             "text": "\n".join(line["text"] for line in lines),
             "confidence": mean_confidence([(line["text"], line["confidence"]) for line in lines]),
             "words": [word for line in lines for word in line["words"]],
         }
-        return [_source(job) | page | {"lines": lines}]
+        return [_source(job) | page | found.pose._asdict() | {"lines": lines}]
 
     def _read_found(
         self, job: Job, pixels: np.ndarray, found: list[FoundLine], name: str, kind: str | None
@@ -165,7 +168,8 @@ class Transcriber:
                 for text, sure, left, right in words
             ]
             line = FilledLine(reading.text, reading.confidence, placed)
-            records[job] = [_source(job) | _describe(line, self.reads_lines)]
+            pose = reading.pose._asdict() if self.reader.pose_of else {}
+            records[job] = [_source(job) | _describe(line, self.reads_lines) | pose]
             name, size = self._image_name(job), (height, width)
             if self.out and self.format == "alto":
                 self._write_new(job, alto.new_line(name, size), [line])
@@ -176,7 +180,7 @@ class Transcriber:
                 write_result(self._targets(job)[0], reading.text + "\n")
             if self.plots:
                 pixels = decoded[index] if decoded else self.reader.canvas.read(job.file)
-                self._plot(pixels, job.output(self.plots, "_origins.png"))
+                self._plot(reading.pose.upright(pixels), job.output(self.plots, "_origins.png"))
         if pages:
             log.warning(
                 f"This model reads an image as one line, and these look like pages: "
@@ -198,8 +202,9 @@ class Transcriber:
         image = find_scan(document, self.image_root)
         if self.cutter and self.cutter.always:
             pixels, kind = self.reader.canvas.read(image), self.format or document.kind
-            lines = self._read_found(job, pixels, self.cutter(pixels) or [], image.name, kind)
-            return [_source(job) | line for line in lines]
+            found, pose = self.cutter(pixels) or ([], Pose())
+            lines = self._read_found(job, pixels, found, image.name, kind)
+            return [_source(job) | line | pose._asdict() for line in lines]
         require(
             self.format in (None, "text", document.kind),
             f"{job.file} is {document.kind.upper()}, and is filled in as that. "
@@ -219,6 +224,8 @@ class Transcriber:
                 strips[number] = scan.strip(line)
         if not lines:
             log.warning(f"{job.file} marks no lines. To have them found, pass --find-lines always.")
+        if Judge(self.reader.glance).is_negative([strip.pixels for strip in strips.values()]):
+            strips = {n: strip._replace(pixels=~strip.pixels) for n, strip in strips.items()}
         readings = self._read_strips(strips, scan.scale)
 
         if self.out and self.format == "text":
@@ -242,6 +249,20 @@ class Transcriber:
     def _plot(self, pixels: np.ndarray, path: Path) -> None:
         fitted = self.reader.canvas.fit(pixels)
         draw_origins(fitted, trace_characters(self.reader, fitted), path)
+
+
+def _name_badly_read(records: Mapping[Job, list[Record]]) -> None:
+    doubtful = []
+    for job, rows in records.items():
+        lines = [(row["text"], row["confidence"]) for row in rows]
+        if any(text for text, _ in lines) and (sure := mean_confidence(lines)) < DOUBTFUL:
+            doubtful.append((sure, f"{job.file}{f'#page{job.page}' if job.page else ''}"))
+    if doubtful:
+        names = name_some([f"{name} ({sure:.2f})" for sure, name in sorted(doubtful)], 10)
+        log.warning(
+            f"{len(doubtful):,} of {len(records):,} are probably read badly, by their confidence: "
+            f"{names}. Transcribe five such pages, and fine-tune with --cfg finetune_pages."
+        )
 
 
 def _place(located: Located, strip: Strip, scale: np.ndarray) -> FilledLine:

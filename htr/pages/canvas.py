@@ -64,6 +64,9 @@ class Canvas:
         fitted[:, : scaled.shape[1]] = np.atleast_3d(scaled)
         return fitted
 
+    def fit_line(self, pixels: np.ndarray) -> np.ndarray:
+        return self.fit(pixels)
+
 
 def is_surely_page(size: Size) -> bool:
     return size[0] > max(400, size[1] / 2)

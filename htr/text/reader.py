@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from torch import Tensor
 from common.errors import UnreadableSample
 from common.formats.images import StoredImage
 from common.inference import Inference
+from common.workers import to_device
 
 from ..ctc import Decoded, certainties, ctc_losses, decode
 from ..dataset import Stack, stack_by_width
@@ -23,10 +24,13 @@ from ..formats.samples import Sample
 from ..metrics import score_texts
 from ..model import OrigamiNet
 from ..pages.canvas import Canvas
+from ..pages.pose import Pose
 from ..weights import Network
 from .alphabet import Alphabet, to_logical
 
 _PIXELS_IN_A_PASS = 1 << 20  # whatever the batch size: a large page alone takes a gigabyte
+DOUBTFUL = 0.9
+"""With less confidence, a page is probably read badly."""
 
 
 class Reading(NamedTuple):
@@ -34,6 +38,7 @@ class Reading(NamedTuple):
     confidence: float
     loss: float
     """For the true text, if one was given. Infinite if the network has no room for it."""
+    pose: Pose = Pose()
 
 
 class Word(NamedTuple):
@@ -56,6 +61,8 @@ class Reader:
     inference: Inference
     search: Callable[[Tensor], Decoded] | None = None
     """Without one, decoding is greedy."""
+    pose_of: Callable[[np.ndarray], Pose | None] | None = None
+    """For a page model: how to set a scan upright, or None if it has no writing."""
 
     def read_samples(self, samples: Sequence[Sample]) -> list[tuple[Sample, Reading]]:
         readings = self.read_against([one.image for one in samples], [one.text for one in samples])
@@ -83,7 +90,28 @@ class Reader:
         inputs = _Inputs([images[i] for i in order], [targets[i] for i in order], self.canvas)
         batches, skipped = self.inference.map(self._read_batch, inputs, _collate)
         indices = np.delete(order, skipped).tolist()
-        return dict(sorted(zip(indices, (one for batch in batches for one in batch), strict=True)))
+        read = dict(sorted(zip(indices, (one for batch in batches for one in batch), strict=True)))
+        for index, (reading, _) in read.items() if self.pose_of else ():
+            if reading.confidence < DOUBTFUL or not reading.text:
+                read[index] = self._again(reading, images[index], texts[index : index + 1]), []
+        return read
+
+    def _again(self, first: Reading, image: Path | np.ndarray, text: Sequence[str]) -> Reading:
+        assert self.pose_of
+        scan = self.canvas.read(image) if isinstance(image, Path) else image
+        if (pose := self.pose_of(scan)) is None:
+            return first._replace(text="", confidence=0.0)
+        if pose == Pose():
+            return first
+        reading, _ = replace(self, pose_of=None).locate([pose.upright(scan)], text)[0]
+        return reading._replace(pose=pose)
+
+    @torch.no_grad()
+    def glance(self, lines: Sequence[np.ndarray]) -> list[Reading]:
+        """Greedy readings of single lines, on this rank alone."""
+        batch = _collate([(self.canvas.fit_line(line), [], 1) for line in lines])
+        read = replace(self, search=None)._read_batch(to_device(batch, self.inference.device))
+        return [reading for reading, _ in read]
 
     def _width_of(self, image: Path | np.ndarray) -> int:
         if not self.canvas.pad_multiple or self.model.layout.reads_pages:

@@ -44,7 +44,7 @@ def reads_as(text, lines):
 def test_a_bare_scan_becomes_xml_that_reads_the_same(scan, tmp_path, kind):
     flags = ["--out", tmp_path / "out", "--format", kind, "--plots", tmp_path / "plots"]
     (row,) = results(predict, "french", tmp_path, scan, *flags)
-    assert set(row) == {"file", "text", "confidence", "words", "lines"}
+    assert set(row) == {"file", "text", "confidence", "words", "lines", "turned", "negative"}
     assert reads_as(row["text"], LEFT + RIGHT)
     assert (tmp_path / "plots/p_lines.png").is_file()
     for n, line in enumerate(row["lines"]):

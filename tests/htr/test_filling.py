@@ -142,3 +142,31 @@ def test_the_docs_example_reads_a_line_with_onnx(line_model, tmp_path, monkeypat
     exec(example, names)
     assert capsys.readouterr().out.splitlines()[-1] == "xoé<x"
     assert "only to the next multiple" in json.dumps(names["how"])
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        '<Labels><Label value="letter"/></Labels>',
+        '<UserDefined><UserAttribute name="hand" value="A"/></UserDefined>',
+    ],
+)
+def test_a_region_with_labels_stays_valid(before, validate, tmp_path):
+    cases.scan(tmp_path / "in/p.png", *cases.TWO_LINES)
+    text = "<TextEquiv><Unicode>old</Unicode></TextEquiv>"
+    cases.page(xml := tmp_path / "in/p.xml", cases.region("r", before, cases.FIRST, text))
+    validate(xml)
+    results(predict, "french", tmp_path, xml, "--out", tmp_path / "out")
+    validate(tmp_path / "out/p.xml")
+
+
+def test_a_reading_order_of_words_stays_valid_and_in_its_order(validate, tmp_path):
+    cases.scan(tmp_path / "in/p.png", *cases.TWO_LINES)
+    lines = (cases.alto_line(f"l{y}", y, "old").replace("CON", f'ID="s{y}" CON') for y in (150, 50))
+    references = '<ElementRef ID="a" REF="s50"/><ElementRef ID="b" REF="s150"/>'
+    order = f'<ReadingOrder><OrderedGroup ID="g">{references}</OrderedGroup></ReadingOrder>'
+    cases.alto(xml := tmp_path / "in/p.xml", "".join(lines), order)
+    validate(xml)
+    results(predict, "french", tmp_path, xml, "--out", tmp_path / "out")
+    validate(filled := tmp_path / "out/p.xml")
+    assert [line.id for line in read_document(filled).lines] == ["l50", "l150"]

@@ -4,12 +4,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import ExifTags, Image
 
 from benchmarks.htr_plain import plain_warp
+from common.formats.images import as_stored
 from htr.augmentation import draw_corner_moves, warp
 from htr.dataset import order_by_width
+from htr.formats.scans import read_as_marked, read_document
 from htr.pages.canvas import Canvas, stretch_contrast
+
+from . import cases
 
 
 @given(st.integers(1, 200), st.integers(1, 900), st.sampled_from([None, 16]))
@@ -80,3 +84,15 @@ def test_batches_have_one_width_and_no_line_is_always_left_out():
         assert (np.ptp(widths[order].reshape(-1, 4), axis=1) > 0).sum() <= 3
         assert (np.diff(widths[order]) < 0).any()
     assert set(np.concatenate(orders)) == set(range(103))
+
+
+@pytest.mark.parametrize("tag", range(1, 9))
+@pytest.mark.parametrize("is_marked_as_stored", [False, True])
+def test_lines_are_cut_from_a_photo_as_they_were_marked(tag, is_marked_as_stored, tmp_path):
+    cases.scan(tmp_path / "plain.png", *cases.TWO_LINES)
+    cases.page(xml := tmp_path / "p.xml", cases.region("r", cases.FIRST, cases.SECOND))
+    marked, exif = Image.open(tmp_path / "plain.png"), Image.Exif()
+    exif[ExifTags.Base.Orientation] = tag
+    stored = marked if is_marked_as_stored or tag == 1 else as_stored(marked, tag)
+    stored.save(photo := tmp_path / "p.png", exif=exif)
+    assert np.array_equal(read_as_marked(read_document(xml), photo, "L"), marked)
