@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 Job = argparse.Namespace
-_TEMPLATE = np.array([(38.29, 51.7), (73.53, 51.5), (56.03, 71.74), (41.55, 92.37), (70.73, 92.2)])
+TEMPLATE = np.array([(38.29, 51.7), (73.53, 51.5), (56.03, 71.74), (41.55, 92.37), (70.73, 92.2)])
 
 
 def files_of(job: Job) -> list[Path]:
@@ -78,7 +78,7 @@ def face(job: Job) -> Any:
 
         def aligned(photo: np.ndarray) -> np.ndarray:
             points = detect(photo)[4:].reshape(5, 2)
-            matrix = cv2.estimateAffinePartial2D(points, _TEMPLATE, ransacReprojThreshold=99)[0]
+            matrix = cv2.estimateAffinePartial2D(points, TEMPLATE, ransacReprojThreshold=99)[0]
             return cv2.warpAffine(photo, matrix, (112, 112))
 
         crops = map(aligned, crops)

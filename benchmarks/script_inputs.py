@@ -24,6 +24,8 @@ class Inputs:
     """The folder of sample data that the tests use."""
     out: Path
     held_out: bool
+    tiny: bool = False
+    """Take the demos' networks, beside which a growth of memory stands out."""
 
     def folder(self, kind: str, count: int) -> Path:
         """So many samples of a kind, written once."""
@@ -113,6 +115,10 @@ class Inputs:
 
     def checkpoint(self, task: str) -> object:
         """Of the network that a user would run. Untrained weights take as long as trained ones."""
+        if self.tiny and task != "htr":
+            if not (last := self.out / f"tiny_{task}/checkpoints/last.pt").exists():
+                run(f"{task}/train.py", "--max-steps", 0, "--out", last.parents[1])
+            return last
         if task in ("relabel", "htr"):
             return {"relabel": "timm/resnet50.a1_in1k", "htr": "french"}[task]
         last = self.out / task / "checkpoints/last.pt"

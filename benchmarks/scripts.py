@@ -128,6 +128,8 @@ class Row:
             flags += ["--data", data] if self.script == "evaluate" else [data]
 
         def read() -> Any:
+            if self.inputs.tiny:
+                return None
             return self._count(out) if self.script == "prepare" else self._summarise(results)
 
         return timed(sys.executable, f"{self.task}/{self.script}.py", *flags, *more, read=read)
@@ -241,7 +243,7 @@ def measure_growth(row: Row) -> list[str]:
 
 
 def main(options: Options) -> None:
-    inputs = Inputs(options.data.resolve(), options.out.resolve(), options.held_out)
+    inputs = Inputs(options.data.resolve(), options.out.resolve(), options.held_out, options.growth)
     rows = [
         Row(task, script, inputs, options.kraken)
         for task, scripts in ROWS.items()

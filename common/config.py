@@ -82,7 +82,8 @@ def _kept_options(cfg: CommonConfig, stated: Collection[str], given: set[str]) -
         return {}
     # Another recipe also speaks through the defaults that it leaves alone.
     is_same_recipe = Path(recorded.cfg or "").name == Path(cfg.cfg or "").name
-    free = {*cfg.FREE_ON_RESUME, *cfg.STARTING_FILES, *cfg.left_open(), *given}
+    free = {*cfg.FREE_ON_RESUME, *cfg.left_open(), *given}
+    stated = {*stated, *cfg.STARTING_FILES}
     before, kept = _before_corrections(cfg), {}
     for name in (field.name for field in dataclasses.fields(cfg) if field.name not in free):
         then, now = getattr(recorded, name), getattr(cfg, name)

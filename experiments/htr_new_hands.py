@@ -69,8 +69,8 @@ def tesseract_cer(scans: Path) -> float:
 def score_reader(options: Options, writers: Writers) -> None:
     pages = [page for own in writers.values() for page in own]
     scans, table = copy_pages(pages, options.out / "scans", with_xml=False), {}
-    for name, data in (("french, on marked lines", options.data), ("french, on bare scans", scans)):
-        found = evaluate("htr", "french", data)
+    for name, data in (("latin, on marked lines", options.data), ("latin, on bare scans", scans)):
+        found = evaluate("htr", "latin", data)
         each = [cer for key, cer in found.items() if key.startswith("cer_of_folder")]
         table[name] = [{"all": found["cer"], "best folder": min(each), "worst folder": max(each)}]
     print_table("CER", table, options.out / "reader.json")
@@ -112,7 +112,7 @@ def adapt(options: Options, writers: Writers) -> None:
 
     def tuned(recipe: str, data: Path) -> Path:
         out = data.with_name(recipe)
-        flags = ["--init", "french", "--data", data, "--precision", options.precision, "--out", out]
+        flags = ["--init", "latin", "--data", data, "--precision", options.precision, "--out", out]
         run("htr/train.py", "--cfg", recipe, *flags, threads=cores_per_rank())
         return out / "checkpoints/last.pt"
 
@@ -123,7 +123,7 @@ def adapt(options: Options, writers: Writers) -> None:
         export = copy_pages(taught, out / "export", with_xml=True)
         run("htr/prepare.py", "--data", export, "--out", out / "lines", "--max-height", 64)
         models = {
-            "before": Path("french"),
+            "before": Path("latin"),
             "from page texts": tuned("finetune_pages", copy_pages(taught, out / "texts", False)),
             "from marked lines": tuned("finetune", out / "lines"),
         }

@@ -9,8 +9,10 @@ UNRECORDED_CUT: Final = "outline"
 FORMERLY: dict[str, Any] = {"cut": UNRECORDED_CUT}
 """For the options that a stored run lacks: the values that it behaved by."""
 
+_FIRST_INIT = "runs/htr/small/checkpoints/last.pt"
 CORRECTED_RECIPES: dict[str, dict[str, Any]] = {
-    "finetune.py": {"steps": 600, "network_of_init": False},
+    "finetune.py": {"steps": 600, "network_of_init": False, "init": _FIRST_INIT},
+    "finetune_pages.py": {"init": "french"},
     "iam_pages.py": {"precision": "auto"},
     "icdar2017.py": {"normalization": "NFC", "delete_characters": ""},
 }

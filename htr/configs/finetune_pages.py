@@ -1,7 +1,7 @@
 # Adapt the shipped reader to a new hand, from a few scans with a NAME.txt beside each.
 #   ./launch.sh htr --cfg finetune_pages --data SCANS
 base = "pages.py"
-init = "french"
+init = "latin"
 grow_every = 1
 batch_size = 1
 steps = 100

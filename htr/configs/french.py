@@ -1,4 +1,4 @@
-# The shipped reader: many hands, about two hours on one CPU core. experiments/htr_french.py has
+# The French reader: many hands, about two hours on one CPU core. experiments/htr_french.py has
 # the data. For a large collection of your own, train this from scratch and raise --steps.
 base = "quick.py"
 stages = (32, 64, 128)

@@ -4,5 +4,5 @@ base = "french.py"
 network_of_init = False
 init = "french"
 keep_alphabet = False
-steps = 16_000
+steps = 7000
 lr = 0.0025

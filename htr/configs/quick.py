@@ -1,6 +1,6 @@
 # Transcribed lines, in minutes on a laptop: a plain residual network, trained with Muon.
 #   ./launch.sh htr --cfg quick --data LINES --val-fraction 0.1
-# For French or a similar hand, start from the shipped reader instead: see finetune.py.
+# For the Latin script, start from the shipped reader instead: see finetune.py.
 encoder = "residual"
 network_of_init = True
 height, width = 32, 2048

@@ -138,7 +138,7 @@ def test_wrong_input_is_refused(scan, page_model, tmp_path):
 
 def test_the_shipped_files_are_small_and_name_no_folder(lines, tmp_path, monkeypatch):
     files = list((ROOT / "htr/trained").glob("*.safetensors"))
-    assert len(files) == 2 and sum(file.stat().st_size for file in files) <= 8e6
+    assert len(files) == 3 and max(file.stat().st_size for file in files) <= 12e6
     assert not any("/" in json.dumps(read_torch_file(file)["config"]) for file in files)
     monkeypatch.chdir(tmp_path)  # the run's folder must not hide the name
     flags = ["--cfg", "finetune", "--init", "french", "--data", lines, "--out", "french"]
@@ -147,6 +147,14 @@ def test_the_shipped_files_are_small_and_name_no_folder(lines, tmp_path, monkeyp
     shipped = predict.load_predictor("french").transcribe.reader
     assert tuned["alphabet"] == shipped.alphabet.characters
     assert tuned["model"]["output.weight"].equal(shipped.model.output.weight)
+
+
+def test_a_run_that_began_from_french_continues_though_its_recipe_now_names_latin(lines, tmp_path):
+    flags = ["--cfg", "finetune_pages", "--data", lines, "--out", tmp_path]
+    train_here(*flags, "--init", "french", "--max-steps", 1)
+    train_here(*flags, "--max-steps", 2)
+    last = read_torch_file(tmp_path / "checkpoints/last.pt")
+    assert (last["step"], last["config"]["init"]) == (2, "french")
 
 
 @pytest.fixture
