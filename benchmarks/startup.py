@@ -4,7 +4,6 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 import argparse
-import math
 import os
 import subprocess
 import sys
@@ -59,8 +58,8 @@ def compiling(task: str, cache: Path) -> str:
     runs = [step_seconds(task, cache, 12, *flags, *more) for more in ([], ["--compile"])]
     eager, compiled = (np.median(run[4:]) for run in runs)
     wait = (runs[1] - compiled).sum() - (runs[0] - eager).sum()
-    repaid = wait / (eager - compiled) if compiled < eager else math.inf
-    return f"{eager:.3f} s, compiled {compiled:.3f} s after {wait:.0f} s: {repaid:.0f} steps repay"
+    repaid = f"in {wait / (eager - compiled):,.0f} steps" if compiled < eager else "never"
+    return f"{eager:.3f} s, compiled {compiled:.3f} s after {wait:.0f} s, repaid {repaid}"
 
 
 def main() -> None:

@@ -1,6 +1,6 @@
 """The face papers' claim, on real faces: does the kind of margin matter?
 
-Time: 2 hours.
+Time: 100 minutes.
 Data: cfp-dataset.zip, from http://www.cfpw.io/, and as --lfw the folder that face_lfw takes
 
 Each head trains one network on CFP's people who are in none of LFW's pairs, through train.py.
@@ -38,8 +38,10 @@ HEADS = {
     "ArcFace": "--head arcface",
     "CurricularFace": "--head curricularface",
 }
+RATES = dict.fromkeys(HEADS, (0.004, 0.02, 0.1, 0.5)) | {"CurricularFace": (0.02, 0.1, 0.5)}
+"""To choose from. CurricularFace does about as well with each of its three."""
 CPU = Inference(torch.device("cpu"), workers=0)
-_BATCH, _SNAPSHOTS = 64, 8
+_BATCH, _SNAPSHOTS = 64, 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,11 +56,9 @@ class Options:
     """The folder for the crops, the runs and the results. The same command continues it."""
     seeds: int = 3
     """Runs of each head."""
-    rates: tuple[float, ...] = (0.02, 0.1, 0.5)
-    """The learning rates to choose from."""
     backbone: str = "tiny"
     """train.py's flag."""
-    epochs: int = 32
+    epochs: int = 20
     """train.py's flag."""
     detector: Path | None = None
     """YuNet's ONNX file. By default it is downloaded from the model hub."""
@@ -90,7 +90,7 @@ def score(model: Embedder | Path, pairs: EvaluationSet) -> dict[str, float]:
 
 
 def choose_rates(options: Options, val: EvaluationSet) -> dict[str, float]:
-    tries = {f"{head}, {rate}": (head, rate) for head in HEADS for rate in options.rates}
+    tries = {f"{head}, {rate}": (head, rate) for head in HEADS for rate in RATES[head]}
     runs = over_seeds(lambda name, seed: train(options, *tries[name], seed), tries, 1, least=1)
     found = {name: [score(snapshots[-1], val)] for name, (snapshots,) in runs.items()}
     print_table("on the held-out people", found, options.out / "rates.json")

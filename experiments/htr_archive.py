@@ -3,8 +3,16 @@
 Time: 10 minutes.
 Data: a folder of sets, each a folder of scans with their PAGE or ALTO files
 
-docs/results.md names our 18 pages. Tesseract (with its German data) reads the set german_typed, and
-TrOCR the lines of english_hand, if it and transformers are installed.
+Ours are these, of the repositories that htr/trained/README.md lists for testing:
+  english_hand     Lettre253, and SC0033B_s4_b01_f14_i083 and i084
+  french_table     DAFANCH96_048MIC07644_L-1, 07661_L-0 and 07677_L-1
+  german_kurrent   P1120123, P1120129 and P1120149, saved again at JPEG quality 80
+  german_typed     EHRI-BF-19380111_DE_01, and EHRI-ET-WL16560158_05 and 18
+  italian_spread   f10-np, f12-np and f14-np
+  spanish_columns  btv1b8452204d-f18, f19 and f20
+
+Tesseract (with its German data) reads german_typed, and TrOCR the lines of english_hand, if it and
+transformers are installed.
 """
 
 if not __package__:  # started by path

@@ -1,6 +1,6 @@
 """Train the shipped reader `latin` from `french`, and the shipped finder from its first version.
 
-Time: two hours, in bf16.
+Time: two hours.
 Data: a folder with clones of the repositories in `SETS`, and texts/ and fonts/ as below
 
 texts/ holds Project Gutenberg's `BOOKS`, as pg541.txt, and fonts/ those that htr/trained/README.md

@@ -55,6 +55,8 @@ class Options:
     """The folder for the pages, the runs and the results. The same command continues it."""
     parts: tuple[Literal["reader", "finder", "adapt"], ...] = ("reader", "finder", "adapt")
     """What to measure."""
+    model: Path = Path("latin")
+    """The reader."""
     precision: PrecisionName = "auto"
     """Of the fine-tuning."""
 
@@ -69,8 +71,8 @@ def tesseract_cer(scans: Path) -> float:
 def score_reader(options: Options, writers: Writers) -> None:
     pages = [page for own in writers.values() for page in own]
     scans, table = copy_pages(pages, options.out / "scans", with_xml=False), {}
-    for name, data in (("latin, on marked lines", options.data), ("latin, on bare scans", scans)):
-        found = evaluate("htr", "latin", data)
+    for name, data in (("on marked lines", options.data), ("on bare scans", scans)):
+        found = evaluate("htr", options.model, data)
         each = [cer for key, cer in found.items() if key.startswith("cer_of_folder")]
         table[name] = [{"all": found["cer"], "best folder": min(each), "worst folder": max(each)}]
     print_table("CER", table, options.out / "reader.json")
@@ -112,7 +114,8 @@ def adapt(options: Options, writers: Writers) -> None:
 
     def tuned(recipe: str, data: Path) -> Path:
         out = data.with_name(recipe)
-        flags = ["--init", "latin", "--data", data, "--precision", options.precision, "--out", out]
+        flags = ["--init", options.model, "--data", data, "--out", out]
+        flags += ["--precision", options.precision]
         run("htr/train.py", "--cfg", recipe, *flags, threads=cores_per_rank())
         return out / "checkpoints/last.pt"
 
@@ -123,7 +126,7 @@ def adapt(options: Options, writers: Writers) -> None:
         export = copy_pages(taught, out / "export", with_xml=True)
         run("htr/prepare.py", "--data", export, "--out", out / "lines", "--max-height", 64)
         models = {
-            "before": Path("latin"),
+            "before": options.model,
             "from page texts": tuned("finetune_pages", copy_pages(taught, out / "texts", False)),
             "from marked lines": tuned("finetune", out / "lines"),
         }

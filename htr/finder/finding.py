@@ -17,9 +17,9 @@ from .model import SPACING, STRIDE, BaselineNet, ink_of
 
 _FIRST_GUESS = 900
 """The geometric mean of a page's sides, in pixels, before its spacing is known."""
-FAINTEST, SURE = 0.15, 0.55
+FAINTEST, SURE = 0.25, 0.55
 """A baseline is followed down to the first, and kept if its mean reaches the second."""
-WIDEST_GAP, SHORTEST = 0.6, 0.4
+WIDEST_GAP, SHORTEST = 0.4, 0.4
 """In line spacings."""
 _LEAST_LINES = 3
 """Of a column. A page number or a signature is read in its row."""
@@ -78,8 +78,13 @@ def trace_baselines(probabilities: np.ndarray) -> list[np.ndarray]:
         xs, ys = np.array(track).T
         if np.ptp(xs) >= SHORTEST * spacing and heat[ys, xs].mean() >= SURE:
             columns = np.arange(xs[0], xs[-1] + 1)
-            rows = gaussian_filter1d(np.interp(columns, xs, ys), spacing / 2, mode="nearest")
-            points = STRIDE * np.stack([columns, rows], 1, dtype=np.float32)
+            near = (ys + np.arange(-2, 3)[:, None]).clip(0, len(heat) - 1)
+            # The mean of the ridge lies between its rows, and its faint ends stray.
+            moment, mass = (
+                gaussian_filter1d(np.interp(columns, xs, each.sum(0)), spacing / 2, mode="nearest")
+                for each in (near * heat[near, xs], heat[near, xs])
+            )
+            points = STRIDE * np.stack([columns, moment / mass], 1, dtype=np.float32)
             baselines.append(cv2.approxPolyDP(points, 0.7, closed=False)[:, 0].astype(float))
     return baselines
 

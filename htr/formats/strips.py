@@ -149,6 +149,8 @@ def upright(baseline: np.ndarray, outline: np.ndarray) -> np.ndarray:
         return baseline
     across, down = baseline[-1] - baseline[0]
     middle = resample(np.concatenate([outline, outline[:1]])).mean(0)
+    # A baseline that runs about through the middle is taken at its word.
+    middle[1] += 0.08 * cv2.contourArea(outline.astype(np.float32)) / length_of(baseline)
     if across < -abs(down) and middle[1] < np.interp(middle[0], *baseline[::-1].T):
         return baseline[::-1]
     return baseline

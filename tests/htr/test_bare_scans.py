@@ -48,7 +48,8 @@ def test_a_bare_scan_becomes_xml_that_reads_the_same(scan, tmp_path, kind):
     assert reads_as(row["text"], LEFT + RIGHT)
     assert (tmp_path / "plots/p_lines.png").is_file()
     for n, line in enumerate(row["lines"]):
-        assert np.array(line["baseline"])[:, 1] == pytest.approx(228 + 50 * (n % 3), abs=6)
+        feet = 227 + 50 * (n % 3)  # the last row of the letters' ink
+        assert np.array(line["baseline"])[:, 1] == pytest.approx(feet, abs=6)
         assert line["words"][0]["outline"][0][0] == pytest.approx((25, 445)[n // 3], abs=20)
 
     document = read_document(xml := tmp_path / "out/p.xml")

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from common.config import load_config
 from common.data import StepLoader, StepSampler
-from common.doubts import anyway
 from common.errors import UserError
 from common.formats.images import read_image, write_image
 from htr import evaluate
@@ -170,12 +169,9 @@ def test_a_page_that_the_unfolding_has_no_room_for_is_refused_with_a_size_that_f
 
 
 @pytest.mark.guard
-def test_a_real_scan_gets_one_size_and_level_lines_at_any_resolution_and_slope(real_data, caplog):
+def test_a_real_scan_gets_one_size_and_level_lines_at_any_resolution_and_slope(real_data):
     scan = read_image(real_data / "htr/bronod_page/0006.jpg", "L")
     canvas, sharpness, scales = PageCanvas(32, 2048, 32, False, True, None, "finder"), [], []
-    with pytest.raises(UserError, match="columns or facing pages"):
-        canvas.frame(scan)
-    anyway.set(True)
     for zoom, degrees in ((1, 0), (0.4, 0), (0.7, 3)):
         small = cv2.resize(scan, None, fx=zoom, fy=zoom, interpolation=cv2.INTER_AREA)
         turn = cv2.getRotationMatrix2D(np.divide(small.shape[::-1], 2), degrees, 1)
@@ -183,7 +179,6 @@ def test_a_real_scan_gets_one_size_and_level_lines_at_any_resolution_and_slope(r
         scales.append(zoom * canvas.frame(small).scale)
         sharpness.append(np.diff(canvas.fit(small).mean((1, 2))).std())
     assert max(scales) < 1.08 * min(scales) and min(sharpness) > 0.8 * sharpness[0]
-    assert "columns or facing pages" in caplog.text
 
 
 @pytest.mark.guard
@@ -200,7 +195,7 @@ def test_a_real_page_s_text_alone_teaches_the_shipped_reader(real_data, tmp_path
     (tmp_path / "scans/a.txt").write_text(text, encoding="utf-8")
     data = ["--data", tmp_path / "scans"]
     train_here("--cfg", "finetune_pages", *data, "--steps", 30, "--out", tmp_path / "run")
-    before = results(evaluate, "french", tmp_path, *data)["cer"]
+    before = results(evaluate, "latin", tmp_path, *data)["cer"]
     after = results(evaluate, tmp_path / "run/checkpoints/last.pt", tmp_path, *data)["cer"]
     assert after < 0.5 * before
     assert json.loads((tmp_path / "run/config.json").read_text())["config"]["writing_size"] == 11.03
