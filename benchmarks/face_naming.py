@@ -33,7 +33,7 @@ def main() -> None:
     session = onnxruntime.InferenceSession(job.sface, settings)
 
     def embed(file: Path) -> np.ndarray:
-        points = detect(photo := cv2.imread(str(file)))[4:].reshape(5, 2)
+        points = detect(photo := np.asarray(cv2.imread(str(file))))[4:].reshape(5, 2)
         matrix = cv2.estimateAffinePartial2D(points, TEMPLATE, ransacReprojThreshold=99)[0]
         blob = cv2.dnn.blobFromImage(cv2.warpAffine(photo, matrix, (112, 112)), swapRB=True)
         (vector,) = session.run(None, {session.get_inputs()[0].name: blob})[0]

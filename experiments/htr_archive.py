@@ -25,9 +25,9 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import correlation
 from typing import Any, Literal
 
-import cv2
 import numpy as np
 
 from common.config import parse_flags
@@ -35,6 +35,7 @@ from common.formats.folders import is_folder, require_folder
 from common.formats.images import read_image, write_image
 from common.script import run_script
 from htr.formats.cropping import Source, cut_pieces, find_xml_files, match_images
+from htr.formats.rendering import verso_of
 from htr.formats.scans import read_document
 from htr.formats.transcripts import clean
 from htr.metrics import error_rate_of
@@ -65,13 +66,6 @@ class Options:
     """What to measure."""
 
 
-def verso_of(scan: np.ndarray, share: float = 0.2) -> np.ndarray:
-    """Blank paper, with that share of the other side's ink."""
-    back = cv2.GaussianBlur(scan[:, ::-1].astype(np.float32), (0, 0), 1.5)
-    paper, grain = np.median(back), np.random.default_rng(0).normal(0, 2, back.shape)
-    return (paper + share * (back - paper) + grain).clip(0, 255).astype(np.uint8)
-
-
 def text_of(page: Source) -> str:
     document = read_document(page.xml_file)
     assert document
@@ -99,7 +93,7 @@ def score_poses(options: Options, sets: Sets) -> None:
     print_table("CER", table, options.out / "poses.json")
     pairs = [(row["confidence"], row["0°"]) for (row,) in table.values()]
     print(
-        f"\nConfidence and CER have a correlation of {np.corrcoef(pairs, rowvar=False)[0, 1]:.2f}"
+        f"\nConfidence and CER have a correlation of {correlation(*zip(*pairs, strict=True)):.2f}"
     )
 
 

@@ -127,7 +127,11 @@ def _blocks(ends: np.ndarray, chosen: np.ndarray) -> list[list[int]]:
     """`ends` is (lines, 2, 2), in line spacings. `chosen` runs from top to bottom."""
     if (gutter := _find_gutter(ends[chosen])) is None:
         return [_by_rows(ends, chosen)] if len(chosen) else []
-    sides = _sides(ends[chosen], gutter)
+    sides, (middles, rows) = _sides(ends[chosen], gutter), ends[chosen].mean(1).T
+    drops = rows[:, None] - rows[sides != 0]
+    # A line that crosses between two close rows is two cells that ran together, and no heading.
+    is_amid = np.all([((each > -0.3) & (each < 1.6)).any(1) for each in (drops, -drops)], 0)
+    sides = np.where((sides == 0) & is_amid, np.where(middles < gutter, -1, 1), sides)
     if sides.all():
         return _blocks(ends, chosen[sides < 0]) + _blocks(ends, chosen[sides > 0])
     # A heading across the columns ends them, and they begin anew below it.

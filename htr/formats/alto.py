@@ -85,7 +85,7 @@ def _text(line: Element) -> str:
 
 def refer_to_lines(root: Element, lines: Sequence[Element]) -> None:
     """Where the reading order names these lines' words, it names the lines from now on."""
-    line_of, ids = {}, free_ids(root, "line")
+    line_of, ids = dict[str | None, Element](), free_ids(root, "line")
     for line in lines:
         line_of |= {word.get("ID"): line for word in descendants(line, "String", "SP", "Glyph")}
     for reference in descendants(root, "ElementRef"):

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter, ImageFont, features
 
@@ -121,3 +122,10 @@ def characters_in(font: Path) -> set[str]:
         return set(map(chr, FT2Font(str(font)).get_charmap()))
     except (OSError, RuntimeError):
         raise UserError(f"{font} cannot be read as a font. Give a .ttf or .otf file.") from None
+
+
+def verso_of(scan: np.ndarray, share: float = 0.2) -> np.ndarray:
+    """Blank paper, with that share of the other side's ink."""
+    back = cv2.GaussianBlur(scan[:, ::-1].astype(np.float32), (0, 0), 1.5)
+    paper, grain = np.median(back), np.random.default_rng(0).normal(0, 2, back.shape)
+    return (paper + share * (back - paper) + grain).clip(0, 255).astype(np.uint8)

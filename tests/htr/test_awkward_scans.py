@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from common.formats.images import read_image, write_image
-from experiments.htr_archive import verso_of
 from htr import evaluate, predict
+from htr.formats.rendering import verso_of
 from htr.formats.scans import read_document
 from htr.metrics import error_rate
 from htr.pages.pose import Pose

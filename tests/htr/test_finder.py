@@ -52,6 +52,10 @@ LAYOUTS = {
         column(400, 800, range(1, 8)),
         column(0, 800, [9]),
     ],
+    "two cells that ran together": [
+        column(0, 150, [0, 1, 2, 4, 5, 6]),
+        column(200, 800, range(3)) + column(0, 800, [3]) + column(200, 800, range(4, 7)),
+    ],
     "a letter": [
         column(500, 800, [0])
         + column(0, 800, range(3, 9))
