@@ -1,5 +1,6 @@
 """From a data set as its publisher ships it to the split that the experiments use."""
 
+import difflib
 import gzip
 import itertools
 import re
@@ -64,19 +65,25 @@ def orl(data: Path, out: Path) -> Path:
     return out
 
 
+def _spellings(name: str) -> set[str]:
+    """CFP shortens and turns names: Beyonce, Catherine Zeta, Ziyi Zhang."""
+    words = re.findall(r"[^\W_]+", name.lower())
+    return {" ".join(words[:2]), f"{words[0]} {words[-1]}", f"{words[-1]} {words[0]}"}
+
+
 def cfp(data: Path, pairs: Path, out: Path, held_out: int = 50) -> Path:
     """Lists of CFP's people who are in none of LFW's pairs, as train.csv and val.csv."""
-
-    def first_and_last(name: str) -> tuple[str, str]:
-        first, *_, last = 2 * re.findall(r"\w+", name.lower().replace("_", " "))
-        return first, last
-
     require_folder(data)
     listed = data / "Data/list_name.txt"
     require(is_file(listed), f"{data} lacks Data/list_name.txt. See --help for what to download.")
-    tested = set(map(first_and_last, pairs.read_text("utf-8-sig").split()))
+    in_pairs = {word for word in pairs.read_text("utf-8-sig").split() if not word.isdigit()}
+    tested = {one for name in in_pairs for one in (*_spellings(name), name.split("_")[0].lower())}
+
+    def is_tested(name: str) -> bool:  # it misspells them too, and a namesake is a small loss
+        return any(difflib.get_close_matches(one, tested, 1, 0.82) for one in _spellings(name))
+
     names = read_bytes(listed).decode("latin-1").splitlines()
-    kept = [f"{n:03d}" for n, name in enumerate(names, 1) if first_and_last(name) not in tested]
+    kept = [f"{n:03d}" for n, name in enumerate(names, 1) if not is_tested(name)]
     photos = [data.resolve() / name for name in sorted(walk_files(data, (".jpg",)))]
     for split, people in (("train", kept[:-held_out]), ("val", kept[-held_out:])):
         rows = [(photo, photo.parts[-3]) for photo in photos if photo.parts[-3] in people]

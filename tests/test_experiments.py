@@ -43,11 +43,16 @@ def test_orl_s_zip_gives_disjoint_people_and_balanced_folds(tmp_path):
 
 def test_cfp_loses_the_people_of_lfw_s_pairs_and_holds_the_last_out(tmp_path):
     names = ["Ann Lee", "George W. Bush", "Cher", "Bo Ray", "Cy Young"]
+    names += ["Jevin Kostner", "Ziyi Zhang", "Beyonce", "Catherine Zeta", "Rooh Moo-hyan"]
     for number in range(1, len(names) + 1):
         (folder := tmp_path / f"cfp/Data/Images/{number:03d}/frontal").mkdir(parents=True)
         (folder / "01.jpg").write_bytes(b"x")
     (tmp_path / "cfp/Data/list_name.txt").write_text("\n".join(names))
-    (pairs := tmp_path / "pairs.txt").write_text("1\t1\nGeorge_Bush\t1\t2\nCher\t1\tAnn_Ray\t1\n")
+    in_lfw = (
+        "George_Bush Kevin_Costner Zhang_Ziyi Beyonce_Knowles Catherine_Zeta-Jones Roh_Moo-hyun"
+    )
+    same = "".join(f"{name}\t1\t2\n" for name in in_lfw.split())
+    (pairs := tmp_path / "pairs.txt").write_text(f"1\t1\n{same}Cher\t1\tAnn_Ray\t1\n")
     out = downloads.cfp(tmp_path / "cfp", pairs, tmp_path / "out", held_out=1)
     for split, people in (("train", ["001", "004"]), ("val", ["005"])):
         assert re.findall(r"(?m),(\d+)$", (out / f"{split}.csv").read_text("utf-8-sig")) == people
