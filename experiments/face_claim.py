@@ -38,8 +38,12 @@ HEADS = {
     "ArcFace": "--head arcface",
     "CurricularFace": "--head curricularface",
 }
-RATES = dict.fromkeys(HEADS, (0.004, 0.02, 0.1, 0.5)) | {"CurricularFace": (0.02, 0.1, 0.5)}
-"""To choose from. CurricularFace does about as well with each of its three."""
+RATES = {
+    "normalised softmax": (0.004, 0.02, 0.1),
+    "ArcFace": (0.001, 0.004, 0.02),
+    "CurricularFace": (0.02, 0.1, 0.5),
+}
+"""To choose from. Higher ones do worse on the held-out people: ArcFace collapses at 0.1."""
 CPU = Inference(torch.device("cpu"), workers=0)
 _BATCH, _SNAPSHOTS = 64, 4
 
