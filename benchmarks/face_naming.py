@@ -11,7 +11,6 @@ from pathlib import Path
 
 import cv2
 import numpy as np
-import onnxruntime
 
 from common.cluster import cores_per_rank
 from face.predict import load_predictor
@@ -26,6 +25,8 @@ def main() -> None:
     for name, what in (("lfw", "folder"), ("sface", "ONNX file"), ("detector", "ONNX file")):
         parser.add_argument(name, type=Path, help=f"its {what}")
     job = parser.parse_args(namespace=argparse.Namespace(tuned=False))
+    import onnxruntime  # after common, which turns its telemetry off
+
     asked = sorted(job.lfw.glob("*/*_0002.jpg"))[:_PEOPLE]
     known = [Path(str(photo).replace("_0002", "_0001")) for photo in asked]
     detect, settings = detector(job, None), onnxruntime.SessionOptions()

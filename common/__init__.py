@@ -6,3 +6,6 @@ import os
 # and on a busy machine so takes the core from the very thread that it is waiting for.
 if "OMP_WAIT_POLICY" not in os.environ:
     os.environ.setdefault("GOMP_SPINCOUNT", "1000")
+
+# Or onnxruntime stores an identifier of the machine, and reports to its makers what it runs.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -558,3 +558,11 @@ def test_every_script_answers_help_and_does_nothing_else(script, tmp_path, monke
     assert not [
         path for path in tmp_path.iterdir() if path.name not in ("matplotlib", "fontconfig")
     ]
+
+
+def test_onnxruntime_keeps_no_identifier_of_the_machine(tmp_path, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    for name in ("HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    subprocess.run([sys.executable, "-c", "import common, onnxruntime"], cwd=ROOT, check=True)
+    assert not list(tmp_path.iterdir())

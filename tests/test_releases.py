@@ -22,6 +22,8 @@ def unpack(release, folder, *paths):
         pytest.skip(f"needs a clone that has the commit {release}")
     with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
         files.extractall(folder, filter="data")
+    for reader in folder.glob("common/**/videos.py"):  # today's PyAV has dropped this argument
+        reader.write_text(reader.read_text().replace('metadata_errors="ignore",', ""))
 
 
 @pytest.mark.guard
