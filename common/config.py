@@ -19,7 +19,7 @@ from . import cluster
 from .checkpoint import DamagedFile, load_checkpoint
 from .doubts import anyway
 from .errors import UserError, require, suggest
-from .files import is_there
+from .files import is_cached, is_there
 from .logs import log, log_later
 from .migrations import FORMERLY, was_corrected
 from .options import CommonConfig, check_options, flag, plain, typed_values
@@ -44,12 +44,10 @@ def load_config(
     folder = source_folder(config)
     named = _named_recipe(args) or (folder and folder / config.DEFAULT_RECIPE)
     recipe = named and find_recipe(config, named)
-    values: dict[str, Any] = _recipe_values(config, recipe) | {"cfg": recipe} if recipe else {}
-    parsed = _parse(config, args, default=config(**values))
-    values = _overlay(values, {name: getattr(parsed, name) for name in given}, "the flags")
-    name = "-".join(filter(None, (recipe.stem if recipe else "run", cluster.job_name())))
-    values |= {"cfg": recipe, "out": parsed.out or Path("runs", config.task_name(), name)}
-    cfg = config(**parsed.implied_defaults() | values)
+    cfg, values = _resolve(config, recipe, args, given)
+    if recipe and (base := _base_for_own_data(cfg, recipe)):
+        log_later(f"For your own data, {base} takes the place of the demo's settings.")
+        cfg, values = _resolve(config, recipe, args, given, base)
     cfg = dataclasses.replace(cfg, **_kept_options(cfg, values, given))
 
     if cfg.data is None and recipe:
@@ -62,6 +60,33 @@ def load_config(
         log_later(f"warning: {complaint}")
     object.__setattr__(cfg, "from_flags", given)
     return cfg
+
+
+def _resolve(
+    config: type[AnyConfig],
+    recipe: Path | None,
+    args: list[str],
+    given: set[str],
+    for_demo: Path | None = None,
+) -> tuple[AnyConfig, dict[str, Any]]:
+    """The options, and those of them that the recipe or a flag has stated."""
+    values = _recipe_values(config, recipe, for_demo) if recipe else {}
+    values["cfg"] = recipe
+    parsed = _parse(config, args, default=config(**values))
+    values = _overlay(values, {name: getattr(parsed, name) for name in given}, "the flags")
+    name = "-".join(filter(None, (recipe.stem if recipe else "run", cluster.job_name())))
+    values |= {"cfg": recipe, "out": parsed.out or Path("runs", config.task_name(), name)}
+    return config(**parsed.implied_defaults() | values), values
+
+
+def _base_for_own_data(cfg: CommonConfig, recipe: Path) -> Path | None:
+    """None if the demo's recipe was asked for by name, or the run has begun with it."""
+    if not (cfg.OWN_DATA_RECIPE and cfg.demo and cfg.data) or is_cached(cfg.data):
+        return None
+    recorded = recorded_options(cfg)
+    if _run(recipe).get("demo") or (recorded and recorded.demo):
+        return None
+    return find_recipe(type(cfg), Path(cfg.OWN_DATA_RECIPE))
 
 
 def recorded_options(cfg: AnyConfig) -> AnyConfig | None:
@@ -137,9 +162,13 @@ def _named_recipe(args: Sequence[str]) -> Path | None:
     return parser.parse_known_args(args)[0].cfg
 
 
-def _recipe_values(config: type[CommonConfig], recipe: Path) -> dict[str, Any]:
+def _recipe_values(
+    config: type[CommonConfig], recipe: Path, for_demo: Path | None = None
+) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for layer in read_recipe(recipe, config):
+        if for_demo and layer.get("demo"):
+            layer = _recipe_values(config, for_demo)
         values = _overlay(values, layer, str(recipe))
     return values
 

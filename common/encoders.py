@@ -1,4 +1,4 @@
-"""Public image encoders, through timm: their names, the input that they expect, building them."""
+"""Public image encoders, through timm or open_clip: their names, their input, building them."""
 
 import json
 import re
@@ -15,6 +15,10 @@ EXAMPLE = "timm/vit_small_patch14_dinov2.lvd142m"
 
 def is_public(name: str) -> bool:
     return name.startswith(("timm/", *SOURCES))
+
+
+def is_clip(name: str) -> bool:
+    return name == "clip" or name.startswith("clip/")
 
 
 class Description(NamedTuple):
@@ -72,6 +76,22 @@ def build_encoder(
             f"columns of {size}."
         )
     return model
+
+
+def open_clip_model(name: str, default: str) -> tuple[Any, Any]:
+    """`clip`, `clip/HUB_ID` or `clip/local-dir:FOLDER` in eval mode, and its tokenizer."""
+    try:
+        import open_clip
+    except ImportError:
+        raise UserError(f"{name} needs open_clip. Run: pip install open_clip_torch") from None
+    place = name.partition("/")[2] or default
+    place = place if place.startswith(SOURCES) else f"hf-hub:{place}"
+    try:
+        model = open_clip.create_model(place, require_pretrained=True)
+        return model.eval(), open_clip.get_tokenizer(place)
+    except Exception as error:  # open_clip and the hub's client raise many kinds
+        offline = "It must be in open_clip's format. Name a copy as clip/local-dir:FOLDER."
+        raise cannot_get(place.removeprefix("hf-hub:"), error, offline) from None
 
 
 def how_to_name(name: str) -> str:

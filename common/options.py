@@ -151,6 +151,8 @@ class CommonConfig:
     """Names the task in its checkpoints. A copied folder keeps it."""
     DEFAULT_RECIPE: ClassVar[str] = "cfg.py"
     """The recipe used without --cfg, in the task's folder."""
+    OWN_DATA_RECIPE: ClassVar[str | None] = None
+    """Takes the place of the demo's, as the base of a new run on the user's own data."""
     METRICS: ClassVar[dict[str, Literal["max", "min"]]] = {"loss": "min"}
     """The validation metrics that can pick `best.pt`, and which way is better."""
     FORMERLY: ClassVar[dict[str, Any]] = {}

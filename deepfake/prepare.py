@@ -197,14 +197,14 @@ def _write_crops(
     find_faces: FindFaces,
     watch: Callable[[Iterable[Frame]], Iterable[Frame]],
 ) -> None:
-    video, tracker = Video(entry.path), Tracker(find_faces)
+    tracker = Tracker(find_faces)
     numbers: dict[Track, int] = {}
 
     def draft_of(track: Track, frame: int) -> Path:
         return folder / f"{frame:06d}.track{numbers.setdefault(track, len(numbers))}.jpg"
 
     # Whose crops stay is known only at the end, and all of them may not fit into memory.
-    for frame in watch(_chosen_frames(video, settings)):
+    for frame in watch(_chosen_frames(entry.path, settings)):
         for track in tracker.look(frame):
             crop = crop_face(frame.pixels, track.last_box, settings.scale, settings.size)
             write_image(draft_of(track, frame.number), crop)
@@ -229,18 +229,23 @@ def _write_crops(
         write_text(folder / _NOTE, f"{entry.path} shows {len(tracker.tracks)} faces; {reason}.\n")
 
 
-def _chosen_frames(video: Video, settings: CropSettings) -> Iterator[Frame]:
-    if not settings.frames:
-        return video.frames(settings.every)
-    return _frames_at(video, np.linspace(0, len(video) - 1, settings.frames, dtype=int).tolist())
+def _chosen_frames(path: Path, settings: CropSettings) -> Iterator[Frame]:
+    if not (count := settings.frames):
+        return Video(path).frames(settings.every)
+
+    def spaced(length: int) -> set[int]:
+        return set(np.linspace(0, length - 1, count, dtype=int).tolist())
+
+    video = Video(path, likely=spaced)
+    return _frames_at(video, spaced(len(video)))
 
 
 def _frames_at(video: Video, wanted: Iterable[int]) -> Iterator[Frame]:
-    numbers = sorted(set(wanted))
+    numbers, times = sorted(set(wanted)), video.times()
     for start in range(0, len(numbers), _FRAMES_AT_ONCE):
         some = numbers[start : start + _FRAMES_AT_ONCE]
         for number, pixels in zip(some, video.read(some), strict=True):
-            yield Frame(number, float(number / video.rate), pixels)
+            yield Frame(number, float(times[number]), pixels)
 
 
 def _choose(

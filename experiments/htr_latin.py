@@ -62,7 +62,8 @@ SETS = (
 BOOKS = {541: 400, 1342: 300, 13272: 400, 5323: 600, 2000: 100}
 """Their numbers, and how many pages are drawn from each."""
 _SPELLED_ALIKE = {"'": "’‘ʼ", '"': "“”„", "-": "¬–—‐⸗", "s": "ſ", "...": "…"}  # noqa: RUF001
-_RAREST = 20
+_SPELLED_ALIKE |= {"ä": "\u04d3", "ö": "\u04e7", "Ä": "\u04d2"}  # typed in Cyrillic
+_RAREST = 10
 _EDITORS_MARKS = re.compile(r"<\W*>|[⟦⟧\ue000-\uf8ff]")
 Part = Literal["drawn", "lines", "reader", "finder", "ship", "undrawn"]
 
@@ -124,7 +125,11 @@ def list_lines(options: Options) -> None:
 
 def train_reader(options: Options) -> None:
     data = ["--data", options.out / "train.txt", "--val-data", *sorted(options.out.glob("val_*"))]
-    run("htr/train.py", "--cfg", "latin", *data, "--workers", 0, "--out", options.out / "reader")
+    flags = ["--cfg", "latin", *data, "--workers", 0]
+    run("htr/train.py", *flags, "--out", options.out / "first")
+    again = ["--init", options.out / "first/checkpoints/last.pt", "--seed", 1]
+    again += ["--steps", 4500, "--lr", 0.0015]
+    run("htr/train.py", *flags, *again, "--out", options.out / "reader")
 
 
 def train_without_drawn(options: Options) -> None:

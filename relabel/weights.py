@@ -7,14 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from common.colors import Normalize
-from common.encoders import SOURCES, build_encoder
+from common.encoders import SOURCES, build_encoder, is_clip
 from common.errors import UserError, cannot_get, require
 from common.optimizers import Encoder, configure_batch_norm
 from common.weights import open_weights, settle
 
 from .dataset import Preprocessing, preprocessing_of
 from .formats.classes import ModelClasses, imagenet_names
-from .formats.clip import is_clip, load_clip
+from .formats.clip import load_clip
 from .formats.prompts import Prompts, prompts_for
 from .model import count_outputs, library_of, tiny
 from .options import Config

@@ -1,4 +1,5 @@
 # Your recipe. As shipped it is a demo: a tiny network on generated videos.
+# With your own data, configs/small.py takes the demo's place.
 # For the paper's run, change the two lines below to
 #
 #     base = "configs/ucf101.py"

@@ -1,8 +1,10 @@
 """A run's videos, and the clips that training and evaluation take from each."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ import numpy as np
 from common.data import Draw
 from common.formats.folders import hiding
 from common.formats.splits import files_to_leave_out
+from common.formats.videos import Video
+from common.inference import Inference
 from common.logs import log
 from common.metrics import name_sets
 
@@ -19,7 +23,9 @@ from .formats.clips import ClipShape, OpenVideo, Recording
 from .formats.prepared import FlowSettings
 from .formats.selection import TRAINING, VALIDATION, Selection
 from .options import Config, VideoConfig
-from .views import view_called
+from .views import Clip, view_called
+
+_FEWEST_STILLS, _FRAMES_FOR_A_STILL, _MOST_STILLS = 4, 60, 32
 
 
 @dataclass(frozen=True)
@@ -67,10 +73,34 @@ class Views:
     modalities: Sequence[str]
     shape: ClipShape
     frames: int
-    clips: int
+    clips: int | None
+    """None takes single frames, as many as the video's length asks for."""
     crops: int
     flow: FlowSettings | None
     """How to compute flow that is not stored."""
+
+    def clips_of(self, length: int) -> list[Clip]:
+        if self.clips:
+            return self.shape.evenly_spaced(self.clips, self.frames, length, self.crops)
+        count = min(max(_FEWEST_STILLS, length // _FRAMES_FOR_A_STILL), _MOST_STILLS)
+        middles = (2 * np.arange(count) + 1) * length // (2 * count)  # the ends may be black
+        crops = self.shape.evenly_spaced(1, 1, 1, self.crops)
+        return [crop._replace(numbers=np.array([n])) for n in middles for crop in crops]
+
+    def cut(self, path: Path, stored_flow: Path | None = None) -> dict[str, np.ndarray]:
+        """For each modality, uint8 (view, T, S, S, C), in order of time."""
+
+        def likely(length: int) -> set[int]:
+            return {number for clip in self.clips_of(length) for number in clip.numbers.tolist()}
+
+        open_video = functools.partial(Video, likely=likely)
+        recording = Recording(path, self.shape, stored_flow or self.flow, open_video)
+        clips = self.clips_of(len(recording))
+        return {name: np.stack(recording.cut(name, clips)) for name in self.modalities}
+
+    def batched(self, inference: Inference) -> Inference:
+        """Videos with different numbers of frames make no batch."""
+        return inference if self.clips else replace(inference, batch_size=1)
 
 
 def clip_shape(cfg: Config) -> ClipShape:
@@ -80,7 +110,7 @@ def clip_shape(cfg: Config) -> ClipShape:
 def views_of(
     cfg: Config,
     modalities: Sequence[str],
-    clips: int,
+    clips: int | None,
     crops: int = 1,
     flow: FlowSettings | None = None,
 ) -> Views:
@@ -96,11 +126,7 @@ class EvaluationClips:
         return len(self.videos)
 
     def __getitem__(self, index: int) -> dict[str, np.ndarray]:
-        """For each modality, uint8 (view, T, S, S, C), in order of time."""
-        views, stored_flow = self.views, self.videos.flow_path(index)
-        recording = Recording(self.videos.path(index), views.shape, stored_flow or views.flow)
-        clips = views.shape.evenly_spaced(views.clips, views.frames, len(recording), views.crops)
-        return {name: np.stack(recording.cut(name, clips)) for name in views.modalities}
+        return self.views.cut(self.videos.path(index), self.videos.flow_path(index))
 
 
 def open_data(

@@ -14,7 +14,6 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from common.config import parse_flags
 from common.distributed import is_main, process_group
-from common.encoders import is_public
 from common.errors import require
 from common.formats.splits import holds_trained_files
 from common.inference import Inference
@@ -28,6 +27,7 @@ from common.weights import training_marks
 
 from .dataset import views_of
 from .formats.catalogue import Catalogue, refuse_shared_sources
+from .formats.encoders import names_encoder
 from .formats.prepared import find_flow
 from .formats.selection import TESTING, TRAINING, Selection
 from .inference.classifiers import class_logits, mean_of_classifiers, probe_logits
@@ -43,7 +43,7 @@ from .weights import Trained, choose_modality, load_flow_classifier, load_traine
 @dataclass(frozen=True, kw_only=True)
 class Options(InferenceOptions):
     """Score a model. --checkpoint may also be torchvision's r2plus1d_18 or s3d, or their file,
-    or an image encoder as timm/NAME. Under torchrun the ranks share the videos.
+    or an image encoder as clip or timm/NAME. Under torchrun the ranks share the videos.
     """
 
     data: tuple[Path, ...]
@@ -64,8 +64,8 @@ class Options(InferenceOptions):
     """The folder of a list's videos. By default the list's own, or the one above."""
     modality: Modality | None = None
     """Score only this view. By default both, unless one is flow and the videos have none."""
-    clips: Annotated[int, Field(ge=2)] = 10
-    """Evenly spaced clips of each video."""
+    clips: Annotated[int, Field(ge=2)] | None = None
+    """Evenly spaced clips of each video. By default 10; an image encoder takes 4 to 32 frames."""
     crops: PositiveInt | None = None
     """Crops of each clip. By default 3 for a classifier and for the probe, and else 1."""
     probe: bool = False
@@ -83,7 +83,7 @@ class Options(InferenceOptions):
 
     def unused(self) -> dict[str, str]:
         return {
-            **unless(is_public(str(self.checkpoint)), "an image encoder", "cfg"),
+            **unless(names_encoder(self.checkpoint), "an image encoder", "cfg"),
             **unless(has_list(*self.data, self.gallery), "a list in --data", "video_root"),
             **unless(self.probe, "--probe", "probe_penalty"),
         }
@@ -138,12 +138,12 @@ class Evaluator:
         self, videos: Catalogue, gallery: Catalogue | None
     ) -> tuple[Metrics, Features, Features]:
         """The metrics, and the features of the videos and of what was searched."""
-        model, cfg, flow, classes = self.trained
+        model, cfg, flow, classes, *_ = self.trained
         device, options = self.inference.device, self.options
-        crops = options.crops or (3 if classes else 1)
+        clips, crops = self.trained.clips(options.clips), options.crops or (3 if classes else 1)
         wanted = self._modalities()
         modalities = [name for name in wanted if name != "flow" or videos.flow_files] or wanted
-        views = views_of(cfg, modalities, options.clips, crops, flow)
+        views = views_of(cfg, modalities, clips, crops, flow)
         queries = extract(model, videos, views, self.inference)
         searched = None
         if gallery and self._searches_gallery:
@@ -156,7 +156,7 @@ class Evaluator:
         if gallery and options.probe:
             probe_crops, known, unseen = options.crops or 3, searched, queries
             if probe_crops != crops or not known:  # the other figures must not change with it
-                own = views_of(cfg, modalities[:1], options.clips, probe_crops, flow)
+                own = views_of(cfg, modalities[:1], clips, probe_crops, flow)
                 known, unseen = (
                     extract(model, v, own, self.inference, ends=False) for v in (gallery, videos)
                 )
@@ -171,7 +171,7 @@ class Evaluator:
             metrics |= {f"probe_{k}": v for k, v in classification(logits, labels).items()}
             metrics["probe_crops"] = probe_crops
         metrics |= score_features(model, queries, searched, device)
-        metrics |= {"clips": options.clips, "crops": crops}
+        metrics |= ({"clips": clips} if clips else {}) | {"crops": crops}
         if skipped := len(videos) - len(queries.videos):
             metrics["skipped"] = skipped
         return metrics, queries, searched or queries

@@ -48,7 +48,7 @@ def extract(
         features = features.float().transpose(1, 2)
         return features.mean(1), features[:, [0, -1] if ends else []]
 
-    batches, skipped = inference.map(of_batch, EvaluationClips(videos, views))
+    batches, skipped = views.batched(inference).map(of_batch, EvaluationClips(videos, views))
     if skipped:
         videos = videos.subset(np.setdiff1d(np.arange(len(videos)), skipped))
     means, first_and_last = zip(*batches, strict=True)
@@ -208,22 +208,10 @@ def _loss(
     return float(torch.stack([criterion(part @ model.prototypes.T) for part in parts]).mean())
 
 
-_COLLAPSED_SHARE = 0.05
-
-
 def count_used(scores: Tensor) -> Tensor:
     """How many prototypes are nearest to some row (..., K) of some rank. All ranks must call it."""
     hits = scores.new_zeros(scores.shape[-1]).scatter_(0, scores.argmax(-1).flatten(), 1.0)
     return sum_in_place(hits).count_nonzero()
-
-
-def warn_of_collapse(used: int, clips: int, prototypes: int) -> None:
-    possible = min(clips, prototypes)
-    if possible > 1 and used <= max(1, _COLLAPSED_SHARE * possible):
-        log.warning(
-            f"{clips:,} clips use only {used} of {prototypes:,} prototypes: the features may have "
-            "collapsed. Try a lower --lr or --epsilon, or a larger batch."
-        )
 
 
 def warn_of_few_samples(batch: int, queue: int, prototypes: int) -> None:

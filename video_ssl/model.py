@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.colors import Normalize
-from common.encoders import build_encoder, describe
 
 from .options import BackboneName, Pooling, S3dForm
+
+Statistics = tuple[Sequence[float], Sequence[float]]
 
 
 class Backbone(nn.Module):
@@ -22,7 +23,7 @@ class Backbone(nn.Module):
         name: BackboneName,
         pooling: Pooling,
         grid: int,
-        statistics: tuple[Sequence[float], Sequence[float]],
+        statistics: Statistics,
         s3d_form: S3dForm,
     ) -> None:
         """`statistics` are the mean and deviation that its input must be normalised with."""
@@ -41,11 +42,9 @@ class Backbone(nn.Module):
 class FrameEncoder(nn.Module):
     """A public image encoder, averaged over a clip's frames. It sees no motion."""
 
-    def __init__(self, name: str, side: int) -> None:
+    def __init__(self, encoder: nn.Module, statistics: Statistics, size: int) -> None:
         super().__init__()
-        self.encoder, known = build_encoder(name, True, side, num_classes=0), describe(name)
-        self.statistics = known.mean, known.std
-        self.size: int = getattr(self.encoder, "head_hidden_size", self.encoder.num_features)
+        self.encoder, self.statistics, self.size = encoder, statistics, size
 
     def forward(self, clips: Tensor) -> Tensor:
         frames = clips.transpose(1, 2)

@@ -95,6 +95,7 @@ class Config(VideoConfig):
     """Pretrain with GOCA. Flags override the recipe, and the recipe the paper's defaults."""
 
     TASK = "video_ssl"
+    OWN_DATA_RECIPE = "small"
     METRICS: ClassVar = {
         "loss": "min",
         **dict.fromkeys(("retrieval", "self_retrieval", "effective_rank", "nmi"), "max"),

@@ -15,7 +15,6 @@ from tyro.conf import Positional
 
 from common.config import parse_flags
 from common.distributed import pick_device
-from common.encoders import is_public
 from common.errors import require
 from common.formats.cached import Arrays
 from common.formats.folders import expand_paths, is_folder
@@ -28,8 +27,9 @@ from common.scripts.options import InferenceOptions
 from common.scripts.outputs import publish_predictions
 from common.scripts.predicting import Predictor, Row
 
-from .dataset import views_of
+from .dataset import Views, views_of
 from .formats.catalogue import Catalogue
+from .formats.encoders import names_encoder
 from .formats.selection import find_videos
 from .inference.classifiers import class_logits, mean_of_classifiers
 from .inference.gallery import Gallery, span_of
@@ -46,15 +46,17 @@ _QUERIES_ON_A_SHEET = 10
 class Options(InferenceOptions):
     """Turn any videos into features, and find their nearest in a gallery.
 
-    --checkpoint may also be torchvision's r2plus1d_18 or s3d, or their file, or an image encoder
-    as timm/NAME.
+    --checkpoint may also be an image encoder, as clip or timm/NAME, which needs no training; or
+    torchvision's r2plus1d_18 or s3d, or their file.
     """
 
-    paths: Positional[tuple[Path, ...]]
+    paths: Positional[tuple[Path, ...]] = ()
     """Videos, or folders of them. They need no preparing and no flow."""
     gallery: Path | None = None
     """A video, or a folder of them, to search. It is embedded once: a folder's is saved in it as
     .gallery.npz, and a copy of that file works here too."""
+    text: str | None = None
+    """Search the gallery for what these words describe. It needs --checkpoint clip."""
     window: Annotated[float, Field(ge=0.001)] | None = None
     """Give features for each stretch of so many seconds, and search the gallery's by time."""
     window_step: Annotated[float, Field(ge=0.001)] | None = None
@@ -67,14 +69,14 @@ class Options(InferenceOptions):
     """The view to use. By default RGB's, if the checkpoint has it."""
     flow_checkpoint: Path | None = None
     """A fine-tuned classifier of the second view, to average with RGB's in --checkpoint."""
-    clips: PositiveInt = 10
-    """Evenly spaced clips of each video."""
+    clips: PositiveInt | None = None
+    """Evenly spaced clips of each video. By default 10; an image encoder takes 4 to 32 frames."""
     batch_size: int = 2
     """Videos in one pass."""
 
     def unused(self) -> dict[str, str]:
         return {
-            **unless(is_public(str(self.checkpoint)), "an image encoder", "cfg"),
+            **unless(names_encoder(self.checkpoint), "an image encoder", "cfg"),
             **unless(self.window, "--window", "window_step"),
             **unless(self.gallery, "--gallery", "top"),
         }
@@ -91,7 +93,9 @@ class VideoPredictor(Predictor):
         self._inference = Inference.of(options, pick_device(options.device))
         for each in filter(None, (self.trained, self._flow)):
             speed_up_backbones(each.model, options.precision, self._inference.device)
-        views = views_of(self.trained.cfg, [self._modality], options.clips, flow=self.trained.flow)
+        if options.text is not None:
+            self._embed_text(options.text)  # its faults are told before the gallery is embedded
+        views = self._views(self.trained, self._modality)
         self._windows = Windows(views, options.window, options.window_step)
         self._gallery = None
         if options.gallery:
@@ -137,8 +141,26 @@ class VideoPredictor(Predictor):
 
     def _extract(self, trained: Trained, modality: str, files: Sequence[Path]) -> Features:
         videos = Catalogue.of(Path(), {str(file): "" for file in files})
-        views = views_of(trained.cfg, [modality], self.options.clips, flow=trained.flow)
+        views = self._views(trained, modality)
         return extract(trained.model, videos, views, self._inference, ends=False)
+
+    def _views(self, trained: Trained, modality: str) -> Views:
+        clips = trained.clips(self.options.clips)
+        return views_of(trained.cfg, [modality], clips, flow=trained.flow)
+
+    def search(self, text: str) -> Row:
+        """The gallery's videos or moments that these words describe best."""
+        query = self._embed_text(text)
+        assert self._gallery
+        (hits,) = self._gallery.search(query, self.options.top)
+        return {"text": text, "features": query[0].tolist(), "neighbours": hits}
+
+    def _embed_text(self, text: str) -> torch.Tensor:
+        embed = self.trained.embed_text
+        require(embed, f"{self.options.checkpoint} reads no words. Use --checkpoint clip.")
+        require(self.options.gallery, "--text needs videos to search. Pass --gallery too.")
+        assert embed
+        return embed(text)
 
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> VideoPredictor:
@@ -152,21 +174,26 @@ def _videos_in(paths: Sequence[Path]) -> list[Path]:
 
 
 def predict(options: Options) -> None:
-    require(options.paths, "Name at least one video or folder, after the options.")
+    has_text = options.text is not None
+    require(options.paths or has_text, "Name at least one video or folder, or pass --text.")
     require(options.gallery or not options.plots, "--plots draws neighbours. Pass --gallery too.")
-    files = _videos_in(options.paths)
-    records = VideoPredictor(options).rows(files)
+    files = _videos_in(options.paths) if options.paths else []
+    predictor = VideoPredictor(options)
+    records = predictor.rows(files) if files else []
+    records += [predictor.search(options.text)] if options.text else []
     publish_predictions(records, map(describe, records), options.json)
     if options.plots:
-        tiles = [
-            [Tile(Path(record["file"]), record.get("class", "query"))]
-            + [_tile(each) for each in record["neighbours"]]
-            for record in records
-        ]
+        tiles = [[_query_tile(record), *map(_tile, record["neighbours"])] for record in records]
         for number, start in enumerate(range(0, len(tiles), _QUERIES_ON_A_SHEET), 1):
             sheet = tiles[start : start + _QUERIES_ON_A_SHEET]
             draw_contact_sheet(sheet, options.plots / f"neighbours_{number}.png")
         log.info(f"The contact sheets are in {options.plots}.")
+
+
+def _query_tile(record: Row) -> Tile:
+    if "text" in record:
+        return Tile(None, record["text"])
+    return Tile(Path(record["file"]), record.get("class", "query"))
 
 
 def _tile(hit: dict[str, Any]) -> Tile:
@@ -180,7 +207,7 @@ def _when(hit: dict[str, Any]) -> str:
 
 def describe(record: dict[str, Any]) -> str:
     first = " ".join(f"{value:.3f}" for value in record["features"][:4])
-    text = f"{record['file']}  {len(record['features'])} features: {first} …"
+    text = record.get("text") or f"{record['file']}  {len(record['features'])} features: {first} …"
     if "class" in record:
         text += f"  {record['class']} {record['probability']:.3f}"
     if "windows" in record:

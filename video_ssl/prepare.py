@@ -129,7 +129,7 @@ class Preparation:
             video = Video(sources[index], self.options.short_side)
             names = self._files_of(video, stems[index])
             length = len(video) if len(names) > 1 else 1
-            rate = max(Fraction(1), video.rate.limit_denominator(1001))
+            rate = max(Fraction(1), video.rate)
             for name, frames in itertools.groupby(
                 preparing.until_stopped(video.frames()),
                 lambda frame: names[min(frame.number, length - 1) * len(names) // length],

@@ -9,6 +9,7 @@ from torch import Tensor
 from common import schedules
 from common.averaging import start_average, update_average
 from common.config import load_config
+from common.errors import UserError
 from common.inference import Inference
 from common.optimizers import fused_optimizer, parameter_groups
 from common.run import Run
@@ -16,11 +17,12 @@ from common.script import run_script
 from common.weights import settle
 
 from .augmentation import augmentation_of
+from .collapse import CollapseWatch
 from .dataset import TrainingClips, clip_shape, open_data, views_of
 from .demo import demo_data
 from .formats.clips import DecodedVideos
 from .goca import EmbeddingQueue, SwappedPrediction, prototype_spread_loss
-from .metrics import Validator, count_used, warn_of_collapse, warn_of_few_samples
+from .metrics import Validator, count_used, warn_of_few_samples
 from .options import Config
 from .weights import build_network, choose_open_options, init_network, small_clips
 
@@ -59,6 +61,7 @@ def train(cfg: Config) -> None:
             with run.evaluating(average):
                 run.report_untrained(validate(average, build_criterion(cfg, 0), together))
 
+        watch, collapse = CollapseWatch(cfg, run.total_steps(loader), run.device), None
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
             criterion = build_criterion(cfg, step.epoch)
@@ -74,6 +77,7 @@ def train(cfg: Config) -> None:
                 run.backward(loss)
                 if step.epoch >= cfg.queue_epoch:
                     queue.push(embeddings[:, : cfg.long_clips])
+                watch.observe(loss - cfg.spread_weight * spread, embeddings)
                 used = count_used(scores[0, : cfg.long_clips].detach())
                 run.log(loss=loss, prototype_loss=spread, prototypes_used=used)
             run.update(optimizer, cfg.clip_norm)
@@ -83,12 +87,14 @@ def train(cfg: Config) -> None:
             if learns and average is not model:
                 average.normalize_prototypes()
             run.log(lr=schedule(step.index))
-            if (step.index + 1) % cfg.log_every == 0:  # the log waits for the device anyway
-                warn_of_collapse(int(used), together * cfg.long_clips, cfg.prototypes)
 
             if step.validates:
                 with run.evaluating(average):
                     run.report(validate(average, criterion, together))
+            if collapse := watch.verdict(step.index + 1):
+                break  # which saves
+    if collapse:
+        raise UserError(collapse)
 
 
 def build_optimizer(cfg: Config, model: torch.nn.Module) -> torch.optim.Optimizer:

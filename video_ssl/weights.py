@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from common.checkpoint import check_checkpoint, is_ours, read_torch_file, validated_weights
 from common.config import config_from_checkpoint, config_from_recipe
 from common.doubts import going_on
-from common.encoders import describe, is_public
 from common.errors import UserError, require
 from common.weights import WeightsFile, load_exactly, load_matching, rename_keys
 
 from .formats import published
+from .formats.encoders import EmbedText, load_encoder, names_encoder
 from .formats.prepared import FlowSettings
 from .goca import prototype_spread_loss
-from .model import Backbone, Classifier, ClusterNetwork, FrameEncoder, VideoNetwork
+from .model import Backbone, Classifier, ClusterNetwork, VideoNetwork
 from .options import Config, FinetuneConfig, VideoConfig
 from .views import view_called
 
@@ -104,21 +104,25 @@ class Trained(NamedTuple):
     """How the training flow was computed, if that is known."""
     classes: list[str]
     """Empty unless the model is a classifier."""
+    takes_stills: bool = False
+    """An image encoder that no recipe gives clips."""
+    embed_text: EmbedText | None = None
 
-
-def names_encoder(checkpoint: Path | str) -> bool:
-    return is_public(str(checkpoint)) and not Path(checkpoint).is_file()
+    def clips(self, asked: int | None) -> int | None:
+        """How many stand for a video, as `Views` takes it."""
+        return asked or (None if self.takes_stills else 10)
 
 
 def load_trained(checkpoint: Path | str, cfg: Path | str | None = None) -> Trained:
     """What `load_trainable` takes, or an image encoder, whose clips the recipe `cfg` may shape."""
     if not names_encoder(checkpoint):
         return load_trainable(checkpoint)
-    side = describe(str(checkpoint)).image_size
-    clips = Config(long_frames=2, stride=4, crop_size=side, short_side=(side, side))
-    clips = dataclasses.replace(config_from_recipe(Config, cfg) if cfg else clips, data=None)
-    model = VideoNetwork({"rgb": FrameEncoder(str(checkpoint), clips.crop_size)})
-    return Trained(model.eval(), clips, None, [])
+    recipe = config_from_recipe(Config, cfg) if cfg else None
+    backbone, side, embed_text = load_encoder(str(checkpoint), recipe.crop_size if recipe else None)
+    # Saved galleries name their model by these values.
+    clips = recipe or Config(long_frames=2, stride=4, crop_size=side, short_side=(side, side))
+    model = VideoNetwork({"rgb": backbone}).eval()
+    return Trained(model, dataclasses.replace(clips, data=None), None, [], not recipe, embed_text)
 
 
 def load_trainable(checkpoint: Path | str) -> Trained:

@@ -45,7 +45,7 @@ from .names import (
 # Beside the files that we read, these would be taken by a user for part of the data.
 _UNREAD = {
     ".jpg": (".heic", ".heif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw", ".pdf"),
-    ".mp4": (".ts", ".m2ts", ".vob", ".mxf", ".dv", ".gif"),
+    ".mp4": (".vob", ".mxf", ".dv", ".gif"),
 }
 _LARGE_FOLDER = 100
 _unseen = ContextVar("unseen", default=frozenset[Path]())

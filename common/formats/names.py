@@ -14,7 +14,7 @@ IMAGE_SUFFIXES = (
 )
 VIDEO_SUFFIXES = (
     *(".mp4", ".avi", ".mov", ".mkv", ".webm", ".m4v"),
-    *(".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".ogv", ".mts"),
+    *(".mpg", ".mpeg", ".wmv", ".flv", ".3gp", ".ogv", ".mts", ".m2ts", ".ts"),
 )
 SAMPLE_SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES, ".xml", ".pt")
 """What a data set has many of, unlike its lists and notes."""

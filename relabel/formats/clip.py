@@ -7,13 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from common.errors import UserError, cannot_get
+from common.encoders import open_clip_model
 
 DEFAULT = "timm/vit_base_patch16_clip_224.openai"
-
-
-def is_clip(name: str) -> bool:
-    return name == "clip" or name.startswith("clip/")
 
 
 class ZeroShot(nn.Module):
@@ -40,17 +36,6 @@ class ZeroShot(nn.Module):
 
 
 def load_clip(name: str, prompts: Mapping[str, Sequence[str]]) -> tuple[ZeroShot, dict[str, Any]]:
-    """`clip`, `clip/HUB_ID` or `clip/local-dir:FOLDER`, with its input's size, mean and std."""
-    try:
-        import open_clip
-    except ImportError:
-        raise UserError(f"{name} needs open_clip. Run: pip install open_clip_torch") from None
-    place = name.partition("/")[2] or DEFAULT
-    place = place if place.startswith(("local-dir:", "hf-hub:")) else f"hf-hub:{place}"
-    try:
-        clip = open_clip.create_model(place, require_pretrained=True).eval()
-        tokenize = open_clip.get_tokenizer(place)
-    except Exception as error:  # open_clip and the hub's client raise many kinds
-        offline = "It must be in open_clip's format. Name a copy as clip/local-dir:FOLDER."
-        raise cannot_get(place.removeprefix("hf-hub:"), error, offline) from None
+    """With its input's size, mean and std."""
+    clip, tokenize = open_clip_model(name, DEFAULT)
     return ZeroShot(clip, tokenize, prompts), clip.visual.preprocess_cfg

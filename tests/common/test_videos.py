@@ -1,3 +1,4 @@
+import contextlib
 import wave
 from fractions import Fraction
 
@@ -13,6 +14,24 @@ from common.errors import UnreadableSample, UserError
 from common.formats import videos
 from common.formats.videos import Video, write_video
 
+from .fields import write_fields
+
+
+@pytest.fixture(autouse=True)
+def keeping_no_frames(monkeypatch):
+    """Or these short videos would never be sought."""
+    monkeypatch.setattr(videos, "_KEPT_FRAMES", 0)
+
+
+@pytest.fixture
+def seen(monkeypatch):
+    """The timestamp of every picture that a decoder gives."""
+    stamps, decode = [], Video._decode
+    monkeypatch.setattr(
+        Video, "_decode", lambda *given: (stamps.append(f.pts) or f for f in decode(*given))
+    )
+    return stamps
+
 
 def moving(count, height=32, width=48):
     """Frames that all differ, with a white corner at the top left."""
@@ -26,7 +45,7 @@ def moving(count, height=32, width=48):
 def decoded(path):
     with av.open(path) as container:
         stream = container.streams.video[0]
-        width = round(stream.width * (stream.sample_aspect_ratio or 1))
+        width = round(stream.codec_context.width * (stream.sample_aspect_ratio or 1))
         return np.stack(
             [f.to_ndarray(format="rgb24", width=width) for f in container.decode(stream)]
         )
@@ -79,12 +98,167 @@ def test_real_videos_are_counted_and_sought(real_data, name, frames):
     assert_seeking_equals_decoding(real_data / "video" / name)
 
 
-def test_seeking_decodes_only_from_the_keyframe(tmp_path, monkeypatch):
-    write_video(tmp_path / "a.mp4", moving(60), options={"g": "6"})
-    seen, decode = [], Video._decode
-    monkeypatch.setattr(Video, "_decode", lambda *a: (seen.append(f) or f for f in decode(*a)))
-    Video(tmp_path / "a.mp4").read([55, 20])
-    assert 2 <= len(seen) <= 12
+KINDS = {
+    "mp4": ("libx264", "libx265", "mpeg4"),
+    "mov": ("libx264", "mjpeg"),
+    "mkv": ("libx264", "mpeg2video", "ffv1"),
+    "webm": ("libvpx", "libvpx-vp9"),
+    "avi": ("libx264", "mpeg4"),
+    "ts": ("libx264", "libx265", "mpeg2video", "mpeg4"),
+    "mpg": ("mpeg1video", "mpeg2video"),
+    "flv": ("libx264",),
+}
+X264 = ("", "open-gop=1", "intra-refresh=1:bframes=0", "interlaced=1", "b-pyramid=2:b-adapt=0")
+
+
+def record(path, codec, stamps, gop=8, b_frames=2, x264="", trim=0):
+    """A sliding texture at these 25ths of a second. `trim` cuts as `ffmpeg -ss -c copy` does."""
+    blocks = np.random.default_rng(0).integers(256, size=(6, 8 + len(stamps) // 4, 3), dtype="u1")
+    strip = blocks.repeat(8, 0).repeat(8, 1)
+    options = {"g": str(gop), "threads": "1"} | {
+        "libx264": {"bf": str(b_frames), "x264-params": f"scenecut=0:{x264}".strip(":")},
+        "libx265": {"x265-params": f"bframes={b_frames}:log-level=0:pools=none:frame-threads=1"},
+        "mpeg4": {"bf": str(b_frames)},
+        "mpeg2video": {"bf": str(b_frames)},
+    }.get(codec, {})
+    kind = {".ts": "mpegts", ".mpg": "mpeg", ".mkv": "matroska"}.get(path.suffix, path.suffix[1:])
+    form = "yuvj420p" if codec == "mjpeg" else "yuv420p"
+    with av.open(path, "w", format=kind) as file:
+        stream = file.add_stream(codec, 25, options, width=64, height=48, pix_fmt=form)
+        packets = []
+        for number, stamp in enumerate(stamps):
+            frame = av.VideoFrame.from_ndarray(strip[:, 2 * number : 2 * number + 64].copy())
+            frame.pts = int(stamp)
+            packets += stream.encode(frame)
+        packets += stream.encode()
+        for packet in packets[trim if kind == "mpegts" else 0 :]:  # a broadcast starts anywhere
+            if kind in ("mp4", "mov"):
+                packet.pts, packet.dts = packet.pts - trim, packet.dts - trim
+            file.mux(packet)
+    return path
+
+
+def damage(path, packets):
+    with av.open(path) as file, path.open("r+b") as raw:
+        for place in np.array([p.pos for p in file.demux(video=0) if p.size])[packets]:
+            raw.seek(place), raw.write(b"\xff" * 8)
+
+
+def pictures_of(path):
+    """The rule, written plainly."""
+    pictures = []
+    with av.open(path) as file:
+        for packet in file.demux(video=0):
+            with contextlib.suppress(av.FFmpegError):
+                pictures += packet.decode()
+    return pictures
+
+
+@settings(max_examples=80)
+@given(
+    st.sampled_from([(ending, codec) for ending in KINDS for codec in KINDS[ending]]),
+    st.fixed_dictionaries(
+        {
+            "gop": st.sampled_from([1, 6, 15]),
+            "b_frames": st.integers(0, 3),
+            "x264": st.sampled_from(X264),
+            "trim": st.sampled_from([0, 0, 3, 7]),
+        }
+    ),
+    st.booleans(),
+    st.lists(st.floats(0, 1), min_size=1, max_size=6),
+)
+def test_frame_n_is_the_decoders_nth_picture(tmp_path_factory, kind, how, varies, places):
+    (ending, codec), rng = kind, np.random.default_rng(0)
+    varies &= ending not in ("avi", "mpg")  # they have no variable rate
+    stamps = np.cumsum(rng.choice([1, 1, 2, 9], 48) if varies else np.ones(48, int))
+    path = record(
+        tmp_path_factory.mktemp("kinds") / f"a.{ending}", codec, stamps - stamps[0], **how
+    )
+    expected = np.stack([picture.to_ndarray(format="rgb24") for picture in pictures_of(path)])
+    video, frames = Video(path), list(Video(path).frames())
+    assert len(video) == len(expected) > 24
+    assert np.array_equal([frame.pixels for frame in frames], expected)
+    numbers = [round(place * (len(video) - 1)) for place in places]
+    assert np.array_equal(video.read(numbers), expected[numbers])
+    is_cut = ending == "ts" and how["trim"]  # its first pictures may be the decoder's inventions
+    shown, times = stamps[-24 if is_cut else -len(video) :], video.times()[:-1]
+    assert times[0] == 0
+    assert np.diff(times[-len(shown) :]) == pytest.approx(np.diff(shown) / 25, abs=1e-3)
+    assert [frame.time for frame in frames] == times.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "how"),
+    [
+        ("a.mp4", "libx264", {}),
+        ("trimmed.mp4", "libx264", {"trim": 5}),
+        ("refreshed.mp4", "libx264", {"x264": "intra-refresh=1:bframes=0"}),
+        ("interlaced.ts", "libx264", {"x264": "interlaced=1", "trim": 3}),
+        ("a.ts", "mpeg4", {}),
+        ("a.avi", "libx264", {}),
+        ("b.avi", "mpeg4", {}),
+        ("a.mpg", "mpeg2video", {}),
+        ("a.webm", "libvpx", {}),
+    ],
+)
+def test_a_seek_costs_the_same_at_any_position(name, codec, how, seen, tmp_path):
+    path = record(tmp_path / name, codec, range(400), **how)
+    assert len(Video(path)) == len(seen)
+    for number in (3, 100, 201, 390):
+        seen.clear()
+        Video(path).read([number])  # another object: the file is not counted again
+        assert 1 <= len(seen) <= 150
+
+
+def test_a_short_video_and_the_likely_frames_are_decoded_once(seen, tmp_path, monkeypatch):
+    monkeypatch.setattr(videos, "_KEPT_FRAMES", 40)
+    Video(record(tmp_path / "short.mp4", "libx264", range(40))).read([39, 2, 20])
+    Video(record(tmp_path / "long.mp4", "libx264", range(90)), likely=lambda n: [n - 1]).read([89])
+    assert len(seen) == 40 + 90
+
+
+def test_the_two_fields_of_a_camcorder_s_frame_are_one_frame(tmp_path):
+    video = Video(write_fields(tmp_path / "00001.mts", 40))
+    greys = [frame.pixels[0, 0, 0] for frame in video.frames()]
+    assert (len(video), video.rate, len(set(greys))) == (40, 25, 40)
+    for numbers in ([10], [11], [10, 12], [39]):
+        assert video.read(numbers)[:, 0, 0, 0].tolist() == [greys[n] for n in numbers]
+
+
+def test_joined_recordings_keep_their_first_size_and_their_time_goes_on(tmp_path):
+    write_video(small := tmp_path / "small.ts", moving(20, 16, 24), options={"g": "4"})
+    write_video(large := tmp_path / "large.ts", moving(20), options={"g": "4"})
+    (path := tmp_path / "joined.ts").write_bytes(large.read_bytes() + small.read_bytes())
+    video, frames = Video(path), list(Video(path).frames())
+    assert video.times() == pytest.approx(np.arange(41) / 25)
+    for number in (5, 30):
+        assert frames[number].pixels.shape == (32, 48, 3)
+        assert np.array_equal(video.read([number])[0], frames[number].pixels)
+
+
+@pytest.mark.parametrize("packets", [[21], [24, 60], range(10, 100, 2)])
+def test_a_few_damaged_packets_cost_their_frames_and_many_the_video(packets, tmp_path, caplog):
+    path = record(tmp_path / "a.mp4", "libx264", range(100))
+    damage(path, packets)
+    if len(packets) > 20:
+        with pytest.raises(UnreadableSample, match="is truncated or damaged"):
+            len(Video(path))
+        return
+    expected = [picture.to_ndarray(format="rgb24") for picture in pictures_of(path)]
+    video = Video(path)
+    assert 80 < len(video) == len(expected) <= 100 - len(packets)
+    assert all(np.array_equal(video.read([n])[0], each) for n, each in enumerate(expected))
+    assert video.times()[-1] == pytest.approx(4)
+    assert caplog.text.count(f"a.mp4 has {len(packets)} damaged packet") == 1
+
+
+def test_a_log_curve_and_a_title_that_is_no_utf_8_do_no_harm(tmp_path):
+    path = record(tmp_path / "a.mp4", "libx264", range(9), x264="transfer=log100")
+    content = path.read_bytes()
+    assert b"Lavf" in content
+    path.write_bytes(content.replace(b"Lavf", b"\xff\xfe\xe9t"))
+    assert Video(path).read([7]).shape == (1, 48, 64, 3)
 
 
 @pytest.mark.parametrize("rotation", [90, 180, -90])
@@ -194,9 +368,10 @@ def test_hdr_is_refused_with_a_command_that_converts_it(transfer, warnings, tmp_
 def test_a_video_past_the_limits_is_refused_from_its_header(tmp_path, monkeypatch):
     write_video(strip := tmp_path / "strip.mp4", moving(3, 16, 1400))
     assert Video(strip, short_side=32).read([0]).shape == (1, 32, 2800, 3)
-    monkeypatch.setattr(Video, "_packets", None)
+    monkeypatch.setattr(Video, "_decode", None)
     with pytest.raises(UnreadableSample, match="is 1400 × 16, or 22400 × 256 once scaled"):
         len(Video(strip, short_side=256))
     monkeypatch.setattr(videos, "MAX_FRAMES", 2)
+    videos._place_for_index.cache_clear()
     with pytest.raises(UnreadableSample, match="has over 2 frames"):
         len(Video(strip))

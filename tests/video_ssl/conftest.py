@@ -24,7 +24,7 @@ def videos(tmp_path_factory):
 
 def train_here(*flags):
     """Run train.py's code in this process, with the demo's settings."""
-    train(load_config(Config, args=[*SMALL, *map(str, flags)]))
+    train(load_config(Config, args=["--cfg", "demo", *SMALL, *map(str, flags)]))
 
 
 @pytest.fixture(scope="session")

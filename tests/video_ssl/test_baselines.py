@@ -43,13 +43,15 @@ def test_torchvisions_weights_give_torchvisions_logits(name, tmp_path, monkeypat
         layer.momentum = 1.0
     theirs(clips)
     torch.save(theirs.state_dict(), tmp_path / "weights.pth")
-    monkeypatch.setattr(type(weights), "get_state_dict", lambda *_, **__: theirs.state_dict())
+    monkeypatch.setattr(
+        type(weights), "get_state_dict", lambda *_, **__: torch.load(tmp_path / "weights.pth")
+    )
     for source in (tmp_path / "weights.pth", name):
         trained = load_trained(source)
         torch.testing.assert_close(inputs := trained.model.normalize["rgb"](pixels[:, 0]), clips)
-        torch.testing.assert_close(
-            trained.model(pixels), theirs.eval()(inputs), atol=1e-4, rtol=1e-6
-        )
+        # In float32 the two orders of summing differ, by as much as the processor likes.
+        logits = trained.model.double().head(trained.model.backbones["rgb"](inputs.double()))
+        torch.testing.assert_close(logits, theirs.double().eval()(inputs.double()))
         assert trained.classes == weights.meta["categories"]
 
 

@@ -1,4 +1,5 @@
 import dataclasses
+import math
 
 import numpy as np
 import pytest
@@ -10,8 +11,9 @@ from hypothesis import strategies as st
 from common.errors import UserError
 from tests.processes import run
 from tests.reference import assert_matches, numbers
+from video_ssl.collapse import CollapseWatch
 from video_ssl.goca import EmbeddingQueue, SwappedPrediction, prototype_spread_loss
-from video_ssl.metrics import count_used, warn_of_collapse
+from video_ssl.metrics import count_used
 from video_ssl.options import Config
 from video_ssl.sinkhorn import assign
 from video_ssl.train import build_optimizer
@@ -111,12 +113,31 @@ def test_a_bad_file_of_prototypes_is_named(content, message, tmp_path):
         read_prototypes(tmp_path / "p.npy", 2, 3)
 
 
-def test_a_collapse_is_counted_and_named(caplog):
+def test_the_prototypes_in_use_are_counted():
     assert count_used(torch.eye(9)[[1, 4, 4, 7]].view(2, 2, 9)) == 3
-    warn_of_collapse(60, 1280, 1000)
-    assert not caplog.text
-    warn_of_collapse(40, 1280, 1000)
-    assert "only 40 of 1,000 prototypes" in caplog.text
+
+
+def first_verdict(losses, embeddings, **options):
+    cfg = Config(prototypes=12, log_every=10, **options)
+    watch = CollapseWatch(cfg, len(losses), torch.device("cpu"))
+    for done, loss in enumerate(losses, 1):
+        watch.observe(torch.tensor(loss), embeddings)
+        if verdict := watch.verdict(done):
+            return done, verdict
+    return None
+
+
+def test_a_collapse_is_a_loss_that_stays_uniform_or_embeddings_without_rank():
+    spread, uniform = torch.eye(8).expand(2, 2, 8, 8), math.log(12)
+    assert not first_verdict([3.0] * 100 + [uniform] * 60 + [2.0] * 340, spread)
+    done, verdict = first_verdict([uniform] * 500, spread)
+    assert 100 <= done <= 130 and "ln 12" in verdict and "--color-jitter 0" in verdict
+    assert first_verdict([2.0] * 460 + [uniform] * 40, spread)[0] == 500
+    assert first_verdict([uniform / 2] * 500, spread, loss_scale=0.5)
+    assert not first_verdict([uniform] * 500, spread, anyway=True)
+    one_view_flat = torch.stack([spread[0], spread[0, :, :1].expand(2, 8, 8)])
+    done, verdict = first_verdict([2.0] * 500, one_view_flat, color_jitter=0, grey=0)
+    assert done == 100 and "one embedding" in verdict and "--lr" in verdict
 
 
 def test_larc_takes_the_plain_formulas_steps():

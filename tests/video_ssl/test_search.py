@@ -8,11 +8,17 @@ import numpy as np
 import pytest
 import timm
 import torch
+from PIL import Image
 
 from common.errors import UserError
 from common.formats.videos import Video, write_video
+from video_ssl.dataset import views_of
+from video_ssl.options import Config
+from video_ssl.predict import load_predictor
 from video_ssl.weights import load_model, load_trainable
 
+from ..common.test_videos import damage, record, seen  # noqa: F401
+from ..relabel.test_clip import small_clip  # noqa: F401
 from .conftest import evaluate_here, predict_here, write_pan
 
 
@@ -53,6 +59,7 @@ def test_a_hit_names_the_seconds_of_its_moment(workers, trained, tmp_path):
     write_video(tmp_path / "long.mkv", np.concatenate(parts), 20, "ffv1", "bgr0")
     write_video(tmp_path / "query.mkv", parts[3], 20, "ffv1", "bgr0")
     flags = ["--window", 0.5, "--window-step", 0.1, "--workers", workers, "--plots", tmp_path]
+    flags += ["--clips", 4]  # as many as a window holds
     queries = [tmp_path / "query.mkv", tmp_path / "long.mkv"]
     short, long = predict_here(trained, tmp_path, *queries, "--gallery", queries[1], *flags)
     best = short["neighbours"][0]
@@ -86,3 +93,65 @@ def test_an_image_encoder_is_averaged_over_the_frames(videos, tmp_path):
     assert row["neighbours"][0]["cosine"] == pytest.approx(1, abs=1e-5)
     with pytest.raises(UserError, match="is an image encoder"):
         load_trainable(name)
+
+
+def test_an_image_encoder_takes_frames_by_the_video_s_length():
+    views = views_of(Config(), ["rgb"], None)
+    numbers = [[clip.numbers.item() for clip in views.clips_of(n)] for n in (1, 48, 600, 10**6)]
+    assert numbers[:2] == [[0] * 4, [6, 18, 30, 42]]
+    assert [len(each) for each in numbers] == [4, 4, 10, 32]
+
+
+def test_words_find_what_open_clip_finds(small_clip, tmp_path):  # noqa: F811
+    import open_clip
+
+    (gallery := tmp_path / "gallery").mkdir()
+    model, _, transform = open_clip.create_model_and_transforms(small_clip)
+    tokens, expected = open_clip.get_tokenizer(small_clip)(["a person falls"]), {}
+    for number, length in enumerate((3, 30, 400)):
+        pixels = np.random.default_rng(number).integers(256, size=(16, 16, 3), dtype=np.uint8)
+        write_video(file := gallery / f"{number}.mkv", [pixels] * length, 25, "ffv1", "bgr0")
+        with torch.no_grad():
+            image, text, *_ = model.eval()(transform(Image.fromarray(pixels))[None], tokens)
+        expected[str(file)] = pytest.approx(float(image @ text.T), abs=1e-4)
+    name, flags = f"clip/{small_clip}", ["--gallery", gallery, "--precision", "fp32"]
+    (row,) = predict_here(name, tmp_path, *flags, "--text", "a person falls", "--plots", tmp_path)
+    assert {hit["file"]: hit["cosine"] for hit in row["neighbours"]} == expected
+    moments = load_predictor(name, gallery=gallery, window=4, top=9, precision="fp32")
+    hits = moments.search("a person falls")["neighbours"]
+    assert len(hits) >= 4 and all(hit["cosine"] == expected[hit["file"]] for hit in hits)
+    for text, message in (("word " * 20, "is longer than"), (" ", "is empty")):
+        with pytest.raises(UserError, match=message):
+            predict_here(name, tmp_path, *flags, "--text", text)
+
+
+def test_only_clip_reads_words(trained, videos, tmp_path):
+    with pytest.raises(UserError, match="reads no words"):
+        predict_here(trained, tmp_path, "--gallery", videos, "--text", "a disc")
+
+
+def test_windows_follow_a_variable_frame_rate(trained, tmp_path):
+    stamps = [*range(100), *range(100, 500, 5)]  # 4 seconds at 25 frames a second, then 16 at 5
+    (row,) = predict_here(
+        trained, tmp_path, record(tmp_path / "a.mkv", "ffv1", stamps), "--window", 4
+    )
+    spans = np.array([(each["start"], each["end"]) for each in row["windows"]])
+    assert spans[:-1, 0] == pytest.approx(np.arange(len(spans) - 1))
+    assert np.diff(spans) == pytest.approx(4, abs=0.2) and spans[-1, 1] > 19.8
+
+
+def test_a_long_trimmed_recording_is_decoded_about_once(trained, seen, tmp_path):  # noqa: F811
+    path = record(tmp_path / "a.mp4", "libx264", range(1500), trim=5)
+    predict_here(trained, tmp_path, path, "--window", 4)
+    assert 1495 <= len(seen) < 1.25 * 1495
+
+
+def test_a_gallery_has_transport_streams_and_a_damaged_recording(trained, tmp_path, caplog):
+    (gallery := tmp_path / "gallery").mkdir()
+    camera = record(gallery / "camera.ts", "libx264", range(60))
+    shutil.copy(camera, gallery / "camcorder.M2TS")
+    damage(record(gallery / "damaged.mp4", "libx264", range(100)), [21])
+    flags = ["--gallery", gallery, "--window", 4, "--workers", 0]
+    (row,) = predict_here(trained, tmp_path, camera, *flags)
+    assert len({hit["file"] for hit in row["neighbours"]}) == 3
+    assert "damaged.mp4 has 1 damaged packet" in caplog.text

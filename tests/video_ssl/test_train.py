@@ -94,8 +94,28 @@ def test_unlabelled_videos_get_label_free_metrics_and_the_warnings(videos, tmp_p
     assert (last["retrieval"], last["self_retrieval"], last["count"]) == (0.5, 0.5, 2)
     assert last["effective_rank"] == pytest.approx(1, abs=1e-3)
     assert "recall_at_1" not in last
-    assert "use only 1 of 7 prototypes: the features may have collapsed" in caplog.text
     assert "fewer samples than there are prototypes (7)" in caplog.text
+
+    long = [*data, *still, "--steps", 200, "--out", out := tmp_path / "long"]
+    with pytest.raises(UserError, match=r"has collapsed: .* Step 50 is saved"):
+        train_here(*long)
+    assert checkpoint(out)["step"] == 50
+    train_here(*long, "--anyway", "--max-steps", 52)
+
+
+def test_own_data_gets_the_small_recipe_unless_the_demo_s_is_named_or_begun(videos, tmp_path):
+    def settings(*flags):
+        cfg = load_config(Config, args=["--out", str(tmp_path), *map(str, flags)])
+        return cfg.demo, cfg.color_jitter, cfg.batch_size
+
+    (edited := tmp_path / "mine.py").write_text(
+        f"base = {str(ROOT / 'video_ssl/cfg.py')!r}\ndata = {str(videos)!r}\nbatch_size = 6"
+    )
+    assert settings("--data", videos) == (False, 0, 24)
+    assert settings("--cfg", edited) == (False, 0, 6)
+    assert settings("--data", videos, "--cfg", "demo") == (True, 0.8, 24)
+    train_here("--data", videos, "--steps", 1, "--out", tmp_path / "begun")
+    assert settings("--data", videos, "--out", tmp_path / "begun")[:2] == (True, 0.8)
 
 
 def test_flow_that_is_missing_or_of_another_method_is_named(videos, trained, tmp_path, caplog):

@@ -1,7 +1,8 @@
 """Cutting clips from a video, in any of its views."""
 
 import contextlib
-from collections.abc import Callable, Container, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -80,21 +81,32 @@ class _Decoded(Video):
 
 
 class Streamed(Video):
-    """For reads that move on through the video. It decodes once, and holds only what they need."""
+    """Gives clips during one pass through the video, and holds only the frames that they need."""
 
-    def plan(self, wanted: Container[int]) -> None:
-        self._coming, self._kept = self.frames(only=wanted), dict[int, np.ndarray]()
-        self._reached = -1
+    def clips(
+        self, offsets: np.ndarray, starts: Callable[[int, float], bool]
+    ) -> Iterator[np.ndarray]:
+        """Each clip's numbers, while `read` has its frames. `starts` is asked about every frame."""
+        begun, wanted = deque[int](), set[int]()
+        self._near = dict[int, np.ndarray]()
 
-    def forget_before(self, first: int) -> None:
-        self._kept = {number: each for number, each in self._kept.items() if number >= first}
+        def is_wanted(number: int, time: float) -> bool:
+            if starts(number, time):
+                begun.append(number)
+                wanted.update((number + offsets).tolist())
+            return number in wanted
+
+        for number, _, pixels in self.frames(only=is_wanted, keeps=True):
+            wanted.remove(number)
+            self._near[number] = pixels
+            if number == begun[0] + offsets[-1]:
+                yield begun.popleft() + offsets
+                self._near = {n: each for n, each in self._near.items() if begun and n >= begun[0]}
 
     def read(self, numbers: Sequence[int] | np.ndarray) -> np.ndarray:
-        while self._reached < max(numbers) and (frame := next(self._coming, None)):
-            self._reached, self._kept[frame.number] = frame.number, frame.pixels
-        if not all(number in self._kept for number in numbers):  # a view may ask for any
+        if not all(number in self._near for number in numbers):  # a view may ask for any
             return super().read(numbers)
-        return np.stack([self._kept[number] for number in numbers])
+        return np.stack([self._near[number] for number in numbers])
 
 
 OpenVideo = Callable[[Path, int | None], Video]

@@ -1,5 +1,6 @@
 """Contact sheets of nearest videos, and the recalls."""
 
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,8 @@ _FRAMES, _SIDE, _MOST_QUERIES = 3, 96, 8
 
 
 class Tile(NamedTuple):
-    path: Path
+    path: Path | None
+    """None shows only the caption."""
     caption: str
     color: str = "black"
     seconds: tuple[float, float] | None = None
@@ -30,13 +32,17 @@ def draw_contact_sheet(rows: Sequence[Sequence[Tile]], path: Path) -> None:
     for row, tiles in enumerate(rows):
         for column, tile in enumerate(tiles):
             axes = figure.add_subplot(len(rows), columns, row * columns + column + 1)
+            axes.set_axis_off()
+            if not tile.path:
+                words = escape_math(textwrap.fill(tile.caption, 28))
+                axes.text(0.5, 0.5, words, fontsize=9, weight="bold", ha="center", va="center")
+                continue
             axes.imshow(_strip(tile.path, tile.seconds))
             name = tile.path.name if len(tile.path.name) <= 32 else f"…{tile.path.name[-31:]}"
             weight = "normal" if column else "bold"
             axes.set_title(
                 escape_math(f"{name}\n{tile.caption}"), fontsize=8, color=tile.color, weight=weight
             )
-            axes.set_axis_off()
     save_figure(figure, path)
 
 

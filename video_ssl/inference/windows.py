@@ -1,12 +1,13 @@
 """Features of whole videos, or of each window of them, one file after the other."""
 
+import bisect
 import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +15,6 @@ import torch.nn.functional as F
 
 from common.errors import UnreadableSample
 from common.formats.cached import Arrays
-from common.formats.videos import Video
 from common.inference import Inference, skip_or_refuse
 from common.logs import progress_bar
 from common.options import PrecisionName
@@ -32,10 +32,31 @@ def speed_up_backbones(model: VideoNetwork, precision: PrecisionName, device: to
         speed_up(backbone, precision, device)
 
 
-class Window(NamedTuple):
-    frames: range
-    seconds: tuple[float, float]
-    clips: int
+_STILLS_IN_A_WINDOW = 4
+_ROUNDING = 1e-3
+"""Matroska keeps its times in milliseconds."""
+
+
+class _Pace:
+    """Says in passing at which frames a window starts, and at which a clip does.
+
+    Every window starts with a clip. Up to `clips` lie in it, of which the others overlap none.
+    """
+
+    def __init__(self, seconds: float, step: float, clips: int, span: int) -> None:
+        self.windows: list[int] = []
+        self._seconds, self._step, self._span = seconds, step, span
+        self._ticks = math.ceil(step * clips / seconds)
+        self._tick, self._free_from = -1, 0
+
+    def __call__(self, number: int, time: float) -> bool:
+        before, self._tick = self._tick, int((time + _ROUNDING) * self._ticks / self._step)
+        if self._tick // self._ticks > before // self._ticks:
+            self.windows.append(number)
+        elif self._tick == before or number < self._free_from or time % self._step > self._seconds:
+            return False
+        self._free_from = number + self._span
+        return True
 
 
 @dataclass(frozen=True)
@@ -46,18 +67,6 @@ class Windows:
     step: float | None
     """By default a quarter of `seconds`."""
 
-    def of(self, video: Video) -> list[Window]:
-        """A window holds one clip at least, and the last one ends with the video."""
-        assert self.seconds
-        views = self.views
-        times, span = video.times(), (views.frames - 1) * views.shape.stride + 1
-        rate = len(video) / times[-1]
-        length = min(len(video), max(span, round(self.seconds * rate)))
-        step = max(1, round(self.step * rate if self.step else length / 4))
-        clips = min(views.clips, math.ceil(length / span))
-        starts = [*range(0, len(video) - length, step), len(video) - length]
-        return [Window(range(s, s + length), (times[s], times[s + length]), clips) for s in starts]
-
     def embed(
         self, model: VideoNetwork, files: Sequence[str], inference: Inference
     ) -> Iterator[tuple[str, Arrays]]:
@@ -65,7 +74,8 @@ class Windows:
         if self.seconds:
             yield from self.follow(model, files, inference, False)
             return
-        cut, size = functools.partial(_cut_whole, self.views), inference.batch_size
+        cut = functools.partial(_cut_whole, self.views)
+        size = self.views.batched(inference).batch_size
         batches = [files[at : at + size] for at in range(0, len(files), size)]
         with closing(load_in_workers(cut, batches, inference.device, inference.workers)) as loaded:
             for clips, failures in progress_bar(loaded, total=len(batches), unit="batch"):
@@ -87,37 +97,41 @@ class Windows:
                 skip_or_refuse(error, inference.skip_unreadable)
 
     def _follow(self, model: VideoNetwork, file: Path, inference: Inference, whole: bool) -> Arrays:
-        """The video is decoded once, and a clip that several windows hold is embedded once."""
-        views, view = self.views, self.views.modalities[0]
+        """One pass gives the clips of all windows but the last, which ends with the video."""
+        assert self.seconds
+        views, seconds = self.views, self.seconds
         video = Streamed(file, views.shape.short_side[1], torch.get_num_threads())
-        windows = self.of(video)
-        everything = [Window(range(len(video)), (0, 0), views.clips)] if whole else []
-        clips, firsts = dict[tuple, Clip](), []
-        for window in windows + everything:
-            own = views.shape.evenly_spaced(window.clips, views.frames, len(window.frames))
-            own = [clip._replace(numbers=clip.numbers + window.frames.start) for clip in own]
-            firsts.append([tuple(clip.numbers.tolist()) for clip in own])
-            clips.update(zip(firsts[-1], own, strict=True))
-        order = sorted(clips, key=min)
-        video.plan({number for numbers in order for number in numbers})
         recording = Recording(file, views.shape, views.flow, lambda *_: video)
+        offsets = views.shape.stride * np.arange(views.frames if views.clips else 1)
+        span, most = int(offsets[-1]) + 1, views.clips or _STILLS_IN_A_WINDOW
+        pace, firsts = _Pace(seconds, self.step or seconds / 4, most, span), list[int]()
 
-        def cut(some: list[tuple]) -> torch.Tensor:
-            pixels = []
-            for numbers in some:
-                video.forget_before(min(numbers))
-                pixels += recording.cut(view, [clips[numbers]])
-            return torch.from_numpy(np.stack(pixels))
+        def embed(clips: Iterable[Clip]) -> list[torch.Tensor]:
+            cut = (recording.cut(views.modalities[0], [clip])[0] for clip in clips)
+            some = iter(lambda: list(islice(cut, inference.batch_size * most)), [])
+            batches = (torch.from_numpy(np.stack(each)) for each in some)
+            with closing(made_ahead(batches, inference.device)) as ready:
+                return [row for b in ready for row in self._features(model, [b], inference)[0]]
 
-        size = inference.batch_size * views.clips
-        batches = (cut(order[at : at + size]) for at in range(0, len(order), size))
-        with closing(made_ahead(batches, inference.device)) as ready:
-            features = torch.cat([self._features(model, [batch], inference)[0] for batch in ready])
-        row_of = {numbers: row for row, numbers in enumerate(order)}
-        means = torch.stack([features[[row_of[each] for each in own]].mean(0) for own in firsts])
-        arrays = {"whole": means[-1].numpy()} if whole else {}
-        arrays["directions"] = F.normalize(means[: len(windows)]).numpy()
-        return arrays | {"seconds": np.array([window.seconds for window in windows])}
+        def in_passing() -> Iterator[Clip]:
+            for numbers in video.clips(offsets, pace):
+                firsts.append(numbers[0])
+                yield Clip(numbers, views.shape.side_in_evaluation)
+
+        features, times, length = embed(in_passing()), video.times(), len(video)
+        last = int(times.searchsorted(times[-1] - seconds + _ROUNDING, "right")) - 1
+        last, means, spans = max(0, min(last, length - span)), [], []
+        for first in (each for each in pace.windows if each < last):
+            stop = max(first + span, int(times.searchsorted(times[first] + seconds - _ROUNDING)))
+            own = slice(bisect.bisect_left(firsts, first), bisect.bisect(firsts, stop - span))
+            means.append(_mean(features[own]))
+            spans.append((times[first], times[stop]))
+        count = min(most, math.ceil((length - last) / span))
+        ending = views.shape.evenly_spaced(count, len(offsets), length - last)
+        means.append(_mean(embed(clip._replace(numbers=clip.numbers + last) for clip in ending)))
+        arrays = {"whole": _mean(embed(views.clips_of(length))).numpy()} if whole else {}
+        arrays["directions"] = F.normalize(torch.stack(means)).numpy()
+        return arrays | {"seconds": np.array([*spans, (times[last], times[-1])])}
 
     @torch.no_grad()
     def _features(
@@ -127,13 +141,15 @@ class Windows:
         return model.features(self.views.modalities[0], clips).float().cpu()
 
 
+def _mean(rows: list[torch.Tensor]) -> torch.Tensor:
+    return torch.stack(rows).mean(0)
+
+
 def _cut_whole(views: Views, files: Sequence[str]) -> tuple[dict[str, torch.Tensor], list[str]]:
     clips, failures = {}, []
     for file in files:
         try:
-            recording = Recording(Path(file), views.shape, views.flow)
-            chosen = views.shape.evenly_spaced(views.clips, views.frames, len(recording))
-            clips[file] = torch.from_numpy(np.stack(recording.cut(views.modalities[0], chosen)))
+            clips[file] = torch.from_numpy(views.cut(Path(file))[views.modalities[0]])
         except UnreadableSample as error:
             failures.append(str(error))
     return clips, failures
