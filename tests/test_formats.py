@@ -11,8 +11,10 @@ import torch
 from common.config import load_config
 from common.errors import UserError
 from common.formats.cached import load_arrays
+from common.formats.videos import Video
 from relabel.formats.label_maps import open_label_maps
 from video_ssl.demo import MOTIONS
+from video_ssl.predict import load_predictor as load_video_predictor
 
 from .deepfake.conftest import evaluate_here as evaluate_crops
 from .deepfake.conftest import find_squares
@@ -168,7 +170,10 @@ def test_a_stored_video_ssl_gallery_finds_its_moments(tmp_path):
     windows = ["--window", 0.7, "--window-step", 0.7, "--top", 99]
     (row,) = predict_videos(VIDEO_RUN, tmp_path, query, "--gallery", GALLERY, *windows)
     own = [hit for hit in row["neighbours"] if hit["file"] == "rising/rising_00.mp4"]
-    expected = {w["start"]: np.dot(w["features"], row["features"]) for w in row["windows"]}
+    embed = load_video_predictor(VIDEO_RUN, "cpu", clips=2)
+    halves = embed(np.split(Video(query).read(range(16)), 2))
+    cosines = [np.dot(half["features"], row["features"]) for half in halves]
+    expected = dict(zip((0.0, 0.667), cosines, strict=True))
     assert len(own) == 2 and len(row["neighbours"]) == 12
     assert {hit["start"]: hit["cosine"] for hit in own} == pytest.approx(expected, abs=1e-4)
 

@@ -29,21 +29,6 @@ from .conftest import COLORS, train_here
 from .test_prepare import make
 
 
-@pytest.fixture(scope="module")
-def small_clip(tmp_path_factory):
-    open_clip, folder = pytest.importorskip("open_clip"), tmp_path_factory.mktemp("clip")
-    shape = {
-        "embed_dim": 8,
-        "vision_cfg": {"image_size": 16, "layers": 1, "width": 64, "patch_size": 8},
-        "text_cfg": {"context_length": 16, "width": 8, "heads": 1, "layers": 1},
-    }
-    inputs = {"mean": [0.1, 0.2, 0.3], "std": [0.5, 0.4, 0.3]}
-    config = {"model_cfg": shape, "preprocess_cfg": inputs}
-    (folder / "open_clip_config.json").write_text(json.dumps(config))
-    torch.save(open_clip.CLIP(**shape).state_dict(), folder / "open_clip_pytorch_model.bin")
-    return f"local-dir:{folder}"
-
-
 def test_it_gives_open_clips_own_probabilities(small_clip, tmp_path):
     import open_clip
 

@@ -18,7 +18,6 @@ from video_ssl.predict import load_predictor
 from video_ssl.weights import load_model, load_trainable
 
 from ..common.test_videos import damage, record, seen  # noqa: F401
-from ..relabel.test_clip import small_clip  # noqa: F401
 from .conftest import evaluate_here, predict_here, write_pan
 
 
@@ -102,7 +101,7 @@ def test_an_image_encoder_takes_frames_by_the_video_s_length():
     assert [len(each) for each in numbers] == [4, 4, 10, 32]
 
 
-def test_words_find_what_open_clip_finds(small_clip, tmp_path):  # noqa: F811
+def test_words_find_what_open_clip_finds(small_clip, tmp_path):
     import open_clip
 
     (gallery := tmp_path / "gallery").mkdir()
