@@ -1,6 +1,6 @@
 """The face papers' claim, on real faces: does the kind of margin matter?
 
-Time: 100 minutes.
+Time: 90 minutes.
 Data: cfp-dataset.zip, from http://www.cfpw.io/, and as --lfw the folder that face_lfw takes
 
 Each head trains one network on CFP's people who are in none of LFW's pairs, through train.py.
@@ -43,7 +43,7 @@ RATES = {
     "ArcFace": (0.001, 0.004, 0.02),
     "CurricularFace": (0.02, 0.1, 0.5),
 }
-"""To choose from. Higher ones do worse on the held-out people: ArcFace collapses at 0.1."""
+"""To choose from. Higher ones do worse on the held-out people."""
 CPU = Inference(torch.device("cpu"), workers=0)
 _BATCH, _SNAPSHOTS = 64, 4
 

@@ -1,6 +1,6 @@
 """Train the shipped reader `latin` from `french`, and the shipped finder from its first version.
 
-Time: two hours.
+Time: three hours.
 Data: a folder with clones of the repositories in `SETS`, and texts/ and fonts/ as below
 
 texts/ holds Project Gutenberg's `BOOKS`, as pg541.txt, and fonts/ those that htr/trained/README.md
@@ -137,7 +137,7 @@ def train_without_drawn(options: Options) -> None:
     real = "".join(name for name in names if not name.startswith("lines/drawn/"))
     write_text(options.out / "undrawn.txt", real)
     for name in ("train", "undrawn"):
-        data = ["--data", options.out / f"{name}.txt", "--steps", 1000, "--average-decay", 0.98]
+        data = ["--data", options.out / f"{name}.txt", "--steps", 500, "--average-decay", 0.98]
         out = ["--workers", 0, "--out", options.out / f"short_{name}"]
         run("htr/train.py", "--cfg", "latin", *data, *out)
 

@@ -15,10 +15,10 @@ PICTURE = ROOT / "docs/pictures/results.png"
 # Each panel's title, and its bars from the top: a label, then the row and the column in the tables.
 # A label with a star is a baseline's.
 PANELS = {
-    "face: ten unseen people\nverification accuracy ↑": [
-        ("fine-tuned encoder", "DINOv2-small, fine-tuned", "accuracy"),
-        ("from scratch", "`curricularface`", "accuracy"),
-        ("Fisherfaces*", "Fisherfaces", "accuracy"),
+    "face: 237 people, then LFW\nverification accuracy ↑": [
+        ("CurricularFace", "CurricularFace |", "accuracy on LFW"),
+        ("normalised softmax*", "a normalised softmax", "accuracy on LFW"),
+        ("Fisherfaces*", "Fisherfaces", "accuracy on LFW"),
     ],
     "relabel: cluttered collages\ntop-1 accuracy ↑": [
         ("ReLabel", "localized and multi", "top-1"),
