@@ -76,7 +76,8 @@ def raw(file: Path, differences: bool) -> Tensor:
 def load_xclip() -> Callable[[Path], Tensor]:
     from transformers import XCLIPModel
 
-    model, normalize = XCLIPModel.from_pretrained(_XCLIP).eval(), Normalize(*View.statistics)
+    model = XCLIPModel.from_pretrained(_XCLIP, use_kernels=False).eval()
+    normalize = Normalize(*View.statistics)
 
     @torch.no_grad()
     def embed(file: Path) -> Tensor:
