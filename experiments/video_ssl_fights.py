@@ -70,7 +70,7 @@ def raw(file: Path, differences: bool) -> Tensor:
     frames = (cv2.cvtColor(frame.pixels, cv2.COLOR_RGB2GRAY) for frame in Video(file, 32).frames())
     grey = torch.tensor(np.stack([cv2.resize(frame, (32, 32)) for frame in frames])).float()
     grey = grey.diff(dim=0) if differences else grey - grey.mean()
-    return grey[np.linspace(0, len(grey) - 1, 12).round()].flatten()
+    return grey[np.linspace(0, len(grey) - 1, 12).round().astype(int).tolist()].flatten()
 
 
 def load_xclip() -> Callable[[Path], Tensor]:

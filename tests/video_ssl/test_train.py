@@ -1,12 +1,14 @@
 import json
 import shutil
 
+import cv2
 import numpy as np
 import pytest
 import torch
 
 from common.config import config_from_recipe, load_config
 from common.errors import UserError
+from common.formats.videos import write_video
 from tests.processes import ROOT, assert_same_bits, checkpoint, history, run, run_fresh, summary
 from video_ssl.finetune import finetune
 from video_ssl.options import Config, FinetuneConfig
@@ -243,3 +245,19 @@ def test_a_run_keeps_the_precision_that_it_started_with_before_a_correction(vide
     recipe.write_text(f"{recipe.read_text()}precision = 'fp32'\n")
     with pytest.raises(UserError, match="--precision was auto and is now fp32"):
         precision("old", 3)
+
+
+@pytest.mark.slow
+def test_footage_from_one_camera_is_learnt_by_default_and_jitter_is_blamed(tmp_path):
+    rng, (y, x) = np.random.default_rng(0), np.mgrid[:64, :64]
+    room = cv2.resize(rng.integers(110, 160, (4, 4, 3), np.uint8), (64, 64))
+    for number in range(120):  # a faint spot moves a little, as lips do
+        rows = 32 + 2 * np.sin(rng.uniform(0, 6) + rng.uniform(0.2, 1) * np.arange(12))
+        spots = (15 * np.exp(-((x - 32) ** 2 + (y - row) ** 2) / 40) for row in rows)
+        frames = [(room - spot[..., None]).astype(np.uint8) for spot in spots]
+        write_video(tmp_path / f"videos/{number}.mp4", frames)
+    flags = ["video_ssl/train.py", "--data", tmp_path / "videos", "--second-view", "difference"]
+    run(*flags, "--max-steps", 150, "--out", tmp_path / "default")
+    assert history(tmp_path / "default", "train")[-1]["loss"] < np.log(24) - 0.1
+    log = run(*flags, "--cfg", "demo", "--out", tmp_path / "demo", ranks=3, fails=True)
+    assert log.count("has collapsed") == 1 and "colour jitter" in log
