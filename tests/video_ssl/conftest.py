@@ -11,7 +11,7 @@ from video_ssl.demo import write_videos
 from video_ssl.options import Config
 from video_ssl.train import train
 
-SMALL = ["--device", "cpu", "--batch-size", "6", "--prototypes", "5"]
+SMALL = ["--cfg", "demo", "--device", "cpu", "--batch-size", "6", "--prototypes", "5"]
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +24,7 @@ def videos(tmp_path_factory):
 
 def train_here(*flags):
     """Run train.py's code in this process, with the demo's settings."""
-    train(load_config(Config, args=["--cfg", "demo", *SMALL, *map(str, flags)]))
+    train(load_config(Config, args=[*SMALL, *map(str, flags)]))
 
 
 @pytest.fixture(scope="session")

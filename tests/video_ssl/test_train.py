@@ -259,5 +259,5 @@ def test_footage_from_one_camera_is_learnt_by_default_and_jitter_is_blamed(tmp_p
     flags = ["video_ssl/train.py", "--data", tmp_path / "videos", "--second-view", "difference"]
     run(*flags, "--max-steps", 150, "--out", tmp_path / "default")
     assert history(tmp_path / "default", "train")[-1]["loss"] < np.log(24) - 0.1
-    log = run(*flags, "--cfg", "demo", "--out", tmp_path / "demo", ranks=3, fails=True)
+    log = run(*flags, "--cfg", "demo", "--out", tmp_path / "demo", ranks=3, succeeds=False)
     assert log.count("has collapsed") == 1 and "colour jitter" in log
