@@ -194,7 +194,7 @@ def test_todays_recipe_resumes_on_three_ranks_and_evaluation_repeats_it(people, 
     for copy in range(4):
         for person in people.iterdir():
             shutil.copytree(person, many / f"{person.name}-{copy}")
-    flags += ["--data", many, "--validate-every", 6, "--out"]
+    flags += ["--data", many, "--validate-every", 6, "--anyway", "--out"]  # it validates on copies
     assert "A step uses 23 of 44" in run(*flags, tmp_path / "straight", ranks=3)
     run(*flags, tmp_path / "resumed", "--max-steps", 7, ranks=3)
     run(*flags, tmp_path / "resumed", ranks=3)
@@ -202,6 +202,7 @@ def test_todays_recipe_resumes_on_three_ranks_and_evaluation_repeats_it(people, 
     assert_same_bits(*stored, "model", "average", "head", "optimizer")
     figures = scores(tmp_path / "resumed/checkpoints/last.pt", tmp_path, "--data", people)
     validation = history(tmp_path / "resumed", "val")[-1]
+    assert figures.pop("trained_on")
     assert figures == pytest.approx({name: validation[name] for name in figures}, abs=1e-5)
 
 
