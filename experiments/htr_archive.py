@@ -101,7 +101,7 @@ def load_trocr() -> Callable[[Path], str]:
     from transformers import TrOCRProcessor, VisionEncoderDecoderModel
 
     processor = TrOCRProcessor.from_pretrained(_TROCR)
-    model = VisionEncoderDecoderModel.from_pretrained(_TROCR)
+    model = VisionEncoderDecoderModel.from_pretrained(_TROCR, use_kernels=False)
 
     def read(line: Path) -> str:
         pixels = processor(read_image(line), return_tensors="pt").pixel_values
