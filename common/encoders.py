@@ -27,6 +27,8 @@ class Description(NamedTuple):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     image_size: int
+    known: dict[str, Any]
+    """All that timm knows of its input."""
 
 
 def describe(name: str) -> Description:
@@ -43,7 +45,7 @@ def describe(name: str) -> Description:
     size = known["input_size"][-1]
     if known["fixed_input_size"] and size > 448:
         size = 224  # DINOv2's 518 would cost seven times as much. Every usual patch divides 224.
-    return Description(architecture, tuple(known["mean"]), tuple(known["std"]), size)
+    return Description(architecture, tuple(known["mean"]), tuple(known["std"]), size, known)
 
 
 def build_encoder(
@@ -57,11 +59,14 @@ def build_encoder(
     import timm
 
     kind, arguments = name.removeprefix("timm/"), {}
-    if name.startswith(SOURCES):
+    if architecture or name.startswith(SOURCES):
         stored = json.loads(architecture or describe(name).architecture or "")
         kind, arguments = stored["kind"], stored["arguments"]
     if _registered(kind).get("fixed_input_size") and size:
         options["img_size"] = size
+    if pretrained and name.startswith("timm/") and name.endswith(".openai"):
+        # The file that open_clip reads too, in place of a second download that is a pickle.
+        options["pretrained_cfg_overlay"] = {"hf_hub_filename": "open_clip_model.safetensors"}
     try:
         if pretrained:
             model = timm.create_model(_for_timm(name), True, **options)

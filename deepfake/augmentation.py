@@ -14,6 +14,8 @@ class Augmentation:
     kind: str
     """flip, colour or dfdc. Each includes those before it."""
     shift: float
+    zoom: float = 0.0
+    degrade: float = 0.0
 
     def __call__(self, pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if rng.random() < 0.5:
@@ -25,7 +27,32 @@ class Augmentation:
             pixels = padded[top : top + len(pixels), left : left + len(pixels)].copy()
         if self.kind in ("colour", "dfdc"):
             pixels = jitter_colours(pixels, rng)
+        if self.zoom:
+            pixels = _reframe(pixels, (1 + self.zoom) ** rng.uniform(-1, 1))
+        if self.degrade:
+            pixels = _degrade(pixels, self.degrade, rng)
         return _damage(pixels, rng) if self.kind == "dfdc" else pixels
+
+
+def _reframe(pixels: np.ndarray, scale: float) -> np.ndarray:
+    side = len(pixels)
+    move = cv2.getRotationMatrix2D(((side - 1) / 2,) * 2, 0, scale)
+    return cv2.warpAffine(
+        pixels, move, (side, side), flags=cv2.INTER_CUBIC, borderMode=cv2.BORDER_REFLECT
+    )
+
+
+def _degrade(pixels: np.ndarray, chance: float, rng: np.random.Generator) -> np.ndarray:
+    """So that neither a set's sharpness nor its compression can stand for a label."""
+    if rng.random() < chance:
+        pixels = _soft_copy(pixels, round(len(pixels) * rng.uniform(0.5, 1)))
+    return compress(pixels, int(rng.integers(50, 101))) if rng.random() < chance else pixels
+
+
+def _soft_copy(pixels: np.ndarray, side: int) -> np.ndarray:
+    """By way of a smaller one."""
+    shrunk = cv2.resize(pixels, (side, side), interpolation=cv2.INTER_AREA)
+    return cv2.resize(shrunk, pixels.shape[:2])
 
 
 def jitter_colours(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -100,10 +127,7 @@ def _change(pixels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     levels = (np.arange(256)[:, None] + shift) * (1 + contrast) + 255 * brightness
     pixels = cv2.LUT(pixels, as_bytes(levels)[None])
     if rng.random() < 0.5:
-        side = len(pixels)
-        small = max(1, side // int(rng.choice([2, 4])))
-        shrunk = cv2.resize(pixels, (small, small), interpolation=cv2.INTER_AREA)
-        return cv2.resize(shrunk, (side, side))
+        return _soft_copy(pixels, max(1, len(pixels) // int(rng.choice([2, 4]))))
     amount = rng.uniform(0.5, 2)
     return cv2.addWeighted(pixels, 1 + amount, cv2.blur(pixels, (3, 3)), -amount, 0)
 

@@ -4,27 +4,32 @@ import copy
 import dataclasses
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from common.data import Draw, collate_samples, require_every_class
+from common.data import Draw, TrainingSet, collate_samples, require_every_class
 from common.errors import UnreadableSample, name_some, require
 from common.formats.folders import is_folder, read_bytes, span_of, walk_files
 from common.formats.images import IMAGE_SUFFIXES, read_image, read_square, to_square
 from common.formats.names import PackedStrings
+from common.formats.splits import refuse_training_on_unseen, refuse_unfinished
 from common.logs import log
+from common.metrics import name_sets
 
 from .augmentation import Augmentation, compress, jitter_colours, self_blend
 from .formats.catalogue import FAKE, REAL, Catalogue
 from .formats.selection import Selection
+from .formats.sources import hold_out, refuse_shared_sources
 from .options import Config
+from .verdicts import ONE_IN, can_fit
 
+_KNOWN_CROPS = 384
 _OTHER_FACE = re.compile(r"^\d{6,}\.face(\d+)\.jpg$")
 
 
@@ -167,6 +172,22 @@ class BlendedPairs:
         return self.frames.augmentation(pixels, rng)
 
 
+class EvenMix:
+    """An epoch takes as many samples of each set. A smaller one goes on into its next epochs."""
+
+    def __init__(self, sets: Sequence[TrainingSet]) -> None:
+        self.sets, self.largest = sets, max(map(len, sets))
+        self.fingerprint = " and ".join(each.fingerprint for each in sets)
+
+    def __len__(self) -> int:
+        return len(self.sets) * self.largest
+
+    def load(self, draw: Draw) -> Any:
+        number, position = divmod(draw.sample, self.largest)
+        epoch, sample = divmod(draw.epoch * self.largest + position, len(self.sets[number]))
+        return self.sets[number].load(draw._replace(sample=sample, epoch=epoch))
+
+
 def collate_pairs(pairs: list[list[tuple[np.ndarray, int]]]) -> list[Tensor]:
     return collate_samples([sample for pair in pairs for sample in pair])
 
@@ -215,34 +236,69 @@ class EvaluationFrames:
 
 
 def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
+    """All training videos, and the validation sets."""
     assert cfg.data is not None
     selection = Selection.of(cfg, usual_split="train")
-    uses_fakes = cfg.val_fraction > 0 or not cfg.real_only
-    training = dataclasses.replace(selection, real_only=not uses_fakes)
-    videos = training.open_crops(cfg.data, needs_fakes=not cfg.self_blend)
-    selection = dataclasses.replace(
+    for_validation = dataclasses.replace(
         selection, split=cfg.val_split, usual_split="val", split_option="--val-split"
     )
-    unseen = selection.open_sets(cfg.val_data)
-    if cfg.val_fraction:
-        require(videos.methods, f"{videos} has no fakes to validate on. Pass --val-data instead.")
-        videos, unseen["unseen"] = videos.hold_out(cfg.val_fraction)
-        videos = videos.only_real() if cfg.real_only else videos
-        videos.require_both_classes(needs_fakes=not cfg.self_blend)
-    blends = ", and their self-blends" if cfg.self_blend else ""
-    log.info(f"Training on {videos.describe()}{blends}.")
-    classes = class_names(videos, cfg.classes)[: None if videos.methods else 1]
-    labels = [classes.index(e.method) if len(classes) > 2 else e.is_fake for e in videos.entries]
-    require_every_class(classes, np.array(labels, int), lambda n: read_image(first_crop(videos, n)))
+    uses_fakes = cfg.val_fraction > 0 or not cfg.real_only
+    selection, parts, unseen = dataclasses.replace(selection, real_only=not uses_fakes), [], {}
+    for name, path in name_sets([cfg.data, *cfg.more_data]).items():
+        refuse_unfinished(path)
+        refuse_training_on_unseen(path)
+        part = selection.open_crops(path, needs_fakes=not cfg.self_blend)
+        if cfg.val_fraction:
+            require(part.methods, f"{part} has no fakes to validate on. Pass --val-data instead.")
+            part, held = hold_out(part, cfg.val_fraction, by_names=not cfg.takes_every_file)
+            unseen[name if cfg.more_data else "unseen"] = held
+            part = part.only_real() if cfg.real_only else part
+            part.require_both_classes(needs_fakes=not cfg.self_blend)
+        blends = ", and their self-blends" if cfg.self_blend else ""
+        log.info(f"Training on {part.describe()}{blends}.")
+        _require_readable_classes(part, cfg.classes)
+        parts.append(part)
+    unseen |= for_validation.open_sets(cfg.val_data)
+    for one in (*parts[1:], *unseen.values()):
+        one.check_cropped_as(parts[0].crops)
     for one in unseen.values():
-        refuse_shared_videos(videos, one)
-        one.check_cropped_as(videos.crops)
+        for part in parts:
+            refuse_shared_videos(part, one)
+            refuse_shared_sources(part, one)
         log.info(f"Validating on {one.describe()}.")
     count, stride = cfg.val_frames_per_video, cfg.val_frame_stride
-    return videos, {
+    every = [entry for part in parts for entry in part.entries]
+    return parts[0].with_entries(every, parts=tuple(parts)), {
         name: EvaluationFrames(one, cfg.input_size, count, stride, cfg.centre_crop)
         for name, one in unseen.items()
     }
+
+
+def _require_readable_classes(videos: Catalogue, count: int) -> None:
+    classes = class_names(videos, count)[: None if videos.methods else 1]
+    labels = [classes.index(e.method) if len(classes) > 2 else e.is_fake for e in videos.entries]
+    require_every_class(classes, np.array(labels, int), lambda n: read_image(first_crop(videos, n)))
+
+
+def samples_for_verdicts(
+    cfg: Config, videos: Catalogue, validation_sets: Mapping[str, EvaluationFrames]
+) -> list[EvaluationFrames]:
+    """About as many crops of each training set. Empty if the validation cannot ground a verdict."""
+    real = sum(len(one.videos.only_real().entries) for one in validation_sets.values())
+    if not validation_sets:
+        return []
+    if not can_fit(real):
+        log.info(
+            f"This model will give scores and no verdicts. Those need {ONE_IN - 1} real videos to "
+            f"validate on, and there are {real}."
+        )
+        return []
+    share, samples = -(-_KNOWN_CROPS // len(videos.parts)), []
+    for part in videos.parts:
+        some = part.with_entries(part.entries[:: -(-len(part.entries) // share)])
+        count = share // len(some.entries)
+        samples.append(EvaluationFrames(some, cfg.input_size, count, None, cfg.centre_crop))
+    return samples
 
 
 def refuse_shared_videos(training: Catalogue, validation: Catalogue) -> None:

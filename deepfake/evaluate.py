@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 from torch import nn
 
 from common.config import parse_flags
@@ -34,7 +34,8 @@ from .inference.plots import draw_curves, draw_sweep
 from .inference.tables import summary_table, sweep_table
 from .metrics import Scored, score
 from .options import Compression
-from .weights import fitted_threshold, load_trained, trained_methods
+from .verdicts import Grounds
+from .weights import fitted_grounds, load_trained, trained_methods
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +56,8 @@ class Options(InferenceOptions):
     """FaceForensics++'s compression level. By default c23, or the only one present."""
     methods: tuple[str, ...] = ()
     """Use only these methods' fakes. By default all."""
+    real_label: NonNegativeInt | None = None
+    """Where labels are numbers: the one that stands for real."""
     image_root: Path | None = None
     """The folder that the paths in a list start from. By default the list's own."""
     frames_per_video: PositiveInt = 20
@@ -108,24 +111,25 @@ def evaluate(options: Options) -> None:
             ):
                 trained_on.append(name)
         inference = Inference.of(options, device)
-        results = {name: score(model, frames, inference) for name, frames in sets.items()}
-        threshold = fitted_threshold(options.checkpoint)
+        grounds = fitted_grounds(options.checkpoint)
+        known = grounds.known if grounds else None
+        results = {name: score(model, frames, inference, known) for name, frames in sets.items()}
         metrics = {name: protocol(frames) | {"fpr": options.fpr} for name, frames in sets.items()}
         for name, frames in sets.items() if options.perturb else ():
-            metrics[name] |= sweep(model, frames, inference, threshold, options.fpr)
+            metrics[name] |= sweep(model, frames, inference, grounds, options.fpr)
         if is_main():
             seen = trained_methods(options.checkpoint)
-            known = {method.lower() for method in seen or ()}
+            learnt = {method.lower() for method in seen or ()}
             for name, scored in results.items():
-                metrics[name] |= scored.report(class_names, threshold, options.fpr)
-                metrics[name] |= {} if threshold is None else {"threshold": threshold}
+                metrics[name] |= scored.report(class_names, grounds, options.fpr)
+                metrics[name] |= {"threshold": grounds.threshold} if grounds else {}
                 named = (method for method in scored.videos.methods if seen and method != FAKE)
-                metrics[name] |= {f"{one}_seen": int(one.lower() in known) for one in named}
+                metrics[name] |= {f"{one}_seen": int(one.lower() in learnt) for one in named}
             tables = [summary_table(results, metrics, seen)]
             tables += [sweep_table(name, one) for name, one in metrics.items() if options.perturb]
             publish(metrics, options.json, table="\n\n".join(tables), trained_on=trained_on)
             if options.csv:
-                write_scores(results, options.csv)
+                write_scores(results, grounds, options.csv)
             if options.plots:
                 draw_curves(results, options.plots)
                 if options.perturb:
@@ -137,15 +141,17 @@ def sweep(
     model: nn.Module,
     frames: EvaluationFrames,
     inference: Inference,
-    threshold: float | None,
+    grounds: Grounds | None,
     fpr: float,
 ) -> Metrics:
     """The figures under each perturbation, with its name before theirs."""
     result: Metrics = {}
     for number, perturbation in enumerate(SWEEP, 1):
         log.info(f"Scoring under {perturbation}, {number} of {len(SWEEP)}.")
-        scored = score(model, frames.perturbed(perturbation), inference)
-        own = scored.metrics() | scored.further(None, threshold, fpr)
+        scored = score(
+            model, frames.perturbed(perturbation), inference, grounds.known if grounds else None
+        )
+        own = scored.metrics() | scored.further(None, grounds, fpr)
         result |= {f"{perturbation}_{name}": value for name, value in own.items()}
     return result
 
@@ -163,17 +169,17 @@ def protocol(frames: EvaluationFrames) -> Metrics:
     return facts
 
 
-def write_scores(results: Mapping[str, Scored], path: Path) -> None:
+def write_scores(results: Mapping[str, Scored], grounds: Grounds | None, path: Path) -> None:
     """A row for each video."""
     rows = []
     for name, scored in results.items():
         scores, _ = scored.against_real("video")
-        for entry, frames, probability in zip(
-            scored.videos.entries, scored.frame_counts.tolist(), scores.tolist(), strict=True
-        ):
+        verdicts = scored.verdicts(grounds).tolist() if grounds else [""] * len(scores)
+        columns = scored.frame_counts.tolist(), scores.tolist(), verdicts
+        for entry, *figures in zip(scored.videos.entries, *columns, strict=True):
             texts = [_as_text(each) for each in (name, entry.name, entry.method)]
-            rows.append([*texts, int(entry.is_fake), frames, probability])
-    header = ["set", "video", "method", "label", "frames", "score"]
+            rows.append([*texts, int(entry.is_fake), *figures])
+    header = ["set", "video", "method", "label", "frames", "score", "verdict"]
     write_csv(path, header, rows, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
 
 

@@ -9,11 +9,12 @@ from common.scripts.export import Exportable, write_export
 from common.scripts.options import ExportOptions
 
 from .model import MEAN, STD
-from .weights import fitted_threshold, load_trained, trained_methods
+from .weights import fitted_grounds, load_trained, trained_methods
 
 
 def export(options: ExportOptions) -> None:
     model, cfg, classes, crops = load_trained(options.checkpoint, options.cfg)
+    grounds = fitted_grounds(options.checkpoint)
     network = Exportable(
         checkpoint=options.checkpoint,
         model=model,
@@ -27,7 +28,8 @@ def export(options: ExportOptions) -> None:
             "classes": classes or (["real", "fake"] if cfg.classes == 2 else None),
             "crops": crops,
             "methods": trained_methods(options.checkpoint),
-            "threshold": fitted_threshold(options.checkpoint),
+            "threshold": grounds and grounds.threshold,
+            "grounds": grounds and grounds.stored(),
         },
     )
     write_export(network, options.out)

@@ -1,7 +1,7 @@
 """Scoring videos with a network, and the metrics of those probabilities of being fake."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from common.metrics import Metrics, Roc
 from .dataset import EvaluationFrames
 from .formats.catalogue import FAKE, REAL, Catalogue
 from .model import build_normalize
+from .verdicts import VERDICTS, Grounds, KnownFaces, gravest
 
 RESAMPLES = 1000
 FEWEST_FOR_INTERVAL = 10
@@ -46,22 +47,6 @@ def intervals(scores: np.ndarray, is_fake: np.ndarray) -> Metrics:
     }
 
 
-def best_threshold(scores: np.ndarray, is_fake: np.ndarray) -> float:
-    """The one with the best mean of the two classes' accuracies, midway between two scores."""
-    roc, falling = Roc.of(scores, is_fake), np.unique(scores)[::-1]
-    if len(falling) == 1:
-        return float(falling[0])
-    # Point n of the curve calls the n highest scores fake. Of equals, the fewest false alarms.
-    called = 1 + int((roc.true_rate - roc.false_rate)[1:-1].round(12).argmax())
-    return float(falling[called - 1 : called + 1].mean())
-
-
-def fit_threshold(sets: Iterable["Scored"]) -> float:
-    """One for the videos of all validation sets."""
-    scores, is_fake = zip(*(one.against_real("video") for one in sets), strict=True)
-    return best_threshold(np.concatenate(scores), np.concatenate(is_fake))
-
-
 def probabilities(logits: Tensor) -> np.ndarray:
     """B × classes, in float64: in float32 confident scores would all tie at 1."""
     result = logits.cpu().double().softmax(1).numpy()
@@ -77,8 +62,11 @@ class Scored:
     """Each frame's probability of each class."""
     video_of_frame: np.ndarray
     skipped: int
-    most_suspicious: np.ndarray | None
-    """Each video's probabilities by its most suspicious face, if those stand for it."""
+    faces: np.ndarray
+    """Each face's mean probability of each class. The main one of a video comes first."""
+    distances: np.ndarray
+    """Each face's mean distance from the known ones, or 0."""
+    video_of_face: np.ndarray
 
     @property
     def methods(self) -> np.ndarray:
@@ -90,9 +78,14 @@ class Scored:
 
     @property
     def video_probabilities(self) -> np.ndarray:
-        if self.most_suspicious is not None:
-            return self.most_suspicious
-        return _means(self.frames, self.video_of_frame)
+        """Those of the face that is least likely real."""
+        order = np.lexsort((self.faces[:, 0], self.video_of_face))
+        return self.faces[order[np.unique(self.video_of_face[order], return_index=True)[1]]]
+
+    def verdicts(self, grounds: Grounds) -> np.ndarray:
+        of_faces = np.array(list(map(grounds.verdict, 1 - self.faces[:, 0], self.distances)))
+        starts = np.flatnonzero(np.diff(self.video_of_face)) + 1
+        return np.array([gravest(own) for own in np.split(of_faces, starts)])
 
     def against_real(self, level: str, method: str | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The scores and truth of the real and of one method's (or all) videos or frames."""
@@ -118,29 +111,31 @@ class Scored:
         counts = {"count": len(self.frames), "skipped": self.skipped}
         return metrics | {"loss": metrics["frame_log_loss"]} | counts
 
-    def report(self, class_names: list[str] | None, threshold: float | None, fpr: float) -> Metrics:
+    def report(self, class_names: list[str] | None, grounds: Grounds | None, fpr: float) -> Metrics:
         """The summary and the further figures, and both for each method."""
         videos = {"videos": len(self.videos.entries), "skipped_videos": len(self.videos.absent)}
-        result = (
-            self.summary() | videos | self.further(None, threshold, fpr) | self._intervals(None)
-        )
+        result = self.summary() | videos | self.further(None, grounds, fpr) | self._intervals(None)
         if class_names and len(class_names) > 2 and set(self.methods) <= set(class_names):
             named = np.array(class_names)[self.video_probabilities.argmax(1)]
             result["video_method_accuracy"] = float((named == self.methods).mean())
         for method in self.videos.methods if self.videos.methods != [FAKE] else ():
-            own = self.metrics(method) | self.further(method, threshold, fpr)
+            own = self.metrics(method) | self.further(method, grounds, fpr)
             result |= {f"{method}_{k}": v for k, v in (own | self._intervals(method)).items()}
         return result
 
-    def further(self, method: str | None, threshold: float | None, fpr: float) -> Metrics:
-        """Each class's count, and what is found at a fixed FPR and at validation's threshold."""
+    def further(self, method: str | None, grounds: Grounds | None, fpr: float) -> Metrics:
+        """Each class's count, what is found at a fixed FPR, and the shares of the verdicts."""
         scores, is_fake = self.against_real("video", method)
         result: Metrics = {"real_videos": int((~is_fake).sum()), "fake_videos": int(is_fake.sum())}
         for level in ("frame", "video"):
             result[f"{level}_tpr_at_fpr"] = self.roc(level, method).true_rate_at(fpr)
-        if threshold is not None:
-            result["video_tpr_at_threshold"] = float((scores[is_fake] > threshold).mean())
-            result["video_fpr_at_threshold"] = float((scores[~is_fake] > threshold).mean())
+        if grounds:
+            result["video_tpr_at_threshold"] = float((scores[is_fake] > grounds.threshold).mean())
+            result["video_fpr_at_threshold"] = float((scores[~is_fake] > grounds.threshold).mean())
+            called, methods = self.verdicts(grounds), self.methods
+            fakes = methods == method if method else methods != REAL
+            for kind, own in ((REAL, called[methods == REAL]), (FAKE, called[fakes])):
+                result |= {f"{kind}_called_{one}": float((own == one).mean()) for one in VERDICTS}
         return result
 
     def _intervals(self, method: str | None) -> Metrics:
@@ -159,28 +154,54 @@ def _means(rows: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return np.stack(sums, axis=1) / np.bincount(groups)[:, None]
 
 
-def _by_most_suspicious_face(rows: np.ndarray, videos: np.ndarray, faces: np.ndarray) -> np.ndarray:
-    """For each video in order, the mean probabilities of the face that is least likely real."""
-    owners, groups = np.unique(np.stack([videos, faces], 1), axis=0, return_inverse=True)
-    means = _means(rows, groups.ravel())
-    order = np.lexsort((means[:, 0], owners[:, 0]))
-    return means[order[np.unique(owners[order, 0], return_index=True)[1]]]
-
-
-def score(model: nn.Module, frames: EvaluationFrames, inference: Inference) -> Scored:
+def score(
+    model: nn.Module,
+    frames: EvaluationFrames,
+    inference: Inference,
+    known: KnownFaces | None = None,
+) -> Scored:
     """Every rank must call it, and gets the whole result."""
     normalize = build_normalize().to(inference.device)
-    logits, skipped = inference.map(lambda pixels: model(normalize(pixels)), frames)
-    rows = probabilities(torch.cat(logits))
+
+    def look(pixels: Tensor) -> tuple[Tensor, Tensor]:
+        seen = model(normalize(pixels), details=True)
+        distances = known.distances(seen.appearance) if known else np.zeros(len(pixels))
+        return seen.logits, torch.from_numpy(distances)
+
+    batches, skipped = inference.map(look, frames)
+    logits, distances = map(torch.cat, zip(*batches, strict=True))
+    rows = np.column_stack([probabilities(logits), distances])
     owners, faces = (np.delete(of, skipped) for of in (frames.video_of_frame, frames.face_of_frame))
     # Frames are scored on the main face alone: a fake's other faces may well be real.
     readable, video_of_frame = np.unique(owners[faces == 0], return_inverse=True)
     kept = np.isin(owners, readable)
-    worst = _by_most_suspicious_face(rows[kept], owners[kept], faces[kept]) if faces.any() else None
+    pairs, groups = np.unique(np.stack([owners, faces], 1)[kept], axis=0, return_inverse=True)
+    means, video_of_face = _means(rows[kept], groups.ravel()), readable.searchsorted(pairs[:, 0])
     entries = frames.videos.entries
     lost = [entries[index] for index in np.setdiff1d(np.arange(len(entries)), readable)]
     videos = frames.videos.with_entries(
         [entries[index] for index in readable], absent=(*frames.videos.absent, *lost)
     )
     videos.require_both_classes()
-    return Scored(videos, rows[faces == 0], video_of_frame, len(skipped), worst)
+    main = rows[faces == 0, :-1]
+    return Scored(
+        videos, main, video_of_frame, len(skipped), means[:, :-1], means[:, -1], video_of_face
+    )
+
+
+def know_faces(
+    model: nn.Module, samples: Sequence[EvaluationFrames], inference: Inference
+) -> KnownFaces:
+    normalize = build_normalize().to(inference.device)
+    tolerant = replace(inference, skip_unreadable=True)  # as training is
+
+    def look(pixels: Tensor) -> Tensor:
+        return model(normalize(pixels), details=True).appearance
+
+    return KnownFaces.of(torch.cat([b for one in samples for b in tolerant.map(look, one).batches]))
+
+
+def fit_grounds(known: KnownFaces, sets: Collection[Scored]) -> Grounds:
+    """One for the videos of all validation sets."""
+    real = [one.against_real("video", REAL)[0] for one in sets]
+    return Grounds.fit(known, np.concatenate(real), [one.distances for one in sets])

@@ -7,6 +7,8 @@ from typing import Any
 from common.formats.folders import walk_files
 from common.formats.images import IMAGE_SUFFIXES
 
+FORMERLY: dict[str, Any] = {"real_label": 0, "texture_window": 0}
+
 CORRECTED_RECIPES: dict[str, dict[str, Any]] = {
     "dfdc_efficientnet_b4.py": {"frames_per_video": 50},
     "ffpp_efficientnet_b4.py": {"epochs": 50, "backbone_bn_momentum": None},

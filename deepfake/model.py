@@ -209,9 +209,18 @@ def _stage_outputs(timm: Any, size: int) -> list[Tensor]:
     return maps
 
 
-class Details(NamedTuple):
+class Seen(NamedTuple):
     logits: Tensor
     """B × classes. Class 0 is real."""
+    appearance: Tensor
+    """B × 2C: the spread and mean of the backbone's last features. It tells a strange face."""
+
+
+class Details(NamedTuple):
+    """What `Seen` holds, and the full network's own."""
+
+    logits: Tensor
+    appearance: Tensor
     attention: Tensor
     """B × M × H × W."""
     texture: Tensor
@@ -235,6 +244,7 @@ class MultiAttentionNetwork(nn.Module):
         centre_margin: float = 0.8,
         hidden: int = Config.hidden_size,
         width: int | None = None,
+        texture_window: int = 0,
     ) -> None:
         super().__init__()
         self.backbone, self.taps = backbone, (feature_layer, attention_layer, "final")
@@ -243,7 +253,7 @@ class MultiAttentionNetwork(nn.Module):
         channels = width or shallow_channels
         deep_channels = backbone.channels(attention_layer, "--attention-layer")
         self.attention = AttentionMaps(deep_channels, maps, width)
-        self.texture = TextureEnhancement(channels, maps, shallow_channels)
+        self.texture = TextureEnhancement(channels, maps, shallow_channels, texture_window)
         self.project_texture = nn.Sequential(
             nn.Linear(maps * channels, hidden),
             nn.Hardswish(),
@@ -273,7 +283,8 @@ class MultiAttentionNetwork(nn.Module):
         logits = self.classifier(torch.cat(both, dim=1))
         if not details:
             return logits
-        return Details(logits, attention, texture, regional_features(standardise(means), attention))
+        regional = regional_features(standardise(means), attention)
+        return Details(logits, _appearance(final), attention, texture, regional)
 
 
 class PlainClassifier(nn.Module):
@@ -284,9 +295,10 @@ class PlainClassifier(nn.Module):
         self.backbone, self.dropout = backbone, nn.Dropout(dropout)
         self.plain_classifier = nn.Linear(backbone.channels("final"), classes)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, details: bool = False) -> Tensor | Seen:
         (final,) = self.backbone(images, ["final"])
-        return self.plain_classifier(self.dropout(final.mean((2, 3))))
+        logits = self.plain_classifier(self.dropout(final.mean((2, 3))))
+        return Seen(logits, _appearance(final)) if details else logits
 
 
 class Trunk(nn.Module):
@@ -308,10 +320,15 @@ class Trunk(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.trunk_classifier = nn.Linear(channels, classes)
 
-    def forward(self, images: Tensor) -> Tensor:
+    def forward(self, images: Tensor, details: bool = False) -> Tensor | Seen:
         (shallow,) = self.backbone(images, [self.feature_layer])
         textures, _ = self.texture(shallow, [max(1, side // 5) for side in shallow.shape[2:]])
-        return self.trunk_classifier(self.dropout(textures.mean((2, 3))))
+        logits = self.trunk_classifier(self.dropout(textures.mean((2, 3))))
+        return Seen(logits, _appearance(shallow)) if details else logits
+
+
+def _appearance(features: Tensor) -> Tensor:
+    return torch.cat(torch.std_mean(features.detach().float(), (2, 3), correction=0), 1)
 
 
 Network = MultiAttentionNetwork | PlainClassifier | Trunk

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from common.encoders import how_to_name, is_public
 from common.errors import UserError, require, suggest
@@ -42,13 +42,20 @@ class Config(EncoderConfig):
         **dict.fromkeys(("frame_eer", "frame_log_loss", "video_eer", "video_log_loss"), "min"),
     }
     CORRECTED_RECIPES = migrations.CORRECTED_RECIPES
-    FREE_ON_RESUME = EncoderConfig.FREE_ON_RESUME | {"image_root", "split_files", "skip_unreadable"}
+    FORMERLY = migrations.FORMERLY
+    FREE_ON_RESUME = EncoderConfig.FREE_ON_RESUME.union(
+        ("more_data", "image_root", "split_files", "skip_unreadable")
+    )
 
     lr: float = 1e-4
     epochs: int = 50
     batch_size: int = 60
     best_metric: str = "frame_auc"
 
+    more_data: tuple[Path, ...] = ()
+    """Further training sets. Each weighs as much as --data, whatever its size."""
+    real_label: NonNegativeInt | None = None
+    """Where labels are numbers: the one that stands for real."""
     split: str | None = None
     """The split of --data to use: train (the default, if it has splits), val, test or all."""
     val_split: str | None = None
@@ -81,6 +88,10 @@ class Config(EncoderConfig):
     """colour adds changes of colour to the flip; dfdc also noise, blur, JPEG and grey."""
     shift: ShareBelowOne = 0.0
     """Augmentation: move the crop by up to this share of its size."""
+    zoom: ShareBelowOne = 0.0
+    """Augmentation: frame the face more tightly or more widely, by up to this share."""
+    degrade: Share = 0.0
+    """Augmentation: the probability of shrinking a crop, and that of saving it as a JPEG."""
 
     network: Literal["full", "backbone", "trunk"] = "full"
     """The paper's network, or one that pretrains it: the plain backbone, or its first layers."""
@@ -101,6 +112,9 @@ class Config(EncoderConfig):
     """A public encoder ends here, in the global feature. auto is the attention layer."""
     width: PositiveInt | None = None
     """The channels of the attention block and of each texture group. By default their layers'."""
+    texture_window: NonNegativeInt = 3
+    """Where an encoder's two layers have one size: the odd side of the local mean that the
+    textures lose. 0 takes none away."""
     maps: PositiveInt = 4
     """The number of attention maps."""
     classes: Annotated[int, Field(ge=2)] = 2
@@ -176,6 +190,11 @@ class Config(EncoderConfig):
             self.classes == 2 or not self.self_blend,
             "--self-blend makes fakes of no method. Use --classes 2.",
         )
+        require(self.classes == 2 or not self.more_data, "--more-data needs --classes 2.")
+        require(
+            self.texture_window != 1 and (self.texture_window % 2 or not self.texture_window),
+            f"--texture-window must be 0, or odd and at least 3, not {self.texture_window}.",
+        )
         self._check_agda()
         require(self.alpha, "--alpha cannot be 0. To keep the centres still, use --freeze centres.")
 
@@ -206,12 +225,14 @@ class Config(EncoderConfig):
     def unused(self) -> dict[str, str]:
         of_agda = ("match_weight", *(f.name for f in fields(self) if f.name.startswith("agda")))
         of_attention = (*of_agda, "maps", "attention_layer", "augmented_weight", "map_dropout")
-        of_attention += ("hidden_size",)
+        of_attention += ("hidden_size", "texture_window")
         of_centres = ("independence_weight", "alpha", "alpha_decay", "class_margins")
+        of_encoder = ("mean", "std", "last_layer", "texture_window")
+        paths = (self.data, *self.more_data, *self.val_data)
         return {
             **super().unused(),
-            **unless(has_list(self.data, *self.val_data), "a list as --data", "image_root"),
-            **unless(is_public(self.backbone), "a public encoder", "mean", "std", "last_layer"),
+            **unless(has_list(*paths), "a list as --data", "image_root"),
+            **unless(is_public(self.backbone), "a public encoder", *of_encoder),
             **unless(self.network != "backbone", "--network full or trunk", "width"),
             **unless(self.val_data, "--val-data", "val_split"),
             **unless(self.schedule == "step", "--schedule step", "halve_every"),

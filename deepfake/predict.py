@@ -8,7 +8,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -37,12 +37,13 @@ from .dataset import fit_crop
 from .formats.catalogue import CropSettings
 from .inference import tracking
 from .inference.evidence import evidence_maps
+from .inference.faces import Evidence, Face, Sighting
 from .inference.plots import draw_face
 from .inference.tracking import FindFaces, Track, Tracker, crop_face
-from .inference.verdicts import Evidence, Face, Sighting
 from .metrics import probabilities
-from .model import MultiAttentionNetwork, build_normalize
-from .weights import fitted_threshold, load_trained
+from .model import Details, build_normalize
+from .verdicts import NO_VERDICTS, Grounds, gravest
+from .weights import fitted_grounds, load_trained
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,7 +58,7 @@ class Options(InferenceOptions):
     plots: Path | None = None
     """Draw each face's evidence, attention and scores over time into this folder."""
     threshold: Share | None = None
-    """Call a face fake above this probability. By default what validation fitted, or 0.5."""
+    """Call a face fake above this probability. By default what validation fitted."""
     every: PositiveInt = 1
     """Look at one frame of so many."""
     crop: Literal["auto", "always", "never"] = "auto"
@@ -90,8 +91,7 @@ class FakePredictor(Predictor):
         self._normalize = build_normalize().to(self.device)
         self._size = self.trained.cfg.input_size
         self._settings = CropSettings(**self.trained.crops or {"size": self._size})
-        self.threshold, origin = _choose_threshold(options)
-        log.info(f"A face counts as fake above {self.threshold:.4g}, {origin}")
+        self.grounds = _choose_grounds(options)
 
     @functools.cached_property
     def _find_faces(self) -> FindFaces:
@@ -125,9 +125,11 @@ class FakePredictor(Predictor):
         batches = iter(lambda: list(itertools.islice(crops, size)), [])
         with closing(made_ahead(batches, self.device)) as ready:
             for batch in ready:
-                for crop, classes, attention in zip(batch, *self._judge(batch), strict=True):
+                for crop, classes, distance, attention in zip(
+                    batch, *self._judge(batch), strict=True
+                ):
                     box = crop.track.boxes[crop.frame].astype(float).round(1).tolist()
-                    sighting = Sighting(crop.frame, crop.time, box, classes)
+                    sighting = Sighting(crop.frame, crop.time, box, classes, distance)
                     evidence = Evidence(sighting, crop.pixels, attention)
                     face = faces[crop.file].setdefault(crop.track, Face(evidence))
                     face.sightings.append(sighting)
@@ -162,13 +164,13 @@ class FakePredictor(Predictor):
                 yield _Crop(file, track, frame.number, frame.time, pixels)
 
     @torch.no_grad()
-    def _judge(self, crops: list[_Crop]) -> tuple[np.ndarray, Any]:
+    def _judge(self, crops: list[_Crop]) -> tuple[np.ndarray, Any, Any]:
         pixels = torch.from_numpy(np.stack([crop.pixels for crop in crops]))
-        model, images = self.trained.model, self._normalize(pixels.to(self.device))
-        if not isinstance(model, MultiAttentionNetwork):
-            return probabilities(model(images)), [None] * len(crops)
-        details = model(images, details=True)
-        return probabilities(details.logits), details.attention.cpu().numpy()
+        seen = self.trained.model(self._normalize(pixels.to(self.device)), details=True)
+        known, count = self.grounds and self.grounds.known, len(crops)
+        distances = known.distances(seen.appearance) if known else [0.0] * count
+        attention = seen.attention.cpu().numpy() if isinstance(seen, Details) else [None] * count
+        return probabilities(seen.logits), distances, attention
 
     def rows(self, files: Sequence[Path]) -> list[Row]:
         rows = []
@@ -182,19 +184,34 @@ class FakePredictor(Predictor):
         """A file is as likely fake as its most suspicious face."""
         described = [face.record(self.trained.classes) for face in faces]
         require_finite_results(described)
-        for face in described:
-            face["fake"] = face["probability"] > self.threshold
-        probability = max(face.score for face in faces)
-        verdict = {"fake": probability > self.threshold, "threshold": self.threshold}
-        return {"file": str(file), "probability": probability, **verdict, "faces": described}
+        grounds = self.grounds
+        verdicts = [face.verdict(grounds) for face in faces] if grounds else []
+        for number, record in enumerate(described):
+            record |= _said(verdicts[number] if verdicts else None)
+        return {
+            "file": str(file),
+            "probability": max(face.score for face in faces),
+            **_said(gravest(verdicts) if verdicts else None),
+            "threshold": grounds.threshold if grounds else None,
+            "faces": described,
+        }
 
 
-def _choose_threshold(options: Options) -> tuple[float, str]:
-    if options.threshold is not None:
-        return options.threshold, "as --threshold says."
-    if (fitted := fitted_threshold(options.checkpoint)) is not None:
-        return fitted, "the threshold that validation fitted."
-    return 0.5, "since no validation has fitted a threshold to these weights. --threshold sets one."
+def _said(verdict: str | None) -> Row:
+    return {"verdict": verdict, "fake": {"fake": True, "real": False}.get(verdict or "")}
+
+
+def _choose_grounds(options: Options) -> Grounds | None:
+    grounds, own = fitted_grounds(options.checkpoint), options.threshold
+    if own is not None:
+        grounds = replace(grounds, threshold=own) if grounds else Grounds(own)
+    if not grounds:
+        log.info(f"{NO_VERDICTS} --threshold gives them at your own risk.")
+        return None
+    origin = "the threshold that validation fitted" if own is None else "as --threshold says"
+    unsure = " One that is unlike the training faces is unsure." if grounds.known else ""
+    log.info(f"A face counts as fake above {grounds.threshold:.4g}, {origin}.{unsure}")
+    return grounds
 
 
 def load_predictor(checkpoint: Path | str, device: str = "auto", **options: Any) -> FakePredictor:
@@ -217,19 +234,20 @@ def predict(options: Options) -> None:
         stem = unique(file.stem)
         for number, face in enumerate(faces, 1):
             if not options.json:
-                verdict = "FAKE" if face.score > predictor.threshold else "REAL"
-                print(f"{file}  face {number}  {describe(face)}  called {verdict}", flush=True)
+                verdict = records[-1]["faces"][number - 1]["verdict"]
+                called = f"called {verdict.upper()}" if verdict else "no verdict"
+                print(f"{file}  face {number}  {describe(face)}  {called}", flush=True)
             if options.plots:
                 picture = options.plots / f"{stem}_face{number}.png"
                 title, evidence = f"{file.name}, face {number}", predictor.explain(face)
-                draw_face(face, title, picture, evidence, predictor.threshold)
+                draw_face(face, title, picture, evidence, predictor.grounds)
                 records[-1]["faces"][number - 1]["picture"] = str(picture)
 
-    require(records, f"No verdict for {name_some(failures)}. The lines above say why.")
+    require(records, f"No score for {name_some(failures)}. The lines above say why.")
     publish_predictions(records, (), options.json)
     require(
         options.skip_unreadable or not failures,
-        f"No verdict for {name_some(failures)}. To accept that, pass --skip-unreadable.",
+        f"No score for {name_some(failures)}. To accept that, pass --skip-unreadable.",
     )
 
 

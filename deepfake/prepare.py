@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from common.config import parse_flags
 from common.distributed import is_main, object_from_main, process_group
@@ -67,6 +67,8 @@ class Options(PreparingOptions):
     """FaceForensics++'s compression level. By default c23, or the only one present."""
     methods: tuple[str, ...] = ()
     """Prepare only these methods' fakes. By default all."""
+    real_label: NonNegativeInt | None = None
+    """Where labels are numbers: the one that stands for real."""
     real_only: bool = False
     """Prepare no fakes, as for train.py --self-blend."""
     scale: Annotated[float, Field(gt=0, le=10)] = 1.3
@@ -102,6 +104,7 @@ def prepare(options: Options) -> None:
         compression=options.compression,
         methods=options.methods,
         real_only=options.real_only,
+        real_label=options.real_label,
     )
     with process_group("cpu", timeout=LONG_WAIT):
         if tables := find_tables(options.data):
@@ -110,7 +113,7 @@ def prepare(options: Options) -> None:
                 tables,
                 options.data,
                 options.out,
-                class_folder,
+                lambda label: class_folder(label, options.real_label, options.data),
                 options.pack,
                 options.remove_missing,
             )

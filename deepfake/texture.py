@@ -12,9 +12,10 @@ from .attention import resize
 class TextureEnhancement(nn.Module):
     """A dense block with a group of N channels for each attention map."""
 
-    def __init__(self, channels: int, groups: int, inputs: int) -> None:
-        """`inputs` is the feature layer's number of channels."""
+    def __init__(self, channels: int, groups: int, inputs: int, window: int = 0) -> None:
+        """`inputs` is the feature layer's number of channels. `window` is --texture-window."""
         super().__init__()
+        self.window = window
         self.groups, width = groups, groups * channels
         self.extract = nn.Conv2d(inputs, channels, 3, padding=1)
         self.first = nn.Conv2d(width, width, 5, padding=2, groups=groups)
@@ -35,6 +36,10 @@ class TextureEnhancement(nn.Module):
         means = F.adaptive_avg_pool2d(features, (size[0], size[1]))
         if features.shape[2] > size[0]:
             features = features - F.interpolate(means, features.shape[2:])
+        elif self.window:  # no finer than the attention, so a cell's mean would be the cell
+            features = features - F.avg_pool2d(
+                features, self.window, 1, self.window // 2, count_include_pad=False
+            )
         if attention is not None:
             gates = resize(attention.detach(), features.shape[2:]).tanh().to(features.dtype)
             features = _ungroup(_group(features, 1) * _group(gates, self.groups))

@@ -26,10 +26,19 @@ from common.weights import settle
 
 from . import agda
 from .augmentation import Augmentation
-from .dataset import BlendedPairs, TrainingFrames, class_names, collate_pairs, first_crop, open_data
+from .dataset import (
+    BlendedPairs,
+    EvenMix,
+    TrainingFrames,
+    class_names,
+    collate_pairs,
+    first_crop,
+    open_data,
+    samples_for_verdicts,
+)
 from .demo import demo_data
 from .formats.catalogue import Catalogue, CropSettings
-from .metrics import fit_threshold, score
+from .metrics import fit_grounds, know_faces, score
 from .model import MultiAttentionNetwork, Network, build_normalize
 from .options import Config
 from .weights import build_network, encoder_of, groups_of, init_network
@@ -68,14 +77,24 @@ def train(cfg: Config) -> None:
         inference = Inference(run.device, 32, cfg.workers, cfg.skip_unreadable)
         training_loss = _TrainingLoss(model, cfg, run.compile)
 
-        def validate() -> Metrics:
-            with run.evaluating(average):
-                scored = {n: score(average, s, inference) for n, s in validation_sets.items()}
-            metrics = join_sets({name: one.summary() for name, one in scored.items()})
-            return metrics | {"threshold": fit_threshold(scored.values())}
+        samples = samples_for_verdicts(cfg, videos, validation_sets)
+        run.attach(grounds=run.attached("grounds"))
 
-        if run.validates_start:
-            run.report_untrained(validate())
+        def validate(done: int) -> Metrics:
+            with run.evaluating(average):
+                known = know_faces(average, samples, inference) if samples else None
+                scored = {
+                    n: score(average, s, inference, known) for n, s in validation_sets.items()
+                }
+            metrics = join_sets({name: one.summary() for name, one in scored.items()})
+            if known:
+                grounds = fit_grounds(known, scored.values())
+                run.attach(grounds=grounds.stored() | {"step": done})
+                metrics["threshold"] = grounds.threshold
+            return metrics
+
+        if run.validates_start and cfg.init:  # else its head is new
+            run.report_untrained(validate(0))
 
         for step in run.steps(loader):
             schedules.set_lr(optimizer, schedule(step.index))
@@ -92,7 +111,7 @@ def train(cfg: Config) -> None:
             run.log(lr=schedule(step.index))
 
             if step.validates:
-                run.report(validate())
+                run.report(validate(step.index + 1))
 
 
 class _TrainingLoss:
@@ -127,11 +146,14 @@ class _TrainingLoss:
 
 
 def _build_loader(run: Run, cfg: Config, videos: Catalogue, classes: list[str]) -> StepLoader:
-    augmentation = Augmentation(cfg.augmentation, cfg.shift)
+    augmentation = Augmentation(cfg.augmentation, cfg.shift, cfg.zoom, cfg.degrade)
     size, count, stride = cfg.input_size, cfg.frames_per_video, cfg.frame_stride
-    frames = TrainingFrames(videos, classes, size, count, stride, augmentation, cfg.centre_crop)
+    sets = [
+        TrainingFrames(part, classes, size, count, stride, augmentation, cfg.centre_crop)
+        for part in videos.parts or [videos]
+    ]
     if not cfg.self_blend:
-        return run.loader(frames)
+        return run.loader(EvenMix(sets))
     require(
         run.micro_batch_size % 2 == 0,
         "--self-blend keeps a crop and its blend together. Make --batch-size a multiple of "
@@ -139,7 +161,8 @@ def _build_loader(run: Run, cfg: Config, videos: Catalogue, classes: list[str]) 
     )
     crops = CropSettings(**videos.crops or {"size": cfg.input_size})
     scale = crops.scale * (cfg.input_size / crops.size if cfg.centre_crop else 1)
-    return run.loader(BlendedPairs(frames, scale), collate_pairs, batch_size=cfg.batch_size // 2)
+    pairs = EvenMix([BlendedPairs(frames, scale) for frames in sets])
+    return run.loader(pairs, collate_pairs, batch_size=cfg.batch_size // 2)
 
 
 def build_schedule(cfg: Config, steps_per_epoch: int, total: int) -> schedules.Schedule:

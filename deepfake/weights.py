@@ -25,6 +25,7 @@ from .model import (
     timm_name,
 )
 from .options import Config
+from .verdicts import Grounds
 
 
 def build_network(cfg: Config) -> Network:
@@ -55,6 +56,7 @@ def build_network(cfg: Config) -> Network:
         centre_margin=cfg.centre_margin,
         hidden=cfg.hidden_size,
         width=cfg.width,
+        texture_window=cfg.texture_window if is_public(cfg.backbone) else 0,
     )
 
 
@@ -153,12 +155,12 @@ def trained_methods(checkpoint: Path | str) -> list[str] | None:
     return file.get("methods") or migrations.methods_in_options(file.get("config", {}))
 
 
-def fitted_threshold(checkpoint: Path | str) -> float | None:
-    """The probability above which validation called a video fake, if it saw these very weights."""
+def fitted_grounds(checkpoint: Path | str) -> Grounds | None:
+    """What validation has found for a verdict, if it saw these very weights."""
     file = open_weights(checkpoint, Config.TASK)
-    validation = file.get("validation", {}).get("last") or {}
-    is_current = validation.get("step") == file.get("step")
-    return file.get("threshold", validation.get("threshold") if is_current else None)
+    stored = file.get("grounds")
+    is_current = stored and stored.get("step", 0) == file.get("step")
+    return Grounds.from_stored(stored) if is_current else None
 
 
 def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:

@@ -1,10 +1,10 @@
-"""Real face swaps: finetune.py beside simpler methods, and without each of the paper's ideas.
+"""Real face swaps, from two sources: finetune.py beside linear classifiers, and its ablations.
 
-Time: 40 minutes with --other-seeds 1.
-Data: SDFVD's videos_real/ and videos_fake/, from https://doi.org/10.17632/bcmkfgct2s.1
+Time: five hours in float32.
+Data: SDFVD, from https://doi.org/10.17632/bcmkfgct2s.1, and crops of DFDC as --dfdc
 
-The networks train through train.py, one on each core. Their last checkpoints are scored on the test
-videos as they are, and under strong JPEG compression. It needs scikit-learn.
+DFDC's parts 0 to 39 train, 40 to 44 validate and 45 to 49 test, with one crop of each video.
+The networks train through train.py, and their last checkpoints are scored. It needs scikit-learn.
 """
 
 if not __package__:  # started by path
@@ -12,9 +12,9 @@ if not __package__:  # started by path
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import cv2
 import numpy as np
@@ -23,156 +23,209 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from common.colors import Normalize
+from common.cluster import cores_per_rank
 from common.config import parse_flags
 from common.encoders import EXAMPLE, build_encoder, describe
-from common.files import write_json
+from common.files import atomic_write
+from common.formats.images import open_image
 from common.inference import Inference
-from common.logs import log
 from common.metrics import Roc
 from common.script import run_script
-from deepfake.augmentation import self_blend
 from deepfake.dataset import EvaluationFrames
 from deepfake.formats.selection import Selection
-from deepfake.inference.evidence import evidence_maps
-from deepfake.inference.perturbations import Perturbation
-from deepfake.metrics import score
-from deepfake.model import build_normalize
-from deepfake.weights import load_trained
+from deepfake.model import EncoderBackbone, build_normalize
 
 from .downloads import sdfvd
-from .scripts import over_seeds, print_table, run
+from .scripts import print_table, run
 
-RECIPES: dict[str, list[object]] = {
-    "finetune.py": ["finetune"],
-    "no independence loss": ["finetune", "--independence-weight", 0],
-    "no AGDA": ["finetune", "--augmented-weight", 0],
-    "one map": ["finetune", "--maps", 1],
-    "self-blends only": ["finetune", "--self-blend", "--real-only"],
-    "small.py": ["small"],
+ABLATIONS: dict[str, list[object]] = {
+    "no texture step": ["--texture-window", 0],
+    "no independence loss": ["--independence-weight", 0],
+    "one attention map": ["--maps", 1],
+    "no attention or textures": ["--network", "backbone"],
+    "with AGDA": ["--augmented-weight", 1],
 }
-STRONG_JPEG = Perturbation("jpeg", 10)
-CPU = Inference(torch.device("cpu"), batch_size=16, workers=0)
-Figures = dict[str, float]
+ENCODERS = {
+    "DINOv2-small, block 5": (EXAMPLE, 168, 5),
+    "CLIP ViT-B/32, block 7": ("timm/vit_base_patch32_clip_quickgelu_224.openai", 224, 7),
+    "CLIP ViT-B/16, block 8": ("timm/vit_base_patch16_clip_quickgelu_224.openai", 144, 8),
+}
+TRAINED_ON = {"DFDC": ["DFDC"], "SDFVD": ["SDFVD"], "both": ["DFDC", "SDFVD"]}
+FEW_STEPS = ("--steps", 60)
+"""For SDFVD alone, whose 432 crops are then seen three times."""
+Features = Callable[[torch.Tensor], np.ndarray]
+Part = Literal["probes", "ours", "verdicts", "ablations"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Train six networks with several seeds, and three linear classifiers."""
+    """Train on DFDC, on SDFVD and on both, and score each model on both."""
 
     data: Path
-    """SDFVD, unpacked; or crops in train/ and test/, each with real/ and fake/."""
+    """SDFVD, unpacked; or its crops in train/ and test/, each with real/ and fake/."""
+    dfdc: Path
+    """Crops in train/, val/ and test/, each with real/ and fake/. A fake of ann is ann_…."""
     out: Path = Path("runs/deepfake_swaps")
-    """The folder for the runs and result.json. The same command continues it."""
-    seeds: int = 3
-    """Runs of finetune.py."""
-    other_seeds: int = 3
-    """Runs of each other network."""
+    """The folder for the runs and the results. The same command continues it."""
+    parts: tuple[Part, ...] = ("probes", "ours", "verdicts", "ablations")
+    """What to measure."""
     detector: Path | None = None
     """prepare.py's flag, for an offline machine."""
 
 
-def frames_of(folder: Path, size: int) -> EvaluationFrames:
-    return EvaluationFrames(
-        Selection().open_crops(folder), size, 20, stride=None, centre_crop=False
+def framed_as_dfdc(crops: Path, out: Path) -> Path:
+    """As tight and as compressed as our crops of DFDC, so that neither tells the sets apart."""
+    for file in crops.rglob("*.jpg"):
+        image = open_image(file)
+        box = [share * image.width for share in (0.16, 0.19, 0.84, 0.87)]
+        with atomic_write(out / file.relative_to(crops), sync=False) as copy:
+            image.resize((224, 224), box=(box[0], box[1], box[2], box[3])).save(copy, "JPEG")
+    return out
+
+
+@dataclass(frozen=True)
+class Bench:
+    sets: dict[str, Path]
+    out: Path
+
+    def trained(self, name: str, *flags: object) -> Path:
+        out = self.out / name.replace(" ", "_")
+        if not (out / "done").exists():
+            flags = ("--cfg", "finetune", "--validate-every", 10**9, *flags, "--out", out)
+            run("deepfake/train.py", *flags, threads=cores_per_rank())
+            (out / "done").touch()
+        return out
+
+    def on_dfdc(self, name: str = "DFDC", *flags: object) -> Path:
+        return self.trained(
+            name, "--data", self.sets["DFDC"], "--val-data", self.sets["DFDC"], *flags
+        )
+
+    def tested(self, model: Path, name: str) -> dict[str, float]:
+        if not (saved := model / f"{name}.json").exists():
+            flags = [
+                "--checkpoint",
+                model / "checkpoints/last.pt",
+                "--data",
+                self.sets[name] / "test",
+            ]
+            flags += ["--json", saved, "--csv", saved.with_suffix(".csv"), "--anyway"]
+            run("deepfake/evaluate.py", *flags, threads=cores_per_rank())
+        return json.loads(saved.read_bytes())
+
+
+def band_energies(pixels: torch.Tensor) -> np.ndarray:
+    """Of three bands of frequencies, in 7 × 7 cells."""
+
+    def one(image: np.ndarray) -> np.ndarray:
+        sharp = cv2.cvtColor(image, cv2.COLOR_RGB2YCrCb).astype("f4")
+        levels = np.stack([sharp, *(cv2.GaussianBlur(sharp, (0, 0), s) for s in (1, 2, 4))])
+        return np.square(np.diff(levels, axis=0)).reshape(3, 7, 32, 7, 32, 3).mean((2, 4)).ravel()
+
+    return np.log(np.stack([one(image) for image in pixels.numpy()]) + 0.01)
+
+
+def frozen_encoder(name: str, size: int, block: int) -> Features:
+    own, stage = describe(name), f"blocks.{block}"
+    encoder = EncoderBackbone(build_encoder(name, True, size), size, own.mean, own.std)
+    encoder, normalize = encoder.cut_after(stage).eval(), build_normalize()
+
+    def on_the_face(pixels: torch.Tensor) -> np.ndarray:
+        (maps,) = encoder(normalize(pixels), [stage])
+        edge = maps.shape[2] // 4
+        return torch.cat(torch.std_mean(maps[..., edge:-edge, edge:-edge], (2, 3)), 1).numpy()
+
+    return on_the_face
+
+
+def probe(bench: Bench, features: Features, size: int) -> dict[str, float]:
+    """Logistic regression, in which each set weighs the same."""
+
+    def extract(name: str, split: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        videos = Selection().open_crops(bench.sets[name] / split)
+        frames = EvaluationFrames(videos, size, 20, stride=None, centre_crop=False)
+        rows = np.concatenate(Inference(torch.device("cpu"), 16, 0).map(features, frames).batches)
+        return rows, np.array([e.is_fake for e in videos.entries]), frames.video_of_frame
+
+    train, test = (
+        {n: extract(n, split) for n in TRAINED_ON["both"]} for split in ("train", "test")
     )
-
-
-def both_ways(frames: EvaluationFrames) -> dict[str, EvaluationFrames]:
-    return {"video_auc": frames, "under_jpeg": frames.perturbed(STRONG_JPEG)}
-
-
-def measure_network(options: Options, kind: str, seed: int) -> Figures:
-    out = options.out / f"{kind.removesuffix('.py').replace(' ', '_')}{seed}"
-    if (saved := out / "figures.json").exists():
-        return json.loads(saved.read_text())
-    data = ["--data", options.data / "train"]
-    run("deepfake/train.py", "--cfg", *RECIPES[kind], *data, "--seed", seed, "--out", out)
-    model, cfg, *_ = load_trained(out / "checkpoints/last.pt")
-    test = frames_of(options.data / "test", cfg.input_size)
-    figures = {n: score(model, f, CPU).metrics()["video_auc"] for n, f in both_ways(test).items()}
-    if cfg.self_blend:
-        figures |= evidence_in_masks(model, test)
-    log.info(f"{kind}, seed {seed}: {figures}")
-    write_json(saved, figures)
+    figures = {}
+    for title, names in TRAINED_ON.items():
+        rows, labels = zip(*((x, y[of]) for x, y, of in map(train.__getitem__, names)), strict=True)
+        weights = np.concatenate([np.full(len(y), max(map(len, labels)) / len(y)) for y in labels])
+        model = make_pipeline(StandardScaler(), LogisticRegression(C=0.003, max_iter=2000))
+        model.fit(
+            np.concatenate(rows), np.concatenate(labels), logisticregression__sample_weight=weights
+        )
+        for name, (x, is_fake, videos) in test.items():
+            means = np.bincount(videos, model.predict_proba(x)[:, 1]) / np.bincount(videos)
+            figures[f"{title} → {name}"] = Roc.of(means, is_fake).auc()
     return figures
 
 
-def evidence_in_masks(model: torch.nn.Module, frames: EvaluationFrames) -> Figures:
-    """On self-blends of real test crops: the share of the evidence for fake that the mask holds."""
-    rng, inside, areas = np.random.default_rng(0), [], []
-    for index in np.flatnonzero(~are_fake(frames)[frames.video_of_frame])[::2]:
-        _, blend, mask = self_blend(frames[index], 1.3, rng)
-        images = build_normalize()(torch.from_numpy(blend[None]))
-        for_fake = evidence_maps(model, images)[0].relu().numpy()  # type: ignore[arg-type]
-        region = mask > 0.1 * mask.max()
-        inside.append(for_fake[region].sum() / max(for_fake.sum(), 1e-12))
-        areas.append(region.mean())
-    return {"evidence_in_mask": float(np.mean(inside)), "mask_area": float(np.mean(areas))}
+def measure_probes(bench: Bench) -> None:
+    table = {"band energies": [probe(bench, band_energies, 224)]}
+    for title, (name, size, block) in ENCODERS.items():
+        table[title] = [probe(bench, frozen_encoder(name, size, block), size)]
+    print_table("video AUC", table, bench.out / "probes.json")
 
 
-def are_fake(frames: EvaluationFrames) -> np.ndarray:
-    return np.array([entry.is_fake for entry in frames.videos.entries])
-
-
-def laplacian_energies(pixels: torch.Tensor) -> dict[str, np.ndarray]:
-    greys = [cv2.cvtColor(each, cv2.COLOR_RGB2GRAY).astype("f4") for each in pixels.numpy()]
-    energies = np.square([cv2.Laplacian(grey, -1) for grey in greys])
-    cells = energies.reshape(len(greys), 7, 54, 7, 54).mean((2, 4))
-    return {"49 Laplacian energies, linear": np.log(cells + 0.01).reshape(len(greys), -1)}
-
-
-def frozen_encoder() -> Callable[[torch.Tensor], dict[str, np.ndarray]]:
-    encoder, own = build_encoder(EXAMPLE, True, 224, num_classes=0).eval(), describe(EXAMPLE)
-    normalize = Normalize(own.mean, own.std)
-
-    def features(pixels: torch.Tensor) -> dict[str, np.ndarray]:
-        tokens, (middle,) = encoder.forward_intermediates(normalize(pixels), [5])
-        return {
-            "encoder's class token, linear": encoder.forward_head(tokens).numpy(),
-            "its middle layer on the face, linear": middle[..., 4:12, 4:12].mean((2, 3)).numpy(),
-        }
-
-    return features
-
-
-def measure_linear(
-    data: Path, features: Callable[[torch.Tensor], dict[str, np.ndarray]], size: int
-) -> dict[str, list[Figures]]:
-    """Logistic regression on each kind of features. It has no seed."""
-
-    def extract(frames: EvaluationFrames) -> dict[str, np.ndarray]:
-        batches = CPU.map(features, frames).batches
-        return {name: np.concatenate([each[name] for each in batches]) for name in batches[0]}
-
-    train, test = frames_of(data / "train", size), frames_of(data / "test", size)
-    fitted = {
-        kind: make_pipeline(StandardScaler(), LogisticRegression(C=0.05, max_iter=2000)).fit(
-            rows, are_fake(train)[train.video_of_frame]
-        )
-        for kind, rows in extract(train).items()
+def measure_ours(bench: Bench) -> None:
+    models = {
+        "DFDC": bench.on_dfdc(),
+        "SDFVD": bench.trained("SDFVD", "--data", bench.sets["SDFVD"] / "train", *FEW_STEPS),
+        "both": bench.on_dfdc("both", "--more-data", bench.sets["SDFVD"] / "train"),
     }
-    result: dict[str, list[Figures]] = {kind: [{}] for kind in fitted}
-    for name, frames in both_ways(test).items():
-        for kind, rows in extract(frames).items():
-            scores, videos = fitted[kind].predict_proba(rows)[:, 1], test.video_of_frame
-            means = np.bincount(videos, scores) / np.bincount(videos)
-            result[kind][0][name] = Roc.of(means, are_fake(test)).auc()
-    return result
+    figures = {
+        f"{title} → {name}": bench.tested(model, name)["video_auc"]
+        for title, model in models.items()
+        for name in bench.sets
+    }
+    print_table("video AUC", {"finetune.py": [figures]}, bench.out / "ours.json")
+
+
+def measure_verdicts(bench: Bench) -> None:
+    """A verdict needs 19 real videos to validate on, which leaves SDFVD eight pairs to train on."""
+    models, table = {"DFDC": bench.on_dfdc()}, {}
+    for name in ("SDFVD", "reframed"):
+        data = ["--data", bench.sets[name] / "train", "--val-fraction", 0.71]
+        models[name] = bench.trained(f"{name} validated", *data, *FEW_STEPS)
+    for title, model in models.items():
+        for name in bench.sets if title == "DFDC" else (title, "DFDC"):
+            found = bench.tested(model, name)
+            shown = (key for key in found if "_called_" in key or key == "video_fpr_at_threshold")
+            table[f"{title} → {name}"] = [{key: found[key] for key in shown}]
+    print_table("shares", table, bench.out / "verdicts.json")
+
+
+def measure_ablations(bench: Bench) -> None:
+    """The interval holds 95% of the differences when the test videos are drawn again."""
+
+    def scores_of(model: Path) -> np.ndarray:
+        bench.tested(model, "DFDC")
+        return np.loadtxt(model / "DFDC.csv", delimiter=",", skiprows=1, usecols=(5, 3))
+
+    def auc(rows: np.ndarray) -> float:
+        return Roc.of(rows[:, 0], rows[:, 1] > 0).auc()
+
+    ours, table = scores_of(bench.on_dfdc()), {}
+    draws = np.random.default_rng(0).integers(len(ours), size=(1000, len(ours)))
+    for name, flags in ABLATIONS.items():
+        own = scores_of(bench.on_dfdc(name, *flags))
+        low, high = np.quantile([auc(own[at]) - auc(ours[at]) for at in draws], [0.025, 0.975])
+        table[name] = [{"AUC": auc(own), "gain from": float(low), "to": float(high)}]
+    print_table("on DFDC", table, bench.out / "ablations.json")
 
 
 def main(options: Options) -> None:
     detector = ["--detector", options.detector] if options.detector else []
-    options = replace(options, data=sdfvd(options.data, options.out / "data", *detector))
-    if not (saved := options.out / "linear.json").exists():
-        energies = measure_linear(options.data, laplacian_energies, 378)
-        write_json(saved, energies | measure_linear(options.data, frozen_encoder(), 224))
-    result = json.loads(saved.read_text())
-    torch.set_num_threads(1)
-    measure, (ours, *others) = partial(measure_network, options), RECIPES
-    result |= over_seeds(measure, [ours], options.seeds)
-    result |= over_seeds(measure, others, options.other_seeds, least=1)
-    print_table("model", result, options.out / "result.json")
+    crops = sdfvd(options.data, options.out / "data", *detector)
+    reframed = framed_as_dfdc(crops, options.out / "reframed_crops")
+    bench = Bench({"DFDC": options.dfdc, "SDFVD": crops, "reframed": reframed}, options.out)
+    parts = {"probes": measure_probes, "ours": measure_ours, "verdicts": measure_verdicts}
+    for part in options.parts:
+        (parts | {"ablations": measure_ablations})[part](bench)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ from common.errors import UserError, require, suggest
 from common.files import refuse_newer_format, write_json
 from common.formats.text import read_json
 from common.logs import log
-from common.seeds import held_out
 
 from .. import migrations
 
@@ -54,6 +53,8 @@ class Catalogue:
     """Videos that belong here and have no crops."""
     split: str | None = None
     """The part that was chosen."""
+    parts: tuple["Catalogue", ...] = ()
+    """The training sets that it joins."""
 
     def __str__(self) -> str:
         return str(self.root) if self.split is None else f"the {self.split} split of {self.root}"
@@ -95,24 +96,6 @@ class Catalogue:
             )
         kept = {REAL, *(known[name.lower()] for name in wanted)}
         return self.with_entries([entry for entry in self.entries if entry.method in kept])
-
-    def hold_out(self, fraction: float) -> tuple[Self, Self]:
-        """The videos to train on, and those to validate on. A fake stays with its original."""
-        kinds: dict[str, set[bool]] = {}
-        for entry in self.entries:
-            kinds.setdefault(entry.source, set()).add(entry.is_fake)
-        held = set()
-        # Where names do not link fakes to originals, this still holds back some of each class.
-        for kind in ({False, True}, {False}, {True}):
-            sources = sorted(source for source in kinds if kinds[source] == kind)
-            mask = held_out(len(sources), fraction)
-            held |= {source for source, chosen in zip(sources, mask, strict=True) if chosen}
-        training = [entry for entry in self.entries if entry.source not in held]
-        validation = [entry for entry in self.entries if entry.source in held]
-        return (
-            self.with_entries(training, split=f"--val-fraction {fraction} training"),
-            self.with_entries(validation, split=f"--val-fraction {fraction} validation", absent=()),
-        )
 
     def check_cropped_as(self, trained: dict[str, Any] | None) -> None:
         """`trained` are the `crops` that a model learns from."""

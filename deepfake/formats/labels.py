@@ -12,16 +12,21 @@ from common.formats.text import (
     is_comment,
     read_columns,
     read_json,
+    read_lines,
     refuse_alike_labels,
     require_label,
     whole_number,
 )
 from common.formats.videos import VIDEO_SUFFIXES
-from common.logs import warn_once
 
 from .catalogue import FAKE, FFPP_METHODS, REAL, SPLITS
 
 REAL_NAMES = (REAL, "original", "pristine", "genuine", "authentic")
+_OF_FAKES = re.compile(
+    "fake|swap|synth|manipul|forge|lips|2lip|reenact|" + "|".join(FFPP_METHODS), re.I
+)
+_OF_REAL = re.compile(r"^(no[nt]?|un)[\W_]?(deep|fake|swap|manipul)|" + "|".join(REAL_NAMES), re.I)
+_DFDC_HEADER = re.compile(r"\W*filename\W+label\W*", re.IGNORECASE)
 _TITLE_LINES = 5
 _UNCLEAR = (
     *("true", "false", "yes", "no", "nan", "na", "none", "null"),
@@ -101,13 +106,15 @@ def read_dfdc_preview(path: Path) -> dict[str, tuple[str, str, str]]:
     return labels
 
 
-def read_dfdc_labels(path: Path) -> dict[str, tuple[str, str]]:
-    """The same from `filename,label` rows, where 1 means fake."""
+def read_dfdc_labels(path: Path, real_label: int | None) -> dict[str, tuple[str, str]]:
+    """The same from rows of a file and its label. Under DFDC's own header, 0 is real."""
+    if real_label is None and any(_DFDC_HEADER.fullmatch(line) for _, line in read_lines(path)):
+        real_label = 0
     labels: dict[str, tuple[str, str]] = {}
     for number, file, label in labelled_rows(path, VIDEO_SUFFIXES):
-        method, name = _method(label), Path(file).stem
+        method, name = _method(label, real_label, path), Path(file).stem
         if method not in (REAL, FAKE):
-            raise UserError(f"{path}, line {number}: write 0 for real or 1 for fake, not {label}.")
+            raise UserError(f"{path}, line {number}: write real or fake, not {label}.")
         require(
             labels.setdefault(name, (method, name))[0] == method,
             f"{path}, line {number}: {file} is listed as both real and fake. Keep one row.",
@@ -116,8 +123,8 @@ def read_dfdc_labels(path: Path) -> dict[str, tuple[str, str]]:
     return labels
 
 
-def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
-    """The path and method of each `folder label` row. A label is 0, 1, real, fake or a method."""
+def read_folder_list(path: Path, root: Path, real_label: int | None) -> Iterator[tuple[str, str]]:
+    """The path and method of each `folder label` row. A label may be a method or a number."""
     row = re.compile(r'"?(.+?)[\s,;|"]+([^\s,;|"]+)[\s,;|"]*')
     seen, first_of_method = dict[Path, int](), dict[str, tuple[int, str]]()
     lines = read_columns(path, PATH_COLUMN, (*LABEL_COLUMN, "method"), is_one_set=True)
@@ -126,7 +133,10 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
             continue
         where = f"{path}, line {number}"
         folder, label = match.groups() if (match := row.fullmatch(line[:1000])) else (line, "")
-        folder, method = folder.replace("\\", "/").rstrip("/"), _method(label)
+        folder, method = (
+            folder.replace("\\", "/").rstrip("/"),
+            _method(label, real_label or 0, path),
+        )
         is_there = len(folder) < 1000 and exists(root / folder)
         is_bare = len(line) < 1000 and exists(root / line.strip(' \t,;|"'))
         is_row = is_there or is_bare or "/" in folder or method in (REAL, FAKE)
@@ -134,7 +144,8 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
             continue
         if label:
             require_label(label, path, number)
-        require(method, f"{where}: write a folder and then 0 for real, 1 for fake, or a method.")
+        require(method, f"{where}: write a folder and then real, fake or a method.")
+        method = _method(label, real_label, path)
         if not (is_there or seen) and re.search(r"[,;|\t]", folder):
             raise missing_files(path, root, folder)
         require(
@@ -155,23 +166,32 @@ def read_folder_list(path: Path, root: Path) -> Iterator[tuple[str, str]]:
         is_known = method.lower() in known or re.fullmatch(r"method\d+", method)
         require(
             is_known or not (is_typo or FAKE in first_of_method),
-            f"{path}, line {number}: the label `{method}` is unknown. Write 0 for real or 1 for "
-            "fake, or else name the method of every fake.",
+            f"{path}, line {number}: the label `{method}` is unknown. Write real or fake, "
+            "or else name the method of every fake.",
         )
 
 
-def class_folder(label: str) -> str:
+def class_folder(label: str, real_label: int | None, source: Path) -> str:
     """real, fake or a method, for a label that comes with its sample."""
-    require(method := _method(label), f"The label `{label}` is unclear. Use real and fake.")
-    if whole_number(label) is not None:
-        warn_once("The labels are numbers, so 0 is taken for real and 1 for fake.")
+    method = _method(label, real_label, source)
+    require(method, f"{source}: the label `{label}` is unclear. Use real and fake.")
     return method
 
 
-def _method(label: str) -> str:
+def says_fake(name: str) -> bool:
+    return bool(_OF_FAKES.search(name) and not _OF_REAL.search(name))
+
+
+def _method(label: str, real_label: int | None, source: Path) -> str:
     """Empty for a label that could mean either class, such as `true` or -1."""
-    if (number := whole_number(label)) is not None:
-        return {0: REAL, 1: FAKE}.get(number, f"method{number}" if number > 0 else "")
+    if (number := whole_number(label)) is not None and number >= 0:
+        require(
+            real_label is not None,
+            f"The labels in {source} are numbers, and data sets differ in which one is real. "
+            "Pass --real-label 0 or --real-label 1.",
+        )
+        is_other = {number, real_label} == {0, 1}
+        return REAL if number == real_label else FAKE if is_other else f"method{number}"
     if label.lower() in _UNCLEAR or not label[:1].isalpha():
         return ""
     return REAL if label.lower() in REAL_NAMES else FAKE if label.lower() == FAKE else label

@@ -26,6 +26,7 @@ from common.logs import log, warn_once
 
 from . import labels
 from .catalogue import FAKE, REAL, SPLITS, Catalogue, Entry
+from .sources import original_of
 
 Kind = Literal["videos", "crops"]
 
@@ -34,10 +35,10 @@ _PREVIEW, _DFD = "DFDC Preview", "DeepFakeDetection"
 _CELEB_FOLDERS = {"Celeb-real": REAL, "YouTube-real": REAL, "Celeb-synthesis": FAKE}
 
 
-def scan(root: Path, kind: Kind, compression: str | None = None) -> Catalogue:
+def scan(root: Path, kind: Kind, compression: str | None, real_label: int | None) -> Catalogue:
     """All of a folder's videos. FaceForensics++'s ids are not yet put into splits."""
     require_folder(root)
-    found = _scan(root, kind, compression)
+    found = _scan(root, kind, compression, real_label)
     if not found.entries:
         return found
     # Name the folders and files at the top that hold such files, and gave no video.
@@ -78,7 +79,19 @@ def refuse_what_was_not_understood(found: Catalogue, kind: Kind, wants_fakes: bo
             )
 
 
-def _scan(root: Path, kind: Kind, compression: str | None) -> Catalogue:
+def refuse_unknown_folders(found: Catalogue) -> None:
+    """A folder beside real/ is a method of faking only if its name says so."""
+    fakes = (e for e in found.entries if e.is_fake and found.layout == Catalogue.layout)
+    tops = ((e.path.relative_to(found.root).parts[bool(e.split)], e.method) for e in fakes)
+    unknown = {f"{top}/" for top, method in tops if top == method and not labels.says_fake(top)}
+    if unknown:
+        doubt(
+            f"In {found.root}, {name_some(sorted(unknown))} would count as fake. Move real videos "
+            f"into {REAL}/ and fakes into {FAKE}/METHOD/, or name the fakes' folders as --methods."
+        )
+
+
+def _scan(root: Path, kind: Kind, compression: str | None, real_label: int | None) -> Catalogue:
     if (whole := root.absolute()).parts[-2:] == ("manipulated_sequences", _DFD):
         return _deepfake_detection(whole.parents[1], kind, compression)
     sources = [folder.name for folder in _folders(root / "original_sequences")]
@@ -99,8 +112,8 @@ def _scan(root: Path, kind: Kind, compression: str | None) -> Catalogue:
     found = (find_entry(part, "labels.csv") or find_entry(part, "metadata.json") for part in parts)
     files = list(filter(None, found))
     if files and not any(find_entry(part, REAL) for part in (root, *(f.parent for f in files))):
-        return Catalogue(root, [entry for file in files for entry in _dfdc(file, kind)], DFDC)
-    return Catalogue(root, scan_folders(root, kind))
+        return Catalogue(root, [e for file in files for e in _dfdc(file, kind, real_label)], DFDC)
+    return Catalogue(root, _scan_folders(root, kind, real_label))
 
 
 def _face_forensics(root: Path, kind: Kind, compression: str | None) -> Catalogue:
@@ -192,12 +205,12 @@ def _celeb_videos(folder: Path, kind: Kind) -> dict[str, Path]:
     return (_videos_in(folder, kind) if top else {}) | deep
 
 
-def _dfdc(file: Path, kind: Kind) -> Iterator[Entry]:
+def _dfdc(file: Path, kind: Kind, real_label: int | None) -> Iterator[Entry]:
     videos = _videos_in(file.parent, kind)
     if file.suffix.lower() == ".json":
         listed, split = labels.read_dfdc_metadata(file), "train"
     else:
-        listed = labels.read_dfdc_labels(file)
+        listed = labels.read_dfdc_labels(file, real_label)
         split = "val" if file.parent.name.lower().startswith("val") else "test"
     if unlabelled := [name for name in videos if name not in listed]:
         log.warning(f"{file} has no label for {name_some(unlabelled)}, so they are left out.")
@@ -220,20 +233,24 @@ def _dfdc_preview(root: Path, kind: Kind) -> Iterator[Entry]:
     _check_missing(missing, len(rows), file, kind)
 
 
-def scan_folders(root: Path, kind: Kind) -> list[Entry]:
+def _scan_folders(root: Path, kind: Kind, real_label: int | None) -> list[Entry]:
     """`real/`, and `fake/` or a folder for each method; or those in `train/`, `val/`, `test/`."""
     named = [(SPLIT_NAMES.get(folder.name.lower()), folder) for folder in _folders(root)]
     parts = {split: part for split in SPLITS for its_split, part in named if its_split == split}
     if parts and not find_entry(root, REAL):
-        return [e for split, part in parts.items() for e in _class_folders(part, kind, split)]
-    return _class_folders(root, kind, None)
+        return [
+            e for split, at in parts.items() for e in _class_folders(at, kind, split, real_label)
+        ]
+    return _class_folders(root, kind, None, real_label)
 
 
-def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
+def _class_folders(
+    root: Path, kind: Kind, split: str | None, real_label: int | None
+) -> list[Entry]:
     prefix = f"{split}/" if split else ""
     if beside := read_sidecars(root, IMAGE_SUFFIXES if kind == "crops" else VIDEO_SUFFIXES):
         paths, numbers, classes = beside
-        methods = list(map(labels.class_folder, classes))
+        methods = [labels.class_folder(label, real_label, root) for label in classes]
         stems = (path if kind == "crops" else path.rpartition(".")[0] for path in paths)
         names = [f"{prefix}{methods[n]}/{stem}" for n, stem in zip(numbers, stems, strict=True)]
         rows = zip(names, paths, numbers, strict=True)
@@ -256,9 +273,7 @@ def _class_folders(root: Path, kind: Kind, split: str | None) -> list[Entry]:
     real = {name.rpartition("/")[2] for name, (_, method) in found.items() if method == REAL}
     entries = []
     for name, (path, method) in found.items():
-        words = name.rpartition("/")[2].split("_")  # a fake ann_bob is taken to be made from ann
-        starts = ("_".join(words[:count]) for count in range(len(words), 0, -1))
-        source = next((start for start in starts if start in real), name)
+        source = original_of(name.rpartition("/")[2], real) or name
         mask = masks.get(name.partition("/")[2]) if method != REAL else None
         entries.append(Entry(prefix + name, path, method, source, split, mask))
     return entries

@@ -32,6 +32,7 @@ class Selection:
     methods: tuple[str, ...] = ()
     image_root: Path | None = None
     real_only: bool = False
+    real_label: int | None = None
 
     @classmethod
     def of(cls, options: Any, usual_split: str) -> Self:
@@ -43,10 +44,11 @@ class Selection:
             compression=options.compression,
             methods=options.methods,
             image_root=options.image_root,
+            real_label=options.real_label,
         )
 
     def scan_videos(self, path: Path) -> Catalogue:
-        found = layouts.scan(path, "videos", self.compression)
+        found = layouts.scan(path, "videos", self.compression, self.real_label)
         require(
             found.entries,
             f"{path} holds no videos in a known layout. Put them into real/ and fake/, or give "
@@ -61,6 +63,8 @@ class Selection:
             fix = "Move the videos into train/real/, train/fake/, test/real/ and test/fake/."
             refuse_mixed_splits(found.root, (entry.name for entry in found.entries), fix)
             refuse_unread_split_files(found.root, fix)
+        if not (self.methods or self.real_only):
+            layouts.refuse_unknown_folders(found)
 
     def open_sets(self, paths: Sequence[Path]) -> dict[str, Catalogue]:
         """Here `split` may name a part for each set, as in `val,test`."""
@@ -93,7 +97,7 @@ class Selection:
     def _scan_crops(self, path: Path) -> Catalogue:
         if is_file(path):
             root = self.image_root or path.parent
-            rows = labels.read_folder_list(path, root)
+            rows = labels.read_folder_list(path, root, self.real_label)
             found = Catalogue(path, [Entry(at, root / at, method, at) for at, method in rows])
             return _with_settings_of(root / MANIFEST, found)
         if exists(path / MANIFEST):
@@ -105,7 +109,7 @@ class Selection:
                 f"Run prepare.py with --compression {self.compression} and another --out.",
             )
             return found
-        found = layouts.scan(path, "crops", self.compression)
+        found = layouts.scan(path, "crops", self.compression, self.real_label)
         require(
             found.entries,
             f"{path} holds no face crops. Give a folder with real/VIDEO/*.jpg and "

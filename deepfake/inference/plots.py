@@ -11,11 +11,14 @@ from common.metrics import Metrics
 from common.scripts.plots import draw_roc
 
 from ..metrics import Scored
+from ..verdicts import Grounds
+from .faces import Face
 from .perturbations import KINDS, Perturbation
-from .verdicts import Face
 
 
-def draw_face(face: Face, title: str, path: Path, evidence: np.ndarray, threshold: float) -> None:
+def draw_face(
+    face: Face, title: str, path: Path, evidence: np.ndarray, grounds: Grounds | None
+) -> None:
     """Its most suspicious frame with its maps, and its scores over time."""
     sighting, crop, attention = face.evidence
     is_video = len(face.sightings) > 1
@@ -28,7 +31,8 @@ def draw_face(face: Face, title: str, path: Path, evidence: np.ndarray, threshol
         panels[f"attention {number}"] = {"X": region, "cmap": "inferno", "alpha": 0.6, "vmin": 0}
 
     figure = new_figure(max(5.0, 1.7 * len(panels)), 3.7 if is_video else 2.2)
-    figure.suptitle(f"{escape_math(title)}: {face.score:.1%} fake")
+    verdict = f"called {face.verdict(grounds)}" if grounds else "no verdict"
+    figure.suptitle(f"{escape_math(title)}: score {face.score:.3f}, {verdict}")
     heights = [5, 3] if is_video else [5]
     grid = figure.add_gridspec(len(heights), len(panels), height_ratios=heights)
     for column, (name, overlay) in enumerate(panels.items()):
@@ -42,7 +46,8 @@ def draw_face(face: Face, title: str, path: Path, evidence: np.ndarray, threshol
         axes = figure.add_subplot(grid[1, :])
         axes.plot(*np.transpose([(each.time, each.score) for each in face.sightings]), ".-")
         axes.plot(sighting.time, sighting.score, "o", color="C3")
-        axes.axhline(threshold, color="grey", linestyle=":")
+        if grounds:
+            axes.axhline(grounds.threshold, color="grey", linestyle=":")
         axes.set(xlabel="seconds", ylabel="P(fake)", ylim=(-0.05, 1.05))
         axes.grid(alpha=0.3)
     save_figure(figure, path)

@@ -6,6 +6,7 @@ from common.metrics import Metrics
 from common.scripts.outputs import format_columns
 
 from ..metrics import FEWEST_FOR_INTERVAL, Scored
+from ..verdicts import NO_VERDICTS, VERDICTS
 from .perturbations import KINDS, SWEEP
 
 
@@ -33,10 +34,14 @@ def summary_table(
             rows.append([label, *(f"{count:,}" for count in counts), *values, interval])
     lines = [format_columns(rows)]
     if "threshold" in first:
-        lines.append(
-            f"found and accused: the fake and the real videos above {first['threshold']:.4g}, the "
-            "threshold that validation fitted. video_accuracy is at 0.5."
-        )
+        rows = [["videos called", *VERDICTS]] + [
+            [f"{name}, {kind}", *(f"{figures[f'{kind}_called_{one}']:.1%}" for one in VERDICTS)]
+            for name, figures in metrics.items()
+            for kind in ("real", "fake")
+        ]
+        lines += ["", format_columns(rows), ""]
+    else:
+        lines.append(NO_VERDICTS)
     origin = (
         f"Trained on: {', '.join(seen)}." if seen else "The file does not name its training fakes."
     )
@@ -55,6 +60,6 @@ def sweep_table(name: str, figures: Metrics) -> str:
 
 def _rates(figures: Metrics) -> dict[str, str]:
     """Their keys and headings."""
-    fitted = {"video_tpr_at_threshold": "found", "video_fpr_at_threshold": "accused"}
+    fitted = {"fake_called_fake": "found", "real_called_fake": "accused"}
     fixed = {"video_tpr_at_fpr": f"TPR@{100 * figures['fpr']:g}%"}
     return fixed | (fitted if "threshold" in figures else {})

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from common.data import Draw
 from common.errors import UserError
 from deepfake.augmentation import Augmentation
-from deepfake.dataset import EvaluationFrames, TrainingFrames, refuse_shared_videos
+from deepfake.dataset import EvaluationFrames, EvenMix, TrainingFrames, refuse_shared_videos
 from deepfake.formats import labels
 from deepfake.formats.selection import Selection
 from tests.mutations import capped
@@ -28,8 +28,9 @@ def folders(root, *names, frames=1):
     return root
 
 
-def methods_of(path, **selection):
-    return {entry.name: entry.method for entry in Selection(**selection).open_crops(path).entries}
+def methods_of(path, real_label=0, **selection):
+    found = Selection(real_label=real_label, **selection).open_crops(path)
+    return {entry.name: entry.method for entry in found.entries}
 
 
 def test_folders_name_the_class_and_the_method(tmp_path):
@@ -91,13 +92,13 @@ def test_label_files_read_the_same_however_they_were_saved(save, tmp_path):
         "celeb-synthesis/id1_id0_0007": True,
     }
     listed = save(tmp_path / "labels.csv", [["a.mp4", 1], ["b.mp4", 0]], ["filename", "label"])
-    assert labels.read_dfdc_labels(listed) == {"a": ("fake", "a"), "b": ("real", "b")}
+    assert labels.read_dfdc_labels(listed, 0) == {"a": ("fake", "a"), "b": ("real", "b")}
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("a 0\nb true", "line 2: write a folder and then 0"),
+        ("a 0\nb true", "line 2: write a folder and then real"),
         ("a 0\nb", "line 2: write a folder"),
         ("gone 1\na 0", r"line 1: no folder .*gone.*--image-root"),
         ("a 0\na 1", "line 2: a is in line 1 too"),
@@ -114,9 +115,9 @@ def test_a_bad_list_is_named(text, message, tmp_path):
 SAMPLES = {
     "test.json": ('[["001", "002"]]', lambda path: labels.read_ffpp_splits(path.parent)),
     "metadata.json": (json.dumps({"a.mp4": {"label": "FAKE"}}), labels.read_dfdc_metadata),
-    "labels.csv": ("filename,label\na.mp4,1\n", labels.read_dfdc_labels),
+    "labels.csv": ("filename,label\na.mp4,1\n", lambda path: labels.read_dfdc_labels(path, 0)),
     "celeb.txt": ("1 YouTube-real/00170.mp4\n", labels.read_celeb_test_list),
-    "list.txt": (". 0\n", lambda path: list(labels.read_folder_list(path, path.parent))),
+    "list.txt": (". 0\n", lambda path: list(labels.read_folder_list(path, path.parent, 0))),
 }
 
 
@@ -162,15 +163,19 @@ def test_the_smaller_class_is_repeated_and_its_videos_take_turns(tmp_path):
     }
 
 
-def test_a_held_out_fake_goes_with_its_original(crops, tmp_path):
-    training, validation = Selection().open_crops(crops).hold_out(0.3)
-    people = [{entry.path.name[:3] for entry in side.entries} for side in (training, validation)]
-    assert (len(training.entries), len(validation.entries)) == (15, 6)
-    assert not people[0] & people[1]
+def test_sets_of_any_size_weigh_the_same_and_show_all_their_videos(tmp_path):
+    class Located(TrainingFrames):
+        def load(self, draw):
+            return self.locate(draw.sample, draw.epoch)
 
-    unlinked = folders(tmp_path, *(f"real/r{n}" for n in range(9)), "fake/x", "fake/y")
-    _, validation = Selection().open_crops(unlinked).hold_out(0.1)
-    assert [entry.method for entry in validation.entries] == ["fake", "real"]
+    few = folders(tmp_path / "few", "real/a", "real/b", "fake/c", frames=3)
+    many = folders(tmp_path / "many", *(f"{k}/{n}" for k in ("real", "fake") for n in range(12)))
+    opened = (Selection().open_crops(each) for each in (few, many))
+    mix = EvenMix([Located(each, ["real", "fake"], 64, 1, 10, FLIP, False) for each in opened])
+    seen = [mix.load(Draw(sample, 0, None)) for sample in range(len(mix))]
+    counts = Counter((file.parents[2].name, label) for file, label in seen)
+    assert counts == dict.fromkeys([("few", 0), ("few", 1), ("many", 0), ("many", 1)], 12)
+    assert {file for file, _ in seen} == set(tmp_path.rglob("*.png"))
 
 
 def test_a_renamed_copy_of_a_training_video_is_refused_but_a_namesake_is_not(tmp_path):
@@ -225,3 +230,19 @@ def test_a_test_set_that_is_all_that_was_found_is_not_trained_on_unasked(tmp_pat
     with pytest.raises(UserError, match=r"belong to its test split.* --anyway"):
         methods_of(tmp_path / "test", usual_split="train")
     assert methods_of(tmp_path, split="test") == methods_of(tmp_path / "test")
+
+
+def test_zoom_frames_a_face_both_ways_and_degrading_keeps_it_in_place():
+    face = np.zeros((64, 64, 3), np.uint8)
+    face[15:49, 15:49] = 255  # across a JPEG's blocks
+
+    def sides(**strengths):
+        augment = Augmentation("flip", 0, **strengths)
+        drawn = [augment(face, np.random.default_rng(seed)) for seed in range(200)]
+        return drawn, [(each[32, :, 0] > 127).sum() for each in drawn]
+
+    _, zoomed = sides(zoom=0.25)
+    assert (min(zoomed), max(zoomed)) == (28, 42)
+    drawn, degraded = sides(degrade=0.5)
+    assert set(degraded) == {34}
+    assert np.mean([np.array_equal(each, face) for each in drawn]) == pytest.approx(0.25, abs=0.1)

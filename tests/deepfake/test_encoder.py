@@ -46,6 +46,16 @@ def test_a_named_stage_is_timms_own_on_the_encoders_own_input():
     torch.testing.assert_close(ours, seen[0], atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize(("window", "is_blind"), [(3, True), (0, False)])
+def test_a_transformers_textures_lose_their_local_means(window, is_blind):
+    texture = network("test_vit", width=4, texture_window=window).texture.eval()
+    features = torch.randn(1, texture.extract.in_channels, 10, 10)
+    before, _ = texture(features, (10, 10), torch.ones(1, 4, 10, 10))
+    texture.extract.bias.data += 5
+    after, _ = texture(features, (10, 10), torch.ones(1, 4, 10, 10))
+    assert torch.allclose(after, before, atol=1e-5) == is_blind
+
+
 @pytest.mark.parametrize("kind", ["backbone", "trunk"])
 def test_the_first_stages_work_on_a_transformer(kind):
     assert network("test_vit", network=kind)(torch.rand(2, 3, 160, 160)).shape == (2, 2)
@@ -66,7 +76,7 @@ def test_a_wrong_layer_is_named(options, message):
 @pytest.mark.slow
 def test_the_finetune_recipe_finds_real_swaps(real_data, tmp_path):
     swaps, scores = real_data / "deepfake/sdfvd", tmp_path / "scores.json"
-    data = ["--data", swaps / "train", "--out", tmp_path]
+    data = ["--data", swaps / "train", "--steps", 60, "--out", tmp_path]
     run("deepfake/train.py", "--cfg", "finetune", *data, ranks=2, timeout=1800)
     last = tmp_path / "checkpoints/last.pt"
     run("deepfake/evaluate.py", "--checkpoint", last, "--data", swaps / "test", "--json", scores)

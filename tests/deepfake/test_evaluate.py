@@ -77,7 +77,7 @@ def test_several_sets_make_one_table_and_names_stay_text(trained, crops, tmp_pat
         shutil.copytree(crops / "real/p00", tmp_path / name)
     listed = tmp_path / "mine.txt"
     listed.write_text("".join(f"{name} {n}\n" for name, n in names.items()), encoding="utf-8")
-    metrics, rows = evaluate_here(trained, tmp_path, "--data", crops, listed)
+    metrics, rows = evaluate_here(trained, tmp_path, "--data", crops, listed, "--real-label", 0)
     assert (metrics["crops/count"], metrics["mine/count"]) == (63, 12)
     lines = capsys.readouterr().out.splitlines()
     assert [line.split()[0] for line in lines[1:5]] == ["crops", "lips", "swap", "mine"]

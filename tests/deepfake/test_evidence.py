@@ -1,11 +1,15 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from common.formats.images import read_square
 from common.weights import settle
+from deepfake.augmentation import self_blend
 from deepfake.inference.evidence import evidence_maps
+from deepfake.model import build_normalize
 from deepfake.options import Config
-from deepfake.weights import build_network, load_model
+from deepfake.weights import build_network, load_trained
 from tests.processes import run
 
 from .test_encoder import AUTO
@@ -52,11 +56,15 @@ def test_the_evidence_follows_a_mark_wherever_it_is(network):
 
 @pytest.mark.slow
 def test_on_self_blends_of_real_faces_the_evidence_lies_in_the_mask(real_data, tmp_path):
-    from experiments.deepfake_swaps import evidence_in_masks, frames_of
-
     swaps = real_data / "deepfake/sdfvd"
-    blends = ["--self-blend", "--real-only", "--augmented-weight", 0, "--data", swaps / "train"]
-    run("deepfake/train.py", "--cfg", "finetune", *blends, "--out", tmp_path, ranks=2)
-    model = load_model(tmp_path / "checkpoints/last.pt")
-    found = evidence_in_masks(model, frames_of(swaps / "test", 224))
-    assert found["evidence_in_mask"] > 2 * found["mask_area"]
+    blends = ["--self-blend", "--real-only", "--steps", 60, "--data", swaps / "train"]
+    run("deepfake/train.py", "--cfg", "finetune", *blends, "--out", tmp_path, timeout=1800)
+    model, cfg, *_ = load_trained(tmp_path / "checkpoints/last.pt")
+    rng, inside, areas = np.random.default_rng(0), [], []
+    for file in sorted(swaps.glob("test/real/*/*.jpg"))[::4]:
+        _, blend, mask = self_blend(read_square(file, cfg.input_size), 1.3, rng)
+        for_fake = evidence_maps(model, build_normalize()(torch.from_numpy(blend[None])))[0].relu()
+        region = mask > 0.1 * mask.max()
+        inside.append(for_fake[region].sum() / for_fake.sum())
+        areas.append(region.mean())
+    assert np.mean(inside) > 2 * np.mean(areas)

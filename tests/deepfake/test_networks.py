@@ -49,6 +49,7 @@ def test_the_authors_checkpoints_give_their_numbers(name, size, tmp_path):
         details = model(images, details=True)
         actual = details._asdict() | {"backbone_logits": load_model(path, plain)(images)}
         actual["aux_loss"] = model.independence(details.regional, torch.tensor([0, 1]))
+    del actual["appearance"]  # which is ours
     for key, value in actual.items():
         assert_matches(value, REFERENCE[f"{name}/{key}"])
     path.unlink()

@@ -169,7 +169,7 @@ def test_a_part_of_the_crops_keeps_their_settings(tmp_path):
     root = tree(tmp_path / "mine", ["train/real/a"], ["train/fake/b"])
     (root / "train/metadata.json").write_text("{}")  # which does not make it DFDC
     prepare_here(root, tmp_path / "crops", "--scale", 2)
-    (tmp_path / "crops/list.txt").write_text("train/real/a 0\ntrain/fake/b 1\n")
+    (tmp_path / "crops/list.txt").write_text("train/real/a real\ntrain/fake/b fake\n")
     for part in ("train", "list.txt"):
         assert Selection().open_crops(tmp_path / "crops" / part).crops["scale"] == 2
 

@@ -16,6 +16,7 @@ from deepfake import agda
 from deepfake.dataset import EvaluationFrames, frame_files
 from deepfake.formats.selection import Selection
 from deepfake.inference.tracking import Tracker, face_finder
+from deepfake.model import Seen
 from deepfake.options import Config
 from deepfake.predict import load_predictor
 from deepfake.weights import build_network
@@ -155,8 +156,8 @@ def test_a_video_can_score_by_its_most_suspicious_face(trained, tmp_path, monkey
     prepare_here(tmp_path / "in", tmp_path / "main")
     assert len(frame_files(tmp_path / "all/fake/b")) == 3
 
-    def red_is_fake(self, images):
-        return images[:, [1, 0]].mean((2, 3)) * 10
+    def red_is_fake(self, images, details):
+        return Seen(images[:, [1, 0]].mean((2, 3)) * 10, None)
 
     monkeypatch.setattr("deepfake.model.MultiAttentionNetwork.forward", red_is_fake)
     for flags, accuracy in (([], 0.5), (["--most-suspicious-face"], 1.0)):

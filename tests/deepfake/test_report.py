@@ -1,75 +1,19 @@
-"""The threshold, the rates, the counts and the perturbations."""
+"""The counts and the perturbations."""
 
 import shutil
 
 import cv2
 import numpy as np
 import pytest
-from hypothesis import given
-from sklearn import metrics as oracle
 
-from common.config import parse_flags
-from common.scripts.options import ExportOptions
-from deepfake.export import export
 from deepfake.inference.perturbations import KINDS, SWEEP, Perturbation
-from deepfake.metrics import best_threshold
-from deepfake.weights import fitted_threshold
 
-from .conftest import evaluate_here, train_here
-from .test_evaluate import tied_scores
-from .test_predict import predict_here
-
-
-@pytest.fixture(scope="module")
-def validated(crops, tmp_path_factory):
-    """A run that validated after step 12, and stopped after 13."""
-    out = tmp_path_factory.mktemp("validated")
-    steps = ["--steps", 20, "--validate-every", 12, "--max-steps", 13]
-    train_here("--data", crops, "--val-fraction", 0.4, "--out", out, *steps)
-    return out / "checkpoints"
-
-
-@given(tied_scores, tied_scores)
-def test_no_threshold_between_the_scores_has_a_better_balanced_accuracy(real, fake):
-    scores, truth = np.array(real + fake), np.arange(len(real + fake)) >= len(real)
-    ours = oracle.balanced_accuracy_score(truth, scores > best_threshold(scores, truth))
-    for other in np.unique(scores)[:-1]:
-        assert ours >= oracle.balanced_accuracy_score(truth, scores > other) - 1e-9
-
-
-def test_the_threshold_lies_midway_between_separate_classes():
-    assert best_threshold(np.array([0.1, 0.6, 0.9, 1.0]), np.arange(4) > 1) == 0.75
-
-
-def test_validations_threshold_reaches_every_script(validated, crops, tmp_path, caplog):
-    best, exported = validated / "best.pt", tmp_path / "net.safetensors"
-    threshold = fitted_threshold(best)
-    assert threshold not in (None, 0.5)
-    export(parse_flags(ExportOptions, ["--checkpoint", str(best), "--out", str(exported)]))
-    rows = predict_here(exported, tmp_path, crops)
-    assert f"above {threshold:.4g}, the threshold that validation fitted" in caplog.text
-    assert {row["threshold"] for row in rows} == {threshold}
-    assert all(row["fake"] == (row["probability"] > threshold) for row in rows)
-    assert {row["faces"][0]["fake"] for row in rows} == {True, False}
-
-    metrics, rows = evaluate_here(best, tmp_path, "--data", crops, "--fpr", 0.3)
-    scores, truth = (np.array([float(row[key]) for row in rows]) for key in ("score", "label"))
-    false_rate, true_rate, _ = oracle.roc_curve(truth, scores)
-    assert metrics["video_tpr_at_fpr"] == true_rate[false_rate <= 0.3].max()
-    rates = oracle.confusion_matrix(truth, scores > threshold, normalize="true")[:, 1]
-    assert [metrics[f"video_{rate}_at_threshold"] for rate in ("fpr", "tpr")] == rates.tolist()
-
-
-def test_other_weights_get_no_stale_threshold_and_a_flag_wins(validated, crops, tmp_path, caplog):
-    video = crops / "real/p00"
-    assert predict_here(validated / "last.pt", tmp_path, video)[0]["threshold"] == 0.5
-    assert "no validation has fitted a threshold" in caplog.text
-    assert predict_here(validated / "best.pt", tmp_path, "--threshold", 0, video)[0]["fake"]
+from .conftest import evaluate_here
 
 
 def test_a_handful_of_videos_gets_its_counts_and_no_interval(trained, crops, tmp_path, capsys):
     shutil.copytree(crops / "real", tmp_path / "few/real")
-    shutil.copytree(crops / "swap/p00_p01", tmp_path / "few/novel/p00_p01")
+    shutil.copytree(crops / "swap/p00_p01", tmp_path / "few/fake/novel/p00_p01")
     metrics, _ = evaluate_here(trained, tmp_path, "--data", tmp_path / "few")
     header, row = capsys.readouterr().out.splitlines()[:2]
     assert (header.split()[:2], row.split()[:4]) == (

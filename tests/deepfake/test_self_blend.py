@@ -56,7 +56,7 @@ def test_real_videos_alone_are_enough(only_real, crops, tmp_path, network, capsy
     metrics, _ = evaluate_here(tmp_path / "run/checkpoints/last.pt", tmp_path, "--data", crops)
     printed = capsys.readouterr().out
     assert "Trained on: self-blended." in printed and "swap (unseen)" in printed
-    assert metrics["swap_seen"] == 0 and len(printed.split("\n\n")[0].splitlines()) == 5
+    assert metrics["swap_seen"] == 0 and len(printed.split("\n\n")[0].splitlines()) == 6
     assert metrics["trained_on"]  # the real videos are the same
 
 

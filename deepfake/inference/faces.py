@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..verdicts import Grounds
+
 
 class Sighting(NamedTuple):
     frame: int
@@ -12,6 +14,8 @@ class Sighting(NamedTuple):
     box: list[float]
     classes: np.ndarray
     """The probability of each class."""
+    distance: float
+    """From the faces that the network knows, or 0."""
 
     @property
     def score(self) -> float:
@@ -34,6 +38,9 @@ class Face:
     @property
     def score(self) -> float:
         return float(np.mean([sighting.score for sighting in self.sightings]))
+
+    def verdict(self, grounds: Grounds) -> str:
+        return grounds.verdict(self.score, float(np.mean([s.distance for s in self.sightings])))
 
     def record(self, class_names: list[str] | None) -> dict[str, Any]:
         result: dict[str, Any] = {"probability": self.score}
