@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -144,10 +144,45 @@ def random_box(
     return left, top, left + across, top + down
 
 
+class Preprocessing(NamedTuple):
+    """How a model is shown a whole image."""
+
+    size: int
+    crop_fraction: float
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    crop_mode: str | None = None
+    """timm's. None for the paper's own crop."""
+    interpolation: str = "bilinear"
+
+    def crop(self, image: Image.Image) -> np.ndarray:
+        is_sliver = max(image.size) > 20 * min(image.size)
+        if is_sliver and self.crop_mode in (
+            None,
+            "center",
+        ):  # resized, it takes gigabytes
+            image = ImageOps.fit(image, (min(image.size),) * 2)
+        if self.crop_mode:
+            return np.array(_timm_transform(self)(image))
+        return centre_crop(image, self.size, self.crop_fraction)
+
+
+@functools.cache
+def _timm_transform(how: Preprocessing) -> Callable[[Image.Image], Image.Image]:
+    from timm.data import create_transform
+
+    settings: Any = {
+        "crop_mode": how.crop_mode,
+        "interpolation": how.interpolation,
+        "mean": how.mean,
+    }
+    steps = create_transform(how.size, crop_pct=how.crop_fraction, normalize=False, **settings)
+    del steps.transforms[-1]  # which would make a tensor
+    return steps
+
+
 def centre_crop(image: Image.Image, size: int, fraction: float) -> np.ndarray:
     """Resize the short side to `ceil(size / fraction)`, and take the middle."""
-    if max(image.size) > 20 * min(image.size):  # resized whole, a sliver would take gigabytes
-        image = ImageOps.fit(image, (min(image.size),) * 2)
     short = math.ceil(size / fraction)
     width, height = (int(short * side / min(image.size)) for side in image.size)
     left, top = round((width - size) / 2), round((height - size) / 2)

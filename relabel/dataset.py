@@ -11,7 +11,7 @@ from torch import Tensor
 
 from common.data import Draw, require_every_class
 from common.errors import name_some, require
-from common.formats.folders import hiding, is_file, is_folder, require_folder
+from common.formats.folders import find_entry, hiding, is_file, is_folder, require_folder
 from common.formats.images import IMAGE_SUFFIXES, StoredImage, open_image
 from common.formats.lists import LabelledFiles, fingerprint, read_labelled_list, scan_class_folders
 from common.formats.splits import files_to_leave_out
@@ -21,22 +21,17 @@ from common.options import flag
 from common.seeds import Stream, generator
 
 from . import migrations
-from .augmentation import Augmentation, Crop, augmentation_of, centre_crop
+from .augmentation import Augmentation, Crop, Preprocessing, augmentation_of
 from .formats.classes import ModelClasses
 from .formats.label_files import has_labels, is_flat, read_flat_folder
 from .formats.label_maps import LabelMaps, open_label_maps, refuse_stale_maps
 from .options import Config
 
 
-class Preprocessing(NamedTuple):
-    size: int
-    crop_fraction: float
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
-
-
 def preprocessing_of(cfg: Config) -> Preprocessing:
-    return Preprocessing(cfg.input_size, cfg.crop_fraction, *cfg.scaling)
+    return Preprocessing(
+        cfg.input_size, cfg.crop_fraction, *cfg.scaling, cfg.crop_mode, cfg.interpolation
+    )
 
 
 def open_images(
@@ -54,6 +49,7 @@ def open_images(
         require(not label_file, f"{path} is a list, with labels of its own. Drop --label-file.")
         return read_labelled_list(path, IMAGE_SUFFIXES, image_root)
     require_folder(path)
+    label_file = label_file or find_entry(path, "val_annotations.txt")  # Tiny ImageNet's
     if label_file or is_flat(path):
         return read_flat_folder(path, label_file, classes)
     return scan_class_folders(path, IMAGE_SUFFIXES, compose)
@@ -120,8 +116,7 @@ class CentreCrops:
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
-        size, fraction = self.preprocessing[:2]
-        return centre_crop(open_image(self.paths[index]), size, fraction), int(self.labels[index])
+        return self.preprocessing.crop(open_image(self.paths[index])), int(self.labels[index])
 
 
 def open_validation_sets(

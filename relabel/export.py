@@ -13,7 +13,7 @@ from .weights import load_trained
 
 def export(options: ExportOptions) -> None:
     trained = load_trained(options.checkpoint, options.cfg)
-    size, crop_fraction, mean, std = trained.preprocessing
+    size, crop_fraction, mean, std, crop_mode, resize = trained.preprocessing
     network = Exportable(
         checkpoint=options.checkpoint,
         model=trained.model,
@@ -21,7 +21,8 @@ def export(options: ExportOptions) -> None:
         shape=(3, size, size),
         mean=mean,
         std=std,
-        preprocessing={"colors": "RGB", "resize": "bilinear", "crop_fraction": crop_fraction},
+        preprocessing={"colors": "RGB", "resize": resize, "crop_fraction": crop_fraction}
+        | ({"crop_mode": crop_mode} if crop_mode else {}),
         output="logits",
         facts={"classes": trained.classes.names},
     )

@@ -84,8 +84,14 @@ class Config(EncoderConfig):
     """Then divides them."""
     min_area: ShareAboveZero = 0.08
     """The smallest share of an image that a training crop covers."""
-    crop_fraction: ShareAboveZero = 0.875
+    crop_fraction: Annotated[float, Field(gt=0, le=2)] = 0.875
     """The share of the short side that validation's centre crop covers."""
+    crop_mode: Literal["center", "squash", "border"] | None = None
+    """Validate through timm's transform, in this mode. By default as the paper does."""
+    interpolation: Literal["nearest", "bilinear", "bicubic", "box", "hamming", "lanczos"] = (
+        "bilinear"
+    )
+    """How --crop-mode resizes."""
     flip: bool = True
     """Mirror half of the training crops."""
     color_jitter: Share = 0.4
@@ -150,6 +156,7 @@ class Config(EncoderConfig):
         return {
             **super().unused(),
             **unless(has_list(self.data), "a list as --data", "image_root"),
+            **unless(self.crop_mode, "--crop-mode", "interpolation"),
             **unless(self.fold, "--fold", "folds"),
             **unless(self.rand_augment, "--rand-augment", "rand_augment_ops"),
             **unless(has_maps, "ReLabel's targets", "label_maps", "transpose_maps", "own_label"),

@@ -33,8 +33,8 @@ from .dataset import CentreCrops
 from .formats.classes import readable
 from .formats.label_maps import LabelMaps, open_label_maps
 from .inference.plots import draw_label_map
-from .labelling.crop_teacher import CropTeacher
-from .teacher import Teacher, ends_in_average_pooling, square
+from .labelling.crop_teacher import usual_teacher
+from .teacher import Teacher, square
 from .weights import Trained, load_trained, prompts_of
 
 
@@ -111,8 +111,8 @@ def draw_maps(
     """Write `STEM_labels.png` for each image: its stored map, or the model's with its result."""
     assert options.plots
     stored = open_label_maps(options.label_maps) if options.label_maps else None
-    pools = stored or ends_in_average_pooling(classifier.model, classifier.preprocessing.size)
-    teacher, unique = (Teacher if pools else CropTeacher)(classifier, device), UniqueNames()
+    kind = Teacher if stored else usual_teacher(classifier)
+    teacher, unique = kind(classifier, device), UniqueNames()
     for result in results:
         image = open_image(file := Path(result["file"]))
         if stored:

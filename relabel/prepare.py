@@ -38,10 +38,11 @@ from .formats.label_files import has_labels
 from .formats.label_maps import MapFiles, open_label_maps
 from .formats.packing import stored_classes, stored_settings, write_packed_maps
 from .formats.prompts import read_descriptions
-from .labelling.crop_teacher import DEFAULT_GRIDS, CropTeacher
+from .labelling.crop_teacher import DEFAULT_GRIDS, CropTeacher, usual_teacher
 from .labelling.cross_fitting import CrossFitted, assign_teachers, find_folds
 from .labelling.map_report import report_on_maps, teacher_sharpness
-from .teacher import Teacher, ends_in_average_pooling, square
+from .labelling.patch_teacher import PatchTeacher, has_patches
+from .teacher import Teacher, square
 from .weights import Trained, load_trained, names_clip, prompts_of
 
 
@@ -66,8 +67,8 @@ class Options(PreparingOptions):
     classes: Path | None = None
     """Rows of `class` or `class, description`: CLIP's words, and unlabelled images' classes."""
     method: Literal["auto", "features", "crops"] = "auto"
-    """Classify each location's features, or overlapping crops. auto takes features if the teacher
-    ends in average pooling, and keeps the method of an existing --out."""
+    """Classify each location's features, or overlapping crops. auto takes features for CLIP and
+    for a teacher that ends in average pooling, and keeps the method of an existing --out."""
     crops: tuple[PositiveInt, ...] = ()
     """For each N given, classify N × N crops. By default 4. It implies --method crops."""
     label_maps: Path | None = None
@@ -178,7 +179,8 @@ def make_maps(options: Options, files: LabelledFiles, device: torch.device) -> f
     def teacher(classifier: Trained, outputs: list[list[int]] | None) -> Teacher:
         top_k, temperature = options.top_k, options.temperature
         if not grids:
-            return Teacher(classifier, device, outputs, size, top_k, temperature, options.precision)
+            kind = PatchTeacher if has_patches(classifier.model) else Teacher
+            return kind(classifier, device, outputs, size, top_k, temperature, options.precision)
         return CropTeacher(
             classifier, device, outputs, size, top_k, temperature, options.precision, grids
         )
@@ -222,9 +224,7 @@ def _crop_grids(classifier: Trained, options: Options) -> Sequence[int]:
         return options.crops
     if "crops" in stored or options.method == "crops":
         return stored.get("crops", DEFAULT_GRIDS)
-    if stored or ends_in_average_pooling(classifier.model, classifier.preprocessing.size):
-        return ()
-    return DEFAULT_GRIDS
+    return () if stored or usual_teacher(classifier) is not CropTeacher else DEFAULT_GRIDS
 
 
 def _log_cost(teacher: Teacher, images: int, batch_size: int) -> None:

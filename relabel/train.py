@@ -31,11 +31,11 @@ from .label_pooling import pool_labels, whole_images
 from .metrics import classify, top_accuracies
 from .optimizer import AdamP
 from .options import Config
-from .weights import encoder_of, new_model
+from .weights import encoder_of, new_model, scaling_of_init
 
 
 def train(cfg: Config) -> None:
-    with Run(cfg := settle(cfg)) as run:
+    with Run(cfg := settle(cfg, scaling_of_init)) as run:
         crops, validation_sets = open_data(cfg, run.attached("classes"))
         loader = run.loader(crops, crops.collate)
         classes, is_labelled = crops.files.classes, has_labels(crops.files)

@@ -7,17 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from common.colors import Normalize
-from common.encoders import SOURCES, build_encoder, is_clip
+from common.encoders import SOURCES, build_encoder, describe, is_clip
 from common.errors import UserError, cannot_get, require
 from common.optimizers import Encoder, configure_batch_norm
 from common.weights import open_weights, settle
 
-from .dataset import Preprocessing, preprocessing_of
+from .augmentation import Preprocessing
+from .dataset import preprocessing_of
+from .formats import timm_files
 from .formats.classes import ModelClasses, imagenet_names
 from .formats.clip import load_clip
 from .formats.prompts import Prompts, prompts_for
 from .model import count_outputs, library_of, tiny
 from .options import Config
+
+_STATE_KEYS = ("state_dict_ema", "state_dict", "model")
+"""In other people's checkpoints. As in timm's load_checkpoint, an average comes first."""
 
 
 def build_network(
@@ -72,18 +77,29 @@ def new_model(cfg: Config, classes: int, resumed: bool) -> nn.Module:
     count_outputs(model, cfg.input_size)
     if cfg.init and not resumed:
         file = open_weights(cfg.init, Config.TASK)
-        file.initialise(model, file.state("state_dict", "model"))
+        file.initialise(model, file.state(*_STATE_KEYS))
     return model
 
 
-def load_published(name: str) -> tuple[nn.Module, Preprocessing]:
-    """A library's trained model, with the input that it expects."""
+def scaling_of_init(cfg: Config) -> dict[str, Any]:
+    """For `settle`: the mean and deviation that timm's weights in --init were trained with."""
+    if not cfg.init:
+        return {}
+    if folder := timm_files.folder_name(cfg.init):
+        theirs: Any = describe(folder)
+    elif timm_files.is_checkpoint(stored := open_weights(cfg.init, cfg.TASK).contents):
+        theirs = timm_files.options_of_checkpoint(stored)
+    else:
+        return {}
+    return {name: getattr(theirs, name) for name in ("mean", "std") if getattr(cfg, name) is None}
+
+
+def load_published(name: str) -> tuple[Any, dict[str, Any]]:
+    """A library's trained model, and the options that describe it and its input."""
     library, bare = library_of(name)
     if library == "timm":
         model = build_encoder(name, pretrained=True)
-        known = model.pretrained_cfg
-        size, fraction = known["input_size"][-1], known.get("crop_pct", 0.875)
-        return model, Preprocessing(size, fraction, known["mean"], known["std"])
+        return model, timm_files.input_options(name, model.pretrained_cfg, {})
 
     import torchvision
 
@@ -94,7 +110,8 @@ def load_published(name: str) -> tuple[nn.Module, Preprocessing]:
         raise cannot_get(name, error) from None
     known = weights.transforms()
     size = known.crop_size[0]
-    return model, Preprocessing(size, size / known.resize_size[0], known.mean, known.std)
+    inputs = {"crop_fraction": size / known.resize_size[0], "mean": known.mean, "std": known.std}
+    return model, {"model": name, "image_size": size, **inputs}
 
 
 _FILE_SUFFIXES = (".pt", ".pth", ".tar", ".ckpt", ".bin")
@@ -140,49 +157,46 @@ def load_trained(
         options = Config(model=str(source), image_size=size, crop_fraction=1.0, mean=mean, std=std)
         classes = ModelClasses(list(prompts), len(prompts))
         return Trained(clip.eval(), classes, preprocessing_of(options), options)
-    path, names = Path(source), None
+    path = Path(source)
     is_name = len(path.parts) == 1 or path.parts[:-1] in (("timm",), ("torchvision",))
-    is_name &= path.suffix not in _FILE_SUFFIXES
-    if (is_name or str(path).startswith(SOURCES)) and not path.exists():
-        model, preprocessing = load_published(path.as_posix())
-        count = count_outputs(model, preprocessing.size)
-        size, fraction, mean, std = preprocessing
-        described: dict[str, Any] = {"crop_fraction": min(fraction, 1.0), "mean": mean, "std": std}
-        options = settle(Config(model=path.as_posix(), image_size=size, **described))
-    else:
-        file = open_weights(path, Config.TASK)
-        state, names = file.state("state_dict", "model"), file.get("classes")
-        options = file.options(Config, cfg) or _described_by_timm(file.contents) or Config()
-        options = options if file.is_ours else settle(options)
-        count = len(names) if names else _classes_in(state, options, path)
-        model = build_network(
-            options.model, count, options.input_size, architecture=options.architecture
-        )
-        configure_batch_norm(model, options.bn_momentum, options.bn_eps)
-        file.restore(model, state)
-        preprocessing = preprocessing_of(options)
-    if names is None and count == 1000:
-        names = list(imagenet_names())
-    return Trained(model.eval(), ModelClasses(names, count), preprocessing, options)
+    is_name = (is_name and path.suffix not in _FILE_SUFFIXES) or str(path).startswith(SOURCES)
+    if name := path.as_posix() if is_name and not path.exists() else timm_files.folder_name(path):
+        model, described = load_published(name)
+        options = settle(Config(**described))
+        listed = getattr(model, "pretrained_cfg", {}).get("label_names")
+        fix = "Add label_names to its config.json."
+        classes = _classes(listed, count_outputs(model, options.input_size), name, fix)
+        return Trained(model.eval(), classes, preprocessing_of(options), options)
 
-
-def _described_by_timm(stored: Any) -> Config | None:
-    """timm's training checkpoints name their model, and the flags that changed its input."""
-    if not (isinstance(stored, dict) and "version" in stored and "arch" in stored):
-        return None
-    import timm.data
-
-    given = {k: v for k, v in getattr(stored.get("args"), "__dict__", {}).items() if v is not None}
-    name = f"timm/{str(stored['arch']).removeprefix('timm/')}"
-    known = timm.get_pretrained_cfg(library_of(name)[1]) or timm.models.PretrainedCfg()
-    inputs = timm.data.resolve_data_config(given, known.to_dict())
-    return Config(
-        model=name,
-        image_size=inputs["input_size"][-1],
-        crop_fraction=min(inputs["crop_pct"], 1.0),
-        mean=tuple(inputs["mean"]),
-        std=tuple(inputs["std"]),
+    file = open_weights(path, Config.TASK)
+    state, names = file.state(*_STATE_KEYS), file.get("classes")
+    is_timms = timm_files.is_checkpoint(file.contents)
+    options = file.options(Config, cfg) or (
+        timm_files.options_of_checkpoint(file.contents) if is_timms else Config()
     )
+    options = options if file.is_ours else settle(options)
+    count = len(names) if names else _classes_in(state, options, path)
+    model = build_network(
+        options.model, count, options.input_size, architecture=options.architecture
+    )
+    configure_batch_norm(model, options.bn_momentum, options.bn_eps)
+    if is_timms:
+        classes = timm_files.classes_of_checkpoint(file.contents, path, count)
+    else:
+        classes = _classes(names, count, path)
+    return Trained(file.restore(model, state), classes, preprocessing_of(options), options)
+
+
+def _classes(names: list[Any] | None, count: int, source: object, fix: str = "") -> ModelClasses:
+    """Without names, 1,000 outputs are ImageNet's."""
+    if not names and count != 1000:
+        return ModelClasses(None, count, fix=fix)
+    names = list(map(str, names or imagenet_names()))
+    require(
+        len(names) == count,
+        f"{source} has {len(names):,} names for {count:,} outputs. Correct them.",
+    )
+    return ModelClasses(names, count)
 
 
 def load_model(checkpoint: Path | str, cfg: Path | str | None = None) -> nn.Module:

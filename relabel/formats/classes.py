@@ -3,7 +3,9 @@
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
+from common.doubts import doubt
 from common.errors import UserError, name_some, require
 from common.formats.names import composed
 from common.formats.text import is_comment, pass_over_rows, read_columns, split_fields, whole_number
@@ -41,7 +43,15 @@ def synsets_of(names: Sequence[str]) -> list[str | None]:
 class ModelClasses:
     """A model's outputs, found by name or else by number. `names` is None if they are unknown."""
 
-    def __init__(self, names: Sequence[str] | None, count: int) -> None:
+    def __init__(
+        self,
+        names: Sequence[str] | None,
+        count: int,
+        order: Literal["either", "natural", "unknown"] = "either",
+        fix: str = "",
+    ) -> None:
+        """`order` is how its trainer numbered folders, and `fix` how it can be given names."""
+        self._order, self._fix = order, fix
         self.count, self.named = count, names is not None
         self.names = list(names) if names is not None else [str(n) for n in range(count)]
         self._by_name = {composed(name): index for index, name in enumerate(self.names)}
@@ -67,14 +77,30 @@ class ModelClasses:
                 other if one is None else one for one, other in zip(found, others, strict=True)
             ]
         if None in found and not self.named and len(names) == self.count:
-            return list(range(self.count))  # nameless weights follow the sorted folders
+            return self._by_position(names, source)
         lacking = [name for name, index in zip(names, found, strict=True) if index is None]
         require(
             not lacking,
             f"{source} has classes that the model lacks: {name_some(lacking)}. "
-            f"Its {self.count:,} classes are {name_some(self.names, 3)}. {fix}",
+            f"Its {self.count:,} classes are {name_some(self.names, 3)}. {self._fix or fix}",
         )
         return [index for index in found if index is not None]
+
+    def _by_position(self, names: Sequence[str], source: Path) -> list[int]:
+        """torchvision sorts folders by their characters. timm ignores case, and reads numbers."""
+        from timm.utils import natural_key
+
+        problem = f"The model has no names for its classes, and their order in {source} is unknown."
+        require(self._order != "unknown", f"{problem} {self._fix}")
+        natural = sorted(names, key=natural_key)
+        if self._order == "natural":
+            return [natural.index(name) for name in names]
+        if natural != list(names):
+            doubt(
+                f"{problem} timm would take {name_some(natural)}, and we would take "
+                f"{name_some(names)}. {self._fix or 'Label the images by number, in a list.'}"
+            )
+        return list(range(self.count))
 
 
 def read_class_map(path: Path, teacher: ModelClasses, folders: Sequence[str]) -> list[list[int]]:

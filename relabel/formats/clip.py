@@ -30,9 +30,11 @@ class ZeroShot(nn.Module):
         return torch.tensor(list(repr(self._prompts).encode()))
 
     def forward(self, images: Tensor) -> Tensor:
-        embeddings = self.visual(images).float()
-        with torch.autocast(images.device.type, enabled=False):  # close cosines need their digits
-            return F.normalize(embeddings) @ self.classes.T
+        return self.logits_of(self.visual(images))
+
+    def logits_of(self, embeddings: Tensor) -> Tensor:
+        with torch.autocast(embeddings.device.type, enabled=False):  # close cosines need digits
+            return F.normalize(embeddings.float(), dim=-1) @ self.classes.T
 
 
 def load_clip(name: str, prompts: Mapping[str, Sequence[str]]) -> tuple[ZeroShot, dict[str, Any]]:

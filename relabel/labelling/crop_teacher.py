@@ -10,8 +10,9 @@ from torch import Tensor
 
 from common.options import PrecisionName
 
-from ..teacher import Teacher, explained
+from ..teacher import Teacher, ends_in_average_pooling, explained
 from ..weights import Trained
+from .patch_teacher import PatchTeacher, has_patches
 
 DEFAULT_GRIDS = (4,)
 
@@ -70,3 +71,11 @@ class CropTeacher(Teacher):
         with explained(self._model, f"take crops of {size} pixels"):
             logits = self._network(torch.cat(crops)).unflatten(0, (len(crops), -1))
         return torch.einsum("yxn,nbc->byxc", self._shares, logits.float())
+
+
+def usual_teacher(classifier: Trained) -> type[Teacher]:
+    """Crops cost many passes, so they serve only where one pass cannot."""
+    if has_patches(classifier.model):
+        return PatchTeacher
+    pools = ends_in_average_pooling(classifier.model, classifier.preprocessing.size)
+    return Teacher if pools else CropTeacher

@@ -83,8 +83,10 @@ def report_on_maps(
         )
     if report["flat_maps"] > 0.5:
         flat = f"{report['flat_maps']:.0%} of the maps say the same nearly everywhere"
-        if isinstance(maps, PackedMaps) and "crops" in maps.manifest.get("settings", ()):
-            log.info(f"{flat}: the crops of those images show one class.")
+        if isinstance(maps, PackedMaps) and {"crops", "patches"} & {
+            *maps.manifest.get("settings", ())
+        }:
+            log.info(f"{flat}: all parts of those images show one class.")
         else:
             log.warning(
                 f"{flat}, so a crop gets its whole image's label. Unless one thing fills each "

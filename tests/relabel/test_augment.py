@@ -11,7 +11,14 @@ from torchvision import transforms
 from common.data import Draw
 from common.formats.images import StoredImage, write_image
 from common.seeds import Stream, seeded_globals
-from relabel.augmentation import augmentation_of, centre_crop, draw_light, random_box, recolor
+from relabel.augmentation import (
+    Preprocessing,
+    augmentation_of,
+    centre_crop,
+    draw_light,
+    random_box,
+    recolor,
+)
 from relabel.cutmix import cutmix, mixup
 from relabel.dataset import open_data
 from relabel.options import Config
@@ -42,7 +49,7 @@ def test_the_centre_crop_equals_torchvisions(width, height):
 def test_the_centre_of_a_sliver_is_found_without_resizing_all_of_it():
     pixels = np.zeros((1, 1_000_001, 3), np.uint8)
     pixels[0, 500_000] = 200
-    assert (centre_crop(Image.fromarray(pixels), 224, 0.875) == 200).all()
+    assert (Preprocessing(224, 0.875, (), ()).crop(Image.fromarray(pixels)) == 200).all()
 
 
 def test_lighting_lies_along_imagenets_first_colour_axis():

@@ -18,6 +18,7 @@ from relabel.formats.label_maps import open_label_maps
 from relabel.formats.prompts import prompts_for, read_descriptions
 from relabel.label_pooling import pool_labels
 from relabel.labelling.crop_teacher import CropTeacher
+from relabel.labelling.patch_teacher import PatchTeacher
 from relabel.predict import load_predictor
 from relabel.teacher import square
 from relabel.weights import load_trained
@@ -41,6 +42,40 @@ def test_it_gives_open_clips_own_probabilities(small_clip, tmp_path):
     row = load_predictor(f"clip/{small_clip}", "cpu", classes=tmp_path / "classes.txt")(image)
     found = dict(zip(row["classes"], row["probabilities"], strict=True))
     assert [found["cat"], found["hot_dog"]] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+def test_one_pass_keeps_clips_own_answer_and_adds_where(small_clip):
+    clip = load_trained(f"clip/{small_clip}", None, prompts_for(["a", "b", "c"]))
+    teacher, images = (
+        PatchTeacher(clip, torch.device("cpu"), precision="fp32"),
+        torch.randn(3, 3, 16, 16),
+    )
+    with torch.no_grad():
+        located, whole = teacher.located_logits(images), clip.model(images)
+        torch.testing.assert_close(located.mean((1, 2)), whole / 2, atol=1e-4, rtol=1e-4)
+        finer = teacher.located_logits(torch.randn(1, 3, 40, 40))
+    assert finer.shape == (1, 5, 5, 3) and finer.std((1, 2)).min() > 0.01
+
+
+def test_a_map_depends_on_no_other_image_and_a_folder_keeps_its_method(
+    small_clip, quarters, tmp_path
+):
+    data, options = (
+        quarters / "train",
+        {"teacher": f"clip/{small_clip}", "size": 32, "precision": "fp32"},
+    )
+    lopsided = shutil.copytree(data, tmp_path / "lopsided")
+    for file in lopsided.glob("[!r]*/v1.[1-9].png"):
+        file.unlink()
+    whole, part = (
+        open_label_maps(make(d, tmp_path / f"of_{d.name}", **options)) for d in (data, lopsided)
+    )
+    assert "patches" in whole.manifest["settings"] and len(list(lopsided.glob("*/*"))) == 11
+    for name in ("red/v1.3.png", "blue/v1.0.png"):
+        torch.testing.assert_close(part.lookup(name), whole.lookup(name), atol=1e-2, rtol=0)
+    del options["size"]
+    crops = make(data, tmp_path / "crops", crops=(2,), **options)
+    assert open_label_maps(make(data, crops, **options)).manifest["settings"]["crops"] == [2]
 
 
 def test_other_words_are_another_teacher(small_clip, quarters, tmp_path, caplog):
@@ -161,14 +196,15 @@ def test_imagenet_from_the_hub_matches_synsets_both_ways(machine, tmp_path):
 
 
 @pytest.mark.slow
-def test_clip_labels_the_photos_of_real_collages(real_data):
+@pytest.mark.parametrize("kind", [CropTeacher, PatchTeacher])
+def test_clip_labels_the_photos_of_real_collages(kind, real_data):
     collage = pytest.importorskip("experiments.collages").collage
     photos, hits = open_images(real_data / "relabel/imagenet_sample/val"), []
     try:
         classifier = load_trained("clip", None, prompts_for(photos.classes))
     except UserError as error:
         pytest.skip(f"needs the model hub: {error}")
-    teacher, rng = CropTeacher(classifier, torch.device("cpu")), np.random.default_rng(1)
+    teacher, rng = kind(classifier, torch.device("cpu")), np.random.default_rng(1)
     for image, boxes, labels in (collage(photos, rng) for _ in range(4)):
         maps = teacher(torch.from_numpy(square(image, teacher.size))[None])[[0] * len(boxes)]
         hits += (pool_labels(maps, torch.tensor(boxes), 15).argmax(1).numpy() == labels).tolist()

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from common.errors import UserError
-from relabel.dataset import Batch, Preprocessing
+from relabel.augmentation import Preprocessing
+from relabel.dataset import Batch
 from relabel.formats.classes import ModelClasses
 from relabel.formats.packing import stored_settings
 from relabel.label_pooling import pool_labels
