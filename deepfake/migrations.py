@@ -18,6 +18,11 @@ CORRECTED_RECIPES: dict[str, dict[str, Any]] = {
         "trunk_dropout": 0.0,
         "augmentation": "flip",
     },
+    "finetune.py": {
+        **{"backbone": "timm/vit_small_patch14_dinov2.lvd142m", "image_size": 224, "steps": None},
+        **{"feature_layer": "auto", "attention_layer": "auto", "augmented_weight": 1.0},
+        **{"zoom": 0.0, "degrade": 0.0, "batch_size": 12, "lr": 3e-3, "warmup_epochs": 0.2},
+    },
     "small.py": {
         **{"steps": 400, "dropout": 0.5, "map_dropout": 0.25, "augmented_weight": 1.0},
         **{"independence_weight": 0.5},

@@ -109,7 +109,7 @@ def test_an_editable_install_gives_the_package_with_its_edits(tmp_path):
 @pytest.mark.guard
 def test_the_installed_package_finds_the_shipped_weights(installed, tmp_path):
     page = "numpy.full((600, 500), 255, 'uint8')"  # which takes the finder too
-    code = f"import numpy, vision_recipes; print(vision_recipes.load('french')({page})['lines'])"
+    code = f"import numpy, vision_recipes; print(vision_recipes.load('latin')({page})['lines'])"
     assert run_command([installed[0].with_name("python"), "-c", code], cwd=tmp_path).endswith(
         "[]\n"
     )
