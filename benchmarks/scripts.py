@@ -115,7 +115,8 @@ class Row:
         if self.task == "video_ssl" and self.script != "prepare":
             return {"clips": 4}
         detects = self.task in ("face", "deepfake") and self.script != "evaluate"
-        return {"detector": str(self._detector)} if detects else {}
+        as_the_peer = {"every": 1} if self.task == "deepfake" and detects else {}
+        return {"detector": str(self._detector), **as_the_peer} if detects else {}
 
     def ours(self, data: Path, out: Path, *more: str) -> Timed:
         flags = [part for name, value in self._options().items() for part in (f"--{name}", value)]

@@ -6,7 +6,7 @@ if not __package__:  # started by path
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -59,8 +59,8 @@ class Options(InferenceOptions):
     """Draw each face's evidence, attention and scores over time into this folder."""
     threshold: Share | None = None
     """Call a face fake above this probability. By default what validation fitted."""
-    every: PositiveInt = 1
-    """Look at one frame of so many."""
+    every: PositiveInt | None = None
+    """Look at one frame of so many. By default at ten a second, since neighbours score alike."""
     crop: Literal["auto", "always", "never"] = "auto"
     """Whether to find and crop faces. auto does, unless an image has the training crops' size."""
     detector: Path | None = None
@@ -153,7 +153,8 @@ class FakePredictor(Predictor):
                 settings.size,
             )
         else:
-            frames = Video(path, threads=torch.get_num_threads()).frames(self.options.every)
+            video, every = Video(path, threads=torch.get_num_threads()), self.options.every
+            frames = video.frames(every) if every else video.frames(only=_first_of_each(0.1))
         tracker = Tracker(_whole_picture if is_crop else self._find_faces)
         for frame in frames:
             for track in tracker.look(frame):
@@ -259,6 +260,17 @@ def describe(face: Face) -> str:
         text += f"; {len(face.sightings):,} frames from {first.time:.1f} to {last.time:.1f} s"
         text += f"; highest {peak.score:.3f} at {peak.time:.1f} s"
     return f"{text})"
+
+
+def _first_of_each(seconds: float) -> Callable[[int, float], bool]:
+    last = -1
+
+    def is_first(_: int, time: float) -> bool:
+        nonlocal last
+        before, last = last, int(time / seconds + 1e-6)
+        return last != before
+
+    return is_first
 
 
 def _whole_picture(pixels: np.ndarray) -> list[np.ndarray]:

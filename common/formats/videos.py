@@ -136,7 +136,9 @@ class Video:
                 if number % every == 0 and only(number, time):
                     yield Frame(number, time, self._from_memory(number))
             return
-        for number, (frame, index) in enumerate(self._pass(keeps)):
+        is_kept = self._kept and self._known() and len(self._kept) == len(self)
+        kept = ((frame, self._index) for frame in self._kept.values())
+        for number, (frame, index) in enumerate(kept if is_kept else self._pass(keeps)):
             if number % every == 0 and only(number, time := index.times[number]):
                 yield Frame(number, time, self._convert(frame, index.look))
 

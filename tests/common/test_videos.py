@@ -208,12 +208,13 @@ def test_a_seek_costs_the_same_at_any_position(name, codec, how, seen, tmp_path)
     for number in (3, 100, 201, 390):
         seen.clear()
         Video(path).read([number])  # another object: the file is not counted again
-        assert 1 <= len(seen) <= 150
+        assert 1 <= len(seen) <= (12 if name == "a.mp4" else 150)
 
 
 def test_a_short_video_and_the_likely_frames_are_decoded_once(seen, tmp_path, monkeypatch):
     monkeypatch.setattr(videos, "_KEPT_FRAMES", 40)
-    Video(record(tmp_path / "short.mp4", "libx264", range(40))).read([39, 2, 20])
+    some = (short := Video(record(tmp_path / "short.mp4", "libx264", range(40)))).read([39, 2, 20])
+    assert np.array_equal([frame.pixels for frame in short.frames()][2::18][:2], some[1:])
     Video(record(tmp_path / "long.mp4", "libx264", range(90)), likely=lambda n: [n - 1]).read([89])
     assert len(seen) == 40 + 90
 

@@ -41,6 +41,12 @@ def test_every_face_gets_its_own_scores_and_picture(trained, tmp_path, square_de
     assert pictures == ["a_face1.png", "a_face2.png", "a~2_face1.png"]
 
 
+def test_by_default_ten_frames_a_second_are_looked_at(trained, tmp_path, square_detector):
+    video = write_squares(tmp_path / "a.mp4", (10, 30, RED), frames=13)
+    (face,) = predict_here(trained, tmp_path, video)[0]["faces"]
+    assert [each["frame"] for each in face["frames"]] == [0, 3, 5, 8, 10]
+
+
 def test_crops_score_as_they_do_in_evaluation_without_a_detector(trained, crops, tmp_path, capsys):
     _, rows = evaluate_here(trained, tmp_path, "--data", crops)
     results = predict_here(trained, tmp_path, crops / rows[0]["video"])
@@ -76,7 +82,7 @@ def test_files_without_a_verdict_are_named_and_the_rest_kept(
 
 def test_the_face_is_followed_through_a_real_video(trained, real_data, yunet, tmp_path):
     video = real_data / "video/carphone_pristine.mp4"
-    (face,) = predict_here(trained, tmp_path, "--detector", yunet, video)[0]["faces"]
+    (face,) = predict_here(trained, tmp_path, "--detector", yunet, "--every", 1, video)[0]["faces"]
     assert [each["frame"] for each in face["frames"]] == list(range(120))
     boxes = np.array([each["box"] for each in face["frames"]])
     assert np.abs(np.diff(boxes, axis=0)).max() < 12

@@ -49,9 +49,11 @@ def test_torchvisions_weights_give_torchvisions_logits(name, tmp_path, monkeypat
     for source in (tmp_path / "weights.pth", name):
         trained = load_trained(source)
         torch.testing.assert_close(inputs := trained.model.normalize["rgb"](pixels[:, 0]), clips)
+        clips_logits = trained.model(pixels)
         # In float32 the two orders of summing differ, by as much as the processor likes.
         logits = trained.model.double().head(trained.model.backbones["rgb"](inputs.double()))
         torch.testing.assert_close(logits, theirs.double().eval()(inputs.double()))
+        assert (clips_logits - logits).norm() < 0.01 * logits.norm()
         assert trained.classes == weights.meta["categories"]
 
 
