@@ -1,6 +1,6 @@
 """How well do the shipped reader and finder do on new writers, and what do five pages gain?
 
-Time: 30 minutes in bf16, with 8 GB of memory.
+Time: 70 minutes in float32, with up to 16 GB of memory.
 Data: a clone of https://github.com/HTR-United/CREMMA-MSS-19, at d8f466d.
 
 Tesseract (with its French data) and kraken's segmenter are compared, if they are installed.

@@ -47,8 +47,7 @@ def test_a_tasks_readme_is_read_in_five_minutes(task):
     assert len((ROOT / task / "README.md").read_text().split()) <= 1400
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_a_tasks_reference_names_each_of_its_files(task):
-    listed = (ROOT / task / "reference.md").read_text().partition("## Files")[2]
-    paths = [p for p in (ROOT / task).rglob("*.py") if p.parent.name != "configs"]
-    assert set(re.findall(r"`(\w+\.py)`", listed)) == {p.name for p in paths} - {"__init__.py"}
+@pytest.mark.parametrize("folder", ["common", *TASKS])
+def test_each_files_first_line_says_its_job(folder):
+    files = [p for p in (ROOT / folder).rglob("*.py") if "configs" not in p.parts]
+    assert [p.name for p in files if not p.read_text().startswith('"""')] in ([], ["cfg.py"])

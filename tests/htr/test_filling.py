@@ -136,7 +136,7 @@ def test_an_export_folder_stands_for_its_xml(line_model, page_model, tmp_path, c
 def test_the_docs_example_reads_a_line_with_onnx(line_model, tmp_path, monkeypatch, capsys):
     export(Options(checkpoint=line_model, out=tmp_path / "htr.onnx"))
     write_image(tmp_path / "line.png", draw_line("xoé<x"))
-    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.S)[-1]
+    example = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)[-1]
     monkeypatch.chdir(tmp_path)
     names = {}
     exec(example, names)
