@@ -213,7 +213,7 @@ class Seen(NamedTuple):
     logits: Tensor
     """B × classes. Class 0 is real."""
     appearance: Tensor
-    """B × 2C: the spread and mean of the backbone's last features. It tells a strange face."""
+    """B × C: the mean of the backbone's last features. It tells a strange face."""
 
 
 class Details(NamedTuple):
@@ -328,7 +328,7 @@ class Trunk(nn.Module):
 
 
 def _appearance(features: Tensor) -> Tensor:
-    return torch.cat(torch.std_mean(features.detach().float(), (2, 3), correction=0), 1)
+    return features.detach().mean((2, 3), dtype=torch.float32)
 
 
 Network = MultiAttentionNetwork | PlainClassifier | Trunk

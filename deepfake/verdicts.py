@@ -9,7 +9,7 @@ from torch import Tensor
 
 VERDICTS = ("fake", "real", "unsure")
 ONE_IN = 20
-"""One real video of so many may lie above the threshold, and one of all may be unsure."""
+"""One real video of so many may lie above the threshold."""
 NO_VERDICTS = (
     f"There are no verdicts, since these weights were not validated on {ONE_IN - 1} real videos "
     "or more."
@@ -55,7 +55,7 @@ class Grounds:
     @classmethod
     def fit(cls, known: KnownFaces, real: np.ndarray, distances: Sequence[np.ndarray]) -> Self:
         """From validation: the real videos' scores, and each set's videos' distances."""
-        return cls(rarely_passed(real), known, max(map(rarely_passed, distances)))
+        return cls(rarely_passed(real), known, max(map(_fence, distances)))
 
     def verdict(self, score: float, distance: float) -> str:
         return "unsure" if distance > self.limit else "fake" if score > self.threshold else "real"
@@ -77,8 +77,14 @@ def can_fit(real_videos: int) -> bool:
 
 
 def rarely_passed(values: np.ndarray) -> float:
-    """The lowest of them that at most one in twenty new values will exceed; else the highest."""
-    return float(np.sort(values)[-max(1, (len(values) + 1) // ONE_IN)])
+    """The lowest of them that at most one in twenty new values will exceed."""
+    return float(np.sort(values)[-((len(values) + 1) // ONE_IN)])
+
+
+def _fence(distances: np.ndarray) -> float:
+    """Tukey's, so that one odd video cannot make every face familiar. It leaves a tenth at most."""
+    low, high, least = np.quantile(distances, (0.25, 0.75, 0.9))
+    return float(max(least, high + 1.5 * (high - low)))
 
 
 def gravest(verdicts: Iterable[str]) -> str:

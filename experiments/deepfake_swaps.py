@@ -194,7 +194,7 @@ def measure_verdicts(bench: Bench) -> None:
     for title, model in models.items():
         for name in bench.sets if title == "DFDC" else (title, "DFDC"):
             found = bench.tested(model, name)
-            shown = (key for key in found if "_called_" in key or key == "video_fpr_at_threshold")
+            shown = (key for key in found if key.startswith(("real_called", "fake_called")))
             table[f"{title} → {name}"] = [{key: found[key] for key in shown}]
     print_table("shares", table, bench.out / "verdicts.json")
 

@@ -13,7 +13,7 @@ from common.formats.images import write_image
 from common.scripts.options import ExportOptions
 from deepfake.demo import write_videos
 from deepfake.export import export
-from deepfake.verdicts import VERDICTS, KnownFaces, rarely_passed
+from deepfake.verdicts import VERDICTS, Grounds, KnownFaces, rarely_passed
 from deepfake.weights import fitted_grounds
 from tests.processes import assert_same_bits, checkpoint
 
@@ -50,6 +50,12 @@ def test_a_new_real_video_passes_with_a_chance_of_one_in_twenty_at_most(scores):
 
 def test_the_threshold_is_no_higher_than_it_must_be():
     assert rarely_passed(np.arange(99.0)) == 94
+
+
+def test_one_odd_video_does_not_make_every_face_familiar():
+    usual = np.linspace(400, 800, 36)
+    grounds = Grounds.fit(None, np.zeros(19), [np.append(usual, [2100, 2300])])
+    assert [grounds.verdict(1, distance) for distance in (800, 1200)] == ["fake", "unsure"]
 
 
 def test_the_distance_is_mahalanobiss_with_a_shrunk_correlation():
