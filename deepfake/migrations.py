@@ -19,8 +19,8 @@ CORRECTED_RECIPES: dict[str, dict[str, Any]] = {
         "augmentation": "flip",
     },
     "finetune.py": {
-        **{"backbone": "timm/vit_small_patch14_dinov2.lvd142m", "image_size": 224, "steps": None},
-        **{"feature_layer": "auto", "attention_layer": "auto", "augmented_weight": 1.0},
+        **{"backbone": "timm/vit_small_patch14_dinov2.lvd142m", "steps": None},
+        **{"augmented_weight": 1.0},
         **{"zoom": 0.0, "degrade": 0.0, "batch_size": 12, "lr": 3e-3, "warmup_epochs": 0.2},
     },
     "small.py": {

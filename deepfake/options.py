@@ -28,6 +28,14 @@ IMAGE_SIZES = {
     "xception": 299,
     "tiny": 112,
 }
+BEST_USE = {
+    "timm/vit_base_patch16_clip_quickgelu_224.openai": {
+        "feature_layer": "blocks.7",
+        "attention_layer": "blocks.8",
+        "image_size": 144,
+    },
+}
+"""The defaults for encoders whose layers we have compared, on DFDC's validation part."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,7 +224,7 @@ class Config(EncoderConfig):
 
     def implied_defaults(self) -> dict[str, Any]:
         layers = ("feature_layer", "attention_layer") if is_public(self.backbone) else ()
-        return dict.fromkeys(layers, "auto")
+        return dict.fromkeys(layers, "auto") | BEST_USE.get(self.backbone, {})
 
     @property
     def starts_trained(self) -> bool:

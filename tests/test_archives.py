@@ -129,7 +129,7 @@ def test_webdataset_labels_reach_the_other_tasks(tmp_path):
 
     lines = open_samples(shard("lines", ".png", ".json", '{"text": "one"}', '"two"'))
     assert [sample.text for sample in lines] == ["one", "two"]
-    crops = Crops().open_crops(shard("crops", ".jpg", ".cls", "1", "0"))
+    crops = Crops(real_label=0).open_crops(shard("crops", ".jpg", ".cls", "1", "0"))
     assert {e.path.name: e.is_fake for e in crops.entries} == {"0.jpg": True, "1.jpg": False}
     videos = Videos().open(shard("videos", ".mp4", ".cls", "run", "jump"), None, ("train",))
     assert [videos.class_of(n) for n in range(2)] == ["run", "jump"]

@@ -537,7 +537,7 @@ def test_a_row_with_a_slip_is_not_passed_over(tmp_path):
         read_descriptions(path, ["cat", "dog"])
     path.write_text("folder,label\ncat,\ndog,1\n")
     with pytest.raises(UserError, match="line 2"):
-        list(read_folder_list(path, pictures(tmp_path, "cat", "dog")))
+        list(read_folder_list(path, pictures(tmp_path, "cat", "dog"), 0))
 
 
 def every_script():

@@ -1,12 +1,11 @@
-# Your own videos: the paper's network on a frozen CLIP. It takes a quarter of an hour on a laptop.
+# Your own videos: the paper's network on a frozen CLIP. It takes half an hour on one core.
 #   ./launch.sh deepfake --cfg deepfake/configs/finetune.py --data CROPS --val-fraction 0.2
-# --backbone names another encoder. Then pass auto for the three layers, and None as --image-size.
+# --backbone names another encoder. options.py has this one's layers and size.
 # With a GPU and thousands of videos, try --tune norms, or --tune all --layer-decay 0.75 --lr 1e-4.
 backbone = "timm/vit_base_patch16_clip_quickgelu_224.openai"
-image_size = 144
 tune = "none"
 # The middle of an encoder still knows textures, which its end has learnt to ignore.
-feature_layer, attention_layer, last_layer = "blocks.7", "blocks.8", "auto"
+last_layer = "auto"
 width = 32
 dropout = map_dropout = augmented_weight = 0.0
 independence_weight = 0.05

@@ -35,7 +35,9 @@ _PREVIEW, _DFD = "DFDC Preview", "DeepFakeDetection"
 _CELEB_FOLDERS = {"Celeb-real": REAL, "YouTube-real": REAL, "Celeb-synthesis": FAKE}
 
 
-def scan(root: Path, kind: Kind, compression: str | None, real_label: int | None) -> Catalogue:
+def scan(
+    root: Path, kind: Kind, compression: str | None = None, real_label: int | None = None
+) -> Catalogue:
     """All of a folder's videos. FaceForensics++'s ids are not yet put into splits."""
     require_folder(root)
     found = _scan(root, kind, compression, real_label)
