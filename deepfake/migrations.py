@@ -20,7 +20,7 @@ CORRECTED_RECIPES: dict[str, dict[str, Any]] = {
     },
     "finetune.py": {
         **{"backbone": "timm/vit_small_patch14_dinov2.lvd142m", "steps": None},
-        **{"augmented_weight": 1.0},
+        **{"augmented_weight": 1.0, "tune": "none"},
         **{"zoom": 0.0, "degrade": 0.0, "batch_size": 12, "lr": 3e-3, "warmup_epochs": 0.2},
     },
     "small.py": {

@@ -26,7 +26,7 @@ from sklearn.preprocessing import StandardScaler
 from common.cluster import cores_per_rank
 from common.config import parse_flags
 from common.encoders import EXAMPLE, build_encoder, describe
-from common.files import atomic_write
+from common.files import atomic_write, write_text
 from common.formats.images import open_image
 from common.inference import Inference
 from common.metrics import Roc
@@ -36,14 +36,19 @@ from deepfake.formats.selection import Selection
 from deepfake.model import EncoderBackbone, build_normalize
 
 from .downloads import sdfvd
-from .scripts import print_table, run
+from .scripts import ROOT, print_table, run
 
+FROZEN = f"""base = {str(ROOT / "deepfake/configs/finetune.py")!r}
+tune, lr, steps = "none", 1e-3, 360
+"""
+"""The recipe of all runs but the one that is called finetune.py."""
 ABLATIONS: dict[str, list[object]] = {
     "no texture step": ["--texture-window", 0],
     "no independence loss": ["--independence-weight", 0],
     "one attention map": ["--maps", 1],
     "no attention or textures": ["--network", "backbone"],
     "with AGDA": ["--augmented-weight", 1],
+    "finetune.py": [],
 }
 ENCODERS = {
     "DINOv2-small, block 5": (EXAMPLE, 168, 5),
@@ -91,7 +96,9 @@ class Bench:
     def trained(self, name: str, *flags: object) -> Path:
         out = self.out / name.replace(" ", "_")
         if not (out / "done").exists():
-            flags = ("--cfg", "finetune", "--validate-every", 10**9, *flags, "--out", out)
+            write_text(frozen := self.out / "frozen.py", FROZEN)
+            recipe = "finetune" if name == "finetune.py" else frozen
+            flags = ("--cfg", recipe, "--validate-every", 10**9, *flags, "--out", out)
             run("deepfake/train.py", *flags, threads=cores_per_rank())
             (out / "done").touch()
         return out
@@ -182,7 +189,7 @@ def measure_ours(bench: Bench) -> None:
         for title, model in models.items()
         for name in bench.sets
     }
-    print_table("video AUC", {"finetune.py": [figures]}, bench.out / "ours.json")
+    print_table("video AUC", {"frozen": [figures]}, bench.out / "ours.json")
 
 
 def measure_verdicts(bench: Bench) -> None:

@@ -30,10 +30,10 @@ PANELS = {
         ("the shipped reader", "mean of the four", "before"),
         ("Tesseract*", "mean of the four", "Tesseract"),
     ],
-    "deepfake: one tool's swaps\nvideo AUC ↑": [
-        ("the paper's network", "`finetune.py`", "as it is"),
-        ("linear on its encoder*", "on its middle layer", "as it is"),
-        ("texture energies*", "a linear classifier on 49", "as it is"),
+    "deepfake: DFDC\nvideo AUC ↑": [
+        ("the paper's network", "`finetune.py`", "DFDC → DFDC"),
+        ("linear on its encoder*", "CLIP ViT-B/16", "DFDC → DFDC"),
+        ("band energies*", "band energies", "DFDC → DFDC"),
     ],
     "video_ssl: lip reading\nrecall at 1 ↑": [
         ("GOCA", "`--mode guided` | flow |", "recall at 1"),
