@@ -1,7 +1,6 @@
 """Saving and reading checkpoints. They open with `weights_only=True`, and so run no code."""
 
 import copy
-import hashlib
 import io
 import json
 import pickle
@@ -27,6 +26,7 @@ from .files import (
     kind_of,
     reading,
     refuse_newer_format,
+    sha256_of,
     utf8_path,
 )
 
@@ -130,7 +130,7 @@ def download_from_hub(
     except Exception as error:  # the hub's client raises many kinds
         raise cannot_get(name, error, otherwise) from None
     require(
-        not sha256 or hashlib.sha256(path.read_bytes()).hexdigest() == sha256,
+        not sha256 or sha256_of(path) == sha256,
         f"{name} is damaged or has changed: its SHA-256 is not {sha256}. Remove {path.resolve()} "
         f"and try again. {otherwise}",
     )

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import itertools
 import json
 import os
@@ -108,6 +109,14 @@ def is_there(path: Path) -> bool:
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), reading(path):
         return bool(path.stat())
     return False
+
+
+def sha256_of(path: Path) -> str | None:
+    """None unless it is a file."""
+    if not (is_there(path) and path.is_file()):
+        return None
+    with reading(path), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def set_aside(damaged: Path) -> None:

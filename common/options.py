@@ -278,6 +278,10 @@ class CommonConfig:
         return str(place_of(folder)) if (folder := source_folder(cls)) else cls.TASK
 
     @property
+    def training_sets(self) -> tuple[Path, ...]:
+        return (self.data,) if self.data else ()
+
+    @property
     def validates(self) -> bool:
         return bool(self.val_data or self.val_fraction)
 

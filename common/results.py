@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UserError
-from .files import atomic_write, cannot_write, is_there, kind_of, reading, write_text, writing
+from .files import atomic_write, cannot_write, is_there, kind_of, sha256_of, write_text, writing
 from .logs import log
 
 FORMAT_VERSION = 1
@@ -43,7 +43,7 @@ def write_result(
         return
     digest, asked = hashlib.sha256(content).hexdigest(), path
     others = (asked.with_stem(f"{asked.stem}_new{number or ''}") for number in itertools.count())
-    while not (may_replace(path) or _digest(path) == digest):
+    while not (may_replace(path) or sha256_of(path) == digest):
         path = next(others)
     real = Path(os.path.realpath(path))
     with atomic_write(real, sync=len(content) > 1 << 20) as file:
@@ -98,7 +98,7 @@ def is_result(path: Path) -> bool:
     real = Path(os.path.realpath(path))
     if not (is_there(real.with_name(LEDGER)) and real.is_file()):
         return False
-    version = real.name, _digest(real)
+    version = real.name, sha256_of(real)
     if version not in _versions(real.parent):  # another process may have written it since
         _versions.cache_clear()
     return version in _versions(real.parent)
@@ -108,7 +108,7 @@ def claim(path: Path) -> None:
     """Take a file for our result, unless another version of it is on record."""
     real = Path(os.path.realpath(path))
     if all(row["name"] != real.name for row in _rows(real.parent)):
-        _note(real, _digest(real), None)
+        _note(real, sha256_of(real), None)
 
 
 def not_data(folder: str, names: Collection[str]) -> set[str]:
@@ -125,13 +125,6 @@ def not_data(folder: str, names: Collection[str]) -> set[str]:
     return ours
 
 
-def _digest(path: Path) -> str:
-    if not path.is_file():
-        return ""
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _rows(folder: Path) -> list[dict[str, Any]]:
     rows, ledger = [], folder / LEDGER
     for line in ledger.read_bytes().splitlines() if os.access(ledger, os.R_OK) else ():
@@ -142,17 +135,17 @@ def _rows(folder: Path) -> list[dict[str, Any]]:
 
 
 @functools.lru_cache(maxsize=16)
-def _versions(folder: Path) -> set[tuple[str, str]]:
+def _versions(folder: Path) -> set[tuple[str, str | None]]:
     return {(row["name"], row["sha256"]) for row in _rows(folder)}
 
 
-def _line(name: str, sha256: str, plot_size: int | None) -> str:
+def _line(name: str, sha256: str | None, plot_size: int | None) -> str:
     row = {"name": name, "sha256": sha256, "plot_size": plot_size}
     return "\n" + json.dumps({"format_version": FORMAT_VERSION, **row})
 
 
-def _note(path: Path, digest: str, plot_size: int | None) -> None:
-    if is_result(path) and _digest(path) == digest:
+def _note(path: Path, digest: str | None, plot_size: int | None) -> None:
+    if is_result(path) and sha256_of(path) == digest:
         return
     # In a shared folder it may be another user's. The result then counts as somebody else's.
     with writing(path), contextlib.suppress(PermissionError):

@@ -18,10 +18,10 @@ from common.errors import UnreadableSample, name_some, require
 from common.formats.folders import is_folder, read_bytes, span_of, walk_files
 from common.formats.images import IMAGE_SUFFIXES, read_image, read_square, to_square
 from common.formats.names import PackedStrings
-from common.formats.splits import refuse_training_on_unseen, refuse_unfinished
 from common.logs import log
 from common.metrics import name_sets
 
+from . import migrations
 from .augmentation import Augmentation, compress, jitter_colours, self_blend
 from .formats.catalogue import FAKE, REAL, Catalogue
 from .formats.selection import Selection
@@ -237,20 +237,17 @@ class EvaluationFrames:
 
 def open_data(cfg: Config) -> tuple[Catalogue, dict[str, EvaluationFrames]]:
     """All training videos, and the validation sets."""
-    assert cfg.data is not None
     selection = Selection.of(cfg, usual_split="train")
     for_validation = dataclasses.replace(
         selection, split=cfg.val_split, usual_split="val", split_option="--val-split"
     )
     uses_fakes = cfg.val_fraction > 0 or not cfg.real_only
     selection, parts, unseen = dataclasses.replace(selection, real_only=not uses_fakes), [], {}
-    for name, path in name_sets([cfg.data, *cfg.more_data]).items():
-        refuse_unfinished(path)
-        refuse_training_on_unseen(path)
+    for name, path in name_sets(cfg.training_sets).items():
         part = selection.open_crops(path, needs_fakes=not cfg.self_blend)
         if cfg.val_fraction:
             require(part.methods, f"{part} has no fakes to validate on. Pass --val-data instead.")
-            part, held = hold_out(part, cfg.val_fraction, by_names=not cfg.takes_every_file)
+            part, held = hold_out(part, cfg.val_fraction, migrations.splits_by_names(cfg))
             unseen[name if cfg.more_data else "unseen"] = held
             part = part.only_real() if cfg.real_only else part
             part.require_both_classes(needs_fakes=not cfg.self_blend)
@@ -284,9 +281,9 @@ def samples_for_verdicts(
     cfg: Config, videos: Catalogue, validation_sets: Mapping[str, EvaluationFrames]
 ) -> list[EvaluationFrames]:
     """About as many crops of each training set. Empty if the validation cannot ground a verdict."""
-    real = sum(len(one.videos.only_real().entries) for one in validation_sets.values())
     if not validation_sets:
         return []
+    real = sum(len(one.videos.only_real().entries) for one in validation_sets.values())
     if not can_fit(real):
         log.info(
             f"This model will give scores and no verdicts. Those need {ONE_IN - 1} real videos to "

@@ -14,7 +14,7 @@ from common.metrics import Metrics, Roc
 from .dataset import EvaluationFrames
 from .formats.catalogue import FAKE, REAL, Catalogue
 from .model import build_normalize
-from .verdicts import VERDICTS, Grounds, KnownFaces, gravest
+from .verdicts import VERDICTS, Grounds, KnownFaces, distances_from, gravest
 
 RESAMPLES = 1000
 FEWEST_FOR_INTERVAL = 10
@@ -165,8 +165,7 @@ def score(
 
     def look(pixels: Tensor) -> tuple[Tensor, Tensor]:
         seen = model(normalize(pixels), details=True)
-        distances = known.distances(seen.appearance) if known else np.zeros(len(pixels))
-        return seen.logits, torch.from_numpy(distances)
+        return seen.logits, torch.from_numpy(distances_from(known, seen.appearance))
 
     batches, skipped = inference.map(look, frames)
     logits, distances = map(torch.cat, zip(*batches, strict=True))

@@ -36,6 +36,11 @@ def without_later_settings(crops: Mapping[str, Any]) -> dict[str, Any]:
     return {k: v for k, v in crops.items() if v or k not in ("frames", "all_faces")}
 
 
+def splits_by_names(options: Any) -> bool:
+    """A run from before `takes_every_file` held out by `Entry.source` alone, and keeps that."""
+    return not options.takes_every_file
+
+
 def methods_in_options(options: Mapping[str, Any]) -> list[str] | None:
     """For a checkpoint that does not list the methods it learnt from: its --methods, if any."""
     return options.get("methods") or None

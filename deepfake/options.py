@@ -227,6 +227,10 @@ class Config(EncoderConfig):
         return dict.fromkeys(layers, "auto") | BEST_USE.get(self.backbone, {})
 
     @property
+    def training_sets(self) -> tuple[Path, ...]:
+        return (*super().training_sets, *self.more_data)
+
+    @property
     def starts_trained(self) -> bool:
         return bool(self.init or (self.pretrained and self.backbone != "tiny"))
 
@@ -236,7 +240,7 @@ class Config(EncoderConfig):
         of_attention += ("hidden_size", "texture_window")
         of_centres = ("independence_weight", "alpha", "alpha_decay", "class_margins")
         of_encoder = ("mean", "std", "last_layer", "texture_window")
-        paths = (self.data, *self.more_data, *self.val_data)
+        paths = (*self.training_sets, *self.val_data)
         return {
             **super().unused(),
             **unless(has_list(*paths), "a list as --data", "image_root"),

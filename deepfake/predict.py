@@ -42,7 +42,7 @@ from .inference.plots import draw_face
 from .inference.tracking import FindFaces, Track, Tracker, crop_face
 from .metrics import probabilities
 from .model import Details, build_normalize
-from .verdicts import NO_VERDICTS, Grounds, gravest
+from .verdicts import NO_VERDICTS, Grounds, distances_from, gravest
 from .weights import fitted_grounds, load_trained
 
 
@@ -60,7 +60,7 @@ class Options(InferenceOptions):
     threshold: Share | None = None
     """Call a face fake above this probability. By default what validation fitted."""
     every: PositiveInt | None = None
-    """Look at one frame of so many. By default at ten a second, since neighbours score alike."""
+    """Look at one frame of so many. By default five a second, since neighbours score alike."""
     crop: Literal["auto", "always", "never"] = "auto"
     """Whether to find and crop faces. auto does, unless an image has the training crops' size."""
     detector: Path | None = None
@@ -148,13 +148,10 @@ class FakePredictor(Predictor):
         frames: Iterable[Frame]
         if path.suffix.lower() in IMAGE_SUFFIXES:
             frames = [Frame(0, 0.0, pixels := read_image(path))]
-            is_crop |= self.options.crop == "auto" and pixels.shape[:2] == (
-                settings.size,
-                settings.size,
-            )
+            is_crop |= self.options.crop == "auto" and set(pixels.shape[:2]) == {settings.size}
         else:
             video, every = Video(path, threads=torch.get_num_threads()), self.options.every
-            frames = video.frames(every) if every else video.frames(only=_first_of_each(0.1))
+            frames = video.frames(every) if every else video.frames(only=_first_of_each(0.2))
         tracker = Tracker(_whole_picture if is_crop else self._find_faces)
         for frame in frames:
             for track in tracker.look(frame):
@@ -168,8 +165,8 @@ class FakePredictor(Predictor):
     def _judge(self, crops: list[_Crop]) -> tuple[np.ndarray, Any, Any]:
         pixels = torch.from_numpy(np.stack([crop.pixels for crop in crops]))
         seen = self.trained.model(self._normalize(pixels.to(self.device)), details=True)
-        known, count = self.grounds and self.grounds.known, len(crops)
-        distances = known.distances(seen.appearance) if known else [0.0] * count
+        distances = distances_from(self.grounds.known if self.grounds else None, seen.appearance)
+        count = len(crops)
         attention = seen.attention.cpu().numpy() if isinstance(seen, Details) else [None] * count
         return probabilities(seen.logits), distances, attention
 

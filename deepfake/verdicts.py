@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from torch import Tensor
 
+from common.errors import require
+
 VERDICTS = ("fake", "real", "unsure")
 ONE_IN = 20
 """One real video of so many may lie above the threshold."""
@@ -36,10 +38,18 @@ class KnownFaces:
         _, lengths, axes = np.linalg.svd(scaled, full_matrices=False)
         return cls(mean, deviation, (axes * (lengths / np.hypot(1, lengths))[:, None])[:_AXES])
 
-    def distances(self, appearances: Tensor) -> np.ndarray:
-        """Squared Mahalanobis distances, with the correlation shrunk halfway to none."""
-        scaled = (appearances.cpu().double().numpy() - self.mean) / self.deviation
-        return np.square(scaled).sum(1) - np.square(scaled @ self.axes.T).sum(1)
+
+def distances_from(known: KnownFaces | None, appearances: Tensor) -> np.ndarray:
+    """Squared Mahalanobis distances, with the correlation shrunk halfway to none. 0 from none."""
+    if not known:
+        return np.zeros(len(appearances))
+    require(
+        appearances.shape[1] == len(known.mean),
+        "The verdicts in --checkpoint rest on other features of a face than model.py now gives. "
+        "Use the code that trained it, or train on from it with --init and --val-data.",
+    )
+    scaled = (appearances.cpu().double().numpy() - known.mean) / known.deviation
+    return np.square(scaled).sum(1) - np.square(scaled @ known.axes.T).sum(1)
 
 
 @dataclass(frozen=True)

@@ -156,11 +156,8 @@ class Preprocessing(NamedTuple):
     interpolation: str = "bilinear"
 
     def crop(self, image: Image.Image) -> np.ndarray:
-        is_sliver = max(image.size) > 20 * min(image.size)
-        if is_sliver and self.crop_mode in (
-            None,
-            "center",
-        ):  # resized, it takes gigabytes
+        is_sliver = max(image.size) > 20 * min(image.size)  # resized, it takes gigabytes
+        if is_sliver and self.crop_mode in (None, "center"):
             image = ImageOps.fit(image, (min(image.size),) * 2)
         if self.crop_mode:
             return np.array(_timm_transform(self)(image))

@@ -158,10 +158,10 @@ class Reporter:
                 f"These are the demo's settings, which are too small for real data. "
                 f"Use --cfg {recipes / 'small.py'}, or a paper's recipe beside it."
             )
-        for path in filter(None, (cfg.data, *cfg.val_data)):
+        for path in (*cfg.training_sets, *cfg.val_data):
             refuse_unfinished(path)
-        if cfg.data:
-            refuse_training_on_unseen(cfg.data)
+        for path in cfg.training_sets:
+            refuse_training_on_unseen(path)
         name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         log.info(f"Run folder {self.folder.path}, recipe {cfg.cfg or 'none'}.")
         log.info(

@@ -1,7 +1,6 @@
 """Which checkpoint a run continues from, and whether it may."""
 
 import contextlib
-import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 from ..checkpoint import DamagedFile, load_checkpoint, verify_archive
 from ..config import config_from_checkpoint
 from ..errors import UserError, require
-from ..files import is_there, reading, set_aside
+from ..files import is_there, set_aside, sha256_of
 from ..logs import log
 from ..options import CommonConfig, flag, plain_values
 from .run_folder import RunFolder
@@ -44,7 +43,7 @@ def _start_from_file(path: Path, cfg: CommonConfig, folder: RunFolder) -> Start:
         f"--resume {path}: no such file. Give auto, never or a checkpoint file.",
     )
     checkpoint = _load_intact(path, cfg.TASK)
-    origin = _digest(path)
+    origin = sha256_of(path)
     is_last = is_there(folder.last) and path.samefile(folder.last)
     if not (is_there(folder.last) or is_there(folder.previous)):
         require(
@@ -111,7 +110,8 @@ def _check_options(cfg: CommonConfig, checkpoint: Mapping[str, Any], path: Path)
     for name, value in plain_values(cfg).items():
         if value == before[name] or name in cfg.FREE_ON_RESUME:
             continue
-        if name in cfg.STARTING_FILES and (not value or _digest(Path(value)) == digests.get(name)):
+        is_start = name in cfg.STARTING_FILES
+        if is_start and (not value or sha256_of(Path(value)) == digests.get(name)):
             continue
         changes.append(f"{flag(name)} was {before[name]} and is now {value}")
     if changes:
@@ -134,11 +134,4 @@ def refuse_change(what: str, force: bool) -> None:
 
 
 def digest_starting_files(cfg: CommonConfig) -> dict[str, str | None]:
-    return {name: _digest(path) for name in cfg.STARTING_FILES if (path := getattr(cfg, name))}
-
-
-def _digest(path: Path) -> str | None:
-    if not (is_there(path) and path.is_file()):
-        return None
-    with reading(path), path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return {name: sha256_of(path) for name in cfg.STARTING_FILES if (path := getattr(cfg, name))}

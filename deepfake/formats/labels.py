@@ -133,19 +133,17 @@ def read_folder_list(path: Path, root: Path, real_label: int | None) -> Iterator
             continue
         where = f"{path}, line {number}"
         folder, label = match.groups() if (match := row.fullmatch(line[:1000])) else (line, "")
-        folder, method = (
-            folder.replace("\\", "/").rstrip("/"),
-            _method(label, real_label or 0, path),
-        )
+        folder = folder.replace("\\", "/").rstrip("/")
         is_there = len(folder) < 1000 and exists(root / folder)
         is_bare = len(line) < 1000 and exists(root / line.strip(' \t,;|"'))
-        is_row = is_there or is_bare or "/" in folder or method in (REAL, FAKE)
+        is_label = label.lower() in (*REAL_NAMES, FAKE) or whole_number(label) in (0, 1)
+        is_row = is_there or is_bare or "/" in folder or is_label
         if not (is_row or seen) and count < _TITLE_LINES:
             continue
         if label:
             require_label(label, path, number)
-        require(method, f"{where}: write a folder and then real, fake or a method.")
         method = _method(label, real_label, path)
+        require(method, f"{where}: write a folder and then real, fake or a method.")
         if not (is_there or seen) and re.search(r"[,;|\t]", folder):
             raise missing_files(path, root, folder)
         require(

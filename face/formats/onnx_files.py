@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from common.checkpoint import locate_weights
 from common.config import config_from_checkpoint, config_from_recipe
 from common.errors import UserError, require
-from common.files import refuse_empty, refuse_newer_format, utf8_path
+from common.files import refuse_empty, refuse_newer_format, sha256_of, utf8_path
 from common.logs import log
 from common.weights import settle
 
@@ -176,7 +176,7 @@ def open_onnx(
         cfg = dataclasses.replace(cfg, mean=tuple(how["mean"]), std=tuple(how["std"]))
         log.info(f"{path} takes RGB, as it says.")
         return network, cfg, stored["threshold"]
-    is_sface = hashlib.sha256(network.path.read_bytes()).hexdigest() in _SFACE
+    is_sface = sha256_of(network.path) in _SFACE
     if is_sface and not recipe:
         colors, input_range = colors or _SFACE_INPUT[0], input_range or _SFACE_INPUT[1]
         if (colors, tuple(input_range)) == _SFACE_INPUT:

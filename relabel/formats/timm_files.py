@@ -18,7 +18,7 @@ def folder_name(path: Path) -> str | None:
     """local-dir:FOLDER, for a folder in timm's format or for the weights in one."""
     config = (path.parent if path.name in _HUB_FILES else path) / "config.json"
     stored = read_json(config) if config.is_file() else None
-    is_timms = isinstance(stored, dict) and "architecture" in stored and "seed" not in stored
+    is_timms = isinstance(stored, dict) and "architecture" in stored
     return f"local-dir:{config.parent}" if is_timms else None
 
 

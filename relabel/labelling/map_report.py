@@ -22,7 +22,7 @@ from ..teacher import Teacher, square
 
 _BATCH = 512
 _BLUNT = 0.2
-_SAMPLE = 128
+_LEAST_SAMPLE, _MOST_SAMPLE = 16, 128
 _ON_THE_SHEET = 40
 _FLAT = 0.1
 """A map is flat if no more than this share of its cells differ from its commonest class."""
@@ -30,7 +30,8 @@ _FLAT = 0.1
 
 def teacher_sharpness(teacher: Teacher, classes: int, files: LabelledFiles) -> float | None:
     """The mean peak of whole-image targets over all of a teacher's classes, on a sample."""
-    peaks, count = [], -(-_SAMPLE // teacher.passes)
+    passes = min(_MOST_SAMPLE, max(_LEAST_SAMPLE, len(files) * teacher.passes // 10))
+    peaks, count = [], -(-passes // teacher.passes)
     for sample in np.unique(np.linspace(0, len(files) - 1, count).astype(int)).tolist():
         with contextlib.suppress(UnreadableSample):  # it has been named already
             pixels = torch.from_numpy(square(open_image(files.path(sample)), teacher.size))

@@ -41,10 +41,10 @@ def test_every_face_gets_its_own_scores_and_picture(trained, tmp_path, square_de
     assert pictures == ["a_face1.png", "a_face2.png", "a~2_face1.png"]
 
 
-def test_by_default_ten_frames_a_second_are_looked_at(trained, tmp_path, square_detector):
+def test_by_default_five_frames_a_second_are_looked_at(trained, tmp_path, square_detector):
     video = write_squares(tmp_path / "a.mp4", (10, 30, RED), frames=13)
     (face,) = predict_here(trained, tmp_path, video)[0]["faces"]
-    assert [each["frame"] for each in face["frames"]] == [0, 3, 5, 8, 10]
+    assert [each["frame"] for each in face["frames"]] == [0, 5, 10]
 
 
 def test_crops_score_as_they_do_in_evaluation_without_a_detector(trained, crops, tmp_path, capsys):

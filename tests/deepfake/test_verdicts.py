@@ -9,11 +9,12 @@ from scipy.spatial.distance import cdist
 from sklearn import metrics as oracle
 
 from common.config import parse_flags
+from common.errors import UserError
 from common.formats.images import write_image
 from common.scripts.options import ExportOptions
 from deepfake.demo import write_videos
 from deepfake.export import export
-from deepfake.verdicts import VERDICTS, Grounds, KnownFaces, rarely_passed
+from deepfake.verdicts import VERDICTS, Grounds, KnownFaces, distances_from, rarely_passed
 from deepfake.weights import fitted_grounds
 from tests.processes import assert_same_bits, checkpoint
 
@@ -65,8 +66,13 @@ def test_the_distance_is_mahalanobiss_with_a_shrunk_correlation():
     covariance = np.cov(known.T, bias=True)
     inverse = np.linalg.inv(covariance + np.diag(covariance.diagonal()))
     expected = cdist(new, known.mean(0)[None], "mahalanobis", VI=inverse)[:, 0] ** 2
-    ours = KnownFaces.of(torch.from_numpy(known)).distances(torch.from_numpy(new))
+    ours = distances_from(KnownFaces.of(torch.from_numpy(known)), torch.from_numpy(new))
     np.testing.assert_allclose(ours, expected, rtol=0.005)  # its deviations have a floor
+
+
+def test_features_of_an_edited_network_are_refused_with_a_fix():
+    with pytest.raises(UserError, match=r"other features of a face.*--init"):
+        distances_from(KnownFaces.of(torch.randn(20, 8)), torch.randn(2, 6))
 
 
 def test_evaluating_and_an_export_give_the_same_verdicts(validated, strangers, tmp_path, capsys):
