@@ -237,6 +237,33 @@ def video_ssl(job: Job) -> Any:
     return np.stack(features) / np.linalg.norm(features, axis=1, keepdims=True)
 
 
+def clip(job: Job) -> Any:
+    """open_clip as its README shows it: a label for each photo, or the mean of four frames."""
+    import av
+    import open_clip
+    import torch
+    from PIL import Image
+
+    name = f"hf-hub:timm/vit_base_patch{16 if job.task == 'relabel' else 32}_clip_224.openai"
+    model, transform = open_clip.create_model_from_pretrained(name)
+    how = model.eval().visual.preprocess_cfg
+    forward = runner(model.visual, job, how["mean"], how["std"])
+    resize, crop = transform.transforms[:2]
+    if job.task == "relabel":
+        with torch.inference_mode():
+            names = sorted(folder.name for folder in job.data.iterdir())
+            words = model.encode_text(open_clip.get_tokenizer(name)(names)).numpy()
+        photos = (crop(resize(Image.open(file).convert("RGB"))) for file in files_of(job))
+        return len((in_batches(forward, photos, 32) @ words.T).argmax(1))
+    features = []
+    for file in files_of(job):
+        with av.open(file) as video:
+            frames = list(video.decode(video=0))
+        some = [frames[(2 * n + 1) * len(frames) // 8].to_image() for n in range(4)]
+        features.append(forward([crop(resize(each)) for each in some]).mean(0))
+    return np.stack(features) / np.linalg.norm(features, axis=1, keepdims=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("task", "script", "checkpoint"):
@@ -248,4 +275,4 @@ if __name__ == "__main__":
     if not job.tuned:
         gc.set_threshold(700)  # Python's own, which our scripts raise
     work = {each.__name__: each for each in (face, relabel, htr, deepfake, video_ssl)}[job.task]
-    np.save(job.out / "result.npy", work(job))
+    np.save(job.out / "result.npy", (clip if job.checkpoint == "clip" else work)(job))

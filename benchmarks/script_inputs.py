@@ -24,8 +24,6 @@ class Inputs:
     """The folder of sample data that the tests use."""
     out: Path
     held_out: bool
-    tiny: bool = False
-    """Take the demos' networks, beside which a growth of memory stands out."""
 
     def folder(self, kind: str, count: int) -> Path:
         """So many samples of a kind, written once."""
@@ -115,10 +113,6 @@ class Inputs:
 
     def checkpoint(self, task: str) -> object:
         """Of the network that a user would run. Untrained weights take as long as trained ones."""
-        if self.tiny and task != "htr":
-            if not (last := self.out / f"tiny_{task}/checkpoints/last.pt").exists():
-                run(f"{task}/train.py", "--max-steps", 0, "--out", last.parents[1])
-            return last
         if task in ("relabel", "htr"):
             return {"relabel": "timm/resnet50.a1_in1k", "htr": "french"}[task]
         last = self.out / task / "checkpoints/last.pt"
@@ -129,26 +123,9 @@ class Inputs:
                 "video_ssl": ("ucf101", "clips", "--mode", "rgb", "--prototypes", "16"),
             }[task]
             data = ["--data", self.folder(kind, 16 if task != "video_ssl" else 2), "--val-data"]
-            run(
-                f"{task}/train.py",
-                "--cfg",
-                recipe,
-                *data,
-                *flags,
-                "--max-steps",
-                0,
-                "--batch-size",
-                2,
-                "--out",
-                last.parents[1],
-            )
+            flags += ["--max-steps", "0", "--batch-size", "2", "--out", str(last.parents[1])]
+            run(f"{task}/train.py", "--cfg", recipe, *data, *flags)
             if task == "face":
-                run(
-                    "face/export.py",
-                    "--checkpoint",
-                    last,
-                    "--out",
-                    last.with_suffix(".onnx"),
-                    "--drop-in",
-                )
+                onnx = last.with_suffix(".onnx")
+                run("face/export.py", "--checkpoint", last, "--out", onnx, "--drop-in")
         return last

@@ -8,7 +8,6 @@ if not __package__:  # started by path
     __package__ = __import__("_start").package_of(__file__)
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -38,6 +37,7 @@ ROWS = {
     },
     "relabel": {
         "prepare": ("photos", 2, 200),
+        "prepare_clip": ("photos", 2, 100),
         "evaluate": ("photos", 1, 200),
         "predict": ("photos", 1, 200),
     },
@@ -55,6 +55,7 @@ ROWS = {
         "prepare": ("clips", 1, 6),
         "evaluate": ("clips", 2, 4),
         "predict": ("clips", 1, 4),
+        "predict_clip": ("clips", 1, 40),
     },
 }
 """The kind of input, and the samples in the small one and in the large one."""
@@ -79,13 +80,10 @@ class Options:
     """Take the second set of inputs, on which nothing may be tuned."""
     kraken: Path | None = None
     """The bin/ of an environment with kraken, which needs its own torch."""
-    growth: bool = False
-    """Instead, give predict's memory on the large input and on ten times as much."""
 
 
 class Timed(NamedTuple):
     seconds: float
-    megabytes: float
     result: Any
 
 
@@ -93,26 +91,33 @@ def timed(*command: object, read: Callable[[], Any] = lambda: None) -> Timed:
     with tempfile.TemporaryFile() as said:
         began = time.perf_counter()
         job = subprocess.Popen(list(map(str, command)), cwd=ROOT, stdout=said, stderr=said)
-        _, status, usage = os.wait4(job.pid, 0)
-        seconds, job.returncode = time.perf_counter() - began, status
+        status, seconds = job.wait(), time.perf_counter() - began
         said.seek(0)
         require(not status, f"{command} failed:\n{said.read()[-2000:].decode(errors='replace')}")
-    return Timed(seconds, usage.ru_maxrss / 1e3, read())
+    return Timed(seconds, read())
 
 
 @dataclass(frozen=True)
 class Row:
     task: str
-    script: str
+    name: str
     inputs: Inputs
     kraken: Path | None
+
+    @property
+    def script(self) -> str:
+        return self.name.removesuffix("_clip")
+
+    @property
+    def checkpoint(self) -> object:
+        return "clip" if self.name != self.script else self.inputs.checkpoint(self.task)
 
     @property
     def _detector(self) -> Path:
         return self.inputs.data / "face/face_detection_yunet_2023mar.onnx"
 
     def _options(self) -> dict[str, object]:
-        if self.task == "video_ssl" and self.script != "prepare":
+        if self.task == "video_ssl" and self.name in ("evaluate", "predict"):
             return {"clips": 4}
         detects = self.task in ("face", "deepfake") and self.script != "evaluate"
         as_the_peer = {"every": 1} if self.task == "deepfake" and detects else {}
@@ -120,7 +125,7 @@ class Row:
 
     def ours(self, data: Path, out: Path, *more: str) -> Timed:
         flags = [part for name, value in self._options().items() for part in (f"--{name}", value)]
-        checkpoint, results = self.inputs.checkpoint(self.task), out / "results.json"
+        checkpoint, results = self.checkpoint, out / "results.json"
         if self.script == "prepare":
             flags += ["--teacher", checkpoint] if self.task == "relabel" else []
             flags += ["--data", data, "--out", out]
@@ -129,8 +134,6 @@ class Row:
             flags += ["--data", data] if self.script == "evaluate" else [data]
 
         def read() -> Any:
-            if self.inputs.tiny:
-                return None
             return self._count(out) if self.script == "prepare" else self._summarise(results)
 
         return timed(sys.executable, f"{self.task}/{self.script}.py", *flags, *more, read=read)
@@ -158,18 +161,13 @@ class Row:
         return self.ours(data, out, "--precision", "fp32")
 
     def through_load(self, data: Path, out: Path) -> Timed:
-        arguments = (
-            self.task,
-            self.inputs.checkpoint(self.task),
-            data,
-            json.dumps(self._options()),
-        )
+        arguments = (self.task, self.checkpoint, data, json.dumps(self._options()))
         return timed(sys.executable, "-c", _THROUGH_LOAD, *arguments)
 
     def peer(self, data: Path, out: Path, *more: str) -> Timed:
         if self.task == "htr" and not more:
             return self._kraken(data, out)
-        job = (self.task, self.script, self.inputs.checkpoint(self.task), data, out, self._detector)
+        job = (self.task, self.script, self.checkpoint, data, out, self._detector)
         command = (sys.executable, "benchmarks/peers.py", *job, *more)
         return timed(*command, read=lambda: np.load(out / "result.npy"))
 
@@ -212,7 +210,7 @@ def check(ours: Any, theirs: Any, name: str) -> None:
 
 
 def measure(row: Row) -> list[str]:
-    kind, *counts = ROWS[row.task][row.script]
+    kind, *counts = ROWS[row.task][row.name]
     sides: dict[str, Any] = {"ours": row.ours, "peer": row.peer, "tuned": row.tuned}
     if row.script == "predict":
         sides |= {"load": row.through_load, "fp32": row.in_float32}
@@ -224,8 +222,8 @@ def measure(row: Row) -> list[str]:
                 runs.append(side(row.inputs.folder(kind, count), Path(out)))
         small[name], large[name] = runs[0].seconds, runs[1].seconds - runs[0].seconds
         results[name] = runs[1].result
-        check(results["ours"], results[name], f"{row.task}/{row.script}: {name}")
-    cells = [f"{row.task}/{row.script}"]
+        check(results["ours"], results[name], f"{row.task}/{row.name}: {name}")
+    cells = [f"{row.task}/{row.name}"]
     for seconds in (small, large):
         cells += [f"{seconds['ours']:.1f}"]
         cells += [f"{seconds[side] / seconds['ours']:.2f}" for side in ("peer", "tuned")]
@@ -234,31 +232,21 @@ def measure(row: Row) -> list[str]:
     ]
 
 
-def measure_growth(row: Row) -> list[str]:
-    kind, _, count = ROWS[row.task][row.script]
-    peaks = []
-    for data in (row.inputs.folder(kind, count), row.inputs.folder(kind, 10 * count)):
-        with tempfile.TemporaryDirectory() as out:
-            peaks.append(f"{row.ours(data, Path(out)).megabytes:,.0f}")
-    return [row.task, *peaks]
-
-
 def main(options: Options) -> None:
-    inputs = Inputs(options.data.resolve(), options.out.resolve(), options.held_out, options.growth)
+    inputs = Inputs(options.data.resolve(), options.out.resolve(), options.held_out)
     rows = [
         Row(task, script, inputs, options.kraken)
         for task, scripts in ROWS.items()
-        for script in (["predict"] if options.growth else scripts)
+        for script in scripts
         if not options.names or {task, f"{task}/{script}"} & set(options.names)
     ]
     require(rows, f"Name tasks or rows, such as face/predict. The tasks are {', '.join(ROWS)}.")
     starts = [timed(sys.executable, "-c", "import torch").seconds for _ in range(3)]
     print(f"Importing torch takes {min(starts):.1f} s.", flush=True)
     table = [["", "small s", "× peer", "× tuned", "large s", "× peer", "× tuned", "load", "fp32"]]
-    table = [["", "large MB", "× 10 MB"]] if options.growth else table
     for row in rows:
         row.inputs.checkpoint(row.task)
-        table.append((measure_growth if options.growth else measure)(row))
+        table.append(measure(row))
         print(*table[-1], sep="\t", file=sys.stderr, flush=True)
     print(format_columns(table))
 

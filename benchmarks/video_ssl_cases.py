@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from video_ssl.goca import SwappedPrediction
-from video_ssl.metrics import nearest
 
 from . import video_ssl_plain as plain
 from .measure import Case
@@ -51,17 +50,4 @@ def video_sinkhorn(device: torch.device, scratch: Path) -> Case:
     )
 
 
-def video_retrieval(device: torch.device, scratch: Path) -> Case:
-    """The 50 nearest of 240,000 videos for 20,000 queries. Features of 128 keep it short."""
-    gallery, queries = F.normalize(torch.randn(260_000, 128, device=device)).split(240_000)
-
-    def in_large_blocks() -> Tensor:  # all at once would take 19 GB
-        return torch.cat([(some @ gallery.T).topk(50).values for some in queries.split(2000)]).cpu()
-
-    return Case(
-        in_large_blocks, lambda: nearest(queries, gallery, 50)[0], torch.testing.assert_close, 1
-    )
-
-
-CASES = [video_retrieval]
 CPU_CASES = [video_sinkhorn]

@@ -26,7 +26,7 @@ from sklearn.preprocessing import StandardScaler
 from common.cluster import cores_per_rank
 from common.config import parse_flags
 from common.encoders import EXAMPLE, build_encoder, describe
-from common.files import atomic_write, write_text
+from common.files import atomic_write
 from common.formats.images import open_image
 from common.inference import Inference
 from common.metrics import Roc
@@ -36,19 +36,16 @@ from deepfake.formats.selection import Selection
 from deepfake.model import EncoderBackbone, build_normalize
 
 from .downloads import sdfvd
-from .scripts import ROOT, print_table, run
+from .scripts import print_table, run
 
-FROZEN = f"""base = {str(ROOT / "deepfake/configs/finetune.py")!r}
-tune, lr, steps = "none", 1e-3, 360
-"""
-"""The recipe of all runs but the one that is called finetune.py."""
+FROZEN = ("--tune", "none", "--lr", 1e-3)
+"""The ablations leave the encoder as it is, which halves their time."""
 ABLATIONS: dict[str, list[object]] = {
     "no texture step": ["--texture-window", 0],
     "no independence loss": ["--independence-weight", 0],
     "one attention map": ["--maps", 1],
     "no attention or textures": ["--network", "backbone"],
     "with AGDA": ["--augmented-weight", 1],
-    "finetune.py": [],
 }
 ENCODERS = {
     "DINOv2-small, block 5": (EXAMPLE, 168, 5),
@@ -58,6 +55,8 @@ ENCODERS = {
 TRAINED_ON = {"DFDC": ["DFDC"], "SDFVD": ["SDFVD"], "both": ["DFDC", "SDFVD"]}
 FEW_STEPS = ("--steps", 60)
 """For SDFVD alone, whose 432 crops are then seen three times."""
+GOING_ON = ("--steps", 120, "--lr", 1e-3)
+"""For both sets, from DFDC's model."""
 Features = Callable[[torch.Tensor], np.ndarray]
 Part = Literal["probes", "ours", "verdicts", "ablations"]
 
@@ -96,9 +95,7 @@ class Bench:
     def trained(self, name: str, *flags: object) -> Path:
         out = self.out / name.replace(" ", "_")
         if not (out / "done").exists():
-            write_text(frozen := self.out / "frozen.py", FROZEN)
-            recipe = "finetune" if name == "finetune.py" else frozen
-            flags = ("--cfg", recipe, "--validate-every", 10**9, *flags, "--out", out)
+            flags = ("--cfg", "finetune", "--validate-every", 10**9, *flags, "--out", out)
             run("deepfake/train.py", *flags, threads=cores_per_rank())
             (out / "done").touch()
         return out
@@ -179,17 +176,19 @@ def measure_probes(bench: Bench) -> None:
 
 
 def measure_ours(bench: Bench) -> None:
+    start = bench.on_dfdc() / "checkpoints/last.pt"
+    both = ("--more-data", bench.sets["SDFVD"] / "train", "--init", start, *GOING_ON)
     models = {
         "DFDC": bench.on_dfdc(),
         "SDFVD": bench.trained("SDFVD", "--data", bench.sets["SDFVD"] / "train", *FEW_STEPS),
-        "both": bench.on_dfdc("both", "--more-data", bench.sets["SDFVD"] / "train"),
+        "both": bench.on_dfdc("both", *both),
     }
     figures = {
         f"{title} → {name}": bench.tested(model, name)["video_auc"]
         for title, model in models.items()
-        for name in bench.sets
+        for name in TRAINED_ON["both"]
     }
-    print_table("video AUC", {"frozen": [figures]}, bench.out / "ours.json")
+    print_table("video AUC", {"finetune.py": [figures]}, bench.out / "ours.json")
 
 
 def measure_verdicts(bench: Bench) -> None:
@@ -216,10 +215,11 @@ def measure_ablations(bench: Bench) -> None:
     def auc(rows: np.ndarray) -> float:
         return Roc.of(rows[:, 0], rows[:, 1] > 0).auc()
 
-    ours, table = scores_of(bench.on_dfdc()), {}
+    ours, table = scores_of(bench.on_dfdc("frozen", *FROZEN)), {}
+    table["frozen"] = [{"AUC": auc(ours), "gain from": 0.0, "to": 0.0}]
     draws = np.random.default_rng(0).integers(len(ours), size=(1000, len(ours)))
     for name, flags in ABLATIONS.items():
-        own = scores_of(bench.on_dfdc(name, *flags))
+        own = scores_of(bench.on_dfdc(name, *FROZEN, *flags))
         low, high = np.quantile([auc(own[at]) - auc(ours[at]) for at in draws], [0.025, 0.975])
         table[name] = [{"AUC": auc(own), "gain from": float(low), "to": float(high)}]
     print_table("on DFDC", table, bench.out / "ablations.json")

@@ -12,6 +12,7 @@ if not __package__:  # started by path
 
 import csv
 import json
+import shutil
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,7 @@ from relabel.label_pooling import pool_labels
 from .scripts import over_seeds, print_table, run
 
 STUDENT = """model = "tiny"
-image_size = 48
+image_size = 32
 batch_size = 64
 steps = 1000
 warmup_epochs = 2
@@ -44,7 +45,7 @@ log_every = validate_every = checkpoint_every = 1000
 """
 WRONG = 0.4
 QUADRANTS = torch.tensor([[x, y, x + 0.5, y + 0.5] for y in (0, 0.5) for x in (0, 0.5)])
-Part = Literal["collages", "students"]
+Part = Literal["collages", "lopsided", "students"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,12 +56,14 @@ class Options:
     """The folder with train/ and val/."""
     out: Path = Path("runs/relabel_photos")
     """The folder for the maps, the runs and the results. The same command continues it."""
-    parts: tuple[Part, ...] = ("collages", "students")
+    parts: tuple[Part, ...] = ("collages", "lopsided", "students")
     """What to measure."""
     size: int = 128
-    """What the students' teacher sees. The collages get the default, 224."""
+    """What the students' teacher sees. The other parts get the default, 224."""
     collages: int = 50
     """Of validation photos. The teacher's weights were chosen on training photos."""
+    commonest: int = 7
+    """The class that makes up 90% of the lopsided set. CLIP misses Imagenette's 7 most often."""
     seeds: int = 3
     """Students of each kind. A seed gives each kind the same first weights and crops."""
 
@@ -91,6 +94,24 @@ def label_collages(options: Options) -> None:
     print_table("teacher", {"clip": [{"quadrants named rightly": right}]}, out / "collages.json")
 
 
+def recalls_of(maps: Path, photos: LabelledFiles) -> np.ndarray:
+    with (maps / "suspects.csv").open(encoding="utf-8-sig") as file:
+        missed = [photos.classes.index(row["folder_class"]) for row in csv.DictReader(file)]
+    return 1 - np.bincount(missed, minlength=len(photos.classes)) / np.bincount(photos.labels)
+
+
+def label_lopsided(options: Options) -> None:
+    photos, out = open_images(options.data / "val"), options.out
+    for label, name in enumerate(photos.classes):
+        (folder := out / "lopsided" / name).mkdir(parents=True, exist_ok=True)
+        count = 243 if label == options.commonest else 3
+        for index in np.flatnonzero(photos.labels == label)[:count].tolist():
+            shutil.copy(photos.path(index), folder)
+    prepare(out / "lopsided", out / "lopsided_maps")
+    recall = recalls_of(out / "lopsided_maps", open_images(out / "lopsided"))[options.commonest]
+    print_table("teacher", {"clip": [{"recall": float(recall)}]}, out / "lopsided.json")
+
+
 def with_wrong_labels(photos: LabelledFiles, path: Path) -> Path:
     rng, count = np.random.default_rng(0), len(photos.classes)
     labels, wrong = photos.labels.copy(), rng.random(len(photos)) < WRONG
@@ -103,9 +124,7 @@ def with_wrong_labels(photos: LabelledFiles, path: Path) -> Path:
 def teach_students(options: Options) -> None:
     out, train = options.out, options.data / "train"
     photos, seconds = open_images(train), prepare(train, out / "maps", "--size", options.size)
-    with (out / "maps/suspects.csv").open(encoding="utf-8-sig") as file:
-        missed = [photos.classes.index(row["folder_class"]) for row in csv.DictReader(file)]
-    recalls = 1 - np.bincount(missed, minlength=len(photos.classes)) / np.bincount(photos.labels)
+    recalls = recalls_of(out / "maps", photos)
     agreement = json.loads((out / "maps/report.json").read_bytes())["agreement"]
     figures = {"agreement": agreement, "worst recall": float(recalls.min()), "seconds": seconds}
     print_table("maps", {"clip": [figures]}, out / "maps.json")
@@ -135,8 +154,9 @@ def teach_students(options: Options) -> None:
 
 
 def main(options: Options) -> None:
+    parts = {"collages": label_collages, "lopsided": label_lopsided, "students": teach_students}
     for part in options.parts:
-        {"collages": label_collages, "students": teach_students}[part](options)
+        parts[part](options)
 
 
 if __name__ == "__main__":
