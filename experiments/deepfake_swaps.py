@@ -55,7 +55,7 @@ ENCODERS = {
 TRAINED_ON = {"DFDC": ["DFDC"], "SDFVD": ["SDFVD"], "both": ["DFDC", "SDFVD"]}
 FEW_STEPS = ("--steps", 60)
 """For SDFVD alone, whose 432 crops are then seen three times."""
-GOING_ON = ("--steps", 120, "--lr", 1e-3)
+GOING_ON = ("--steps", 240)
 """For both sets, from DFDC's model."""
 Features = Callable[[torch.Tensor], np.ndarray]
 Part = Literal["probes", "ours", "verdicts", "ablations"]

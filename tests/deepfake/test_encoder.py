@@ -76,7 +76,7 @@ def test_a_wrong_layer_is_named(options, message):
 @pytest.mark.slow
 def test_the_finetune_recipe_finds_real_swaps(real_data, tmp_path):
     swaps, scores = real_data / "deepfake/sdfvd", tmp_path / "scores.json"
-    data = ["--data", swaps / "train", "--steps", 60, "--out", tmp_path]
+    data = ["--data", swaps / "train", "--steps", 150, "--out", tmp_path]
     run("deepfake/train.py", "--cfg", "finetune", *data, ranks=2, timeout=1800)
     last = tmp_path / "checkpoints/last.pt"
     run("deepfake/evaluate.py", "--checkpoint", last, "--data", swaps / "test", "--json", scores)
