@@ -1,6 +1,6 @@
 """Real face swaps, from two sources: finetune.py beside linear classifiers, and its ablations.
 
-Time: five hours in float32.
+Time: four hours in float32.
 Data: SDFVD, from https://doi.org/10.17632/bcmkfgct2s.1, and crops of DFDC as --dfdc
 
 DFDC's parts 0 to 39 train, 40 to 44 validate and 45 to 49 test, with one crop of each video.

@@ -20,10 +20,10 @@ PANELS = {
         ("normalised softmax*", "a normalised softmax", "accuracy on LFW"),
         ("Fisherfaces*", "Fisherfaces", "accuracy on LFW"),
     ],
-    "relabel: cluttered collages\ntop-1 accuracy ↑": [
-        ("ReLabel", "localized and multi", "top-1"),
-        ("single labels*", "single labels |", "top-1"),
-        ("linear, told the grid*", "a linear classifier on pixels", "top-1"),
+    "relabel: Imagenette\ntop-1 accuracy ↑": [
+        ("no labels, CLIP's maps", "ReLabel, from CLIP", "on Imagenette"),
+        ("clean labels*", "clean labels", "on Imagenette"),
+        ("40% wrong labels*", "40% wrong labels", "on Imagenette"),
     ],
     "htr: scans of four new hands\ncharacter error rate ↓": [
         ("after five page texts", "mean of the four", "from page texts"),

@@ -1,12 +1,11 @@
 """ReLabel's claim, in small: do pooled labels train a better classifier than single ones?
 
-Time: 20 minutes.
+Time: 15 minutes.
 Data: the four .gz files of https://github.com/zalandoresearch/fashion-mnist
 
 Collages hold four Fashion-MNIST items of equal size, and are labelled with one. A teacher learns
-from other items, alone, and another from the collages. The same student then trains on the collages
-in several ways, through the real scripts, and its last checkpoint is scored on lone test items.
-This scene favours ReLabel.
+from other items, alone. The same student then trains on the collages in several ways, through the
+real scripts, and its last checkpoint is scored on lone test items. This scene favours ReLabel.
 """
 
 if not __package__:  # started by path
@@ -17,7 +16,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from sklearn.linear_model import LogisticRegression
 
 from common.cluster import cores_per_rank
@@ -46,7 +44,7 @@ TEACHER = 'base = "student.py"\nmin_area = 0.5\n'
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Train one student with single labels, teachers' maps, exact maps, and the ablation."""
+    """Train one student with single labels, and with the paper's four kinds of targets."""
 
     data: Path = DEBIAN_FOLDER
     """Fashion-MNIST's four .gz files. Debian's dataset-fashion-mnist puts them here."""
@@ -61,16 +59,13 @@ def write_items(images: np.ndarray, labels: np.ndarray, folder: Path) -> None:
         write_image(folder / ITEMS[label] / f"{number:05d}.png", image)
 
 
-def write_collages(images: np.ndarray, labels: np.ndarray, folder: Path, maps: Path) -> None:
-    """Each takes four items, in a square. Its exact map names the item at each location."""
-    rng, class_of = np.random.default_rng(0), np.argsort(np.argsort(ITEMS))
+def write_collages(images: np.ndarray, labels: np.ndarray, folder: Path) -> None:
+    """Each takes four items, in a square."""
+    rng = np.random.default_rng(0)
     for number in range(len(images) // 4):
         items, kinds = (x[4 * number : 4 * number + 4] for x in (images, labels))
         name = f"{ITEMS[rng.choice(kinds)]}/{number:05d}"
         write_image(folder / f"{name}.png", np.block([[*items[:2]], [*items[2:]]]))
-        cells = torch.from_numpy(class_of[kinds].reshape(1, 2, 2).repeat(7, 1).repeat(7, 2))
-        (maps / name).parent.mkdir(parents=True, exist_ok=True)
-        torch.save(torch.stack([torch.full(cells.shape, 10.0), cells]), maps / f"{name}.pt")
 
 
 def linear_baseline(collages: Path, test: Path) -> dict[str, float]:
@@ -91,7 +86,7 @@ def main(options: Options) -> None:
     require(options.seeds >= 2, "--seeds must be at least 2, to give a spread.")
     out, cores = options.out, cores_per_rank()
     images, labels = read_fashion(options.data, "train")
-    write_collages(images[: 4 * COLLAGES], labels[: 4 * COLLAGES], out / "train", out / "exact")
+    write_collages(images[: 4 * COLLAGES], labels[: 4 * COLLAGES], out / "train")
     write_items(images[-TEACHERS_ITEMS:], labels[-TEACHERS_ITEMS:], out / "lone")
     images, labels = read_fashion(options.data, "t10k")
     write_items(images[:TEST_ITEMS], labels[:TEST_ITEMS], out / "test")
@@ -110,30 +105,15 @@ def main(options: Options) -> None:
 
     teachers = {"teacher": [train("teacher", "teacher.py", "lone", threads=cores)]}
     # At 56 pixels, each item of a collage is as large as a lone one.
-    own = train("own_teacher", "teacher.py", "train", "--image-size", 56, threads=cores)
-    teachers["own_teacher"] = [own]
-    for teacher, maps in (("teacher", "maps"), ("own_teacher", "own_maps")):
-        flags = [
-            "--teacher",
-            out / teacher / "checkpoints/last.pt",
-            "--size",
-            56,
-            "--out",
-            out / maps,
-        ]
-        run("relabel/prepare.py", "--data", out / "train", *flags, threads=cores)
-    exact = ["--data", out / "train", "--label-maps", out / "exact", "--out", out / "exact_maps"]
-    run("relabel/prepare.py", *exact)
+    flags = ["--teacher", out / "teacher/checkpoints/last.pt", "--size", 56, "--out", out / "maps"]
+    run("relabel/prepare.py", "--data", out / "train", *flags, threads=cores)
 
     kinds: dict[str, list[object]] = {
         "single": [],
-        "smoothing": ["--label-smoothing", 0.1],
         "global_single": ["--label-maps", out / "maps", "--no-localized", "--no-multi-label"],
         "global_multi": ["--label-maps", out / "maps", "--no-localized"],
         "localized_single": ["--label-maps", out / "maps", "--no-multi-label"],
         "relabel": ["--label-maps", out / "maps"],
-        "own_teachers": ["--label-maps", out / "own_maps"],
-        "exact": ["--label-maps", out / "exact_maps"],
     }
 
     def student(kind: str, seed: int) -> dict[str, float]:

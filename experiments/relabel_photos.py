@@ -1,6 +1,6 @@
 """Real photos: do CLIP's maps stand in for labels, mend wrong ones, and gain by localizing?
 
-Time: about an hour for each set, in float32.
+Time: 50 minutes for each set, in float32.
 Data: Imagenette or Imagewoof at 160 pixels, from https://github.com/fastai/imagenette
 
 The teacher is CLIP, since an ImageNet teacher has seen these photos' labels. ReLabel's targets

@@ -1,4 +1,4 @@
-# Your own videos: the paper's network on CLIP. It takes half an hour on one core.
+# Your own videos: the paper's network on CLIP. It takes 40 minutes on one core.
 #   ./launch.sh deepfake --cfg deepfake/configs/finetune.py --data CROPS --val-fraction 0.2
 # --backbone names another encoder. options.py has this one's layers and size.
 # --tune none takes half the time. With a GPU, try --tune all --layer-decay 0.75 --lr 1e-4.
