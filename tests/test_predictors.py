@@ -94,7 +94,7 @@ def test_images_and_videos_are_not_mistaken_for_each_other():
         predictor("video_ssl")(list(PIXELS))
     with pytest.raises(UserError, match=r"list\(array\)"):
         predictor("relabel")(PIXELS)
-    assert len(predictor("deepfake")(PIXELS[[0] * 6])["faces"][0]["frames"]) == 3
+    assert len(predictor("deepfake")(PIXELS[[0] * 11])["faces"][0]["frames"]) == 3
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -157,7 +157,7 @@ def test_a_video_can_score_by_its_most_suspicious_face(trained, tmp_path, monkey
     assert len(frame_files(tmp_path / "all/fake/b")) == 3
 
     def red_is_fake(self, images, details):
-        return Seen(images[:, [1, 0]].mean((2, 3)) * 10, None)
+        return Seen(images[:, [1, 0]].mean((2, 3)) * 10, images.mean((2, 3)))
 
     monkeypatch.setattr("deepfake.model.MultiAttentionNetwork.forward", red_is_fake)
     for flags, accuracy in (([], 0.5), (["--most-suspicious-face"], 1.0)):
