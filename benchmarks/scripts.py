@@ -29,36 +29,35 @@ from relabel.formats.classes import imagenet_names
 
 from .script_inputs import Inputs
 
+
+class Case(NamedTuple):
+    kind: str
+    """Of the input."""
+    counts: tuple[int, int]
+    """The samples in the small input and in the large one."""
+    checkpoint: str | None = None
+    """By default the task's usual network."""
+
+
 ROWS = {
-    "face": {
-        "prepare": ("portraits", 1, 600),
-        "evaluate": ("crops", 4, 100),
-        "predict": ("portraits", 1, 128),
-    },
-    "relabel": {
-        "prepare": ("photos", 2, 200),
-        "prepare_clip": ("photos", 2, 100),
-        "evaluate": ("photos", 1, 200),
-        "predict": ("photos", 1, 200),
-    },
-    "htr": {
-        "prepare": ("exports", 1, 10),
-        "evaluate": ("lines", 1, 600),
-        "predict": ("pages", 1, 5),
-    },
-    "deepfake": {
-        "prepare": ("talks", 4, 250),
-        "evaluate": ("swaps", 2, 200),
-        "predict": ("talks", 4, 250),
-    },
-    "video_ssl": {
-        "prepare": ("clips", 1, 6),
-        "evaluate": ("clips", 2, 4),
-        "predict": ("clips", 1, 4),
-        "predict_clip": ("clips", 1, 40),
-    },
+    "face/prepare": Case("portraits", (1, 600)),
+    "face/evaluate": Case("crops", (4, 100)),
+    "face/predict": Case("portraits", (1, 128)),
+    "relabel/prepare": Case("photos", (2, 200)),
+    "relabel/prepare/clip": Case("photos", (2, 100), "clip"),
+    "relabel/evaluate": Case("photos", (1, 200)),
+    "relabel/predict": Case("photos", (1, 200)),
+    "htr/prepare": Case("exports", (1, 10)),
+    "htr/evaluate": Case("lines", (1, 600)),
+    "htr/predict": Case("pages", (1, 5)),
+    "deepfake/prepare": Case("talks", (4, 250)),
+    "deepfake/evaluate": Case("swaps", (2, 200)),
+    "deepfake/predict": Case("talks", (4, 250)),
+    "video_ssl/prepare": Case("clips", (1, 6)),
+    "video_ssl/evaluate": Case("clips", (2, 4)),
+    "video_ssl/predict": Case("clips", (1, 4)),
+    "video_ssl/predict/clip": Case("clips", (1, 40), "clip"),
 }
-"""The kind of input, and the samples in the small one and in the large one."""
 _THROUGH_LOAD = """import importlib, json, pathlib, sys
 task, checkpoint, data, options = sys.argv[1:]
 files = sorted(f for f in pathlib.Path(data).rglob("*") if f.suffix in (".jpg", ".mp4"))
@@ -100,24 +99,17 @@ def timed(*command: object, read: Callable[[], Any] = lambda: None) -> Timed:
 @dataclass(frozen=True)
 class Row:
     task: str
-    name: str
+    script: str
+    checkpoint: object
     inputs: Inputs
     kraken: Path | None
-
-    @property
-    def script(self) -> str:
-        return self.name.removesuffix("_clip")
-
-    @property
-    def checkpoint(self) -> object:
-        return "clip" if self.name != self.script else self.inputs.checkpoint(self.task)
 
     @property
     def _detector(self) -> Path:
         return self.inputs.data / "face/face_detection_yunet_2023mar.onnx"
 
     def _options(self) -> dict[str, object]:
-        if self.task == "video_ssl" and self.name in ("evaluate", "predict"):
+        if self.task == "video_ssl" and self.script != "prepare" and self.checkpoint != "clip":
             return {"clips": 4}
         detects = self.task in ("face", "deepfake") and self.script != "evaluate"
         as_the_peer = {"every": 1} if self.task == "deepfake" and detects else {}
@@ -209,8 +201,9 @@ def check(ours: Any, theirs: Any, name: str) -> None:
     require(agrees, f"{name} gives another result than ours, with {counts[1]} for {counts[0]}.")
 
 
-def measure(row: Row) -> list[str]:
-    kind, *counts = ROWS[row.task][row.name]
+def measure(title: str, inputs: Inputs, kraken: Path | None) -> list[str]:
+    (task, script, *_), (kind, counts, checkpoint) = title.split("/"), ROWS[title]
+    row = Row(task, script, checkpoint or inputs.checkpoint(task), inputs, kraken)
     sides: dict[str, Any] = {"ours": row.ours, "peer": row.peer, "tuned": row.tuned}
     if row.script == "predict":
         sides |= {"load": row.through_load, "fp32": row.in_float32}
@@ -219,11 +212,11 @@ def measure(row: Row) -> list[str]:
         runs = []
         for count in counts:
             with tempfile.TemporaryDirectory() as out:
-                runs.append(side(row.inputs.folder(kind, count), Path(out)))
+                runs.append(side(inputs.folder(kind, count), Path(out)))
         small[name], large[name] = runs[0].seconds, runs[1].seconds - runs[0].seconds
         results[name] = runs[1].result
-        check(results["ours"], results[name], f"{row.task}/{row.name}: {name}")
-    cells = [f"{row.task}/{row.name}"]
+        check(results["ours"], results[name], f"{title}: {name}")
+    cells = [title]
     for seconds in (small, large):
         cells += [f"{seconds['ours']:.1f}"]
         cells += [f"{seconds[side] / seconds['ours']:.2f}" for side in ("peer", "tuned")]
@@ -234,19 +227,14 @@ def measure(row: Row) -> list[str]:
 
 def main(options: Options) -> None:
     inputs = Inputs(options.data.resolve(), options.out.resolve(), options.held_out)
-    rows = [
-        Row(task, script, inputs, options.kraken)
-        for task, scripts in ROWS.items()
-        for script in scripts
-        if not options.names or {task, f"{task}/{script}"} & set(options.names)
-    ]
-    require(rows, f"Name tasks or rows, such as face/predict. The tasks are {', '.join(ROWS)}.")
+    wanted = set(options.names)
+    rows = [row for row in ROWS if not wanted or wanted & {row, row.partition("/")[0]}]
+    require(rows, f"Name tasks or rows. The rows are {', '.join(ROWS)}.")
     starts = [timed(sys.executable, "-c", "import torch").seconds for _ in range(3)]
     print(f"Importing torch takes {min(starts):.1f} s.", flush=True)
     table = [["", "small s", "× peer", "× tuned", "large s", "× peer", "× tuned", "load", "fp32"]]
     for row in rows:
-        row.inputs.checkpoint(row.task)
-        table.append(measure(row))
+        table.append(measure(row, inputs, options.kraken))
         print(*table[-1], sep="\t", file=sys.stderr, flush=True)
     print(format_columns(table))
 

@@ -41,6 +41,7 @@ from .scripts import print_table, run
 FROZEN = ("--tune", "none", "--lr", 1e-3)
 """The ablations leave the encoder as it is, which halves their time."""
 ABLATIONS: dict[str, list[object]] = {
+    "frozen": [],
     "no texture step": ["--texture-window", 0],
     "no independence loss": ["--independence-weight", 0],
     "one attention map": ["--maps", 1],
@@ -216,7 +217,6 @@ def measure_ablations(bench: Bench) -> None:
         return Roc.of(rows[:, 0], rows[:, 1] > 0).auc()
 
     ours, table = scores_of(bench.on_dfdc("frozen", *FROZEN)), {}
-    table["frozen"] = [{"AUC": auc(ours), "gain from": 0.0, "to": 0.0}]
     draws = np.random.default_rng(0).integers(len(ours), size=(1000, len(ours)))
     for name, flags in ABLATIONS.items():
         own = scores_of(bench.on_dfdc(name, *FROZEN, *flags))

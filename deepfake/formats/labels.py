@@ -136,7 +136,7 @@ def read_folder_list(path: Path, root: Path, real_label: int | None) -> Iterator
         folder = folder.replace("\\", "/").rstrip("/")
         is_there = len(folder) < 1000 and exists(root / folder)
         is_bare = len(line) < 1000 and exists(root / line.strip(' \t,;|"'))
-        is_label = label.lower() in (*REAL_NAMES, FAKE) or whole_number(label) in (0, 1)
+        is_label = _method(label, 0, path) in (REAL, FAKE)  # whichever number is real
         is_row = is_there or is_bare or "/" in folder or is_label
         if not (is_row or seen) and count < _TITLE_LINES:
             continue
