@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..options import PrecisionName
 from ..precision import DTYPES, choose_precision, use_channels_last
 from ..runtime.devices import keep_some_freed_memory
+from . import winograd
 
 Network = TypeVar("Network", bound=nn.Module)
 Pass = Callable[[nn.Module, Tensor], Any]
@@ -86,6 +87,9 @@ class FastNetwork:
                 _keep_in_float32(layer)
             elif type(layer) in _WEIGHTED:  # or autocast would convert it each time
                 _convert_when_called(layer, DTYPES[self.precision])
+        if self.precision == "fp32" and winograd.pays_on(self._device):
+            for layer in filter(winograd.suits, twin.modules()):
+                winograd.use_winograd(layer)
         use_channels_last(twin)
         return twin
 

@@ -128,7 +128,8 @@ def _surroundings(pixels: np.ndarray, box: np.ndarray) -> np.ndarray:
     left, top = (box[:2] - box[2:] / 2).clip(0).astype(int)
     right, bottom = np.ceil(box[:2] + 1.5 * box[2:]).clip(1).astype(int)
     near = pixels[min(top, len(pixels) - 1) : bottom, min(left, pixels.shape[1] - 1) : right]
-    return cv2.resize(near, (16, 16), interpolation=cv2.INTER_AREA) / 255
+    step = max(1, min(near.shape[:2]) // 128)  # 64 pixels for each cell are enough
+    return cv2.resize(near[::step, ::step], (16, 16), interpolation=cv2.INTER_AREA) / 255
 
 
 def _is_cut(track: Track, frame: Frame) -> bool:

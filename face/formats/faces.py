@@ -148,12 +148,18 @@ def align(
     `antialias` first shrinks a photo whose face is far larger than the crop. The IJB protocol does
     not, so its figures are made without.
     """
-    matrix = similarity_transform(landmarks, TEMPLATE + border)
+    matrix, side = similarity_transform(landmarks, TEMPLATE + border), SIZE + 2 * border
     shrink = 1.5 * np.hypot(*matrix[0, :2])
-    if antialias and shrink < 0.75 and shrink * min(pixels.shape[:2]) >= 1:
-        pixels = cv2.resize(pixels, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
-        matrix = similarity_transform((landmarks + 0.5) * shrink - 0.5, TEMPLATE + border)
-    return cv2.warpAffine(pixels, matrix, (SIZE + 2 * border,) * 2)
+    if antialias and shrink < 0.75:
+        # Only the face's part, or each face of a group would cost the whole photo.
+        ends = np.array([(x, y) for x in (-2, side + 2) for y in (-2, side + 2)])
+        corners = back_to_photo(ends, landmarks, border).clip(0, pixels.shape[1::-1]).astype(int)
+        (left, top), (right, bottom) = corners.min(0), corners.max(0)
+        if shrink * min(right - left, bottom - top) >= 1:
+            near, marks = pixels[top:bottom, left:right], landmarks - (left, top)
+            pixels = cv2.resize(near, None, fx=shrink, fy=shrink, interpolation=cv2.INTER_AREA)
+            matrix = similarity_transform((marks + 0.5) * shrink - 0.5, TEMPLATE + border)
+    return cv2.warpAffine(pixels, matrix, (side, side))
 
 
 def back_to_photo(points: np.ndarray, landmarks: np.ndarray, border: int = 0) -> np.ndarray:

@@ -5,10 +5,12 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from common import precision
-from common.scripts import fast
+from common.scripts import fast, winograd
 
 CPU = torch.device("cpu")
 
@@ -95,3 +97,38 @@ def test_large_logits_are_not_rounded_to_half_precision():
         expected = model(batch)
         actual = fast.speed_up(model, "bf16", CPU)(batch)
     assert 0 < (actual - expected).abs().max() < 0.02
+
+
+@given(st.integers(1, 3), st.integers(1, 13), st.integers(1, 13), st.booleans())
+@torch.no_grad()
+def test_winograds_convolution_equals_the_stock_one_in_float64(count, height, width, bias):
+    layer, x = nn.Conv2d(5, 7, 3, padding=1, bias=bias), torch.rand(count, 5, height, width)
+    expected = copy.deepcopy(layer).double()(x.double()).float()
+    winograd.use_winograd(layer)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(winograd, "_FEWEST_TILES", 1)
+        patch.setattr(nn.Conv2d, "forward", None)
+        torch.testing.assert_close(layer(x), expected)
+
+
+class Centred(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x - 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(nn.Conv2d, {}), (Centred, {})]
+    + [(nn.Conv2d, {name: 2}) for name in ("stride", "dilation", "groups", "padding")]
+    + [(nn.Conv2d, {"padding_mode": "reflect"})],
+)
+@torch.no_grad()
+def test_only_a_plain_convolution_takes_winograds_way(kind, options, monkeypatch):
+    monkeypatch.setattr(winograd, "pays_on", lambda _: True)
+    model = nn.Sequential(kind(128, 128, 3, **{"padding": 1} | options), nn.BatchNorm2d(128)).eval()
+    expected = model(images := torch.rand(8, 128, 14, 14))
+    fast.speed_up(model, "fp32", CPU)(images)
+    with torch.profiler.profile(acc_events=True) as profile:
+        torch.testing.assert_close(model(images), expected)
+    is_stock = "aten::conv2d" in {event.name for event in profile.events()}
+    assert is_stock == bool(options or kind is Centred)

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
+from scipy.ndimage import minimum_filter
 from skimage.transform import SimilarityTransform
 
 from common.errors import UserError
@@ -30,6 +31,18 @@ def test_a_large_face_is_shrunk_in_place_without_aliasing():
     crop = align(pixels, (TEMPLATE + 0.5) * 10 - 0.5, antialias=True)
     assert crop[:, :55].max() == 0
     assert np.abs(crop[1:-1, 57:-1].astype(int) - 128).max() < 15
+
+
+@given(st.floats(0, 6.3), st.floats(2.1, 5), st.integers(-900, 1400), st.integers(-900, 1400))
+def test_shrinking_keeps_a_crop_of_a_smooth_photo_wherever_the_face_lies(angle, scale, x, y):
+    down, across = np.mgrid[:500, :700]
+    pixels = np.dstack([down / 2, across / 3, np.full_like(down, 255)]).astype(np.uint8)
+    turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
+    landmarks = scale * (TEMPLATE - 56) @ turn + (x / 2, y / 2)
+    plain, shrunk = (align(pixels, landmarks, each).astype(int) for each in (False, True))
+    is_inside = minimum_filter(plain[..., 2], 3, mode="nearest") == 255
+    is_inside[[0, -1]] = is_inside[:, [0, -1]] = plain[..., 2].min() == 255
+    assert np.abs(plain - shrunk)[..., :2][is_inside].max(initial=0) <= 2
 
 
 @pytest.fixture(scope="module")
