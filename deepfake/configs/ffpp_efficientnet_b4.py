@@ -2,8 +2,7 @@
 #   ./launch.sh deepfake --cfg deepfake/configs/ffpp_efficientnet_b4.py \
 #       --data ffpp_crops --val-data ffpp_crops \
 #       --init runs/deepfake/ffpp_efficientnet_b4_backbone/checkpoints/last.pt
-# The batch is 15 images on each of four GPUs. The paper reports an AUC of 99.29%.
-# We have not run this recipe at full scale.
+# The batch is 15 images on each of four GPUs. We have not run this recipe at full scale.
 # Its tensors hold 11.8 GB on each of 4 GPUs, by the count in docs/speed.md.
 backbone = "efficientnet_b4"
 feature_layer = "b2"

@@ -1,6 +1,6 @@
 # The paper's line reader on IAM.
 #   ./launch.sh htr --cfg htr/configs/iam_lines.py --data iam_lines/train --val-data iam_lines/val
-# The authors report a CER of 5.26%. We have not run this recipe at full scale.
+# We have not run this recipe at full scale.
 # Its tensors hold 2.0 GB on each of 8 GPUs, by the count in docs/speed.md.
 base = "iam_pages.py"
 height, width = 32, 600

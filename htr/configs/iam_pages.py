@@ -1,7 +1,6 @@
 # The OrigamiNet paper on IAM's paragraphs.
 #   ./launch.sh htr --cfg htr/configs/iam_pages.py --data iam/train --val-data iam/val
-# The authors report a CER of 4.85%, and 4.7% with multiplier = 1.5. The number of steps is our
-# choice. We have not run this recipe at full scale.
+# The number of steps is our choice. We have not run this recipe at full scale.
 # Its tensors hold 6.8 GB on each of 8 GPUs, by the count in docs/speed.md.
 height, width = 750, 750
 channels = ((0, 128), (2, 256), (4, 512), (11, 256))

@@ -1,6 +1,6 @@
 # The paper on ICDAR 2017's full pages.
 #   ./launch.sh htr --cfg htr/configs/icdar2017.py --data icdar/train --val-fraction 0.02
-# The authors report a CER of 6.80% with multiplier = 1.8. We have not run it at full scale.
+# The authors' figure is for multiplier = 1.8. We have not run it at full scale.
 # Its tensors hold 5.2 GB on each of 8 GPUs, by the count in docs/speed.md.
 base = "iam_pages.py"
 height, width = 1400, 1000

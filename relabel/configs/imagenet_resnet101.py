@@ -1,4 +1,4 @@
-# ResNet-101 with ReLabel, for which the paper reports 80.7% top-1. We give it ResNet-50's settings,
+# ResNet-101 with ReLabel. We give it ResNet-50's settings,
 # and have not run it in full.
 # Its tensors hold 9.3 GB on each of 8 GPUs, by the count in docs/speed.md.
 base = "imagenet_resnet50.py"

@@ -1,4 +1,4 @@
-# The paper's ResNet-50 with ReLabel, for which it reports 78.9% top-1. We have not run it in full.
+# The paper's ResNet-50 with ReLabel. We have not run it in full.
 #   ./launch.sh relabel --cfg relabel/configs/imagenet_resnet50.py \
 #       --data imagenet/train --val-data imagenet/val --label-maps maps
 # Its tensors hold 6.5 GB on each of 8 GPUs, by the count in docs/speed.md.

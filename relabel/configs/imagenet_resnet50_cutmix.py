@@ -1,4 +1,4 @@
-# ReLabel and CutMix, for which the paper reports 80.2% top-1. We have not run it in full.
+# ReLabel and CutMix. We have not run it in full.
 # Its tensors hold 6.6 GB on each of 8 GPUs, by the count in docs/speed.md.
 base = "imagenet_resnet50.py"
 cutmix = 1.0
