@@ -1,6 +1,6 @@
 # Self-blended images at their paper's size: a plain EfficientNet-B4, on FaceForensics++'s real
-# videos alone. Its authors train with SAM and with
-# masks from landmarks, which we lack. We have not run this recipe.
+# videos alone. Its authors train with SAM and with masks from landmarks, which we lack.
+# We have not run this recipe.
 #   ./launch.sh deepfake --cfg deepfake/configs/ffpp_self_blend.py --data ffpp_crops \
 #       --val-data ffpp_crops
 # Add --network full --augmented-weight 0 for the multi-attentional network.
