@@ -1,6 +1,6 @@
 """ReLabel's claim, in small: do pooled labels train a better classifier than single ones?
 
-Time: 15 minutes.
+Time: 12 minutes.
 Data: the four .gz files of https://github.com/zalandoresearch/fashion-mnist
 
 Collages hold four Fashion-MNIST items of equal size, and are labelled with one. A teacher learns
