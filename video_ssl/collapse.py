@@ -53,5 +53,6 @@ class CollapseWatch:
             cause += "Pass --color-jitter 0 --grey 0 --blur 0"
         return (
             f"The run has collapsed: for {steps:,} steps, {sign}. Step {done:,} is saved. "
-            f"{cause}, with a new --out. To go on as it is, pass --anyway."
+            f"{cause}, with a new --out. A small batch does it too: raise --batch-size from "
+            f"{cfg.batch_size:,}. To go on as it is, pass --anyway."
         )

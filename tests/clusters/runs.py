@@ -8,6 +8,7 @@ from tests.processes import checkpoint, history, summary
 def short_run(out, steps, *flags):
     """Flags for a demo with small batches, a log line at every step, and no validation."""
     every = ["--log-every", 1, "--checkpoint-every", 10, "--val-data"]
+    every += ["--anyway"]  # at this batch size video_ssl collapses, and would stop
     return [*every, "--batch-size", 6, "--steps", steps, "--workers", 0, "--out", out, *flags]
 
 

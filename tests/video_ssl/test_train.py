@@ -105,6 +105,15 @@ def test_unlabelled_videos_get_label_free_metrics_and_the_warnings(videos, tmp_p
     train_here(*long, "--anyway", "--max-steps", 52)
 
 
+@pytest.mark.slow
+def test_a_collapse_from_a_small_batch_names_the_fix_that_works(tmp_path):
+    flags = ["video_ssl/train.py", "--cfg", "demo", "--steps", 60, "--batch-size"]
+    log = run(*flags, 6, "--out", tmp_path / "small", ranks=2, succeeds=False)
+    assert "has collapsed" in log and "raise --batch-size from 6" in log
+    run(*flags, 24, "--out", tmp_path / "large", ranks=2)
+    assert summary(tmp_path / "large")["last"]["recall_at_1"] > 0.8
+
+
 def test_own_data_gets_the_small_recipe_unless_the_demo_s_is_named_or_begun(videos, tmp_path):
     def settings(*flags):
         cfg = load_config(Config, args=["--out", str(tmp_path), *map(str, flags)])
