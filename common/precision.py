@@ -1,8 +1,11 @@
 """The device's arithmetic: mixed precision, memory layout and exact repeats."""
 
 import os
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .doubts import anyway
@@ -75,6 +78,29 @@ def is_eager_cpu(tensor: Tensor) -> bool:
     """Whether a layer runs as it is written, on a CPU, where a hand-written path may pay."""
     is_plain = tensor.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return tensor.is_cpu and is_plain and not torch.compiler.is_compiling()
+
+
+def pad_small_maps(model: nn.Module, precision: PrecisionName) -> None:
+    """For training on a CPU, where oneDNN corrupts the gradient of a kernel that covers its map.
+
+    Any kernel can be hit in half precision, and one that is long in time in float32 too.
+    """
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.Conv3d) and layer.padding_mode == "zeros":
+            is_long = isinstance(layer, nn.Conv3d) and layer.kernel_size[0] > 3
+            if precision != "fp32" or is_long:
+                vars(layer)["_conv_forward"] = partial(_convolve, layer)
+
+
+def _convolve(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    kernel, axes = layer.kernel_size, range(-len(layer.kernel_size), 0)
+    if not torch.is_grad_enabled() or all(maps.shape[axis] > kernel[axis] for axis in axes):
+        return type(layer)._conv_forward(layer, maps, weight, bias)
+    maps = F.pad(maps, layer._reversed_padding_repeated_twice)
+    # A stride with nowhere to go sets off the same fault.
+    stride = [layer.stride[axis] if maps.shape[axis] > kernel[axis] else 1 for axis in axes]
+    convolve = F.conv2d if len(kernel) == 2 else F.conv3d
+    return convolve(maps, weight, bias, stride, 0, layer.dilation, layer.groups)
 
 
 def use_channels_last(model: nn.Module) -> None:

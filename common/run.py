@@ -32,7 +32,14 @@ from .formats.splits import Source, marks_of_training
 from .logs import log
 from .meters import Averager
 from .options import Checkpointing, CommonConfig, require_storable_options
-from .precision import Precision, choose_algorithms, choose_precision, has_bf16, use_channels_last
+from .precision import (
+    Precision,
+    choose_algorithms,
+    choose_precision,
+    has_bf16,
+    pad_small_maps,
+    use_channels_last,
+)
 from .recompute import recompute_activations
 from .runtime.checkpointer import Checkpointer
 from .runtime.devices import freezing_live_objects, keeping_freed_memory
@@ -203,6 +210,8 @@ class Run:
             else:
                 log.info("Synchronised BN needs GPUs, so each rank keeps its own statistics.")
         self._choose_precision(model)
+        if self.device.type == "cpu":
+            pad_small_maps(model, self._precision.name)
         model.to(self.device)
         recompute_activations(model, recompute)
         if channels_last:

@@ -88,6 +88,31 @@ def test_auto_takes_bf16_on_a_cpu_only_where_it_gains(has_it, monkeypatch):
     assert precision.choose_precision("auto", CPU, depthwise, trains=False) == half
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "kernel", "stride"),
+    [
+        ("bf16", (2, 7, 7), (3, 1, 1), 1),  # R(2+1)D's last stage
+        ("fp32", (6, 7, 7), (7, 1, 1), (2, 1, 1)),  # S3D's stem, on a short clip
+        ("bf16", (1, 1), (3, 3), 2),  # a ResNet's last stage, on a thumbnail
+        ("bf16", (5, 1), (5, 1), (1, 2)),
+        ("bf16", (9, 9), (3, 3), 2),
+    ],
+)
+def test_a_kernel_that_covers_its_map_gets_the_right_gradient(name, size, kernel, stride):
+    torch.manual_seed(0)
+    kind = nn.Conv2d if len(size) == 2 else nn.Conv3d
+    layer = kind(64, 64, kernel, stride, [side // 2 for side in kernel])
+    exact, maps = copy.deepcopy(layer).double(), torch.randn(2, 64, *size)
+    exact(maps.double()).square().sum().backward()
+    precision.pad_small_maps(layer, name)
+    precision.use_channels_last(layer)
+    twin = copy.deepcopy(layer)
+    nn.init.zeros_(layer.weight)  # a copy, such as the weights' average, stands on its own
+    with precision.Precision(name, CPU).autocast():
+        twin(maps).float().square().sum().backward()
+    assert (twin.weight.grad - exact.weight.grad).norm() < 0.01 * exact.weight.grad.norm()
+
+
 def test_large_logits_are_not_rounded_to_half_precision():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 50), nn.Unflatten(1, (5, 10))).eval()

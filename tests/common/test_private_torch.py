@@ -19,6 +19,7 @@ OF_TORCH = {
     "_foreach_mul _foreach_sqrt _foreach_div _foreach_lerp _disable_dynamo _dynamo",
     torch.Tensor: "_indices _values _version",
     nn.Module(): "_parameters",
+    nn.Conv2d(1, 1, 1): "_conv_forward _reversed_padding_repeated_twice",
     torch.utils: "_pytree",
     nn.modules.batchnorm: "_BatchNorm",
     DistributedDataParallel: "_remove_autograd_hooks",
