@@ -96,11 +96,18 @@ def _convolve(layer: Any, maps: Tensor, weight: Tensor, bias: Tensor | None) -> 
     kernel, axes = layer.kernel_size, range(-len(layer.kernel_size), 0)
     if not torch.is_grad_enabled() or all(maps.shape[axis] > kernel[axis] for axis in axes):
         return type(layer)._conv_forward(layer, maps, weight, bias)
-    maps = F.pad(maps, layer._reversed_padding_repeated_twice)
+    if isinstance(layer.padding, str):
+        maps = F.pad(maps, layer._reversed_padding_repeated_twice)
+    else:  # torch's list misses a padding that was set later, as in dilating a backbone
+        maps = F.pad(maps, [_along(layer.padding, axis) for axis in axes[::-1] for _ in range(2)])
     # A stride with nowhere to go sets off the same fault.
-    stride = [layer.stride[axis] if maps.shape[axis] > kernel[axis] else 1 for axis in axes]
+    stride = [_along(layer.stride, axis) if maps.shape[axis] > kernel[axis] else 1 for axis in axes]
     convolve = F.conv2d if len(kernel) == 2 else F.conv3d
     return convolve(maps, weight, bias, stride, 0, layer.dilation, layer.groups)
+
+
+def _along(setting: int | tuple[int, ...], axis: int) -> int:
+    return setting if isinstance(setting, int) else setting[axis]
 
 
 def use_channels_last(model: nn.Module) -> None:

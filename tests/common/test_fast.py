@@ -1,6 +1,7 @@
 """The fast path gives what the network gives, however that was written."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -111,6 +112,18 @@ def test_a_kernel_that_covers_its_map_gets_the_right_gradient(name, size, kernel
     with precision.Precision(name, CPU).autocast():
         twin(maps).float().square().sum().backward()
     assert (twin.weight.grad - exact.weight.grad).norm() < 0.01 * exact.weight.grad.norm()
+
+
+def test_small_maps_get_the_padding_that_the_layer_has_now():
+    torch.manual_seed(0)
+    dilated, maps = nn.Conv2d(4, 4, 3, padding=1), torch.randn(2, 4, 3, 3)
+    dilated.padding = dilated.dilation = (2, 3)
+    by_numbers = copy.deepcopy(dilated)
+    by_numbers.padding = by_numbers.dilation = by_numbers.stride = 2
+    for layer in (dilated, by_numbers, nn.Conv2d(4, 4, (3, 5), padding="same")):
+        expected = layer(maps)
+        precision.pad_small_maps(layer, "bf16")
+        torch.testing.assert_close(pickle.loads(pickle.dumps(layer))(maps), expected)
 
 
 def test_large_logits_are_not_rounded_to_half_precision():
